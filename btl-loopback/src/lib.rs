@@ -1,0 +1,1 @@
+//! The btl transport between nodes of one process.

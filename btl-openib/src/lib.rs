@@ -1,0 +1,1 @@
+//! The btl transport over InfiniBand and RoCE verbs.

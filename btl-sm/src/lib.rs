@@ -1,0 +1,1 @@
+//! The btl transport between processes of one host, over shared memory.

@@ -1,0 +1,1 @@
+//! The btl transport over TCP.

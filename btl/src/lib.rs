@@ -1,0 +1,1 @@
+//! A pluggable, MPI-style byte-transfer layer.

@@ -1,0 +1,1 @@
+//! Benchmarks, diagnosis and a local launcher for btl.

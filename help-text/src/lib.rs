@@ -1,0 +1,1 @@
+//! Help templates that are checked when they are compiled and shown once.

@@ -1,0 +1,1 @@
+//! Tests of btl across processes, hosts and soft-RoCE.
