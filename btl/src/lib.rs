@@ -1,1 +1,20 @@
 //! A pluggable, MPI-style byte-transfer layer.
+#![allow(dead_code)]
+
+mod address;
+mod clock;
+#[allow(missing_docs)]
+pub mod params {
+    pub trait Declaration: Sync {}
+    #[derive(Debug)]
+    pub struct Params;
+}
+mod peer;
+mod region;
+pub mod transport;
+
+pub use address::{Address, AddressError};
+pub use btl_help_text as help;
+pub use bytes::Bytes;
+pub use peer::{OpId, Peer, Tag};
+pub use region::Access;

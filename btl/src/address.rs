@@ -1,0 +1,258 @@
+//! A node's address: who it is, and how each of its transports is reached.
+//!
+//! ```text
+//! "BTL" version:u8 length:u16 identity count:u8 (name-length:u8 name length:u16 bytes)* crc32:u32
+//! ```
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use bytes::BufMut;
+
+use crate::transport::Identity;
+use crate::transport::wire::{Reader, Truncated};
+
+const MAGIC: &[u8; 3] = b"BTL";
+const VERSION: u8 = 1;
+const HEADER_LEN: usize = 6;
+const CHECKSUM_LEN: usize = 4;
+
+/// What other nodes need in order to reach a node.
+///
+/// Pass it around as bytes ([`Address::as_bytes`]), as hexadecimal text (`Display` and `FromStr`)
+/// or, with the `serde` feature, inside your own messages. It contains the secret that admits
+/// connections, so give it only to the members of the job. Cloning is cheap.
+#[derive(Clone)]
+pub struct Address(Arc<Parsed>);
+
+struct Parsed {
+    bytes: Box<[u8]>,
+    identity: Identity,
+    /// Where the transports' entries start in `bytes`.
+    entries: usize,
+}
+
+/// Why bytes or text are not an [`Address`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum AddressError {
+    #[error("not a btl address: it does not start with \"BTL\"")]
+    NotAnAddress,
+    #[error(
+        "the address has format version {found} and this build reads version {VERSION}; \
+         run the same btl release on every node"
+    )]
+    Version { found: u8 },
+    #[error("the address is truncated: it has {len} of {expected} bytes")]
+    Truncated { len: usize, expected: usize },
+    #[error("the address has {len} bytes, but ends after {expected}")]
+    TrailingBytes { len: usize, expected: usize },
+    #[error("the address has {len} bytes and the limit is {}", Address::MAX_LEN)]
+    TooLong { len: usize },
+    #[error("the address was damaged on its way: its checksum does not match")]
+    Checksum,
+    #[error("the address is malformed: {0}")]
+    Malformed(#[from] Truncated),
+    #[error("the address is not hexadecimal text: see byte {position}")]
+    NotHexadecimal { position: usize },
+}
+
+impl Address {
+    /// The most bytes an address can have.
+    pub const MAX_LEN: usize = 4096;
+
+    pub(crate) fn new(
+        identity: &Identity,
+        entries: &[(&str, Vec<u8>)],
+    ) -> Result<Self, AddressError> {
+        let mut bytes = vec![0; HEADER_LEN];
+        identity.write(&mut bytes);
+        bytes.put_u8(entries.len() as u8);
+        for (name, entry) in entries {
+            bytes.put_u8(name.len() as u8);
+            bytes.put_slice(name.as_bytes());
+            bytes.put_u16_le(entry.len() as u16);
+            bytes.put_slice(entry);
+        }
+        let len = bytes.len() + CHECKSUM_LEN;
+        let mut header = &mut bytes[..HEADER_LEN];
+        header.put_slice(MAGIC);
+        header.put_u8(VERSION);
+        header.put_u16_le(len as u16);
+        bytes.put_u32_le(crc32fast::hash(&bytes));
+        Self::from_bytes(&bytes)
+    }
+
+    /// The address as bytes, the same on every platform.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0.bytes
+    }
+
+    /// The inverse of [`Address::as_bytes`].
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, AddressError> {
+        let len = bytes.len();
+        if len > Self::MAX_LEN {
+            return Err(AddressError::TooLong { len });
+        }
+        if !MAGIC.starts_with(&bytes[..len.min(MAGIC.len())]) {
+            return Err(AddressError::NotAnAddress);
+        }
+        let &[_, _, _, version, low, high, ..] = bytes else {
+            let expected = HEADER_LEN;
+            return Err(AddressError::Truncated { len, expected });
+        };
+        if version != VERSION {
+            return Err(AddressError::Version { found: version });
+        }
+        let expected = usize::from(u16::from_le_bytes([low, high])).max(HEADER_LEN + CHECKSUM_LEN);
+        if len < expected {
+            return Err(AddressError::Truncated { len, expected });
+        } else if len > expected {
+            return Err(AddressError::TrailingBytes { len, expected });
+        }
+        let (body, checksum) = bytes.split_at(len - CHECKSUM_LEN);
+        if crc32fast::hash(body).to_le_bytes() != checksum {
+            return Err(AddressError::Checksum);
+        }
+
+        let mut reader = Reader::new(&body[HEADER_LEN..]);
+        let identity = Identity::read(&mut reader)?;
+        let entries = body.len() - reader.rest().len();
+        for _ in 0..reader.u8()? {
+            read_entry(&mut reader)?;
+        }
+        Ok(Self(Arc::new(Parsed {
+            bytes: bytes.into(),
+            identity,
+            entries,
+        })))
+    }
+
+    pub(crate) fn identity(&self) -> &Identity {
+        &self.0.identity
+    }
+
+    /// What the node's transport of this name published, if the node has that transport.
+    pub(crate) fn entry(&self, transport: &str) -> Option<&[u8]> {
+        let mut reader = Reader::new(&self.0.bytes[self.0.entries..]);
+        (0..reader.u8().ok()?)
+            .map_while(|_| read_entry(&mut reader).ok())
+            .find_map(|(name, entry)| (name == transport.as_bytes()).then_some(entry))
+    }
+}
+
+fn read_entry<'a>(reader: &mut Reader<'a>) -> Result<(&'a [u8], &'a [u8]), Truncated> {
+    let len = reader.u8()?;
+    let name = reader.bytes(len.into())?;
+    let len = reader.u16()?;
+    Ok((name, reader.bytes(len.into())?))
+}
+
+impl PartialEq for Address {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_bytes() == other.as_bytes()
+    }
+}
+
+impl Eq for Address {}
+
+impl std::hash::Hash for Address {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.as_bytes().hash(state);
+    }
+}
+
+/// Names the node and leaves its secret out.
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Address of {}", self.identity())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_bytes()
+            .iter()
+            .try_for_each(|b| write!(f, "{b:02x}"))
+    }
+}
+
+impl FromStr for Address {
+    type Err = AddressError;
+
+    fn from_str(text: &str) -> Result<Self, AddressError> {
+        let text = text.trim().as_bytes();
+        if text.len() > 2 * Self::MAX_LEN {
+            let len = text.len().div_ceil(2);
+            return Err(AddressError::TooLong { len });
+        }
+        let digit = |position: usize| {
+            let digit = text.get(position).and_then(|&b| char::from(b).to_digit(16));
+            digit.ok_or(AddressError::NotHexadecimal { position })
+        };
+        let bytes: Result<Vec<u8>, AddressError> = (0..text.len())
+            .step_by(2)
+            .map(|at| Ok((digit(at)? << 4 | digit(at + 1)?) as u8))
+            .collect();
+        Self::from_bytes(&bytes?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample() -> Address {
+        let entries = [("sm", vec![]), ("tcp", vec![1, 2, 3])];
+        Address::new(&Identity::for_tests(1), &entries).unwrap()
+    }
+
+    #[test]
+    fn survives_bytes_and_text() {
+        let address = sample();
+        let copy: Address = format!(" {address}\n").parse().unwrap();
+        assert_eq!(copy, Address::from_bytes(address.as_bytes()).unwrap());
+        assert_eq!(copy.entry("sm"), Some(&[][..]));
+        assert_eq!(copy.entry("tcp"), Some(&[1, 2, 3][..]));
+        assert_eq!(copy.entry("openib"), None);
+        assert_eq!(copy.identity().node(), Identity::for_tests(1).node());
+    }
+
+    #[test]
+    fn every_prefix_is_truncated() {
+        let address = sample();
+        for len in 0..address.as_bytes().len() {
+            let error = Address::from_bytes(&address.as_bytes()[..len]).unwrap_err();
+            assert!(matches!(error, AddressError::Truncated { .. }), "{error}");
+        }
+    }
+
+    #[test]
+    fn every_flipped_bit_is_noticed() {
+        let address = sample();
+        for bit in 0..address.as_bytes().len() * 8 {
+            let mut bytes = address.as_bytes().to_vec();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            assert!(Address::from_bytes(&bytes).is_err(), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn each_fault_has_its_own_error() {
+        let good = sample().as_bytes().to_vec();
+        let error = |bytes: &[u8]| Address::from_bytes(bytes).unwrap_err();
+        assert_eq!(error(b"10.0.0.1:80"), AddressError::NotAnAddress);
+        assert_eq!(error(&[0; 4097]), AddressError::TooLong { len: 4097 });
+        let newer = [b"BTL\x02", &good[4..]].concat();
+        assert_eq!(error(&newer), AddressError::Version { found: 2 });
+        let longer = [&good[..], b"\n"].concat();
+        assert!(matches!(error(&longer), AddressError::TrailingBytes { .. }));
+        let position = 3;
+        assert_eq!(
+            "425x".parse::<Address>(),
+            Err(AddressError::NotHexadecimal { position })
+        );
+    }
+}

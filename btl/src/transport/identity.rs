@@ -1,0 +1,193 @@
+//! Who a node is and where it runs.
+
+use std::fmt;
+use std::os::unix::fs::MetadataExt;
+
+use bytes::BufMut;
+
+use super::wire::{Reader, Truncated};
+
+/// Names one node for its whole life. It is random, so a restarted process has a new one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct NodeId([u8; 16]);
+
+impl NodeId {
+    /// The id as it travels.
+    pub const fn to_bytes(self) -> [u8; 16] {
+        self.0
+    }
+
+    /// The inverse of [`NodeId::to_bytes`].
+    pub const fn from_bytes(bytes: [u8; 16]) -> Self {
+        Self(bytes)
+    }
+}
+
+/// Shows the first 48 bits, which tell the nodes of a job apart; `{:#}` shows all.
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = if f.alternate() { 16 } else { 6 };
+        self.0[..shown]
+            .iter()
+            .try_for_each(|b| write!(f, "{b:02x}"))
+    }
+}
+
+impl fmt::Debug for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "NodeId({self})")
+    }
+}
+
+/// Random bytes that only the holders of a node's address know.
+#[derive(Clone, Copy)]
+pub struct Secret([u8; 16]);
+
+impl Secret {
+    /// The secret as it travels.
+    pub const fn to_bytes(self) -> [u8; 16] {
+        self.0
+    }
+
+    /// Whether `presented` is this secret. The time taken does not depend on where they differ.
+    pub fn matches(&self, presented: &[u8; 16]) -> bool {
+        u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(*presented) == 0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+/// The part of a node's address that all transports share.
+#[derive(Clone, Debug)]
+pub struct Identity {
+    node: NodeId,
+    secret: Secret,
+    /// The kernel's boot id. Unlike a host name, two hosts never share it.
+    boot: [u8; 16],
+    network_namespace: u64,
+    pid_namespace: u64,
+    pid: u32,
+    host: Box<str>,
+}
+
+impl Identity {
+    const MAX_HOST_LEN: usize = 64;
+
+    /// A new node in this process.
+    pub(crate) fn here(random: [u8; 32]) -> Self {
+        let host = rustix::system::uname();
+        let host = printable(host.nodename().to_bytes());
+        let namespace = |kind| {
+            std::fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |link| link.ino())
+        };
+        Self {
+            node: NodeId(std::array::from_fn(|i| random[i])),
+            secret: Secret(std::array::from_fn(|i| random[16 + i])),
+            // Without /proc, the host name is the best that is left.
+            boot: boot_id().unwrap_or_else(|| fold(host.as_bytes())),
+            network_namespace: namespace("net"),
+            pid_namespace: namespace("pid"),
+            pid: std::process::id(),
+            host,
+        }
+    }
+
+    /// A node in this process whose id and secret follow from `seed`.
+    #[cfg(any(test, feature = "testing"))]
+    pub fn for_tests(seed: u64) -> Self {
+        let mut random = [0; 32];
+        fastrand::Rng::with_seed(seed).fill(&mut random);
+        Self::here(random)
+    }
+
+    /// The node's id.
+    pub fn node(&self) -> NodeId {
+        self.node
+    }
+
+    /// What a connection to this node must present.
+    pub fn secret(&self) -> Secret {
+        self.secret
+    }
+
+    /// The name of the node's host, for messages only. It holds printable ASCII.
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// Whether both nodes run on one kernel.
+    pub fn same_host(&self, other: &Self) -> bool {
+        self.boot == other.boot
+    }
+
+    /// Whether both nodes see the same loopback interface and abstract Unix sockets.
+    pub fn same_network(&self, other: &Self) -> bool {
+        self.same_host(other) && self.network_namespace == other.network_namespace
+    }
+
+    /// Whether both nodes are in one process.
+    pub fn same_process(&self, other: &Self) -> bool {
+        self.pid_seen_from(other) == Some(other.pid)
+    }
+
+    /// This node's process id, if that number means the same process to `viewer`.
+    pub fn pid_seen_from(&self, viewer: &Self) -> Option<u32> {
+        (self.same_host(viewer) && self.pid_namespace == viewer.pid_namespace).then_some(self.pid)
+    }
+
+    pub(crate) fn write(&self, out: &mut Vec<u8>) {
+        out.put_slice(&self.node.0);
+        out.put_slice(&self.secret.0);
+        out.put_slice(&self.boot);
+        out.put_u64_le(self.network_namespace);
+        out.put_u64_le(self.pid_namespace);
+        out.put_u32_le(self.pid);
+        out.put_u8(self.host.len() as u8);
+        out.put_slice(self.host.as_bytes());
+    }
+
+    pub(crate) fn read(from: &mut Reader<'_>) -> Result<Self, Truncated> {
+        Ok(Self {
+            node: NodeId(from.array()?),
+            secret: Secret(from.array()?),
+            boot: from.array()?,
+            network_namespace: from.u64()?,
+            pid_namespace: from.u64()?,
+            pid: from.u32()?,
+            host: {
+                let len = from.u8()?;
+                printable(from.bytes(len.into())?)
+            },
+        })
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node {} (pid {} on {})", self.node, self.pid, self.host)
+    }
+}
+
+fn printable(name: &[u8]) -> Box<str> {
+    name.iter()
+        .take(Identity::MAX_HOST_LEN)
+        .map(|&b| if b.is_ascii_graphic() { b as char } else { '?' })
+        .collect()
+}
+
+fn boot_id() -> Option<[u8; 16]> {
+    let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let id = u128::from_str_radix(&text.trim().replace('-', ""), 16).ok()?;
+    Some(id.to_le_bytes())
+}
+
+fn fold(name: &[u8]) -> [u8; 16] {
+    let hash = name.iter().fold(0u128, |hash, &b| {
+        hash.wrapping_mul(257).wrapping_add(b.into())
+    });
+    hash.to_le_bytes()
+}

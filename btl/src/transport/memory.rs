@@ -1,0 +1,207 @@
+//! Memory that peers and devices may write at any time.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+
+/// A stretch of memory that others may write at any time, and that is therefore never lent as a
+/// slice. Clones share it, and it stays at its address until the last one is dropped.
+#[derive(Clone, Debug)]
+pub struct Memory(Arc<Stretch>);
+
+#[derive(Debug)]
+struct Stretch {
+    start: NonNull<u8>,
+    len: usize,
+    backing: Backing,
+}
+
+#[derive(Debug)]
+enum Backing {
+    /// Owns the bytes, which are reached only through `start` for as long as it is here.
+    Heap(Vec<u8>),
+    Mapping {
+        file: Option<OwnedFd>,
+        writable: bool,
+    },
+}
+
+// SAFETY: the bytes belong to no thread, and no reference to them is made but to atomics.
+unsafe impl Send for Stretch {}
+// SAFETY: as above.
+unsafe impl Sync for Stretch {}
+
+impl Memory {
+    /// Zeroed pages of their own, which only this process and its devices can reach.
+    pub fn private(len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe {
+            rustix::mm::mmap_anonymous(ptr::null_mut(), len.max(1), access, MapFlags::PRIVATE)?
+        };
+        Self::mapped(start.cast(), len, None, true)
+    }
+
+    /// Zeroed pages of their own, which another process can map through [`Memory::file`].
+    ///
+    /// The file has no name in any file system, so nothing is left behind however the job ends.
+    /// `name` shows in `/proc/PID/maps`.
+    pub fn shareable(name: &str, len: usize) -> io::Result<Self> {
+        let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::fs::ftruncate(&file, len.max(1) as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let start = map_file(file.as_fd(), len, true)?;
+        Self::mapped(start, len, Some(file), true)
+    }
+
+    /// Maps the first `len` bytes of another process's [`Memory::file`].
+    ///
+    /// It refuses a file that is shorter or could shrink, since touching that raises `SIGBUS`.
+    pub fn map(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<Self> {
+        let sealed = rustix::fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK);
+        if !sealed || (rustix::fs::fstat(file)?.st_size as u64) < len.max(1) as u64 {
+            let why = "the shared memory is too short, or is not sealed against shrinking";
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+        Self::mapped(map_file(file, len, writable)?, len, None, writable)
+    }
+
+    fn mapped(
+        start: *mut u8,
+        len: usize,
+        file: Option<OwnedFd>,
+        writable: bool,
+    ) -> io::Result<Self> {
+        let start = NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?;
+        let backing = Backing::Mapping { file, writable };
+        Ok(Self(Arc::new(Stretch {
+            start,
+            len,
+            backing,
+        })))
+    }
+
+    pub(crate) fn from_vec(mut bytes: Vec<u8>) -> Self {
+        Self(Arc::new(Stretch {
+            start: NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling()),
+            len: bytes.len(),
+            backing: Backing::Heap(bytes),
+        }))
+    }
+
+    /// The vector that this was made from, or a copy of it if a clone is still about.
+    /// `None` for a mapping.
+    pub(crate) fn into_vec(mut self) -> Option<Vec<u8>> {
+        if let Some(Backing::Heap(bytes)) = Arc::get_mut(&mut self.0).map(|s| &mut s.backing) {
+            return Some(std::mem::take(bytes));
+        }
+        (!self.has_own_pages()).then(|| {
+            let mut copy = vec![0; self.len()];
+            self.read(0, &mut copy);
+            copy
+        })
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether the length is 0.
+    pub fn is_empty(&self) -> bool {
+        self.0.len == 0
+    }
+
+    /// The first byte. It is valid for [`Memory::len`] bytes while any clone lives.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.start.as_ptr()
+    }
+
+    /// Whether it starts on a page boundary and shares no page with other data.
+    pub fn has_own_pages(&self) -> bool {
+        matches!(self.0.backing, Backing::Mapping { .. })
+    }
+
+    /// The file behind memory from [`Memory::shareable`].
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        match &self.0.backing {
+            Backing::Mapping { file, .. } => file.as_ref().map(AsFd::as_fd),
+            Backing::Heap(_) => None,
+        }
+    }
+
+    fn is_writable(&self) -> bool {
+        !matches!(
+            self.0.backing,
+            Backing::Mapping {
+                writable: false,
+                ..
+            }
+        )
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> Option<*mut u8> {
+        (offset.checked_add(len)? <= self.len()).then(|| self.as_ptr().wrapping_add(offset))
+    }
+
+    /// Copies bytes out. `None` if they are not all inside.
+    pub(crate) fn read(&self, offset: usize, into: &mut [u8]) -> Option<()> {
+        let from = self.at(offset, into.len())?;
+        fence(Ordering::Acquire);
+        // SAFETY: `at` checked the range, and `into` is a reference, which this memory never is.
+        // A peer that writes meanwhile changes which bytes are copied, and any bytes are valid.
+        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+        Some(())
+    }
+
+    /// Copies bytes in. `None` if they are not all inside, or the mapping is read-only.
+    pub(crate) fn write(&self, offset: usize, from: &[u8]) -> Option<()> {
+        let into = self.at(offset, from.len()).filter(|_| self.is_writable())?;
+        // SAFETY: the range is inside and writable, and no reference covers it.
+        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into, from.len()) };
+        fence(Ordering::Release);
+        Some(())
+    }
+
+    /// The word at `offset`. `None` unless it is inside, aligned and writable.
+    pub fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        let word = self.at(offset, 8)?.cast::<u64>();
+        let usable = word.cast::<AtomicU64>().is_aligned() && self.is_writable();
+        // SAFETY: just checked, and the memory lives as long as `self` is borrowed.
+        usable.then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+}
+
+fn map_file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<*mut u8> {
+    let mut access = ProtFlags::READ;
+    access.set(ProtFlags::WRITE, writable);
+    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+    let start = unsafe {
+        rustix::mm::mmap(
+            ptr::null_mut(),
+            len.max(1),
+            access,
+            MapFlags::SHARED,
+            file,
+            0,
+        )?
+    };
+    Ok(start.cast())
+}
+
+impl Drop for Stretch {
+    fn drop(&mut self) {
+        if let Backing::Mapping { .. } = self.backing {
+            // SAFETY: this is the whole of a mapping made above, and its last user is gone.
+            let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len.max(1)) };
+        }
+    }
+}

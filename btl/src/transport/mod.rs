@@ -1,0 +1,27 @@
+//! For authors of transports. Programs that only move bytes need nothing from here.
+//!
+//! A transport is a [`Component`] that opens into a [`Module`], which carries frames to peers and
+//! reports to a [`Sink`]. The node builds messages of any size, one-sided operations, bounded
+//! queues and clean shutdown on top, in the same way for all of them.
+
+mod cause;
+mod component;
+mod identity;
+mod memory;
+mod module;
+mod peer_map;
+mod pool;
+mod sink;
+pub mod wire;
+mod work;
+
+pub use crate::clock::Clock;
+pub use cause::Cause;
+pub use component::{Component, Context, Exclusivity, Finding, OpenError, Severity};
+pub use identity::{Identity, NodeId, Secret};
+pub use memory::Memory;
+pub use module::{Import, Label, Limits, Module, Proc, Reach};
+pub use peer_map::PeerMap;
+pub use pool::{Block, Pool, PoolUsage};
+pub use sink::{Admission, Refusal, Round, Sink};
+pub use work::{Atomics, Done, Export, Landing, RegionId, Ticket, Work};

@@ -1,0 +1,243 @@
+//! An open transport: the contract between it and the node.
+
+use std::any::Any;
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::{Cause, Export, Identity, Landing, Memory, RegionId, Round, Sink, Ticket, Work};
+use crate::{Access, OpId, Peer};
+
+/// An open transport.
+///
+/// It carries *frames*, each a [`Label`] and a payload, to the peers it holds: once, intact and
+/// in order, within bounded memory. The node builds everything else on that, so the methods
+/// without a default make a complete transport. The others let it move bulk data faster.
+///
+/// No method blocks or panics, whatever a peer does. Calls come from one thread at a time.
+///
+/// # The life of a peer
+///
+/// 1. [`add_procs`](Module::add_procs) takes it on, with no connection yet.
+/// 2. The node calls [`connect`](Module::connect), or the peer calls in and [`Sink::admit`]
+///    accepts it, or both at once.
+/// 3. On each side the module reports [`Sink::connected`]. Frames may flow.
+/// 4. If the connection cannot be made, breaks or is closed by the peer, the module delivers the
+///    frames that did arrive and then reports [`Sink::failed`], once.
+/// 5. [`del_procs`](Module::del_procs) releases it, at any point after step 1.
+///
+/// A peer that is alive but calls nothing has not failed, at any step. The peer may be this very
+/// node, if `add_procs` accepts it; two ends are then one, and one `connected` is due.
+pub trait Module: Any + Send {
+    /// What peers need in order to reach this module; they get it as [`Proc::address`].
+    ///
+    /// Start it with a version, and keep it short: a whole address has at most 4096 bytes.
+    fn address(&self) -> Vec<u8>;
+
+    /// Takes on the peers that this transport can reach, and answers for each of `procs` in turn.
+    ///
+    /// On error the module is exactly as it was before the call.
+    fn add_procs(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause>;
+
+    /// Drops the peers at once and releases all they used; their other ends report failure.
+    ///
+    /// Draining is the node's business and is over by now. Nothing more is reported about these
+    /// peers, and neither they nor a device may touch the memory of their offers and [`Work`]
+    /// after this returns. It returns the landings of their unfinished [`Work::Get`]s.
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)>;
+
+    /// Starts connecting to a peer, unless a connection is there or on its way.
+    ///
+    /// [`service`](Module::service) is called soon afterwards.
+    fn connect(&mut self, peer: Peer);
+
+    /// Takes one frame of at most [`Limits::max_frame`] bytes for a connected peer.
+    ///
+    /// Answers `false` if there is no room now, or the connection has broken. The node offers the
+    /// frame again after each `progress`, and [`arm`](Module::arm) must see to it that room, once
+    /// made, wakes the node.
+    ///
+    /// A frame for an idle connection leaves at once. One that follows closely on another may be
+    /// held back for batching, until `flush`, `progress` or `arm`.
+    fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool;
+
+    /// Sends what [`send`](Module::send) held back.
+    fn flush(&mut self) {}
+
+    /// Whether every frame taken for the peer would still arrive if it were deleted now.
+    ///
+    /// This must come true without the peer's application calling anything, unless the buffers
+    /// between the two are full. The node asks at least once a millisecond while it waits.
+    fn is_drained(&mut self, peer: Peer) -> bool;
+
+    /// The fast path: flushes, then hands `sink` what has arrived or finished.
+    ///
+    /// It does a bounded amount of work and answers whether it did any. The node calls it in a
+    /// tight loop, but only while some peer of this module is connecting or connected.
+    fn progress(&mut self, sink: &mut dyn Sink) -> bool;
+
+    /// The slow path: listeners, handshakes, timers, and whatever else made
+    /// [`descriptor`](Module::descriptor) readable.
+    ///
+    /// The node calls it when the descriptor is readable or [`deadline`](Module::deadline) has
+    /// passed, straight after sleeping and otherwise every few milliseconds. It also calls it
+    /// when an answer of [`Admission::Later`](super::Admission::Later) may have changed.
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink);
+
+    /// A descriptor, the same for the module's whole life, that is readable when it needs a call.
+    ///
+    /// `service` and `progress` between them must clear it.
+    fn descriptor(&self) -> BorrowedFd<'_>;
+
+    /// When [`service`](Module::service) is due even if nothing happens.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Prepares for sleep: flushes, asks for a wake-up, and then looks once more.
+    ///
+    /// Answers `true` if anything that gives `progress` work from now on, or makes room for a
+    /// frame that `send` refused, will make the descriptor readable. Answers `false` if that has
+    /// already happened. The next `progress` or `service` may withdraw the request.
+    fn arm(&mut self) -> bool;
+
+    /// Opens `source` for the peer to fetch with a [`Work::Get`] on the returned ticket.
+    ///
+    /// The node calls it for messages of [`Limits::fetch_from`] bytes or more. With `None` it
+    /// sends the message in frames instead. The module keeps a clone of `source` until
+    /// [`withdraw`](Module::withdraw) or `del_procs`.
+    fn offer(&mut self, _peer: Peer, _id: OpId, _source: &Bytes) -> Option<Ticket> {
+        None
+    }
+
+    /// Ends an offer, after the peer has fetched or declined it.
+    fn withdraw(&mut self, _peer: Peer, _id: OpId) {}
+
+    /// Opens a region to a peer, which gets the ticket and uses it without this node's help.
+    ///
+    /// With `None` the node serves the peer's operations through frames instead. The module keeps
+    /// a clone of `memory` until [`unexport`](Module::unexport).
+    fn export(
+        &mut self,
+        _peer: Peer,
+        _region: RegionId,
+        _memory: &Memory,
+        _access: Access,
+    ) -> Option<Export> {
+        None
+    }
+
+    /// Closes a region, exported by this module or not. No peer uses it any more.
+    fn unexport(&mut self, _region: RegionId) {}
+
+    /// Decides how to use the ticket of a region of `len` bytes that the peer has exported.
+    fn import(&mut self, _peer: Peer, _ticket: &Ticket, _len: usize, _access: Access) -> Import {
+        Import::Frames
+    }
+
+    /// Starts `work` at `offset` in what the peer offered or exported under `ticket`.
+    ///
+    /// It ends in one [`Sink::finished`], or in `del_procs`. The module queues what it cannot
+    /// start yet, and may finish work in any order. Lengths are above 0, and the node has checked
+    /// bounds, alignment and access against what the peer declared; the ticket is the peer's
+    /// word and unchecked. The default suits a module that issues no tickets: it hands the work
+    /// back, and the node then drops the peer for sending nonsense.
+    fn start(
+        &mut self,
+        _peer: Peer,
+        _id: OpId,
+        _ticket: &Ticket,
+        _offset: u64,
+        work: Work,
+    ) -> Result<(), Work> {
+        Err(work)
+    }
+
+    /// What the module found and chose when it opened, as pairs of subject and text.
+    fn facts(&self) -> Vec<(String, String)> {
+        Vec::new()
+    }
+
+    /// Named running totals for the whole module, such as `retries`.
+    fn counters(&self) -> Vec<(String, u64)> {
+        Vec::new()
+    }
+}
+
+/// The node's note on a frame. A transport carries all 32 bits and reads none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label(pub u32);
+
+/// A peer that [`Module::add_procs`] is asked to take on.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Proc<'a> {
+    /// The handle under which node and module speak of it.
+    pub peer: Peer,
+    /// Who and where it is.
+    pub identity: &'a Identity,
+    /// What its module of this transport gave as [`Module::address`].
+    pub address: &'a [u8],
+    /// To be presented when connecting to it, for its [`Sink::admit`].
+    pub round: Round,
+}
+
+#[cfg(any(test, feature = "testing"))]
+impl<'a> Proc<'a> {
+    /// A peer that is added for the first time, for testing a module on its own.
+    pub fn for_tests(peer: Peer, identity: &'a Identity, address: &'a [u8]) -> Self {
+        Self {
+            peer,
+            identity,
+            address,
+            round: Round(0),
+        }
+    }
+}
+
+/// A module's answer about one [`Proc`]: it now holds the peer, or why it cannot reach it.
+pub type Reach = Result<(), Cause>;
+
+/// How a region that a peer exported is reached.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Import {
+    /// Through frames, served by the peer's node.
+    Frames,
+    /// Through [`Module::start`].
+    Native,
+    /// By loads and stores on this mapping of it.
+    Mapped(Memory),
+}
+
+/// The sizes that suit one connection. The two ends need not report the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The longest payload that [`Module::send`] takes; at least [`Limits::MIN_FRAME`].
+    pub max_frame: usize,
+    /// Messages up to this length travel as one frame; at most `max_frame`. Longer ones are
+    /// announced, so that the receiver can name a buffer, and follow in frames of `max_frame`.
+    pub eager_limit: usize,
+    /// Messages of this length or more are [offered](Module::offer) for the receiver to fetch.
+    pub fetch_from: usize,
+    /// How many of the peer's messages are fetched at a time. More than one hides the round trip
+    /// between them, and asks as many buffers of the receiver.
+    pub fetches: usize,
+}
+
+impl Limits {
+    /// The least `max_frame` that the node's own frames fit in.
+    pub const MIN_FRAME: usize = 256;
+
+    /// Limits under which everything travels in frames of up to `max_frame` bytes.
+    pub const fn new(max_frame: usize) -> Self {
+        Self {
+            max_frame,
+            eager_limit: max_frame,
+            fetch_from: usize::MAX,
+            fetches: 1,
+        }
+    }
+}

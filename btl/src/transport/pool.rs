@@ -1,0 +1,219 @@
+//! The staging pool: one bounded stretch of memory that serves all of a node's peers.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Memory, PeerMap};
+use crate::Peer;
+
+/// Blocks start on cache lines, so that transfers into neighbours do not slow each other.
+const GRAIN: usize = 64;
+
+/// No peer holds more than this fraction of the pool, so a stalled one leaves the rest usable.
+const SHARES: usize = 4;
+
+/// A node's staging memory. Clones share it.
+///
+/// Blocks come back in any order, and their space is merged and reused at once. Those who find no
+/// room are served in the order they asked, so a large request is not starved by small ones.
+#[derive(Clone, Debug)]
+pub struct Pool(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    memory: Memory,
+    ledger: Mutex<Ledger>,
+}
+
+#[derive(Debug, Default)]
+struct Ledger {
+    /// Start and length of each free stretch. No two touch.
+    free: BTreeMap<usize, usize>,
+    /// The bytes that each peer with a block holds.
+    held: PeerMap<usize>,
+    /// Those who found no room, longest wait first.
+    line: VecDeque<Peer>,
+    in_line: PeerMap<()>,
+    stalls: u64,
+}
+
+/// A snapshot of a [`Pool`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolUsage {
+    /// The size of the pool in bytes.
+    pub capacity: usize,
+    /// The bytes in no block.
+    pub free: usize,
+    /// How often a peer has had to join the line for room.
+    pub stalls: u64,
+}
+
+impl Pool {
+    /// A pool of about `capacity` bytes. Pages cost memory only once they are used.
+    pub fn new(capacity: usize) -> std::io::Result<Self> {
+        let capacity = capacity.max(1).next_multiple_of(GRAIN * SHARES);
+        let ledger = Ledger {
+            free: BTreeMap::from([(0, capacity)]),
+            ..Ledger::default()
+        };
+        Ok(Self(Arc::new(Shared {
+            memory: Memory::private(capacity)?,
+            ledger: Mutex::new(ledger),
+        })))
+    }
+
+    /// The whole pool, for registering with a device. Touch it only inside your own blocks.
+    pub fn memory(&self) -> &Memory {
+        &self.0.memory
+    }
+
+    /// The most that one peer can hold, and so the largest block.
+    pub fn share(&self) -> usize {
+        self.0.memory.len() / SHARES
+    }
+
+    /// A block of `len` bytes for a transfer with `peer`, or `None` if it has to wait.
+    ///
+    /// A peer that has to wait gets a place in the line, unless it is its own blocks that it waits
+    /// for. Ask again in every `progress`, or give the place up with [`Pool::leave_line`].
+    pub fn take(&self, peer: Peer, len: usize) -> Option<Block> {
+        let mut ledger = self.0.ledger.lock();
+        let Some(size) = self.size_within_share(&ledger, peer, len) else {
+            ledger.leave_line(peer);
+            return None;
+        };
+        let first = ledger.line.front().is_none_or(|&first| first == peer);
+        if let Some(start) = first.then(|| ledger.carve(peer, size)).flatten() {
+            ledger.leave_line(peer);
+            return Some(self.block(peer, start, len));
+        }
+        if ledger.in_line.get(peer).is_none() {
+            ledger.in_line.insert(peer, ());
+            ledger.line.push_back(peer);
+            ledger.stalls += 1;
+        }
+        None
+    }
+
+    /// A block if one can be had without passing anyone; the peer does not join the line.
+    pub fn try_take(&self, peer: Peer, len: usize) -> Option<Block> {
+        let mut ledger = self.0.ledger.lock();
+        let size = self.size_within_share(&ledger, peer, len)?;
+        let start = ledger.line.is_empty().then(|| ledger.carve(peer, size))??;
+        Some(self.block(peer, start, len))
+    }
+
+    /// Gives up the peer's place in the line. The node does so for a peer that it releases.
+    pub fn leave_line(&self, peer: Peer) {
+        self.0.ledger.lock().leave_line(peer);
+    }
+
+    /// How full the pool is, and how often it was too full.
+    pub fn usage(&self) -> PoolUsage {
+        let ledger = self.0.ledger.lock();
+        PoolUsage {
+            capacity: self.0.memory.len(),
+            free: ledger.free.values().sum(),
+            stalls: ledger.stalls,
+        }
+    }
+
+    fn size_within_share(&self, ledger: &Ledger, peer: Peer, len: usize) -> Option<usize> {
+        let held = ledger.held.get(peer).copied().unwrap_or(0);
+        (len.max(1) <= self.share() - held).then(|| block_size(len))
+    }
+
+    fn block(&self, peer: Peer, start: usize, len: usize) -> Block {
+        Block {
+            pool: Arc::clone(&self.0),
+            peer,
+            start,
+            len,
+        }
+    }
+}
+
+fn block_size(len: usize) -> usize {
+    len.max(1).next_multiple_of(GRAIN)
+}
+
+impl Ledger {
+    /// First fit, which keeps reusing the same few pages while the pool is nearly idle.
+    fn carve(&mut self, peer: Peer, size: usize) -> Option<usize> {
+        let (&start, &room) = self.free.iter().find(|&(_, &room)| room >= size)?;
+        self.free.remove(&start);
+        if room > size {
+            self.free.insert(start + size, room - size);
+        }
+        let held = self.held.get(peer).copied().unwrap_or(0);
+        self.held.insert(peer, held + size);
+        Some(start)
+    }
+
+    fn give_back(&mut self, peer: Peer, start: usize, size: usize) {
+        let merged = size + self.free.remove(&(start + size)).unwrap_or(0);
+        match self.free.range_mut(..start).next_back() {
+            Some((&before, room)) if before + *room == start => *room += merged,
+            _ => drop(self.free.insert(start, merged)),
+        }
+        if let Some(held) = self.held.get_mut(peer) {
+            *held = held.saturating_sub(size);
+        }
+    }
+
+    fn leave_line(&mut self, peer: Peer) {
+        if self.in_line.remove(peer).is_some()
+            && let Some(place) = self.line.iter().position(|&waiter| waiter == peer)
+        {
+            self.line.remove(place);
+        }
+    }
+}
+
+/// Part of a [`Pool`], free again when dropped. It starts with whatever its last user left.
+#[derive(Debug)]
+pub struct Block {
+    pool: Arc<Shared>,
+    peer: Peer,
+    start: usize,
+    len: usize,
+}
+
+impl Block {
+    /// Where the block starts in [`Pool::memory`].
+    pub fn offset(&self) -> usize {
+        self.start
+    }
+}
+
+impl Deref for Block {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the ledger gave this range of the pool to this block alone, `self.pool` keeps
+        // it mapped, and mapped pages are initialised.
+        unsafe { std::slice::from_raw_parts(self.pool.memory.as_ptr().add(self.start), self.len) }
+    }
+}
+
+impl DerefMut for Block {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let pool = self.pool.memory.as_ptr();
+        // SAFETY: as in `deref`, and `&mut self` excludes other views of the block.
+        unsafe { std::slice::from_raw_parts_mut(pool.add(self.start), self.len) }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let mut ledger = self.pool.ledger.lock();
+        ledger.give_back(self.peer, self.start, block_size(self.len));
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,99 @@
+use super::*;
+
+const CAPACITY: usize = 64 * GRAIN;
+
+fn peer(index: usize) -> Peer {
+    Peer::for_tests(index as u32)
+}
+
+/// The pool as plainly as it can be put: the owner of each grain, and a line.
+struct Model {
+    grains: Vec<Option<Peer>>,
+    line: Vec<Peer>,
+}
+
+impl Model {
+    fn take(&mut self, peer: Peer, len: usize) -> Option<usize> {
+        let needed = len.div_ceil(GRAIN);
+        let held = self.grains.iter().filter(|&&g| g == Some(peer)).count();
+        if held + needed > self.grains.len() / SHARES {
+            self.line.retain(|&waiter| waiter != peer);
+            return None;
+        }
+        if !self.line.contains(&peer) {
+            self.line.push(peer);
+        }
+        let mut stretches = self.grains.windows(needed);
+        let start = stretches.position(|stretch| stretch.iter().all(Option::is_none))?;
+        if self.line[0] != peer {
+            return None;
+        }
+        self.line.remove(0);
+        self.grains[start..start + needed].fill(Some(peer));
+        Some(start * GRAIN)
+    }
+
+    fn give_back(&mut self, block: &Block) {
+        self.grains[block.offset() / GRAIN..][..block.len().div_ceil(GRAIN)].fill(None);
+    }
+}
+
+#[test]
+fn agrees_with_a_simple_model() {
+    for seed in 0..200 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let pool = Pool::new(CAPACITY).unwrap();
+        let mut model = Model {
+            grains: vec![None; CAPACITY / GRAIN],
+            line: Vec::new(),
+        };
+        let mut live: Vec<(Block, u8)> = Vec::new();
+        for step in 0..400 {
+            if live.is_empty() || rng.u8(..5) < 4 {
+                let (who, len) = (peer(rng.usize(..7)), rng.usize(1..=pool.share() + 8));
+                let block = pool.take(who, len);
+                let start = block.as_ref().map(Block::offset);
+                assert_eq!(start, model.take(who, len), "seed {seed}, step {step}");
+                if let Some(mut block) = block {
+                    block.fill(step as u8);
+                    live.push((block, step as u8));
+                }
+            } else {
+                let (block, mark) = live.swap_remove(rng.usize(..live.len()));
+                assert!(block.iter().all(|&b| b == mark), "seed {seed}: overwritten");
+                model.give_back(&block);
+            }
+            let free = model.grains.iter().filter(|g| g.is_none()).count();
+            assert_eq!(pool.usage().free, free * GRAIN, "seed {seed}, step {step}");
+        }
+        drop(live);
+        assert_eq!(pool.0.ledger.lock().free, BTreeMap::from([(0, CAPACITY)]));
+    }
+}
+
+#[test]
+fn waiters_resume_in_order_and_are_counted_once() {
+    let pool = Pool::new(CAPACITY).unwrap();
+    let take = |who, len| pool.take(peer(who), len);
+    let mut full: Vec<_> = (0..4).map(|who| take(who, pool.share()).unwrap()).collect();
+    for _ in 0..3 {
+        assert!(take(4, pool.share()).is_none());
+        assert!(take(5, 1).is_none());
+    }
+    assert_eq!(pool.usage().stalls, 2);
+
+    full.pop();
+    assert!(take(5, 1).is_none(), "a small request passed a large one");
+    assert!(pool.try_take(peer(6), 1).is_none());
+    let large = take(4, pool.share()).unwrap();
+    drop(large);
+    assert!(take(5, 1).is_some());
+}
+
+#[test]
+fn a_peer_that_keeps_its_blocks_holds_up_no_one() {
+    let pool = Pool::new(CAPACITY).unwrap();
+    let kept: Vec<_> = std::iter::from_fn(|| pool.take(peer(0), GRAIN)).collect();
+    assert_eq!(kept.len() * GRAIN, CAPACITY / SHARES);
+    assert!(pool.take(peer(1), pool.share()).is_some());
+}

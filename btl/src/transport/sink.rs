@@ -1,0 +1,54 @@
+//! What a module tells and asks the node.
+
+use super::{Cause, Done, Label, Limits, NodeId};
+use crate::{OpId, Peer};
+
+/// The node, as a module sees it during `progress` and `service`.
+///
+/// The application's handler runs inside these calls and may panic. The module need not work
+/// after that, but it must be safe to drop.
+pub trait Sink {
+    /// A frame has arrived from a connected peer.
+    fn frame(&mut self, peer: Peer, label: Label, payload: &[u8]);
+
+    /// Asks what to do with a connection that has presented this node's secret.
+    fn admit(&mut self, node: NodeId, round: Round) -> Admission;
+
+    /// Both ends are ready for frames.
+    fn connected(&mut self, peer: Peer, limits: Limits);
+
+    /// The peer's connection could not be made or has ended. `del_procs` follows.
+    fn failed(&mut self, peer: Peer, cause: Cause);
+
+    /// Work given to [`Module::start`](super::Module::start) is over.
+    fn finished(&mut self, peer: Peer, id: OpId, done: Done);
+}
+
+/// How often the caller had added the called node before. It tells a call from a peer that was
+/// deleted from the call of one that has been added anew.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Round(pub u32);
+
+/// The node's answer to [`Sink::admit`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// The caller is this peer, which the module holds and has not reported connected.
+    Accept(Peer),
+    /// The node is not ready for the caller; most often it has not added it yet. Let the caller
+    /// wait, for as long as it likes, and ask again in every `service`.
+    Later,
+    /// Turn the caller away for good.
+    Refuse(Refusal),
+}
+
+/// Why a node turns a caller away. The caller's module passes it to [`Sink::failed`] as the
+/// whole cause, so that its node can act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// The called node has deleted the caller, or given it up.
+    #[error("the peer has deleted this node")]
+    Deleted,
+    /// The called node cannot use this transport for the caller.
+    #[error("the peer cannot use this transport for this node")]
+    OtherTransport,
+}
