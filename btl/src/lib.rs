@@ -3,12 +3,7 @@
 
 mod address;
 mod clock;
-#[allow(missing_docs)]
-pub mod params {
-    pub trait Declaration: Sync {}
-    #[derive(Debug)]
-    pub struct Params;
-}
+pub mod params;
 mod peer;
 mod region;
 pub mod transport;

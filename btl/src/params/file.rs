@@ -1,0 +1,184 @@
+//! Reading a configuration file as editors really save it.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::sync::Arc;
+
+use toml::de::{DeTable, DeValue};
+
+use super::{FileError, Origin, ParamError, names};
+
+const MAX_BYTES: usize = 1 << 20;
+
+/// One `key = value` of a file.
+pub(super) struct Setting {
+    /// In canonical form.
+    pub(super) name: String,
+    /// As it would be written in the environment.
+    pub(super) value: String,
+    pub(super) shape: Shape,
+    pub(super) origin: Origin,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Shape {
+    Single,
+    Array,
+    /// An array that holds arrays or tables.
+    Nested,
+}
+
+/// The settings of a file, in the order of its lines.
+pub(super) fn read(path: &Path) -> Result<Vec<Setting>, ParamError> {
+    let fail = |line, cause| ParamError::File {
+        path: path.to_owned(),
+        line,
+        cause,
+    };
+
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| fail(None, FileError::Unreadable(Arc::new(error))))?;
+    if bytes.len() > MAX_BYTES {
+        return Err(fail(None, FileError::TooLarge { limit: MAX_BYTES }));
+    }
+
+    let written = decode(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    let text = if DeTable::parse(&written).is_ok() {
+        written.clone()
+    } else {
+        quote_bare_values(&written)
+    };
+    let newlines: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
+    let line_at = |offset| newlines.partition_point(|&newline| newline < offset) + 1;
+
+    let table = DeTable::parse(&text).map_err(|error| {
+        let line = error.span().map(|span| line_at(span.start));
+        let text = line
+            .and_then(|line| written.lines().nth(line - 1))
+            .unwrap_or_default();
+        let text = text.trim().chars().take(200).collect();
+        fail(
+            line,
+            FileError::Syntax {
+                problem: error.message().to_owned(),
+                text,
+            },
+        )
+    })?;
+    let mut leaves = Vec::new();
+    flatten(table.get_ref(), "", &mut leaves);
+    leaves.sort_by_key(|leaf| leaf.offset);
+
+    let shared_path = Arc::<Path>::from(path);
+    let mut first_lines = HashMap::new();
+    let mut settings = Vec::new();
+    for leaf in leaves {
+        let (name, line) = (names::canonical(&leaf.name), line_at(leaf.offset));
+        if let Some(first_line) = first_lines.insert(name.clone(), line) {
+            return Err(fail(Some(line), FileError::SetTwice { name, first_line }));
+        }
+        let (value, shape) = as_text(leaf.value);
+        let origin = Origin::File {
+            path: Arc::clone(&shared_path),
+            line,
+        };
+        settings.push(Setting {
+            name,
+            value,
+            shape,
+            origin,
+        });
+    }
+    Ok(settings)
+}
+
+/// Bytes that do not decode become U+FFFD: harmless in a comment, refused in a value.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units = bytes
+            .chunks(2)
+            .map(|pair| pair.try_into().map_or(0xfffd, unit));
+        String::from_utf16_lossy(&units.collect::<Vec<_>>())
+    };
+    // A file starts with an ASCII character, so a zero byte beside it gives UTF-16 away.
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    text.trim_start_matches('\u{feff}').to_owned()
+}
+
+/// Quotes values such as `64k` and `True`, which TOML refuses but which can mean only one thing.
+fn quote_bare_values(text: &str) -> String {
+    if text.contains("\"\"\"") || text.contains("'''") {
+        // Inside a string of several lines, `a = b` is not a setting.
+        return text.to_owned();
+    }
+    let quote = |line: &str| {
+        let (key, value) = line.split('#').next()?.split_once('=')?;
+        let value = value.trim();
+        let is_simple = |c: char| c.is_alphanumeric() || " .,:/_+-^".contains(c);
+        let is_bare = !value.is_empty()
+            && !key.contains('{')
+            && value.chars().all(is_simple)
+            && DeValue::parse(value).is_err();
+        is_bare.then(|| format!("{key}= '{value}'"))
+    };
+    let lines = text
+        .split('\n')
+        .map(|line| quote(line).unwrap_or_else(|| line.to_owned()));
+    lines.collect::<Vec<_>>().join("\n")
+}
+
+struct Leaf<'a> {
+    name: String,
+    offset: usize,
+    value: &'a DeValue<'a>,
+}
+
+/// The parser bounds the depth of tables, and so this recursion.
+fn flatten<'a>(table: &'a DeTable<'a>, prefix: &str, leaves: &mut Vec<Leaf<'a>>) {
+    for (key, value) in table {
+        // Clipped, or one huge heading would be copied for each of many keys.
+        let name = prefix
+            .chars()
+            .take(256)
+            .chain(key.get_ref().trim().chars())
+            .collect::<String>();
+        match value.get_ref() {
+            DeValue::Table(inner) => flatten(inner, &format!("{name}."), leaves),
+            value => leaves.push(Leaf {
+                name,
+                offset: key.span().start,
+                value,
+            }),
+        }
+    }
+}
+
+fn as_text(value: &DeValue<'_>) -> (String, Shape) {
+    let single = match value {
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
+            .map_or_else(|_| number.to_string(), |number| number.to_string()),
+        DeValue::Float(number) => number.as_str().to_owned(),
+        DeValue::Boolean(flag) => flag.to_string(),
+        DeValue::Datetime(time) => time.to_string(),
+        DeValue::Table(_) => return ("{...}".to_owned(), Shape::Nested),
+        DeValue::Array(items) => {
+            let (texts, shapes): (Vec<_>, Vec<_>) =
+                items.iter().map(|item| as_text(item.get_ref())).unzip();
+            let flat = shapes.iter().all(|shape| matches!(shape, Shape::Single));
+            return (
+                texts.join(","),
+                if flat { Shape::Array } else { Shape::Nested },
+            );
+        }
+    };
+    (single, Shape::Single)
+}
