@@ -1,0 +1,153 @@
+//! What the classes need of the completion queues, at full size and scaled down.
+
+use super::{PerQueue, Queue};
+use crate::receive_queues::{Class, Kind, ReceiveQueues};
+
+/// The settings that decide the sizes of a device's completion queues.
+#[derive(Clone, Debug)]
+pub struct Layout {
+    queues: ReceiveQueues,
+    eager_limit: u64,
+    cq_size: u32,
+}
+
+/// What may be posted in one class: by one connection, or in a shared class by the whole device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    /// Receives for data, which in a per-peer class are the sender's credits. At least 1.
+    pub buffers: u32,
+    /// Used receives are posted again once only this many remain. Below `buffers`.
+    pub low: u32,
+    /// Credits that gather before they are sent on their own: 1 to `buffers`, or 0 if shared.
+    pub credit_batch: u32,
+    /// Further receives, for messages that only return credits: at least 1, or 0 if shared.
+    pub reserve: u32,
+    /// Send requests outstanding, signalled or not: a flush completes every one. At least 1.
+    pub sends: u32,
+}
+
+/// How much of its configured size a window gets, in 65536ths.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Scale(u32);
+
+impl Scale {
+    pub(super) const SMALLEST: Self = Self(0);
+    pub(super) const FULL: Self = Self(1 << 16);
+
+    fn of(self, count: u32) -> u32 {
+        ((u64::from(count) * u64::from(self.0)) >> 16).max(1) as u32
+    }
+}
+
+/// Which classes a sum covers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Part {
+    /// The P classes, for one peer.
+    Peer,
+    /// The S classes, which count once.
+    Shared,
+}
+
+impl Layout {
+    /// From `openib.receive_queues`, `openib.eager_limit` and `openib.cq_size`.
+    pub fn new(queues: ReceiveQueues, eager_limit: u64, cq_size: u32) -> Self {
+        Self {
+            queues,
+            eager_limit,
+            cq_size,
+        }
+    }
+
+    /// The size asked of each queue for this many peers.
+    pub fn asked(&self, peers: u64) -> PerQueue<u64> {
+        PerQueue::from_fn(|queue| {
+            let per_peer = self.entries(Part::Peer, queue, Scale::FULL);
+            let once = self.entries(Part::Shared, queue, Scale::FULL);
+            per_peer
+                .saturating_mul(peers)
+                .saturating_add(once)
+                .max(self.cq_size.into())
+        })
+    }
+
+    /// The classes, smallest first.
+    pub fn classes(&self) -> &[Class] {
+        self.queues.classes()
+    }
+
+    /// The queue on which a class's receives complete. All sends complete on LP.
+    pub fn receive_queue(&self, class: usize) -> Queue {
+        let eager = class == 0 || u64::from(self.classes()[class].size) <= self.eager_limit;
+        if eager { Queue::Hp } else { Queue::Lp }
+    }
+
+    /// The entries of `queue` that the windows of `part` can fill at `scale`.
+    pub(super) fn entries(&self, part: Part, queue: Queue, scale: Scale) -> u64 {
+        let mut total = 0;
+        for (index, class) in self.classes().iter().enumerate() {
+            if class.is_shared() != (part == Part::Shared) {
+                continue;
+            }
+            let window = scaled(class, scale);
+            if queue == self.receive_queue(index) {
+                total += u64::from(window.buffers + window.reserve);
+            }
+            if queue == Queue::Lp {
+                total += u64::from(window.sends);
+            }
+        }
+        total
+    }
+
+    /// The largest scale at which `part` fills at most `room` entries, or else the smallest.
+    pub(super) fn scale_to_fit(&self, part: Part, queue: Queue, room: u64) -> Scale {
+        let fits = |scale| self.entries(part, queue, scale) <= room;
+        if fits(Scale::FULL) {
+            return Scale::FULL;
+        }
+        (0..16).rev().fold(Scale::SMALLEST, |best, bit| {
+            let larger = Scale(best.0 | 1 << bit);
+            if fits(larger) { larger } else { best }
+        })
+    }
+
+    /// A class's window, its receives and its sends each scaled for the queue they complete on.
+    pub(super) fn window(&self, index: usize, scales: PerQueue<Scale>) -> Window {
+        let class = &self.classes()[index];
+        Window {
+            sends: scaled(class, scales[Queue::Lp]).sends,
+            ..scaled(class, scales[self.receive_queue(index)])
+        }
+    }
+}
+
+fn scaled(class: &Class, scale: Scale) -> Window {
+    let buffers = scale.of(class.buffers);
+    let in_proportion =
+        |count: u32| (u64::from(count) * u64::from(buffers)).div_ceil(class.buffers.into()) as u32;
+    let low = in_proportion(class.low).min(buffers - 1);
+    match class.kind {
+        Kind::Shared { max_sends } => Window {
+            buffers,
+            low,
+            credit_batch: 0,
+            reserve: 0,
+            sends: scale.of(max_sends),
+        },
+        Kind::PerPeer { window, reserve } => {
+            // A batch larger than the window would never gather.
+            let credit_batch = in_proportion(window).min(buffers);
+            let reserve = match scale {
+                Scale::FULL => reserve,
+                _ => reserve.min((2 * buffers).div_ceil(credit_batch)),
+            };
+            Window {
+                buffers,
+                low,
+                credit_batch,
+                reserve,
+                sends: buffers + reserve,
+            }
+        }
+    }
+}
