@@ -1,1 +1,21 @@
-//! Tests of btl across processes, hosts and soft-RoCE.
+//! Support for tests that span processes: the harness binary, children that cannot outlive their
+//! test, ranks started by hand, private networks and a watchdog.
+//!
+//! ```no_run
+//! use btl_tests::{Run, harness};
+//!
+//! let rows = harness("pingpong --btl sm --sizes 8 --json").run().success().rows();
+//! assert_eq!(rows[0]["btl"], "sm");
+//! ```
+//!
+//! To run a test's own code as several ranks, use `btl::bootstrap::test_ranks`.
+
+mod binary;
+mod job;
+mod process;
+mod watchdog;
+
+pub use binary::{harness, harness_path};
+pub use job::{HandJob, in_private_network};
+pub use process::{Finished, Run, Running, children_of, is_alive};
+pub use watchdog::{PATIENCE, Watchdog, eventually};
