@@ -6,6 +6,7 @@
 
 mod cause;
 mod component;
+pub mod connect;
 mod identity;
 mod memory;
 mod module;

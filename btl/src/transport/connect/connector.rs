@@ -1,0 +1,380 @@
+//! The connector: its peers, its sockets and what it yields.
+
+use std::collections::{BTreeSet, HashMap};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, EventData, EventFlags};
+use slab::Slab;
+
+use super::dial::RouteId;
+use super::incoming::{Caller, Door};
+use super::listing::{Listing, Target, UnixName};
+use super::outgoing::Call;
+use super::{ConnectError, Interfaces, RetryPolicy, settings, socket};
+use crate::Peer;
+use crate::help::Help;
+use crate::transport::{Cause, Clock, Context, Identity, NodeId, PeerMap, Reach, Round, Sink};
+
+/// Tells the connections to one peer apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Lane(pub u8);
+
+impl Lane {
+    /// The connection that [`Connector::connect`] makes.
+    pub const MAIN: Self = Self(0);
+}
+
+/// How connecting ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The peer is connected, whichever side called.
+    Connected {
+        /// The peer.
+        peer: Peer,
+        /// Non-blocking and close-on-exec; write to it with `MSG_NOSIGNAL`. A TCP socket has
+        /// `TCP_NODELAY` and [`keep_alive`](super::keep_alive) set. One to this very node reads
+        /// what it writes.
+        socket: OwnedFd,
+        /// The other end, if `socket` is a Unix socket and the peer is this very node.
+        other_end: Option<OwnedFd>,
+    },
+    /// The peer will not be connected.
+    Failed {
+        /// The peer.
+        peer: Peer,
+        /// A [`Refusal`](crate::transport::Refusal) or a [`ConnectError`], for [`Sink::failed`].
+        cause: Cause,
+    },
+    /// One side's [`Connector::connect_lane`] has made a further connection.
+    Lane {
+        /// The peer, which is connected.
+        peer: Peer,
+        /// The lane that the caller named.
+        lane: Lane,
+        /// Set up like the main one.
+        socket: OwnedFd,
+    },
+}
+
+/// One connection to one peer.
+pub(super) type LinkId = (Peer, Lane);
+
+/// A socket's place in [`Connector::sockets`], and its epoll token.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct SocketId(pub(super) usize);
+
+pub(super) const LISTENER: EventData = EventData::new_u64(u64::MAX);
+
+#[derive(Debug)]
+pub(super) struct Known {
+    pub(super) identity: Identity,
+    pub(super) round: Round,
+    pub(super) targets: Box<[Target]>,
+    /// Only the lanes on which something has happened.
+    pub(super) links: Vec<Link>,
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub(super) lane: Lane,
+    pub(super) call: Option<Box<Call>>,
+    /// The peer's call, which has been welcomed and is yet to be confirmed.
+    pub(super) welcomed: Option<SocketId>,
+    /// It has had its outcome.
+    pub(super) settled: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Socket {
+    pub(super) fd: OwnedFd,
+    pub(super) role: Role,
+    /// The start of the message that is due.
+    pub(super) inbox: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Role {
+    Connecting(LinkId, RouteId),
+    Greeted(LinkId, RouteId),
+    Incoming(Caller),
+}
+
+/// Listens and dials for one transport, and yields one [`Outcome`] for each peer that either side
+/// wants to connect. A peer costs no descriptor until then.
+///
+/// Watch [`descriptor`](Self::descriptor) and [`deadline`](Self::deadline), and call
+/// [`service`](Self::service) from the module's own.
+#[derive(Debug)]
+pub struct Connector {
+    pub(super) identity: Identity,
+    pub(super) listing: Listing,
+    pub(super) policy: RetryPolicy,
+    pub(super) peer_timeout: Duration,
+    pub(super) help: Help,
+    pub(super) clock: Clock,
+    pub(super) seeds: fastrand::Rng,
+    pub(super) epoll: OwnedFd,
+    pub(super) door: Door,
+    pub(super) peers: PeerMap<Known>,
+    pub(super) by_node: HashMap<NodeId, Peer>,
+    pub(super) sockets: Slab<Socket>,
+    pub(super) timers: BTreeSet<(Instant, LinkId)>,
+    pub(super) outcomes: Vec<Outcome>,
+    pub(super) retries: u64,
+}
+
+impl Connector {
+    /// Listens on an abstract Unix socket, which reaches the peers in this network namespace.
+    pub fn unix(context: &Context<'_>) -> Result<Self, ConnectError> {
+        let node = u128::from_le_bytes(context.identity.node().to_bytes());
+        // One node may have several connectors.
+        let name = UnixName(node ^ u128::from(fastrand::u64(..)));
+        let listener = socket::listen_unix(name, backlog(context))
+            .map_err(|errno| ConnectError::system("listen on a Unix socket", errno))?;
+        Self::new(context, listener, Listing::Unix(name))
+    }
+
+    /// Listens on a TCP port, for calls to `interfaces` and to loopback.
+    pub fn tcp(context: &Context<'_>, interfaces: Interfaces) -> Result<Self, ConnectError> {
+        let first = context.params.get(&settings::PORT_MIN) as u16;
+        let more = context.params.get(&settings::PORT_RANGE) as u16 - 1;
+        let ports = first..=first.saturating_add(if first == 0 { 0 } else { more });
+        let ipv6 = interfaces.offered().iter().any(|it| it.address().is_ipv6());
+        let (listener, port) = socket::listen_tcp(ipv6, ports, backlog(context))?;
+        Self::new(context, listener, Listing::Tcp { port, interfaces })
+    }
+
+    fn new(
+        context: &Context<'_>,
+        listener: OwnedFd,
+        listing: Listing,
+    ) -> Result<Self, ConnectError> {
+        let failed = |errno| ConnectError::system("watch a listener", errno);
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
+        epoll::add(&epoll, &listener, LISTENER, EventFlags::IN).map_err(failed)?;
+        let spare = socket::placeholder().map_err(failed)?;
+        let max_strangers = context.params.get(&settings::PENDING) as usize;
+        let node = u128::from_le_bytes(context.identity.node().to_bytes());
+        Ok(Self {
+            identity: context.identity.clone(),
+            listing,
+            policy: RetryPolicy::from_params(context.params),
+            peer_timeout: context.params.get(&settings::PEER_TIMEOUT),
+            help: context.help.clone(),
+            clock: context.clock.clone(),
+            seeds: fastrand::Rng::with_seed(node as u64),
+            epoll,
+            door: Door::new(listener, spare, max_strangers),
+            peers: PeerMap::default(),
+            by_node: HashMap::new(),
+            sockets: Slab::new(),
+            timers: BTreeSet::new(),
+            outcomes: Vec::new(),
+            retries: 0,
+        })
+    }
+
+    /// What a peer's connector needs in order to call this one. It carries its own version.
+    pub fn address(&self) -> Vec<u8> {
+        self.listing.encode()
+    }
+
+    /// Takes on a peer whose connector gave `address`, or says why it cannot be reached.
+    pub fn add(&mut self, peer: Peer, identity: &Identity, address: &[u8], round: Round) -> Reach {
+        let same_network = self.identity.same_network(identity);
+        let known = Known {
+            targets: self.listing.targets(address, same_network)?,
+            identity: identity.clone(),
+            round,
+            links: Vec::new(),
+        };
+        self.forget(peer);
+        self.by_node.insert(identity.node(), peer);
+        self.peers.insert(peer, known);
+        Ok(())
+    }
+
+    /// Drops a peer in whatever state it is. Nothing more is yielded about it.
+    pub fn forget(&mut self, peer: Peer) {
+        let Some(known) = self.peers.get(peer) else {
+            return;
+        };
+        let node = known.identity.node();
+        for lane in known.links.iter().map(|it| it.lane).collect::<Vec<_>>() {
+            self.settle((peer, lane));
+        }
+        self.peers.remove(peer);
+        if self.by_node.get(&node) == Some(&peer) {
+            self.by_node.remove(&node);
+        }
+    }
+
+    /// Starts calling a peer, unless its outcome is past or on its way.
+    pub fn connect(&mut self, peer: Peer) {
+        if let Some(known) = self.peers.get(peer) {
+            self.start_call((peer, Lane::MAIN), known.targets.clone());
+        }
+    }
+
+    /// The TCP addresses that may lead to a peer, best first.
+    pub fn routes(&self, peer: Peer) -> impl Iterator<Item = SocketAddr> {
+        let targets = self.peers.get(peer).map(|known| &known.targets);
+        (targets.into_iter().flatten()).filter_map(|target| match target {
+            Target::Tcp(address) => Some(*address),
+            Target::Unix(_) => None,
+        })
+    }
+
+    /// Calls a connected peer once more, at one of its [`routes`](Self::routes).
+    ///
+    /// Both sides get an [`Outcome::Lane`] if that works, and nothing if it does not.
+    pub fn connect_lane(&mut self, peer: Peer, lane: Lane, route: SocketAddr) {
+        self.start_call((peer, lane), [Target::Tcp(route)].into());
+    }
+
+    /// Does what is due, and yields what has ended. Of `sink` it calls only [`Sink::admit`].
+    pub fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<Outcome> {
+        // Sockets come before timers, or a node that was busy would time out what has succeeded.
+        self.poll_sockets(now);
+        self.tend_door(now);
+        self.admit_callers(sink);
+        self.run_timers(now);
+        std::mem::take(&mut self.outcomes)
+    }
+
+    /// Readable when [`service`](Self::service) has work.
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    /// When [`service`](Self::service) is due even if nothing happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        let call = self.timers.first().map(|&(due, _)| due);
+        call.into_iter().chain(self.door.deadline()).min()
+    }
+
+    /// How many attempts to connect were not the first at their address.
+    pub fn retries(&self) -> u64 {
+        self.retries
+    }
+
+    /// Where it listens, for [`Module::facts`](crate::transport::Module::facts).
+    pub fn facts(&self) -> Vec<(String, String)> {
+        match &self.listing {
+            Listing::Unix(name) => vec![("socket".into(), Target::Unix(*name).to_string())],
+            Listing::Tcp { port, interfaces } => vec![
+                ("port".into(), port.to_string()),
+                (
+                    "interfaces".into(),
+                    super::error::list(interfaces.offered()),
+                ),
+            ],
+        }
+    }
+
+    fn poll_sockets(&mut self, now: Instant) {
+        const BATCH: usize = 256;
+        let mut events = [MaybeUninit::uninit(); BATCH];
+        // Epoll takes turns among the ready sockets, so these batches cover them all.
+        for _ in 0..=self.sockets.len() / BATCH {
+            let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
+            else {
+                return;
+            };
+            for token in ready.iter().map(|event| event.data) {
+                let id = SocketId(token.u64() as usize);
+                // An earlier event may have given the id to another socket, which is harmless:
+                // every step just tries its system call.
+                match self.sockets.get(id.0).map(|socket| socket.role) {
+                    Some(Role::Connecting(link, _) | Role::Greeted(link, _)) => {
+                        self.step_call(id, now);
+                        self.run_call(link, now);
+                    }
+                    Some(Role::Incoming(_)) => self.hear_caller(id),
+                    None if token == LISTENER => self.accept_callers(now),
+                    None => {}
+                }
+            }
+            if ready.len() < BATCH {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn link(&mut self, (peer, lane): LinkId) -> Option<&mut Link> {
+        let links = &mut self.peers.get_mut(peer)?.links;
+        if !links.iter().any(|link| link.lane == lane) {
+            links.reserve_exact(1);
+            links.push(Link {
+                lane,
+                call: None,
+                welcomed: None,
+                settled: false,
+            });
+        }
+        links.iter_mut().find(|link| link.lane == lane)
+    }
+
+    /// Closes whatever a link still has open, for good.
+    pub(super) fn settle(&mut self, id: LinkId) {
+        self.hang_up(id);
+        let Some(link) = self.link(id) else { return };
+        link.settled = true;
+        if let Some(socket) = link.welcomed.take() {
+            self.release(socket);
+        }
+    }
+
+    pub(super) fn succeed(&mut self, (peer, lane): LinkId, socket: OwnedFd) {
+        self.settle((peer, lane));
+        tracing::debug!(%peer, lane = lane.0, "connected");
+        self.outcomes.push(match lane {
+            Lane::MAIN => Outcome::Connected {
+                peer,
+                socket,
+                other_end: None,
+            },
+            lane => Outcome::Lane { peer, lane, socket },
+        });
+    }
+
+    pub(super) fn fail(&mut self, (peer, lane): LinkId, cause: Cause) {
+        self.settle((peer, lane));
+        tracing::debug!(%peer, lane = lane.0, %cause, "not connected");
+        if lane == Lane::MAIN {
+            self.outcomes.push(Outcome::Failed { peer, cause });
+        }
+    }
+
+    pub(super) fn register(
+        &mut self,
+        fd: OwnedFd,
+        role: Role,
+        interest: EventFlags,
+    ) -> rustix::io::Result<SocketId> {
+        let token = EventData::new_u64(self.sockets.vacant_key() as u64);
+        epoll::add(&self.epoll, &fd, token, interest)?;
+        let inbox = Vec::new();
+        Ok(SocketId(self.sockets.insert(Socket { fd, role, inbox })))
+    }
+
+    /// Stops watching a socket. Dropping the result closes it.
+    pub(super) fn release(&mut self, id: SocketId) -> Option<OwnedFd> {
+        let socket = self.sockets.try_remove(id.0)?;
+        if let Role::Incoming(caller) = socket.role {
+            self.door.strike_off(id, caller);
+        }
+        // Closing is not enough while a forked child holds a copy.
+        let _ = epoll::delete(&self.epoll, &socket.fd);
+        Some(socket.fd)
+    }
+}
+
+fn backlog(context: &Context<'_>) -> i32 {
+    context.params.get(&settings::BACKLOG) as i32
+}

@@ -1,0 +1,234 @@
+//! Why there is no listener, or no connection.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+
+use super::Setback;
+use crate::transport::wire::Truncated;
+
+/// Why a [`Connector`](super::Connector) cannot listen, or cannot reach a peer.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectError {
+    /// Every address of the peer has been given up.
+    #[error("cannot connect to {peer}: {}; {}", list(routes), remedy(routes))]
+    #[non_exhaustive]
+    Unreachable {
+        /// Who was called.
+        peer: String,
+        /// What happened at each address.
+        routes: Vec<RouteFailure>,
+    },
+    /// The peer was on this host and no longer listens.
+    #[error("cannot connect to {peer}: its process has ended, or has closed the node")]
+    #[non_exhaustive]
+    Gone {
+        /// Who was called.
+        peer: String,
+    },
+    /// This process or host has run out of something.
+    #[error(transparent)]
+    Exhausted(#[from] Exhausted),
+    /// The peer has no descriptor left for the connection.
+    #[error("{peer} has reached its limit on open files; raise it there with `ulimit -n`")]
+    #[non_exhaustive]
+    PeerExhausted {
+        /// Who was called.
+        peer: String,
+    },
+    /// Unix sockets do not reach the peer.
+    #[error("the peer is on another host or in another network namespace")]
+    OtherNetwork,
+    /// None of the peer's addresses can lead to it from here.
+    #[error(
+        "the peer offers no IP address that can be reached from here (it lists: {listed}); \
+         compare if_include and if_exclude on both hosts"
+    )]
+    #[non_exhaustive]
+    NoRoute {
+        /// The addresses that it offers.
+        listed: String,
+    },
+    /// The peer's address ends too soon.
+    #[error("the peer's listener address is {0}")]
+    Truncated(#[from] Truncated),
+    /// The peer's address is of another version or kind.
+    #[error("the peer's listener address has format {found}, and this node reads {expected}")]
+    #[non_exhaustive]
+    Format {
+        /// The format that it has.
+        found: u8,
+        /// The one that this listener has.
+        expected: u8,
+    },
+    /// An entry of an interface list cannot be read.
+    #[error("{entry:?} is no interface name (eth0, ib*) or subnet (10.1.0.0/16, fd00::/64)")]
+    #[non_exhaustive]
+    BadInterface {
+        /// The entry.
+        entry: String,
+    },
+    /// The interface lists leave nothing.
+    #[error("if_include and if_exclude leave no interface; this host has: {present}")]
+    #[non_exhaustive]
+    NoInterface {
+        /// The interfaces that there are.
+        present: String,
+    },
+    /// No port in the allowed range can be listened on.
+    #[error("TCP ports {first} to {last} are all taken; raise btl.listen_port_range")]
+    #[non_exhaustive]
+    NoPort {
+        /// The first that was tried.
+        first: u16,
+        /// The last that was tried.
+        last: u16,
+    },
+    /// A system call failed.
+    #[error("cannot {action}: {error}")]
+    #[non_exhaustive]
+    System {
+        /// What it was for.
+        action: &'static str,
+        /// Its error.
+        error: Arc<io::Error>,
+    },
+}
+
+impl ConnectError {
+    /// The error of a system call that was to do `action`. It names the limit, if one was hit.
+    pub fn system(action: &'static str, error: impl Into<io::Error>) -> Self {
+        let error = error.into();
+        match Exhausted::of(&error) {
+            Some(limit) => limit.into(),
+            None => Self::System {
+                action,
+                error: Arc::new(error),
+            },
+        }
+    }
+}
+
+pub(super) fn list<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    if items.is_empty() {
+        return "none".into();
+    }
+    items.join(", ")
+}
+
+fn remedy(routes: &[RouteFailure]) -> &'static str {
+    if routes.iter().any(RouteFailure::was_retried) {
+        "if the peer is running and no firewall is in the way, raise btl.listen_backlog and \
+         net.core.somaxconn there, or btl.connect_timeout and btl.connect_attempts here"
+    } else {
+        "choose a network that both hosts share with if_include"
+    }
+}
+
+/// What became of one address of a peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RouteFailure {
+    /// The address.
+    pub address: String,
+    /// How often it was tried.
+    pub attempts: u32,
+    /// How much of `btl.connect_timeout` that used.
+    pub spent: Duration,
+    /// How the last attempt ended.
+    pub last: Trouble,
+}
+
+impl RouteFailure {
+    pub(super) fn was_retried(&self) -> bool {
+        matches!(self.last, Trouble::Setback(_))
+    }
+}
+
+impl fmt::Display for RouteFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.attempts == 1 { "" } else { "s" };
+        write!(
+            f,
+            "{} ({}; {} attempt{plural} in {:.1?})",
+            self.address, self.last, self.attempts, self.spent
+        )
+    }
+}
+
+/// How one attempt ended.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Trouble {
+    /// In a way that is worth another attempt.
+    #[error(transparent)]
+    Setback(Setback),
+    /// Another node or another program answered.
+    #[error("something else answered")]
+    Stranger,
+    /// This process or host has run out of something.
+    #[error(transparent)]
+    Exhausted(Exhausted),
+    /// With any other error.
+    #[error("{0}")]
+    System(Arc<io::Error>),
+}
+
+impl From<Errno> for Trouble {
+    fn from(errno: Errno) -> Self {
+        let error = io::Error::from(errno);
+        Setback::of(&error)
+            .map(Self::Setback)
+            .or_else(|| Exhausted::of(&error).map(Self::Exhausted))
+            .unwrap_or_else(|| Self::System(Arc::new(error)))
+    }
+}
+
+/// A limit of the process or the host that has been reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Exhausted {
+    /// `RLIMIT_NOFILE`, which has this value.
+    #[error(
+        "this process has reached its limit of {0} open files (RLIMIT_NOFILE) and needs one for \
+         each connected peer; raise it with `ulimit -n`"
+    )]
+    ProcessFiles(u64),
+    /// `fs.file-max`.
+    #[error("this host has reached its limit on open files; raise the sysctl fs.file-max")]
+    HostFiles,
+    /// `fs.epoll.max_user_watches`.
+    #[error("this user has too many epoll watches; raise the sysctl fs.epoll.max_user_watches")]
+    Watches,
+    /// The kernel's memory for sockets.
+    #[error("the kernel has no memory for another socket; check the memory limit and tcp_mem")]
+    Memory,
+    /// `net.ipv4.ip_local_port_range`.
+    #[error(
+        "no local port or source address is free; widen the sysctl net.ipv4.ip_local_port_range"
+    )]
+    Ports,
+}
+
+impl Exhausted {
+    /// The limit behind an error of a call on sockets or epoll, if there is one.
+    pub fn of(error: &io::Error) -> Option<Self> {
+        match Errno::from_io_error(error)? {
+            Errno::MFILE => Some(Self::process_files()),
+            Errno::NFILE => Some(Self::HostFiles),
+            Errno::NOSPC => Some(Self::Watches),
+            Errno::NOMEM | Errno::NOBUFS => Some(Self::Memory),
+            Errno::ADDRNOTAVAIL => Some(Self::Ports),
+            _ => None,
+        }
+    }
+
+    pub(super) fn process_files() -> Self {
+        Self::ProcessFiles(getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX))
+    }
+}

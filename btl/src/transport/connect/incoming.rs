@@ -1,0 +1,301 @@
+//! The listener's side: accepts, drops strangers, and answers those who know the secret.
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventFlags};
+use rustix::io::Errno;
+
+use super::connector::{LISTENER, LinkId, Role, SocketId};
+use super::handshake::{CONFIRMATION, Greeting, Junk, Verdict};
+use super::listing::Listing;
+use super::{ConnectError, Connector, Exhausted, HELP, Lane, socket};
+use crate::help::show;
+use crate::transport::{Admission, NodeId, Round, Sink};
+
+/// How long a caller has to greet. A peer that was slower calls again.
+pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long the listener is left alone after it could not accept.
+const PAUSE: Duration = Duration::from_millis(100);
+const ACCEPTS_PER_SERVICE: usize = 256;
+
+/// How far an accepted socket has come.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Caller {
+    /// It has not presented the secret.
+    Stranger,
+    /// It waits for an answer.
+    Parked(NodeId, Round, Lane),
+    /// It has been welcomed, and its confirmation is due.
+    Welcomed(LinkId),
+}
+
+/// The listener and those who wait at it.
+#[derive(Debug)]
+pub(super) struct Door {
+    listener: OwnedFd,
+    /// Given up when descriptors run out, so that a caller can be told so and need not hang.
+    spare: Option<OwnedFd>,
+    paused_until: Option<Instant>,
+    /// With the time at which each is dropped, oldest first.
+    strangers: VecDeque<(SocketId, Instant)>,
+    max_strangers: usize,
+    /// Oldest first, which is the caller's best address if it has tried several.
+    parked: Vec<SocketId>,
+}
+
+impl Door {
+    pub(super) fn new(listener: OwnedFd, spare: OwnedFd, max_strangers: usize) -> Self {
+        Self {
+            listener,
+            spare: Some(spare),
+            paused_until: None,
+            strangers: VecDeque::new(),
+            max_strangers,
+            parked: Vec::new(),
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let eviction = self.strangers.front().map(|&(_, due)| due);
+        eviction.into_iter().chain(self.paused_until).min()
+    }
+
+    /// Takes a socket off the list that its stage has put it on.
+    pub(super) fn strike_off(&mut self, id: SocketId, caller: Caller) {
+        match caller {
+            Caller::Stranger => self.strangers.retain(|&(other, _)| other != id),
+            Caller::Parked(..) => self.parked.retain(|&other| other != id),
+            Caller::Welcomed(_) => {}
+        }
+    }
+
+    /// Whether the process has a descriptor beyond those in use.
+    fn regain_spare(&mut self) -> bool {
+        self.spare = self.spare.take().or_else(|| socket::placeholder().ok());
+        self.spare.is_some()
+    }
+}
+
+impl Connector {
+    pub(super) fn accept_callers(&mut self, now: Instant) {
+        for _ in 0..ACCEPTS_PER_SERVICE {
+            match socket::accept(&self.door.listener) {
+                Ok(fd) => self.take_in(fd, now),
+                Err(Errno::AGAIN) => return,
+                // That caller has gone, and the next may be there.
+                Err(Errno::CONNABORTED | Errno::INTR) => {}
+                // Without a free descriptor `accept` fails even when nobody calls.
+                Err(Errno::MFILE | Errno::NFILE) if !self.is_called() => return,
+                Err(Errno::MFILE | Errno::NFILE) if self.free_a_descriptor(now) => {}
+                Err(errno) => return self.pause_listener(errno, now),
+            }
+        }
+    }
+
+    fn is_called(&self) -> bool {
+        use rustix::event::{PollFd, PollFlags, Timespec, poll};
+        let mut listener = [PollFd::new(&self.door.listener, PollFlags::IN)];
+        poll(&mut listener, Some(&Timespec::default())) != Ok(0)
+    }
+
+    fn free_a_descriptor(&mut self, now: Instant) -> bool {
+        let had_its_chance = |due| due + PAUSE <= now + GREETING_TIMEOUT;
+        match self.door.strangers.front() {
+            Some(&(id, due)) if had_its_chance(due) => self.release(id).is_some(),
+            _ => self.door.spare.take().is_some(),
+        }
+    }
+
+    /// The listener stays readable, and would keep the node spinning.
+    fn pause_listener(&mut self, errno: Errno, now: Instant) {
+        let limit = ConnectError::system("accept", errno);
+        show!(self.help, HELP, "cannot accept", limit);
+        self.watch_listener(EventFlags::empty());
+        self.door.paused_until = Some(now + PAUSE);
+    }
+
+    fn watch_listener(&self, interest: EventFlags) {
+        // Changing an existing watch needs no resources.
+        let _ = epoll::modify(&self.epoll, &self.door.listener, LISTENER, interest);
+    }
+
+    fn take_in(&mut self, fd: OwnedFd, now: Instant) {
+        if let Listing::Tcp { interfaces, .. } = &self.listing {
+            let served = socket::local_address(&fd).is_ok_and(|own| interfaces.serves(own.ip()));
+            if !served || socket::tune(&fd, self.peer_timeout).is_err() {
+                return;
+            }
+        }
+        let id = match self.register(fd, Role::Incoming(Caller::Stranger), EventFlags::IN) {
+            Ok(id) => id,
+            Err(errno) => return self.pause_listener(errno, now),
+        };
+        self.door.strangers.push_back((id, now + GREETING_TIMEOUT));
+        self.hear_caller(id);
+        while self.door.strangers.len() > self.door.max_strangers {
+            self.evict_oldest();
+        }
+    }
+
+    fn evict_oldest(&mut self) {
+        let Some(&oldest) = self.door.strangers.front() else {
+            return;
+        };
+        self.hear_caller(oldest.0);
+        if self.door.strangers.front() == Some(&oldest) {
+            tracing::debug!("dropped a caller that did not greet");
+            self.release(oldest.0);
+        }
+    }
+
+    pub(super) fn tend_door(&mut self, now: Instant) {
+        while (self.door.strangers.front()).is_some_and(|&(_, due)| due <= now) {
+            self.evict_oldest();
+        }
+        if self.door.paused_until.take_if(|due| *due <= now).is_some() {
+            self.watch_listener(EventFlags::IN);
+        }
+    }
+
+    /// Reads what an accepted socket has to say.
+    pub(super) fn hear_caller(&mut self, id: SocketId) {
+        let socket = &mut self.sockets[id.0];
+        let Role::Incoming(caller) = socket.role else {
+            return;
+        };
+        let due = match caller {
+            Caller::Stranger => Greeting::LEN,
+            Caller::Parked(..) | Caller::Welcomed(_) => 1,
+        };
+        let open = socket::receive(&socket.fd, &mut socket.inbox, due).is_ok();
+        match (caller, open, &socket.inbox[..]) {
+            (_, true, []) => {}
+            (Caller::Stranger, true, bytes) => match Greeting::decode(bytes) {
+                Ok(None) => {}
+                Ok(Some(greeting)) => self.check_greeting(id, greeting),
+                Err(Junk) => drop(self.release(id)),
+            },
+            (Caller::Welcomed(link), true, [CONFIRMATION]) => self.confirmed(id, link),
+            (Caller::Welcomed(link), ..) => self.welcome_lapsed(id, link),
+            _ => drop(self.release(id)),
+        }
+    }
+
+    fn check_greeting(&mut self, id: SocketId, greeting: Greeting) {
+        if greeting.callee != self.identity.node() {
+            let answer = Verdict::WrongNode.encode(greeting.callee);
+            let _ = socket::send(&self.sockets[id.0].fd, &answer);
+            self.release(id);
+        } else if self.identity.secret().matches(&greeting.secret) {
+            let parked = Caller::Parked(greeting.caller, greeting.round, greeting.lane);
+            self.advance(id, parked);
+            self.door.parked.push(id);
+        } else {
+            tracing::debug!("dropped a caller with a wrong secret");
+            self.release(id);
+        }
+    }
+
+    fn advance(&mut self, id: SocketId, stage: Caller) {
+        let socket = &mut self.sockets[id.0];
+        socket.inbox = Vec::new();
+        if let Role::Incoming(was) = std::mem::replace(&mut socket.role, Role::Incoming(stage)) {
+            self.door.strike_off(id, was);
+        }
+    }
+
+    pub(super) fn admit_callers(&mut self, sink: &mut dyn Sink) {
+        // Newest first, since it is the newest that sits on the spare descriptor.
+        while !self.door.regain_spare()
+            && let Some(&id) = self.door.parked.last()
+        {
+            self.turn_away_exhausted(id, sink);
+        }
+        for id in self.door.parked.clone() {
+            let Role::Incoming(Caller::Parked(node, round, lane)) = self.sockets[id.0].role else {
+                continue;
+            };
+            match self.admission(node, round, lane, sink) {
+                Admission::Accept(peer) => self.welcome(id, (peer, lane), node),
+                Admission::Refuse(refusal) => self.dismiss(id, Verdict::Refused(refusal)),
+                Admission::Later => {}
+            }
+        }
+    }
+
+    fn admission(
+        &mut self,
+        node: NodeId,
+        round: Round,
+        lane: Lane,
+        sink: &mut dyn Sink,
+    ) -> Admission {
+        if lane == Lane::MAIN {
+            return sink.admit(node, round);
+        }
+        let peer = self.by_node.get(&node).copied();
+        peer.filter(|&peer| self.link((peer, Lane::MAIN)).is_some_and(|it| it.settled))
+            .map_or(Admission::Later, Admission::Accept)
+    }
+
+    fn turn_away_exhausted(&mut self, id: SocketId, sink: &mut dyn Sink) {
+        let limit = Exhausted::process_files();
+        show!(self.help, HELP, "cannot accept", limit);
+        let role = self.sockets[id.0].role;
+        self.dismiss(id, Verdict::Exhausted);
+        if let Role::Incoming(Caller::Parked(node, round, Lane::MAIN)) = role
+            && let Admission::Accept(peer) = sink.admit(node, round)
+            && self.link((peer, Lane::MAIN)).is_some_and(|it| !it.settled)
+        {
+            self.fail((peer, Lane::MAIN), ConnectError::from(limit).into());
+        }
+    }
+
+    fn dismiss(&mut self, id: SocketId, verdict: Verdict) {
+        if let Some(socket) = self.release(id) {
+            let _ = socket::send(&socket, &verdict.encode(self.identity.node()));
+        }
+    }
+
+    fn welcome(&mut self, id: SocketId, link_id: LinkId, caller: NodeId) {
+        let own = self.identity.node();
+        let Some(link) = self.link(link_id) else {
+            return;
+        };
+        if link.settled || link.welcomed.is_some() {
+            // A second address of the same call. It stays parked until the caller closes it.
+            return;
+        }
+        link.welcomed = Some(id);
+        self.advance(id, Caller::Welcomed(link_id));
+        if own < caller {
+            // If both sides went on, each could confirm its own call.
+            self.hang_up(link_id);
+        }
+        if socket::send(&self.sockets[id.0].fd, &Verdict::Welcome.encode(own)).is_err() {
+            self.welcome_lapsed(id, link_id);
+        }
+    }
+
+    fn confirmed(&mut self, id: SocketId, link_id: LinkId) {
+        if let Some(link) = self.link(link_id) {
+            link.welcomed = None;
+        }
+        if let Some(socket) = self.release(id) {
+            self.succeed(link_id, socket);
+        }
+    }
+
+    fn welcome_lapsed(&mut self, id: SocketId, link_id: LinkId) {
+        self.release(id);
+        if let Some(link) = self.link(link_id) {
+            link.welcomed = None;
+        }
+        // The node expects an outcome now, and calling back is the way to learn which.
+        if link_id.1 == Lane::MAIN {
+            self.connect(link_id.0);
+        }
+    }
+}

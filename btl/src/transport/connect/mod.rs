@@ -1,0 +1,39 @@
+//! One way to make connections, for every transport that starts from a socket.
+//!
+//! A [`Connector`] listens, dials, retries and turns strangers away. For each peer it yields one
+//! [`Outcome`]: a single socket, whichever side called, or the reason why there will be none.
+//!
+//! # The handshake
+//!
+//! 1. The caller *greets*: it names both nodes and presents the secret from the listener's address.
+//! 2. The listener asks its node ([`Sink::admit`](super::Sink::admit)) and *answers*.
+//! 3. The caller *confirms* one welcome. Until then either side may drop the socket without harm,
+//!    which is what makes it safe to race addresses and to give up on an attempt.
+//!
+//! When both nodes call at once, the one with the lower id hangs up as it welcomes the other.
+//!
+//! Traffic, the secret included, is not encrypted.
+
+mod connector;
+mod dial;
+mod error;
+mod handshake;
+mod incoming;
+mod interfaces;
+mod listing;
+mod outgoing;
+mod retry;
+mod settings;
+mod socket;
+
+pub use connector::{Connector, Lane, Outcome};
+pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
+pub use interfaces::{Interface, Interfaces};
+pub use retry::{Backoff, RetryPolicy, Setback};
+pub use settings::{PARAMS, PEER_TIMEOUT};
+pub use socket::keep_alive;
+
+use crate::help::Catalog;
+
+/// The help topics of connection set-up.
+pub static HELP: Catalog = Catalog::new("connect", include_str!("help.txt"));

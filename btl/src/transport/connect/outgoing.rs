@@ -1,0 +1,280 @@
+//! The caller's side: carries out what a [`Dial`] decides.
+
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+
+use super::connector::{LinkId, Role, SocketId};
+use super::dial::{Action, Dial, Event, Failure, RouteId, State};
+use super::handshake::{CONFIRMATION, Greeting, Junk, Verdict};
+use super::listing::{Listing, Target};
+use super::{ConnectError, Connector, HELP, Lane, Outcome, RouteFailure, Trouble, error, socket};
+use crate::Peer;
+use crate::help::show;
+use crate::transport::Cause;
+
+/// On one host an attempt succeeds at once or was dropped, and a death must be noticed soon.
+const LOCAL_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
+const LOCAL_BACKOFF_MAX: Duration = Duration::from_millis(700);
+
+#[derive(Debug)]
+pub(super) struct Call {
+    dial: Dial,
+    targets: Box<[Target]>,
+    /// One for each target.
+    sockets: Vec<Option<SocketId>>,
+    /// Its entry in [`Connector::timers`].
+    timer: Option<Instant>,
+}
+
+impl Connector {
+    pub(super) fn start_call(&mut self, id: LinkId, targets: Box<[Target]>) {
+        let Some(known) = self.peers.get(id.0) else {
+            return;
+        };
+        let mut policy = self.policy;
+        if self.identity.same_host(&known.identity) {
+            policy.attempt_timeout = policy.attempt_timeout.min(LOCAL_ATTEMPT_TIMEOUT);
+            policy.backoff_max = policy.backoff_max.min(LOCAL_BACKOFF_MAX);
+        }
+        let same_network = self.identity.same_network(&known.identity);
+        let now = self.clock.now();
+        let dial = Dial::new(targets.len(), policy, same_network, &mut self.seeds, now);
+        if let Some(link) = self.link(id)
+            && !link.settled
+            && link.call.is_none()
+            && link.welcomed.is_none()
+        {
+            link.call = Some(Box::new(Call {
+                dial,
+                sockets: vec![None; targets.len()],
+                targets,
+                timer: None,
+            }));
+            self.reschedule(id);
+        }
+    }
+
+    /// Ends this side's call, if there is one.
+    pub(super) fn hang_up(&mut self, id: LinkId) {
+        let Some(call) = self.link(id).and_then(|link| link.call.take()) else {
+            return;
+        };
+        if let Some(due) = call.timer {
+            self.timers.remove(&(due, id));
+        }
+        for socket in call.sockets.into_iter().flatten() {
+            self.release(socket);
+        }
+    }
+
+    pub(super) fn run_timers(&mut self, now: Instant) {
+        while let Some(&(due, id)) = self.timers.first()
+            && due <= now
+        {
+            self.timers.pop_first();
+            if self.by_node.get(&self.identity.node()) == Some(&id.0) {
+                self.connect_to_self(id.0);
+            } else if let Some(call) = self.call(id) {
+                call.dial.tick(now);
+                self.run_call(id, now);
+            }
+        }
+    }
+
+    fn connect_to_self(&mut self, peer: Peer) {
+        let ends = match self.listing {
+            Listing::Unix(_) => socket::unix_pair().map(|(one, other)| (one, Some(other))),
+            Listing::Tcp { .. } => socket::tcp_mirror().map(|both| (both, None)),
+        };
+        self.settle((peer, Lane::MAIN));
+        self.outcomes.push(match ends {
+            Ok((socket, other_end)) => Outcome::Connected {
+                peer,
+                socket,
+                other_end,
+            },
+            Err(errno) => Outcome::Failed {
+                peer,
+                cause: ConnectError::system("connect a node to itself", errno).into(),
+            },
+        });
+    }
+
+    /// Carries out the call's actions, and then its end if it has come to one.
+    pub(super) fn run_call(&mut self, id: LinkId, now: Instant) {
+        while let Some(call) = self.call(id)
+            && let Some(action) = call.dial.next_action()
+        {
+            match action {
+                Action::Open(route) => self.open(id, route, now),
+                Action::CheckDelivery(route) => self.check_delivery(id, route, now),
+                Action::Close(route) => {
+                    if let Some(socket) = call.sockets[route.0].take() {
+                        self.release(socket);
+                    }
+                }
+            }
+        }
+        match self.call(id).map(|call| call.dial.state().clone()) {
+            Some(State::Calling) => self.reschedule(id),
+            Some(State::Welcomed(route)) => self.confirm(id, route),
+            Some(State::Failed(failure)) => self.give_up(id, failure),
+            None => {}
+        }
+    }
+
+    fn open(&mut self, id: LinkId, route: RouteId, now: Instant) {
+        let Some(call) = self.call(id) else { return };
+        let target = call.targets[route.0];
+        self.retries += u64::from(call.dial.is_retry(route));
+        let opened = socket::dial(target, self.peer_timeout)
+            .and_then(|fd| self.register(fd, Role::Connecting(id, route), EventFlags::OUT));
+        match (opened, self.call(id)) {
+            (Ok(socket), Some(call)) => {
+                call.sockets[route.0] = Some(socket);
+                // On one host it has connected already.
+                self.step_call(socket, now);
+            }
+            (Err(errno), _) => self.tell(id, route, Event::Broke(errno.into()), now),
+            (Ok(socket), None) => drop(self.release(socket)),
+        }
+    }
+
+    fn check_delivery(&mut self, id: LinkId, route: RouteId, now: Instant) {
+        let socket = self.call(id).and_then(|call| call.sockets[route.0]);
+        let delivered = matches!(self.listing, Listing::Unix(_))
+            || socket.is_some_and(|socket| socket::is_acknowledged(&self.sockets[socket.0].fd));
+        let event = match delivered {
+            true => Event::Delivered,
+            false => Event::Broke(Errno::TIMEDOUT.into()),
+        };
+        self.tell(id, route, event, now);
+    }
+
+    /// Greets or reads the answer, as far as the socket allows.
+    pub(super) fn step_call(&mut self, socket: SocketId, now: Instant) {
+        let (id, route, event) = match self.sockets[socket.0].role {
+            Role::Connecting(id, route) => (id, route, self.greet(socket, id, route)),
+            Role::Greeted(id, route) => (id, route, self.read_answer(socket, id.0)),
+            Role::Incoming(_) => return,
+        };
+        if let Some(event) = event {
+            self.tell(id, route, event, now);
+        }
+    }
+
+    fn greet(&mut self, id: SocketId, link: LinkId, route: RouteId) -> Option<Event> {
+        let known = self.peers.get(link.0)?;
+        let greeting = Greeting {
+            caller: self.identity.node(),
+            callee: known.identity.node(),
+            secret: known.identity.secret().to_bytes(),
+            round: known.round,
+            lane: link.1,
+        };
+        let socket = &mut self.sockets[id.0];
+        let token = EventData::new_u64(id.0 as u64);
+        let sent = socket::send(&socket.fd, &greeting.encode())
+            .and_then(|()| epoll::modify(&self.epoll, &socket.fd, token, EventFlags::IN));
+        match sent {
+            Ok(()) => {
+                socket.role = Role::Greeted(link, route);
+                Some(Event::Greeted)
+            }
+            Err(Errno::AGAIN | Errno::INTR) => None,
+            Err(errno) => Some(Event::Broke(errno.into())),
+        }
+    }
+
+    fn read_answer(&mut self, id: SocketId, peer: Peer) -> Option<Event> {
+        let callee = self.peers.get(peer)?.identity.node();
+        let socket = &mut self.sockets[id.0];
+        if let Err(errno) = socket::receive(&socket.fd, &mut socket.inbox, Verdict::LEN) {
+            return Some(Event::Broke(errno.into()));
+        }
+        match Verdict::decode(&socket.inbox, callee) {
+            Ok(verdict) => verdict.map(Event::Answered),
+            Err(Junk) => Some(Event::Broke(Trouble::Stranger)),
+        }
+    }
+
+    fn tell(&mut self, id: LinkId, route: RouteId, mut event: Event, now: Instant) {
+        if let Event::Broke(trouble) = &event {
+            tracing::trace!(peer = %id.0, route = route.0, %trouble, "attempt failed");
+            if self.has_ended(id.0) {
+                event = Event::PeerGone;
+            }
+        }
+        if let Some(call) = self.call(id) {
+            call.dial.handle(route, event, now);
+        }
+    }
+
+    fn has_ended(&self, peer: Peer) -> bool {
+        let known = self.peers.get(peer);
+        known
+            .and_then(|known| known.identity.pid_seen_from(&self.identity))
+            .is_some_and(socket::has_ended)
+    }
+
+    fn confirm(&mut self, id: LinkId, route: RouteId) {
+        let socket = self.call(id).and_then(|call| call.sockets[route.0].take());
+        if let Some(socket) = socket.and_then(|socket| self.release(socket)) {
+            // The peer was there and has left, if this fails. The socket's user will find it so.
+            let _ = socket::send(&socket, &[CONFIRMATION]);
+            self.succeed(id, socket);
+        }
+    }
+
+    fn give_up(&mut self, id: LinkId, failure: Failure) {
+        let welcomed = self.link(id).is_some_and(|link| link.welcomed.is_some());
+        if welcomed && !matches!(failure, Failure::Refused(_)) {
+            // The peer's own call has got through, and may be confirmed any moment.
+            return self.hang_up(id);
+        }
+        if let Some(cause) = self.explain(id, failure) {
+            self.fail(id, cause);
+        }
+    }
+
+    fn explain(&mut self, id: LinkId, failure: Failure) -> Option<Cause> {
+        let peer = self.peers.get(id.0)?.identity.to_string();
+        let ends = match failure {
+            Failure::Refused(refusal) => return Some(refusal.into()),
+            Failure::PeerExhausted => return Some(ConnectError::PeerExhausted { peer }.into()),
+            Failure::Gone => return Some(ConnectError::Gone { peer }.into()),
+            Failure::Unreachable(ends) => ends,
+        };
+        if let Some((_, Trouble::Exhausted(limit))) = ends.first() {
+            return Some(ConnectError::Exhausted(*limit).into());
+        }
+        let routes: Vec<_> = (self.call(id)?.targets.iter().zip(ends))
+            .map(|(target, (backoff, last))| RouteFailure {
+                address: target.to_string(),
+                attempts: backoff.attempts(),
+                spent: backoff.spent(),
+                last,
+            })
+            .collect();
+        if id.1 == Lane::MAIN && routes.iter().any(RouteFailure::was_retried) {
+            let routes = error::list(&routes);
+            show!(self.help, HELP, "cannot connect", peer, routes);
+        }
+        Some(ConnectError::Unreachable { peer, routes }.into())
+    }
+
+    fn call(&mut self, id: LinkId) -> Option<&mut Call> {
+        self.link(id)?.call.as_deref_mut()
+    }
+
+    fn reschedule(&mut self, id: LinkId) {
+        let Some(call) = self.call(id) else { return };
+        let next = call.dial.deadline();
+        if let Some(due) = std::mem::replace(&mut call.timer, next) {
+            self.timers.remove(&(due, id));
+        }
+        self.timers.extend(next.map(|due| (due, id)));
+    }
+}

@@ -1,0 +1,196 @@
+//! The system calls of connection set-up.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::io::{Errno, Result};
+use rustix::net::{
+    self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
+};
+
+use super::ConnectError;
+use super::listing::{Target, UnixName};
+
+const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+fn stream(family: AddressFamily) -> Result<OwnedFd> {
+    net::socket_with(family, SocketType::STREAM, FLAGS, None)
+}
+
+fn family(address: IpAddr) -> AddressFamily {
+    match address {
+        IpAddr::V4(_) => AddressFamily::INET,
+        IpAddr::V6(_) => AddressFamily::INET6,
+    }
+}
+
+fn abstract_address(name: UnixName) -> Result<SocketAddrUnix> {
+    SocketAddrUnix::new_abstract_name(name.to_string().as_bytes())
+}
+
+pub(super) fn listen_unix(name: UnixName, backlog: i32) -> Result<OwnedFd> {
+    let socket = stream(AddressFamily::UNIX)?;
+    net::bind(&socket, &abstract_address(name)?)?;
+    net::listen(&socket, backlog)?;
+    Ok(socket)
+}
+
+/// Listens on the first free one of `ports`, on all IPv4 addresses and, if asked, all IPv6 ones.
+pub(super) fn listen_tcp(
+    ipv6: bool,
+    ports: RangeInclusive<u16>,
+    backlog: i32,
+) -> std::result::Result<(OwnedFd, u16), ConnectError> {
+    let any: IpAddr = match ipv6 {
+        true => Ipv6Addr::UNSPECIFIED.into(),
+        false => Ipv4Addr::UNSPECIFIED.into(),
+    };
+    let listen = |port| {
+        let socket = stream(family(any))?;
+        if ipv6 {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        // The last job's connections may linger on a fixed port.
+        sockopt::set_socket_reuseaddr(&socket, port != 0)?;
+        net::bind(&socket, &SocketAddr::new(any, port))?;
+        net::listen(&socket, backlog)?;
+        let port = local_address(&socket)?.port();
+        Ok((socket, port))
+    };
+    let (first, last) = (*ports.start(), *ports.end());
+    match ports
+        .map(listen)
+        .find(|it| !matches!(it, Err(Errno::ADDRINUSE)))
+    {
+        Some(result) => result.map_err(|errno| ConnectError::system("listen on TCP", errno)),
+        None if first == 0 => Err(super::Exhausted::Ports.into()),
+        None => Err(ConnectError::NoPort { first, last }),
+    }
+}
+
+pub(super) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
+    net::getsockname(socket)?.try_into()
+}
+
+pub(super) fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
+    net::accept_with(listener, FLAGS)
+}
+
+/// Starts connecting. The first [`send`] that does not answer `AGAIN` tells how it went.
+pub(super) fn dial(target: Target, peer_timeout: Duration) -> Result<OwnedFd> {
+    let (socket, result);
+    match target {
+        Target::Unix(name) => {
+            socket = stream(AddressFamily::UNIX)?;
+            result = net::connect(&socket, &abstract_address(name)?);
+        }
+        Target::Tcp(address) => {
+            socket = stream(family(address.ip()))?;
+            tune(&socket, peer_timeout)?;
+            result = net::connect(&socket, &address);
+        }
+    }
+    match result {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// A TCP socket that is connected to itself, and so reads what it writes.
+pub(super) fn tcp_mirror() -> Result<OwnedFd> {
+    let socket = stream(AddressFamily::INET)?;
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
+    match net::connect(&socket, &local_address(&socket)?) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+        Err(errno) => Err(errno),
+    }
+}
+
+pub(super) fn unix_pair() -> Result<(OwnedFd, OwnedFd)> {
+    net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
+}
+
+/// A descriptor that only holds a place in the process's table.
+pub(super) fn placeholder() -> Result<OwnedFd> {
+    rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)
+}
+
+/// Sends a handshake message, which always fits in a new socket's buffer.
+pub(super) fn send(socket: &OwnedFd, message: &[u8]) -> Result<()> {
+    match net::send(socket, message, SendFlags::NOSIGNAL)? {
+        sent if sent == message.len() => Ok(()),
+        _ => Err(Errno::NOBUFS),
+    }
+}
+
+/// Adds what has arrived to `inbox`, up to `len` bytes in all. The stream's end is a reset.
+pub(super) fn receive(socket: &OwnedFd, inbox: &mut Vec<u8>, len: usize) -> Result<()> {
+    let had = inbox.len();
+    inbox.resize(len, 0);
+    let result = rustix::io::read(socket, &mut inbox[had..]);
+    inbox.truncate(had + result.unwrap_or(0));
+    match result {
+        Ok(0) => Err(Errno::CONNRESET),
+        Ok(_) | Err(Errno::AGAIN | Errno::INTR) => Ok(()),
+        Err(errno) => Err(errno),
+    }
+}
+
+/// Whether the other host has acknowledged all that was written to a TCP socket.
+pub(super) fn is_acknowledged(socket: &OwnedFd) -> bool {
+    let mut queued: libc::c_int = 0;
+    // SAFETY: on a socket this request is SIOCOUTQ, which writes one int through the pointer.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
+    status != 0 || queued == 0
+}
+
+/// Whether a process of this host has ended, reaped or not. In doubt it has not.
+pub(super) fn has_ended(pid: u32) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use rustix::process::{Pid, PidfdFlags, pidfd_open};
+    let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) else {
+        return false;
+    };
+    match pidfd_open(pid, PidfdFlags::empty()) {
+        Ok(process) => {
+            let mut ended = [PollFd::new(&process, PollFlags::IN)];
+            poll(&mut ended, Some(&Timespec::default())) == Ok(1)
+        }
+        Err(_) => rustix::process::test_kill_process(pid) == Err(Errno::SRCH),
+    }
+}
+
+/// Makes a TCP socket send at once, and fail within `timeout` of losing the other host.
+pub(super) fn tune(socket: impl AsFd, timeout: Duration) -> Result<()> {
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    watch(socket, timeout)
+}
+
+/// Makes a TCP socket fail within `timeout` (at least 3 s) of losing the other host.
+///
+/// The other host's kernel answers the probes, so a paused process is not lost, with one exception:
+/// `TCP_USER_TIMEOUT`, which this sets, also ends a connection whose reader leaves the window shut
+/// for that long. Whoever may fill the window must clear it and watch unacknowledged data itself.
+pub fn keep_alive(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
+    Ok(watch(socket, timeout)?)
+}
+
+fn watch(socket: impl AsFd, timeout: Duration) -> Result<()> {
+    /// The kernel's limit on both periods.
+    const LONGEST: u64 = 32767;
+    // Kernel timers count whole seconds here and run up to an eighth late.
+    let seconds = (timeout.as_secs().saturating_mul(4) / 5).clamp(2, 2 * LONGEST);
+    let interval = (seconds / 12).max(1);
+    let probes = (seconds * 2 / 3 / interval).max(1);
+    let idle = seconds - probes * interval;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(idle))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(interval))?;
+    sockopt::set_tcp_keepcnt(&socket, probes as u32)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    // Just short of the last probe's time, since the kernel checks only then.
+    sockopt::set_tcp_user_timeout(&socket, seconds as u32 * 1000 - 100)
+}
