@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 mod address;
+pub mod bootstrap;
 mod clock;
 pub mod params;
 mod peer;

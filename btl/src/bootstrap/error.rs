@@ -1,0 +1,204 @@
+//! What can go wrong while a job forms or in one of its collectives.
+
+use std::io;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::transport::connect::Exhausted;
+
+/// Why a job could not be joined, or a collective could not finish.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BootstrapError {
+    /// A variable that describes the job is missing or makes no sense.
+    #[error("{name} {problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// The environment variable.
+        name: &'static str,
+        /// What is wrong with it, and what it should be.
+        problem: String,
+    },
+    /// A parameter has a bad value.
+    #[error(transparent)]
+    Param(#[from] crate::params::ParamError),
+    /// [`from_env`](super::from_env) was called twice under one launcher.
+    #[error("this process has already joined its job; keep the Job that the first call returned")]
+    AlreadyJoined,
+    /// Rank 0 could not listen at the root address.
+    #[error(
+        "rank 0 cannot listen at {root}: {}; \
+         BTL_ROOT must name rank 0's host and a port that is free there",
+        name_cause(cause)
+    )]
+    #[non_exhaustive]
+    Listen {
+        /// The root address.
+        root: String,
+        /// The system's answer.
+        cause: Arc<io::Error>,
+    },
+    /// Rank 0 never answered.
+    #[error(
+        "rank 0 did not answer at {root} ({attempts} attempts in {waited:.1?}): {cause}; \
+         start it, check BTL_ROOT and firewalls, or raise BTL_BOOTSTRAP_TIMEOUT"
+    )]
+    #[non_exhaustive]
+    RootUnreachable {
+        /// The root address.
+        root: String,
+        /// How often it was tried.
+        attempts: u32,
+        /// For how long.
+        waited: Duration,
+        /// How the last attempt ended.
+        cause: Arc<io::Error>,
+    },
+    /// Rank 0 has another key.
+    #[error("rank 0 refused this rank: wrong key; BTL_KEY must be the same for every rank")]
+    WrongKey,
+    /// Two processes claimed the same rank.
+    #[error("duplicate rank: two processes say they are rank {rank}; give each its own BTL_RANK")]
+    #[non_exhaustive]
+    DuplicateRank {
+        /// The rank claimed twice.
+        rank: usize,
+    },
+    /// This rank and rank 0 disagree about the number of ranks.
+    #[error("BTL_SIZE is {ours} here and {root} at rank 0; it must be the same for every rank")]
+    #[non_exhaustive]
+    SizeMismatch {
+        /// The size this rank was given.
+        ours: usize,
+        /// The size rank 0 was given.
+        root: usize,
+    },
+    /// Some ranks did not arrive in time.
+    #[error(
+        "missing {} after {waited:.1?}{}; start every rank, or raise BTL_BOOTSTRAP_TIMEOUT",
+        name_ranks(ranks),
+        name_refusals(*refused)
+    )]
+    #[non_exhaustive]
+    MissingRanks {
+        /// Those that never came, in rising order.
+        ranks: Vec<usize>,
+        /// How many callers rank 0 turned away for a wrong key or size.
+        refused: usize,
+        /// How long rank 0 waited.
+        waited: Duration,
+    },
+    /// A rank ended, or dropped its [`Job`](super::Job), without taking part in this collective.
+    #[error("rank {rank} left the job or died while others waited for it")]
+    #[non_exhaustive]
+    RankLost {
+        /// The first rank to go.
+        rank: usize,
+    },
+    /// The launcher, or rank 0, refused a request or answered with nonsense.
+    #[error("{protocol}: {problem}")]
+    #[non_exhaustive]
+    Protocol {
+        /// Which protocol was spoken.
+        protocol: &'static str,
+        /// The request and the answer.
+        problem: String,
+    },
+    /// The launcher speaks PMIx, and libpmix could not be loaded.
+    #[error(
+        "the launcher speaks PMIx but libpmix could not be loaded: {cause}; \
+         install it (Debian: libpmix2) or set BTL_BOOTSTRAP_LIBPMIX to its path"
+    )]
+    #[non_exhaustive]
+    NoPmixLibrary {
+        /// The dynamic loader's answer.
+        cause: String,
+    },
+    /// A contribution is longer than [`Job::MAX_CONTRIBUTION`](super::Job::MAX_CONTRIBUTION).
+    #[error("{length} bytes are too many for a bootstrap collective (limit {limit})")]
+    #[non_exhaustive]
+    TooLong {
+        /// The length offered.
+        length: usize,
+        /// The most that is carried.
+        limit: usize,
+    },
+    /// What a rank gave to an address exchange is no address.
+    #[error("rank {rank} sent no valid address: {cause}")]
+    #[non_exhaustive]
+    BadAddress {
+        /// The sender.
+        rank: usize,
+        /// Why it was not accepted.
+        cause: Arc<dyn std::error::Error + Send + Sync>,
+    },
+    /// This rank walked out of an earlier collective, so it is out of step with the others.
+    #[error("an earlier collective was abandoned, so this rank is out of step with its job")]
+    Abandoned,
+    /// A rank started by [`test_ranks`](super::test_ranks) failed.
+    #[error("rank {rank} failed ({status}); its output:\n{output}")]
+    #[non_exhaustive]
+    RankFailed {
+        /// The first rank seen to fail.
+        rank: usize,
+        /// How it ended.
+        status: ExitStatus,
+        /// What it printed.
+        output: String,
+    },
+    /// Ranks started by [`test_ranks`](super::test_ranks) did not end in time.
+    #[error("{} still running after {waited:.1?}", name_ranks(ranks))]
+    #[non_exhaustive]
+    RanksHung {
+        /// Those that were stopped.
+        ranks: Vec<usize>,
+        /// The time they were given.
+        waited: Duration,
+    },
+    /// A system call failed.
+    #[error("cannot {action}: {}", name_cause(cause))]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The system's answer.
+        cause: Arc<io::Error>,
+    },
+}
+
+impl BootstrapError {
+    pub(super) fn setting(name: &'static str, problem: impl Into<String>) -> Self {
+        let problem = problem.into();
+        Self::Setting { name, problem }
+    }
+
+    pub(super) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System {
+            action,
+            cause: Arc::new(cause.into()),
+        }
+    }
+}
+
+fn name_ranks(ranks: &[usize]) -> String {
+    const SHOWN: usize = 16;
+    let shown: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
+    let shown = shown.join(", ");
+    match ranks.len() {
+        1 => format!("rank {shown}"),
+        all if all > SHOWN => format!("ranks {shown} and {} more", all - SHOWN),
+        _ => format!("ranks {shown}"),
+    }
+}
+
+fn name_refusals(refused: usize) -> String {
+    match refused {
+        0 => String::new(),
+        _ => format!(" ({refused} turned away for a wrong key or size)"),
+    }
+}
+
+fn name_cause(cause: &io::Error) -> String {
+    Exhausted::of(cause).map_or_else(|| cause.to_string(), |limit| limit.to_string())
+}

@@ -1,0 +1,41 @@
+//! Finds the other processes of a job and exchanges addresses with them.
+//!
+//! [`from_env`] recognises how this process was started:
+//!
+//! | Environment | Started by | Protocol |
+//! |---|---|---|
+//! | `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT`, `BTL_KEY` | hand, a script, [`LocalJob`] | [`Rendezvous`] at rank 0 |
+//! | `PMI_FD`, `PMI_RANK`, `PMI_SIZE` | MPICH's Hydra, `srun --mpi=pmi2` | PMI-1 |
+//! | `PMIX_RANK`, `PMIX_NAMESPACE` | Open MPI's `mpirun`, `srun --mpi=pmix` | PMIx, loading libpmix |
+//! | none of these | anything | a job of one |
+//!
+//! ```
+//! let mut job = btl::bootstrap::from_env()?;
+//! let greetings = job.all_gather(format!("hello from {}", job.rank()).as_bytes())?;
+//! assert_eq!(greetings.len(), job.size());
+//! job.barrier()?;
+//! # Ok::<(), btl::bootstrap::BootstrapError>(())
+//! ```
+//!
+//! A runtime that has a channel of its own between its processes needs none of this: an
+//! [`Address`](crate::Address) is plain bytes.
+
+mod detect;
+mod error;
+mod in_process;
+mod job;
+mod link;
+mod local;
+mod pmi;
+mod pmix;
+mod rendezvous;
+mod test_ranks;
+
+pub use detect::{Launcher, PARAMS, from_env, from_params};
+pub use error::BootstrapError;
+pub use job::Job;
+pub use local::LocalJob;
+pub use rendezvous::Rendezvous;
+pub use test_ranks::test_ranks;
+
+type Result<T, E = BootstrapError> = std::result::Result<T, E>;

@@ -1,0 +1,274 @@
+//! The PMI-1 wire protocol: lines of `key=value` words, one answer to each request.
+
+use std::fmt::Write;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use super::job::{Backend, Gathered};
+use super::link::Link;
+use super::{BootstrapError, Job, Launcher, Result};
+
+const LONGEST_REPLY: usize = 64 * 1024;
+/// Launchers read a request into 1024 bytes, whatever length of value they advertise.
+const LONGEST_VALUE: usize = 640;
+/// Hex digits of the length that precedes a contribution.
+const LENGTH_DIGITS: usize = 8;
+
+pub(super) fn join(socket: OwnedFd, rank: usize, size: usize, timeout: Duration) -> Result<Job> {
+    let mut pmi = Pmi {
+        link: Link::new(socket),
+        timeout,
+        rank,
+        size,
+        space: String::new(),
+        piece: 0,
+        round: 0,
+        gathering: false,
+    };
+    pmi.request(
+        "cmd=init pmi_version=1 pmi_subversion=1",
+        "response_to_init",
+    )?;
+    let limits = pmi.request("cmd=get_maxes", "maxes")?;
+    // The limit counts a terminating NUL.
+    pmi.piece = match limits.field("vallen_max")?.parse::<usize>() {
+        Ok(limit) if limit > LENGTH_DIGITS => LONGEST_VALUE.min(limit - 1),
+        _ => return Err(limits.unexpected("a usable vallen_max")),
+    };
+    let name = pmi.request("cmd=get_my_kvsname", "my_kvsname")?;
+    pmi.space = name.field("kvsname")?.to_owned();
+    Ok(Job::new(Launcher::Pmi1, rank, size, pmi))
+}
+
+struct Pmi {
+    link: Link,
+    timeout: Duration,
+    rank: usize,
+    size: usize,
+    /// The job's key-value space.
+    space: String,
+    /// Characters in each value.
+    piece: usize,
+    /// A key can be put only once, so each collective has its own.
+    round: u64,
+    gathering: bool,
+}
+
+impl Pmi {
+    fn request(&mut self, request: &str, answer: &str) -> Result<Reply> {
+        self.link.send(format!("{request}\n").into());
+        let deadline = Instant::now() + self.timeout;
+        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+            if let Some(reply) = self.receive(answer, left)? {
+                return Ok(reply);
+            }
+        }
+        let timeout = self.timeout;
+        Err(fault(format!(
+            "the launcher sent no {answer} in {timeout:?}"
+        )))
+    }
+
+    fn receive(&mut self, answer: &str, patience: Duration) -> Result<Option<Reply>> {
+        if !self.link.input.contains(&b'\n') {
+            self.link.pump_within(patience).map_err(|cause| {
+                fault(format!(
+                    "lost the launcher while waiting for {answer}: {cause}"
+                ))
+            })?;
+        }
+        match self.link.input.iter().position(|&byte| byte == b'\n') {
+            Some(end) => Reply::parse(&self.link.input.split_to(end + 1), answer).map(Some),
+            None if self.link.input.len() > LONGEST_REPLY => Err(fault(format!(
+                "a reply is longer than {LONGEST_REPLY} bytes"
+            ))),
+            None => Ok(None),
+        }
+    }
+
+    fn place(&self, rank: usize, piece: usize) -> String {
+        format!(
+            "kvsname={} key=btl-{}-{rank}-{piece}",
+            self.space, self.round
+        )
+    }
+
+    fn publish(&mut self, bytes: &[u8]) -> Result<()> {
+        let text = encode(bytes);
+        for (index, start) in (0..text.len()).step_by(self.piece).enumerate() {
+            let value = &text[start..text.len().min(start + self.piece)];
+            let put = format!("cmd=put {} value={value}", self.place(self.rank, index));
+            self.request(&put, "put_result")?;
+        }
+        Ok(())
+    }
+
+    fn fetch(&mut self, rank: usize) -> Result<Vec<u8>> {
+        let mut text = String::new();
+        let mut index = 0;
+        loop {
+            let get = format!("cmd=get {}", self.place(rank, index));
+            let reply = self.request(&get, "get_result")?;
+            text.push_str(reply.field("value")?);
+            match decode(&text) {
+                Decoded::Whole(bytes) => return Ok(bytes),
+                Decoded::Partial => index += 1,
+                Decoded::Invalid => return Err(reply.unexpected(&format!("rank {rank}'s value"))),
+            }
+        }
+    }
+}
+
+impl Backend for Pmi {
+    fn enter(&mut self, contribution: Option<&[u8]>) -> Result<()> {
+        self.round += 1;
+        self.gathering = contribution.is_some();
+        if let Some(bytes) = contribution {
+            self.publish(bytes)?;
+        }
+        self.link.send("cmd=barrier_in\n".into());
+        Ok(())
+    }
+
+    fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>> {
+        if self.receive("barrier_out", patience)?.is_none() {
+            return Ok(None);
+        }
+        let ranks = 0..if self.gathering { self.size } else { 0 };
+        let gathered: Result<_> = ranks.map(|rank| self.fetch(rank)).collect();
+        gathered.map(Some)
+    }
+
+    fn finalize(&mut self) {
+        if let Err(error) = self.request("cmd=finalize", "finalize_ack") {
+            tracing::debug!(%error, "could not take leave of the launcher");
+        }
+    }
+}
+
+fn fault(problem: String) -> BootstrapError {
+    let protocol = "PMI-1";
+    BootstrapError::Protocol { protocol, problem }
+}
+
+struct Reply(String);
+
+impl Reply {
+    /// Accepts only a successful reply of the kind `answer`. Success may omit `rc`.
+    fn parse(line: &[u8], answer: &str) -> Result<Self> {
+        let reply = Self(String::from_utf8_lossy(line).trim().to_owned());
+        let succeeded = reply.field("rc").map_or(true, |code| code == "0");
+        if reply.field("cmd").is_ok_and(|kind| kind == answer) && succeeded {
+            Ok(reply)
+        } else {
+            Err(reply.unexpected(&format!("a successful {answer}")))
+        }
+    }
+
+    fn field(&self, name: &str) -> Result<&str> {
+        let mut words = self.0.split_ascii_whitespace();
+        words
+            .find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+            .filter(|value| !value.is_empty())
+            .ok_or_else(|| self.unexpected(name))
+    }
+
+    fn unexpected(&self, wanted: &str) -> BootstrapError {
+        let start: String = self.0.chars().take(200).collect();
+        fault(format!(
+            "expected {wanted}, but the launcher said {start:?}"
+        ))
+    }
+}
+
+fn encode(bytes: &[u8]) -> String {
+    let mut text = format!("{:0LENGTH_DIGITS$x}", bytes.len());
+    for byte in bytes {
+        let _ = write!(text, "{byte:02x}");
+    }
+    text
+}
+
+#[derive(Debug, PartialEq)]
+enum Decoded {
+    Whole(Vec<u8>),
+    Partial,
+    Invalid,
+}
+
+fn decode(text: &str) -> Decoded {
+    let Some((length, digits)) = text.split_at_checked(LENGTH_DIGITS) else {
+        return Decoded::Invalid;
+    };
+    match usize::from_str_radix(length, 16) {
+        Ok(length) if length > Job::MAX_CONTRIBUTION => Decoded::Invalid,
+        Ok(length) if digits.len() < 2 * length => Decoded::Partial,
+        Ok(length) if digits.len() == 2 * length => (0..length)
+            .map(|at| u8::from_str_radix(digits.get(2 * at..2 * at + 2)?, 16).ok())
+            .collect::<Option<_>>()
+            .map_or(Decoded::Invalid, Decoded::Whole),
+        _ => Decoded::Invalid,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    const WELCOME: &str = "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0\n\
+        cmd=maxes kvsname_max=256 keylen_max=64 vallen_max=11\n\
+        cmd=my_kvsname kvsname=job\n";
+
+    /// Gathers three bytes from a launcher that says `script` and then falls silent.
+    fn gather_against(script: &str) -> Result<Gathered> {
+        let (ours, mut launcher) = UnixStream::pair().unwrap();
+        launcher.write_all(script.as_bytes()).unwrap();
+        join(ours.into(), 0, 1, Duration::from_millis(200))?.all_gather(&[1, 2, 255])
+    }
+
+    #[test]
+    fn a_value_longer_than_the_launchers_limit_travels_in_pieces() {
+        let script = format!(
+            "{WELCOME}cmd=put_result rc=0\ncmd=put_result rc=0\ncmd=barrier_out\n\
+             cmd=get_result rc=0 value=0000000301\ncmd=get_result rc=0 msg=ok value=02ff\n"
+        );
+        assert_eq!(gather_against(&script).unwrap(), [[1, 2, 255]]);
+    }
+
+    #[test]
+    fn refusal_nonsense_and_silence_are_named() {
+        let refused = format!("{WELCOME}cmd=put_result rc=-1 msg=out_of_memory\n");
+        let endless = "x".repeat(LONGEST_REPLY + 1);
+        for (script, named) in [
+            (refused.as_str(), "out_of_memory"),
+            ("\u{1b}[2J\n", r#""\u{1b}[2J""#),
+            (
+                "cmd=response_to_init\ncmd=maxes vallen_max=0\n",
+                "vallen_max",
+            ),
+            (endless.as_str(), "longer than"),
+            ("", "sent no response_to_init"),
+        ] {
+            let error = gather_against(script).unwrap_err().to_string();
+            assert!(error.contains(named), "{error}");
+        }
+    }
+
+    #[test]
+    fn damaged_values_are_invalid() {
+        assert_eq!(decode(&encode(&[])), Decoded::Whole(vec![]));
+        for text in [
+            "",
+            "0000",
+            "ffffffff",
+            "00000001zz",
+            "00000001aabb",
+            "00000002aéa",
+        ] {
+            assert_eq!(decode(text), Decoded::Invalid, "{text}");
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! The few calls of libpmix that a client needs, found at run time.
+//!
+//! The layouts and constants are those of `pmix_common.h` for the library `libpmix.so.2`.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use crate::bootstrap::{BootstrapError, Result};
+
+pub(super) type Status = c_int;
+const SUCCESS: Status = 0;
+/// A non-blocking call finished at once and will not call back.
+const OPERATION_SUCCEEDED: Status = -157;
+const EVERY_RANK: u32 = u32::MAX - 1;
+const GLOBAL_SCOPE: u8 = 3;
+const BOOL: u16 = 1;
+const UINT32: u16 = 14;
+const BYTE_OBJECT: u16 = 27;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Proc {
+    namespace: [u8; 256],
+    rank: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct ByteObject {
+    bytes: *mut u8,
+    size: usize,
+}
+
+#[repr(C)]
+union Data {
+    flag: bool,
+    uint32: u32,
+    object: ByteObject,
+    /// The largest member of the C union.
+    room: [usize; 3],
+}
+
+#[repr(C)]
+struct Value {
+    kind: u16,
+    data: Data,
+}
+
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+impl Value {
+    fn empty(kind: u16) -> Self {
+        let data = Data { room: [0; 3] };
+        Self { kind, data }
+    }
+}
+
+type Callback = unsafe extern "C" fn(Status, *mut c_void);
+
+struct Calls {
+    init: unsafe extern "C" fn(*mut Proc, *mut Info, usize) -> Status,
+    finalize: unsafe extern "C" fn(*const Info, usize) -> Status,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> Status,
+    commit: unsafe extern "C" fn() -> Status,
+    fence: unsafe extern "C" fn(
+        *const Proc,
+        usize,
+        *const Info,
+        usize,
+        Callback,
+        *mut c_void,
+    ) -> Status,
+    get: unsafe extern "C" fn(
+        *const Proc,
+        *const c_char,
+        *const Info,
+        usize,
+        *mut *mut Value,
+    ) -> Status,
+    error_string: unsafe extern "C" fn(Status) -> *const c_char,
+}
+
+impl Calls {
+    fn load(path: &str) -> Result<Self, libloading::Error> {
+        // SAFETY: the library is libpmix, whose initialisers need nothing of us, and each type is
+        // that of the symbol in pmix.h. It is never unloaded, so the pointers stay valid. Its
+        // plug-ins look its symbols up globally.
+        unsafe {
+            let library = ManuallyDrop::new(Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL)?);
+            Ok(Self {
+                init: *library.get(b"PMIx_Init\0")?,
+                finalize: *library.get(b"PMIx_Finalize\0")?,
+                put: *library.get(b"PMIx_Put\0")?,
+                commit: *library.get(b"PMIx_Commit\0")?,
+                fence: *library.get(b"PMIx_Fence_nb\0")?,
+                get: *library.get(b"PMIx_Get\0")?,
+                error_string: *library.get(b"PMIx_Error_string\0")?,
+            })
+        }
+    }
+}
+
+/// What the library may read until a fence calls back.
+struct Fence {
+    everyone: Proc,
+    collect: Info,
+    done: Sender<Status>,
+}
+
+/// # Safety
+/// `fence` comes from `Box::<Fence>::into_raw` and is used by nobody afterwards.
+unsafe extern "C" fn fence_done(status: Status, fence: *mut c_void) {
+    // SAFETY: the caller's promise.
+    let fence = unsafe { Box::from_raw(fence.cast::<Fence>()) };
+    let _ = fence.done.send(status);
+}
+
+/// An initialised PMIx client.
+pub(super) struct Client {
+    calls: Calls,
+    me: Proc,
+}
+
+impl Client {
+    pub(super) fn connect(path: &str) -> Result<Self> {
+        let calls = Calls::load(path).map_err(|error| BootstrapError::NoPmixLibrary {
+            cause: error.to_string(),
+        })?;
+        let mut me = Proc {
+            namespace: [0; 256],
+            rank: 0,
+        };
+        // SAFETY: `me` is writable, and an empty list of directives may be null.
+        let status = unsafe { (calls.init)(&mut me, ptr::null_mut(), 0) };
+        let client = Self { calls, me };
+        client.check("PMIx_Init", status)?;
+        Ok(client)
+    }
+
+    pub(super) fn rank(&self) -> u32 {
+        self.me.rank
+    }
+
+    pub(super) fn job_size(&self) -> Result<u32> {
+        let value = self.get(EVERY_RANK, c"pmix.job.size", UINT32)?;
+        // SAFETY: `get` checked which member is set.
+        Ok(unsafe { value.uint32 })
+    }
+
+    pub(super) fn publish(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
+        let mut value = Value::empty(BYTE_OBJECT);
+        value.data.object = ByteObject {
+            bytes: bytes.as_ptr().cast_mut(),
+            size: bytes.len(),
+        };
+        // SAFETY: the call only reads key and value, and has copied them when it returns.
+        let status = unsafe { (self.calls.put)(GLOBAL_SCOPE, key.as_ptr(), &mut value) };
+        self.check("PMIx_Put", status)?;
+        // SAFETY: the library is initialised.
+        self.check("PMIx_Commit", unsafe { (self.calls.commit)() })
+    }
+
+    pub(super) fn fetch(&self, rank: u32, key: &CStr) -> Result<Vec<u8>> {
+        let value = self.get(rank, key, BYTE_OBJECT)?;
+        // SAFETY: `get` checked which member is set. Its bytes are `size` long, come from
+        // `malloc` and belong to the caller.
+        unsafe {
+            let ByteObject { bytes, size } = value.object;
+            if bytes.is_null() {
+                return Ok(Vec::new());
+            }
+            let copy = std::slice::from_raw_parts(bytes, size).to_vec();
+            libc::free(bytes.cast());
+            Ok(copy)
+        }
+    }
+
+    fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<Data> {
+        let owner = Proc { rank, ..self.me };
+        let mut value: *mut Value = ptr::null_mut();
+        // SAFETY: every pointer is valid for the call, and there are no directives.
+        let status = unsafe { (self.calls.get)(&owner, key.as_ptr(), ptr::null(), 0, &mut value) };
+        self.check(&format!("PMIx_Get of {key:?}"), status)?;
+        if !value.is_null() {
+            // SAFETY: a successful call hands over a value from `malloc`.
+            let found = unsafe {
+                let found = value.read();
+                libc::free(value.cast());
+                found
+            };
+            if found.kind == kind {
+                return Ok(found.data);
+            }
+        }
+        Err(fault(format!("{key:?} has a value of the wrong type")))
+    }
+
+    /// Starts a fence over the whole job; its status arrives on the channel.
+    pub(super) fn start_fence(&self, collect_data: bool) -> Receiver<Status> {
+        const COLLECT_DATA: &[u8] = b"pmix.collect";
+        let mut collect = Info {
+            key: [0; 512],
+            flags: 0,
+            value: Value::empty(BOOL),
+        };
+        collect.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
+        collect.value.data.flag = collect_data;
+        let (done, outcome) = mpsc::channel();
+        let everyone = Proc {
+            rank: EVERY_RANK,
+            ..self.me
+        };
+        let fence = Box::into_raw(Box::new(Fence {
+            everyone,
+            collect,
+            done,
+        }));
+        // SAFETY: `fence` lives until `fence_done`, which runs once: from the library if the call
+        // answers SUCCESS, and from here otherwise.
+        unsafe {
+            let (everyone, collect) = (&raw const (*fence).everyone, &raw const (*fence).collect);
+            match (self.calls.fence)(everyone, 1, collect, 1, fence_done, fence.cast()) {
+                SUCCESS => {}
+                OPERATION_SUCCEEDED => fence_done(SUCCESS, fence.cast()),
+                failure => fence_done(failure, fence.cast()),
+            }
+        }
+        outcome
+    }
+
+    pub(super) fn finalize(&self) -> Result<()> {
+        // SAFETY: an empty list of directives may be null. Later calls would fail, harmlessly.
+        let status = unsafe { (self.calls.finalize)(ptr::null(), 0) };
+        self.check("PMIx_Finalize", status)
+    }
+
+    pub(super) fn check(&self, call: &str, status: Status) -> Result<()> {
+        if status == SUCCESS {
+            return Ok(());
+        }
+        // SAFETY: the call returns a static C string for any status.
+        let name = unsafe { CStr::from_ptr((self.calls.error_string)(status)) }.to_string_lossy();
+        Err(fault(format!("{call} answered {name} ({status})")))
+    }
+}
+
+fn fault(problem: String) -> BootstrapError {
+    let protocol = "PMIx";
+    BootstrapError::Protocol { protocol, problem }
+}

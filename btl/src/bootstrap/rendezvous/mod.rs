@@ -1,0 +1,261 @@
+//! Jobs without a launcher: the ranks meet at a port of rank 0.
+
+mod call;
+mod root;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+use std::{fmt, io};
+
+use self::root::Root;
+use self::wire::{Fault, LONGEST_KEY, Message};
+use super::detect::{KEY, LONGEST_TIMEOUT, RANK, ROOT, SIZE, TIMEOUT, check_place};
+use super::job::{Backend, Gathered};
+use super::link::Link;
+use super::{BootstrapError, Job, Launcher, Result};
+use crate::params::Params;
+use crate::transport::connect::PEER_TIMEOUT;
+
+/// What `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT` and `BTL_KEY` say, for programs that learn it otherwise.
+///
+/// Rank 0 listens at the root address, on a thread of its own, and the others connect to it. They
+/// may start in any order. The key keeps strangers out; it is not encrypted on its way.
+///
+/// ```no_run
+/// let job = btl::bootstrap::Rendezvous::new(1, 4, "node0:7000", "a long random text").join()?;
+/// # Ok::<(), btl::bootstrap::BootstrapError>(())
+/// ```
+#[derive(Clone)]
+pub struct Rendezvous {
+    rank: usize,
+    size: usize,
+    root: String,
+    key: Vec<u8>,
+    timeout: Duration,
+    params: Params,
+}
+
+impl Rendezvous {
+    /// Describes `rank` of `size`, whose rank 0 listens at `root`, a `host:port`.
+    pub fn new(rank: usize, size: usize, root: impl Into<String>, key: impl Into<Vec<u8>>) -> Self {
+        let params = Params::default();
+        Self {
+            rank,
+            size,
+            root: root.into(),
+            key: key.into(),
+            timeout: params.get(&TIMEOUT),
+            params,
+        }
+    }
+
+    /// How long a rank waits for rank 0, and rank 0 for the others: a minute unless set.
+    #[must_use]
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout.min(LONGEST_TIMEOUT);
+        self
+    }
+
+    pub(super) fn params(mut self, params: &Params) -> Self {
+        self.params = params.clone();
+        self.timeout(params.get(&TIMEOUT))
+    }
+
+    /// Waits until all ranks have arrived.
+    pub fn join(self) -> Result<Job> {
+        check_place((RANK, self.rank), (SIZE, self.size))?;
+        if !(1..=LONGEST_KEY).contains(&self.key.len()) {
+            let problem = format!("has {} bytes; it needs 1 to {LONGEST_KEY}", self.key.len());
+            return Err(BootstrapError::setting(KEY, problem));
+        }
+        let addresses = self.resolve()?;
+        let mut member = match self.rank {
+            0 => self.host(&addresses)?,
+            _ => self.call(&addresses, self.timeout)?,
+        };
+        loop {
+            match member.receive(Duration::MAX)? {
+                Some(Message::Formed) => break,
+                Some(_) => return Err(out_of_turn()),
+                None => {}
+            }
+        }
+        Ok(Job::new(Launcher::Rendezvous, self.rank, self.size, member))
+    }
+
+    fn resolve(&self) -> Result<Vec<SocketAddr>> {
+        let refuse = |why: &dyn fmt::Display| {
+            let problem = format!("is {:?}: {why}; give rank 0's host:port", self.root);
+            BootstrapError::setting(ROOT, problem)
+        };
+        let found = self.root.trim().to_socket_addrs();
+        let addresses: Vec<_> = found.map_err(|error| refuse(&error))?.collect();
+        match addresses.first() {
+            Some(first) if first.port() == 0 => Err(refuse(&"nobody could find port 0")),
+            Some(_) => Ok(addresses),
+            None => Err(refuse(&"the name has no address")),
+        }
+    }
+
+    fn host(&self, addresses: &[SocketAddr]) -> Result<Member> {
+        let listener = TcpListener::bind(&*listening_addresses(&self.root, addresses));
+        let listener = listener.map_err(|cause| self.explain_busy_port(addresses, cause))?;
+        let start = || {
+            listener.set_nonblocking(true)?;
+            // The kernel cuts the backlog down to its own limit.
+            rustix::net::listen(&listener, i32::MAX)?;
+            let (ours, roots) = UnixStream::pair()?;
+            let root = Root::new(listener, Link::new(roots), self);
+            let thread = thread::Builder::new().name("btl-bootstrap".into());
+            let thread = Some(thread.spawn(|| root.run())?);
+            Ok(Member {
+                link: Link::new(ours),
+                size: self.size,
+                _root: RootThread(thread),
+            })
+        };
+        start().map_err(BootstrapError::system::<io::Error>("start the job's root"))
+    }
+
+    /// What holds the port may be another rank 0 of this very job.
+    fn explain_busy_port(&self, addresses: &[SocketAddr], cause: io::Error) -> BootstrapError {
+        if cause.kind() == io::ErrorKind::AddrInUse
+            && let Err(duplicate @ BootstrapError::DuplicateRank { .. }) =
+                self.call(addresses, self.timeout.min(Duration::from_secs(2)))
+        {
+            return duplicate;
+        }
+        BootstrapError::Listen {
+            root: self.root.clone(),
+            cause: Arc::new(cause),
+        }
+    }
+
+    fn host_timeout(&self) -> Duration {
+        self.params.get(&PEER_TIMEOUT)
+    }
+}
+
+/// Leaves the key out.
+impl fmt::Debug for Rendezvous {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rendezvous")
+            .field("rank", &self.rank)
+            .field("size", &self.size)
+            .field("root", &self.root)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Many hosts map their own name to a loopback address, while all other hosts know it as a real
+/// one. Listening there would shut those hosts out, so such a name stands for every interface.
+fn listening_addresses(root: &str, resolved: &[SocketAddr]) -> Vec<SocketAddr> {
+    let root = root.trim().to_ascii_lowercase();
+    let means_loopback = root.parse::<SocketAddr>().is_ok()
+        || root.contains("localhost")
+        || root.starts_with("127.");
+    let widen = |address: &SocketAddr| match address.ip() {
+        ip if means_loopback || !ip.is_loopback() => *address,
+        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, address.port()).into(),
+        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, address.port()).into(),
+    };
+    resolved.iter().map(widen).collect()
+}
+
+/// One rank's end of its connection to the root.
+struct Member {
+    link: Link,
+    size: usize,
+    /// After `link`, whose closing is what ends the thread.
+    _root: RootThread,
+}
+
+/// Waited for, so that rank 0 cannot exit before the others have their last result.
+struct RootThread(Option<JoinHandle<()>>);
+
+impl Drop for RootThread {
+    fn drop(&mut self) {
+        if let Some(thread) = self.0.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Member {
+    fn receive(&mut self, patience: Duration) -> Result<Option<Message>> {
+        if let Some(message) = self.take()? {
+            return Ok(Some(message));
+        }
+        let lost = |cause| {
+            tracing::debug!(%cause, "lost the job's root");
+            BootstrapError::RankLost { rank: 0 }
+        };
+        self.link.pump_within(patience).map_err(lost)?;
+        self.take()
+    }
+
+    fn take(&mut self) -> Result<Option<Message>> {
+        let longest = self.size.saturating_mul(Job::MAX_CONTRIBUTION + 8);
+        match Message::take(&mut self.link.input, longest).map_err(protocol)? {
+            Some(Message::Failed(fault)) => Err(self.explain(fault)),
+            other => Ok(other),
+        }
+    }
+
+    fn explain(&self, fault: Fault) -> BootstrapError {
+        match fault {
+            Fault::WrongKey => BootstrapError::WrongKey,
+            Fault::WrongSize { root } => BootstrapError::SizeMismatch {
+                ours: self.size,
+                root,
+            },
+            Fault::Duplicate { rank } => BootstrapError::DuplicateRank { rank },
+            Fault::Lost { rank } => BootstrapError::RankLost { rank },
+            Fault::Missing {
+                ranks,
+                refused,
+                waited,
+            } => BootstrapError::MissingRanks {
+                ranks,
+                refused,
+                waited,
+            },
+            Fault::System { errno } => {
+                BootstrapError::system("admit ranks at rank 0")(io::Error::from_raw_os_error(errno))
+            }
+        }
+    }
+}
+
+impl Backend for Member {
+    fn enter(&mut self, contribution: Option<&[u8]>) -> Result<()> {
+        let bytes = contribution.unwrap_or_default().to_vec();
+        self.link.send(Message::Contribution(bytes).encode());
+        Ok(())
+    }
+
+    fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>> {
+        match self.receive(patience)? {
+            Some(Message::Gathered(all)) if all.len() == self.size => Ok(Some(all)),
+            Some(_) => Err(out_of_turn()),
+            None => Ok(None),
+        }
+    }
+}
+
+fn protocol(problem: impl ToString) -> BootstrapError {
+    BootstrapError::Protocol {
+        protocol: ROOT,
+        problem: problem.to_string(),
+    }
+}
+
+fn out_of_turn() -> BootstrapError {
+    protocol("rank 0 spoke out of turn")
+}

@@ -1,0 +1,277 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use super::*;
+use crate::bootstrap::local::reserve_port;
+
+const PATIENT: Duration = Duration::from_secs(60);
+const BRIEF: Duration = Duration::from_millis(300);
+
+struct Port {
+    root: String,
+    _reservation: OwnedFd,
+}
+
+impl Port {
+    fn new() -> Self {
+        let (_reservation, root) = reserve_port().unwrap();
+        Self {
+            root: root.to_string(),
+            _reservation,
+        }
+    }
+
+    fn rank(&self, rank: usize, size: usize) -> Rendezvous {
+        Rendezvous::new(rank, size, &self.root, "key").timeout(PATIENT)
+    }
+
+    fn start(&self, rank: usize, size: usize) -> JoinHandle<Result<Job>> {
+        let rendezvous = self.rank(rank, size);
+        thread::spawn(|| rendezvous.join())
+    }
+
+    fn job(&self, size: usize) -> Vec<Job> {
+        let ranks: Vec<_> = (0..size).map(|rank| self.start(rank, size)).collect();
+        ranks
+            .into_iter()
+            .map(|rank| finish(rank).unwrap())
+            .collect()
+    }
+
+    fn stranger(&self) -> TcpStream {
+        let start = Instant::now();
+        loop {
+            match TcpStream::connect(&self.root) {
+                Ok(stream) => return stream,
+                Err(error) => assert!(start.elapsed() < PATIENT, "{error}"),
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+}
+
+fn finish<T>(thread: JoinHandle<T>) -> T {
+    let start = Instant::now();
+    while !thread.is_finished() {
+        assert!(start.elapsed() < 2 * PATIENT, "a rank hangs");
+        thread::sleep(Duration::from_millis(2));
+    }
+    thread.join().unwrap()
+}
+
+fn on_each<T: Send + 'static>(jobs: Vec<Job>, body: fn(Job) -> T) -> Vec<T> {
+    let threads: Vec<_> = jobs
+        .into_iter()
+        .map(|job| thread::spawn(move || body(job)))
+        .collect();
+    threads.into_iter().map(finish).collect()
+}
+
+fn both_kinds(size: usize) -> [Vec<Job>; 2] {
+    [Port::new().job(size), Job::in_process(size)]
+}
+
+#[test]
+fn collectives_repeat_and_a_rank_may_leave_straight_after_its_last() {
+    for jobs in both_kinds(9) {
+        on_each(jobs, |mut job| {
+            for length in [0, 1, 4096, Job::MAX_CONTRIBUTION] {
+                job.barrier().unwrap();
+                let all = job.all_gather(&vec![job.rank() as u8; length]).unwrap();
+                assert!(all.into_iter().eq((0..9).map(|rank| vec![rank; length])));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_rank_in_a_barrier_serves_a_peer_that_has_not_arrived() {
+    for mut jobs in both_kinds(2) {
+        let (mut late, mut early) = (jobs.remove(0), jobs.remove(0));
+        let (serve, served) = std::sync::mpsc::sync_channel(0);
+        let late = thread::spawn(move || {
+            served.recv_timeout(PATIENT).unwrap();
+            late.barrier()
+        });
+        let serve = || {
+            let _ = serve.try_send(());
+            thread::sleep(Duration::from_millis(1));
+            Ok::<_, BootstrapError>(())
+        };
+        early.barrier_with(serve).unwrap();
+        finish(late).unwrap();
+    }
+}
+
+#[test]
+fn a_lost_rank_fails_every_later_collective_of_the_others() {
+    for lost in [0, 2] {
+        for mut jobs in both_kinds(4) {
+            drop(jobs.remove(lost));
+            for error in on_each(jobs, |mut job| [job.barrier(), job.barrier()]).concat() {
+                assert!(matches!(error, Err(BootstrapError::RankLost { rank }) if rank == lost));
+            }
+        }
+    }
+}
+
+#[test]
+fn an_overlong_contribution_is_refused_and_the_job_goes_on() {
+    let mut job = Port::new().job(1).remove(0);
+    let error = job.all_gather(&vec![0; Job::MAX_CONTRIBUTION + 1]);
+    assert!(matches!(error, Err(BootstrapError::TooLong { .. })));
+    assert_eq!(job.all_gather(b"x").unwrap(), [b"x"]);
+}
+
+#[test]
+fn a_late_root_is_reached() {
+    let port = Port::new();
+    let early = port.start(1, 2);
+    thread::sleep(BRIEF);
+    let _root = finish(port.start(0, 2)).unwrap();
+    assert_eq!(finish(early).unwrap().rank(), 1);
+}
+
+#[test]
+fn an_absent_or_silent_root_is_an_error() {
+    let port = Port::new();
+    let call = || {
+        let rank = port.rank(1, 2).timeout(BRIEF);
+        finish(thread::spawn(|| rank.join()))
+            .unwrap_err()
+            .to_string()
+    };
+    let absent = call();
+    assert!(
+        absent.contains(&port.root) && absent.contains("attempts"),
+        "{absent}"
+    );
+    let _silent = TcpListener::bind(&port.root).unwrap();
+    assert!(call().contains("timed out"));
+}
+
+#[test]
+fn missing_ranks_are_named() {
+    let error = Port::new().rank(0, 3).timeout(BRIEF).join().unwrap_err();
+    assert!(
+        error.to_string().starts_with("missing ranks 1, 2 after"),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_duplicate_rank_fails_a_job_that_is_forming() {
+    let port = Port::new();
+    // This holds the seat for certain before its twin calls.
+    let root = port.start(0, 3);
+    let first = port.rank(1, 3);
+    let mut first = first.call(&first.resolve().unwrap(), PATIENT).unwrap();
+    let errors = [
+        finish(port.start(1, 3)).unwrap_err(),
+        finish(root).unwrap_err(),
+        first.receive(PATIENT).unwrap_err(),
+    ];
+    for error in errors {
+        assert!(
+            matches!(error, BootstrapError::DuplicateRank { rank: 1 }),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_duplicate_rank_leaves_a_formed_job_alone() {
+    let port = Port::new();
+    let jobs = port.job(2);
+    for twin in 0..2 {
+        let error = finish(port.start(twin, 2)).unwrap_err();
+        assert!(
+            matches!(error, BootstrapError::DuplicateRank { rank } if rank == twin),
+            "{error}"
+        );
+    }
+    on_each(jobs, |mut job| job.barrier().unwrap());
+}
+
+#[test]
+fn strangers_and_misfits_are_turned_away_and_the_job_forms() {
+    let port = Port::new();
+    let root = port.start(0, 2);
+    let silent: Vec<_> = (0..200).map(|_| port.stranger()).collect();
+    drop(port.stranger());
+    let overlong = Message::Contribution(vec![0; 4096]).encode();
+    for junk in [
+        &b"GET / HTTP/1.1\r\n\r\n"[..],
+        &overlong[..32],
+        &Message::Formed.encode(),
+    ] {
+        let mut stranger = port.stranger();
+        stranger.write_all(junk).unwrap();
+        assert_eq!(stranger.read(&mut [0; 8]).unwrap_or(0), 0);
+    }
+    for key in ["kez", "key2", "k"] {
+        let error = Rendezvous::new(1, 2, &port.root, key).join().unwrap_err();
+        assert!(matches!(error, BootstrapError::WrongKey), "{error}");
+    }
+    let error = port.rank(1, 3).join().unwrap_err();
+    assert!(matches!(
+        error,
+        BootstrapError::SizeMismatch { ours: 3, root: 2 }
+    ));
+
+    let jobs = vec![finish(port.start(1, 2)).unwrap(), finish(root).unwrap()];
+    on_each(jobs, |mut job| job.barrier().unwrap());
+    drop(silent);
+}
+
+#[test]
+fn senseless_settings_are_named() {
+    for (rendezvous, named) in [
+        (Rendezvous::new(2, 2, "127.0.0.1:1", "k"), "BTL_RANK is 2"),
+        (Rendezvous::new(0, 0, "127.0.0.1:1", "k"), "BTL_SIZE is 0"),
+        (
+            Rendezvous::new(0, usize::MAX, "127.0.0.1:1", "k"),
+            "BTL_SIZE",
+        ),
+        (
+            Rendezvous::new(0, 2, "127.0.0.1:1", ""),
+            "BTL_KEY has 0 bytes",
+        ),
+        (Rendezvous::new(0, 2, "127.0.0.1", "k"), "host:port"),
+        (Rendezvous::new(0, 2, "127.0.0.1:0", "k"), "port 0"),
+    ] {
+        let error = rendezvous.join().unwrap_err().to_string();
+        assert!(error.contains(named), "{error}");
+    }
+}
+
+#[test]
+fn only_a_host_name_that_maps_to_loopback_widens_the_listener() {
+    let listen = |root, resolved: &str| listening_addresses(root, &[resolved.parse().unwrap()])[0];
+    assert!(listen("node0:7", "127.0.1.1:7").ip().is_unspecified());
+    assert!(listen("localhost:7", "127.0.0.1:7").ip().is_loopback());
+    assert!(listen("[::1]:7", "[::1]:7").ip().is_loopback());
+    assert_eq!(listen("node0:7", "192.0.2.1:7").to_string(), "192.0.2.1:7");
+}
+
+#[test]
+fn messages_survive_the_wire_byte_by_byte() {
+    let missing = Fault::Missing {
+        ranks: vec![1, 5],
+        refused: 2,
+        waited: BRIEF,
+    };
+    for message in [
+        Message::Gathered(vec![vec![], vec![1, 2]]),
+        Message::Failed(missing),
+    ] {
+        let mut input = bytes::BytesMut::new();
+        for byte in message.encode() {
+            assert_eq!(Message::take(&mut input, 100), Ok(None));
+            input.extend([byte]);
+        }
+        assert_eq!(Message::take(&mut input, 100), Ok(Some(message)));
+    }
+}

@@ -1,0 +1,179 @@
+//! What ranks and the root say to each other.
+//!
+//! A frame is the magic, a version byte, a kind byte, the body's length as a little-endian `u64`,
+//! and the body.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+use crate::bootstrap::job::Gathered;
+
+const MAGIC: &[u8] = b"btljob";
+const VERSION: u8 = 1;
+const HEADER: usize = MAGIC.len() + 2 + 8;
+pub(super) const LONGEST_KEY: usize = 1024;
+pub(super) const LONGEST_HELLO: usize = 16 + LONGEST_KEY;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Message {
+    Hello {
+        rank: usize,
+        size: usize,
+        key: Vec<u8>,
+    },
+    /// The root knows this rank, and will speak again when the job has formed or failed.
+    Admitted,
+    Formed,
+    Contribution(Vec<u8>),
+    Gathered(Gathered),
+    Failed(Fault),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Fault {
+    WrongKey,
+    WrongSize {
+        root: usize,
+    },
+    Duplicate {
+        rank: usize,
+    },
+    Missing {
+        ranks: Vec<usize>,
+        refused: usize,
+        waited: Duration,
+    },
+    Lost {
+        rank: usize,
+    },
+    /// A system call failed at the root.
+    System {
+        errno: i32,
+    },
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum Garbled {
+    #[error("what answers there is not the root of a btl job")]
+    Stranger,
+    #[error("the other side speaks version {0} of the protocol, and this build version {VERSION}")]
+    Version(u8),
+    #[error("a message is malformed")]
+    Malformed,
+}
+
+impl Message {
+    pub(super) fn encode(&self) -> Bytes {
+        let mut body = Vec::new();
+        let mut put = |numbers: &[usize], bytes: &[u8]| {
+            numbers.iter().for_each(|&n| body.put_u64_le(n as u64));
+            body.put_slice(bytes);
+        };
+        match self {
+            Self::Hello { rank, size, key } => put(&[*rank, *size], key),
+            Self::Admitted | Self::Formed | Self::Failed(Fault::WrongKey) => {}
+            Self::Contribution(bytes) => put(&[], bytes),
+            Self::Gathered(all) => all.iter().for_each(|one| put(&[one.len()], one)),
+            Self::Failed(Fault::WrongSize { root }) => put(&[*root], &[]),
+            Self::Failed(Fault::Duplicate { rank } | Fault::Lost { rank }) => put(&[*rank], &[]),
+            Self::Failed(Fault::System { errno }) => put(&[*errno as usize], &[]),
+            Self::Failed(Fault::Missing {
+                ranks,
+                refused,
+                waited,
+            }) => {
+                put(&[*refused, waited.as_millis() as usize], &[]);
+                put(ranks, &[]);
+            }
+        }
+        let length = (body.len() as u64).to_le_bytes();
+        [MAGIC, &[VERSION, self.kind()], &length, &body]
+            .concat()
+            .into()
+    }
+
+    fn kind(&self) -> u8 {
+        match self {
+            Self::Hello { .. } => 0,
+            Self::Admitted => 1,
+            Self::Formed => 2,
+            Self::Contribution(_) => 3,
+            Self::Gathered(_) => 4,
+            Self::Failed(Fault::WrongKey) => 5,
+            Self::Failed(Fault::WrongSize { .. }) => 6,
+            Self::Failed(Fault::Duplicate { .. }) => 7,
+            Self::Failed(Fault::Missing { .. }) => 8,
+            Self::Failed(Fault::Lost { .. }) => 9,
+            Self::Failed(Fault::System { .. }) => 10,
+        }
+    }
+
+    /// Removes the first message from `input` if all of it is there. A body above `limit` is
+    /// refused from its header.
+    pub(super) fn take(input: &mut BytesMut, limit: usize) -> Result<Option<Self>, Garbled> {
+        if !MAGIC.starts_with(&input[..input.len().min(MAGIC.len())]) {
+            return Err(Garbled::Stranger);
+        }
+        let Some(mut header) = input.get(MAGIC.len()..HEADER) else {
+            return Ok(None);
+        };
+        let (version, kind) = (header.get_u8(), header.get_u8());
+        if version != VERSION {
+            return Err(Garbled::Version(version));
+        }
+        let length = number(&mut header).filter(|&length| length <= limit);
+        let length = length.ok_or(Garbled::Malformed)?;
+        if input.len() - HEADER < length {
+            return Ok(None);
+        }
+        let frame = input.split_to(HEADER + length);
+        let message = Self::decode(kind, &mut &frame[HEADER..]);
+        message.map(Some).ok_or(Garbled::Malformed)
+    }
+
+    fn decode(kind: u8, body: &mut &[u8]) -> Option<Self> {
+        Some(match kind {
+            0 => Self::Hello {
+                rank: number(body)?,
+                size: number(body)?,
+                key: body.to_vec(),
+            },
+            1 => Self::Admitted,
+            2 => Self::Formed,
+            3 => Self::Contribution(body.to_vec()),
+            4 => Self::Gathered(repeated(body, |body| {
+                let length = number(body)?;
+                body.split_off(..length).map(<[u8]>::to_vec)
+            })?),
+            5 => Self::Failed(Fault::WrongKey),
+            6 => Self::Failed(Fault::WrongSize {
+                root: number(body)?,
+            }),
+            7 => Self::Failed(Fault::Duplicate {
+                rank: number(body)?,
+            }),
+            8 => Self::Failed(Fault::Missing {
+                refused: number(body)?,
+                waited: Duration::from_millis(number(body)? as u64),
+                ranks: repeated(body, number)?,
+            }),
+            9 => Self::Failed(Fault::Lost {
+                rank: number(body)?,
+            }),
+            10 => Self::Failed(Fault::System {
+                errno: number(body)?.try_into().ok()?,
+            }),
+            _ => return None,
+        })
+    }
+}
+
+fn number(body: &mut &[u8]) -> Option<usize> {
+    let bytes = body.split_off(..8)?.try_into().ok()?;
+    u64::from_le_bytes(bytes).try_into().ok()
+}
+
+fn repeated<T>(body: &mut &[u8], item: impl Fn(&mut &[u8]) -> Option<T>) -> Option<Vec<T>> {
+    std::iter::from_fn(|| (!body.is_empty()).then(|| item(body))).collect()
+}
