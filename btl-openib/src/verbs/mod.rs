@@ -7,7 +7,12 @@
 mod cm;
 mod device;
 mod error;
+#[cfg(feature = "sim")]
+mod faults;
 mod queue;
+pub mod real;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod work;
 
 use std::net::SocketAddr;
@@ -17,6 +22,8 @@ use std::time::Duration;
 pub use cm::*;
 pub use device::*;
 pub use error::*;
+#[cfg(feature = "sim")]
+pub use faults::{Faults, Faulty};
 pub use queue::*;
 pub use work::*;
 

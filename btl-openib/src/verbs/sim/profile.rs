@@ -1,0 +1,168 @@
+//! What a simulated device poses as.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use crate::verbs::*;
+
+/// A simulated device. Start from a constructor and change what the test is about.
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// Its name, unique on its host.
+    pub name: String,
+    /// What it reports and enforces. The port count is taken from `ports`.
+    pub limits: DeviceLimits,
+    /// Its ports.
+    pub ports: Vec<PortProfile>,
+    /// Whether completion queue sizes are rounded up to one less than a power of two.
+    pub rounds_cq_sizes: bool,
+    /// A size below `max_cqe` above which completion queues are refused, and with which code.
+    pub cq_ceiling: Option<(u32, i32)>,
+    /// The most inline data it accepts.
+    pub max_inline: u32,
+    /// Bytes that can be registered at once, like the locked-memory limit.
+    pub locked_memory: u64,
+    /// What [`Verbs::writes_in_order`] answers.
+    pub writes_in_order: bool,
+    /// Whether a retry count of 7 means without end, as on soft-RoCE.
+    pub endless_retry: bool,
+    /// The cores nearest to it.
+    pub near_cores: Vec<usize>,
+}
+
+/// A port of a simulated device.
+#[derive(Clone, Debug)]
+pub struct PortProfile {
+    /// The network it is on.
+    pub network: Network,
+    /// Its state at the start.
+    pub state: PortState,
+    /// Its partition table.
+    pub pkeys: Vec<Pkey>,
+    /// Its packet size.
+    pub mtu: Mtu,
+    /// Bytes in one work request.
+    pub max_message: u32,
+    /// Its nominal rate.
+    pub megabits: u32,
+}
+
+/// The network of a simulated port. On Ethernet, link-local GIDs and RoCE v1 come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// InfiniBand, all in one subnet.
+    InfiniBand,
+    /// RoCE v1 only.
+    RoceV1,
+    /// RoCE v2 only.
+    RoceV2,
+    /// Each address with both versions.
+    RoceV1AndV2,
+}
+
+impl Profile {
+    /// An adapter with one active port and roomy limits.
+    pub fn new(network: Network) -> Self {
+        Self {
+            name: "sim0".to_owned(),
+            limits: DeviceLimits {
+                ports: 1,
+                max_cqe: (1 << 22) - 1,
+                max_qp: 1 << 18,
+                max_qp_wr: 1 << 15,
+                max_sge: 30,
+                max_srq: 1 << 16,
+                max_srq_wr: (1 << 15) - 1,
+                max_mr: 1 << 20,
+                max_mr_size: u64::MAX,
+                max_reads_in: 16,
+                max_reads_out: 16,
+                atomics: Atomics::Device,
+            },
+            ports: vec![PortProfile::new(network)],
+            rounds_cq_sizes: false,
+            cq_ceiling: None,
+            max_inline: 220,
+            locked_memory: u64::MAX,
+            writes_in_order: true,
+            endless_retry: false,
+            near_cores: Vec::new(),
+        }
+    }
+
+    /// An InfiniBand adapter.
+    pub fn infiniband() -> Self {
+        Self::new(Network::InfiniBand)
+    }
+
+    /// A device with the limits and habits of soft-RoCE.
+    pub fn soft_roce() -> Self {
+        let mut profile = Self::new(Network::RoceV2);
+        profile.limits.max_cqe = 32767;
+        profile.limits.max_qp_wr = 1 << 14;
+        profile.limits.max_srq_wr = 1 << 14;
+        profile.ports[0].max_message = 8 << 20;
+        Self {
+            rounds_cq_sizes: true,
+            max_inline: 512,
+            writes_in_order: false,
+            endless_retry: true,
+            ..profile
+        }
+    }
+
+    pub(super) fn grant_cq(&self, entries: u32) -> std::result::Result<u32, i32> {
+        match self.cq_ceiling {
+            _ if entries == 0 || entries > self.limits.max_cqe => Err(libc::EINVAL),
+            Some((ceiling, code)) if entries > ceiling => Err(code),
+            _ if self.rounds_cq_sizes => Ok((entries + 1).next_power_of_two() - 1),
+            _ => Ok(entries),
+        }
+    }
+}
+
+impl PortProfile {
+    /// An active port in the default partition.
+    pub fn new(network: Network) -> Self {
+        Self {
+            network,
+            state: PortState::Active,
+            pkeys: vec![Pkey(0xffff)],
+            mtu: Mtu::B4096,
+            max_message: 1 << 30,
+            megabits: 100_000,
+        }
+    }
+
+    pub(super) fn link_layer(&self) -> LinkLayer {
+        match self.network {
+            Network::InfiniBand => LinkLayer::InfiniBand,
+            _ => LinkLayer::Ethernet,
+        }
+    }
+
+    /// The GID table of the fabric's port number `serial`.
+    pub(super) fn gids(&self, serial: u32) -> Vec<GidEntry> {
+        let link_local = Gid(Ipv6Addr::from(0xfe80 << 112 | 2 << 56 | u128::from(serial)).octets());
+        let (addresses, kinds): (&[Gid], &[GidKind]) = match self.network {
+            Network::InfiniBand => (&[link_local], &[GidKind::InfiniBand]),
+            Network::RoceV1 => (&[link_local, ip(serial).into()], &[GidKind::RoceV1]),
+            Network::RoceV2 => (&[link_local, ip(serial).into()], &[GidKind::RoceV2]),
+            Network::RoceV1AndV2 => (
+                &[link_local, ip(serial).into()],
+                &[GidKind::RoceV1, GidKind::RoceV2],
+            ),
+        };
+        let pairs = addresses
+            .iter()
+            .flat_map(|&gid| kinds.iter().map(move |&kind| (gid, kind)));
+        pairs
+            .zip(0..)
+            .map(|((gid, kind), index)| GidEntry { index, gid, kind })
+            .collect()
+    }
+}
+
+/// Loopback addresses, so that one handed to a real socket by mistake stays on this machine.
+pub(super) fn ip(serial: u32) -> IpAddr {
+    Ipv4Addr::from(0x7f80_0000 + serial).into()
+}
