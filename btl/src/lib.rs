@@ -1,16 +1,56 @@
 //! A pluggable, MPI-style byte-transfer layer.
-#![allow(dead_code)]
+//!
+//! A [`Node`] moves tagged messages to its peers and reads and writes their memory, over the best
+//! transport that reaches each: loopback, shared memory, InfiniBand or RoCE, or TCP. Each transport
+//! is a crate of its own, and [`transport`] says how to write another.
+//!
+//! ```
+//! use btl::{Event, Node, Tag};
+//! use btl_loopback::Loopback;
+//!
+//! const GREETING: Tag = Tag::new(1);
+//!
+//! let mut node = Node::builder().with(Loopback).open()?;
+//! // In a job, `bootstrap::from_env()?.exchange(node.address())?` gives every rank's address.
+//! let peers = node.add_procs(&[node.address().clone()])?;
+//! node.send(peers[0], GREETING, b"hello")?;
+//!
+//! let mut heard = Vec::new();
+//! node.wait(None, |event| {
+//!     if let Event::Message(message) = event {
+//!         heard = message.into_vec();
+//!     }
+//! })?;
+//! assert_eq!(heard, b"hello");
+//! node.close()?;
+//! # Ok::<(), btl::Error>(())
+//! ```
 
 mod address;
 pub mod bootstrap;
 mod clock;
+mod config;
+mod error;
+mod event;
+mod node;
 pub mod params;
 mod peer;
+mod protocol;
 mod region;
+mod report;
+#[cfg(feature = "serde")]
+mod serde_impls;
 pub mod transport;
 
 pub use address::{Address, AddressError};
 pub use btl_help_text as help;
 pub use bytes::Bytes;
+pub use error::{Error, Reasons, Rejected, Result};
+pub use event::{Buffer, Completion, Event, Incoming, Message};
+pub use node::{Builder, Node};
 pub use peer::{OpId, Peer, Tag};
-pub use region::Access;
+pub use region::{Access, KeyError, Region, RegionKey};
+pub use report::{Route, Status, Traffic, TransportReport};
+
+/// The node's own help topics.
+pub static HELP: help::Catalog = help::Catalog::new("btl", include_str!("help.txt"));

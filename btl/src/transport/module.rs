@@ -62,6 +62,10 @@ pub trait Module: Any + Send {
     /// held back for batching, until `flush`, `progress` or `arm`.
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool;
 
+    /// Hints that the next frame for the peer heads others, so it is worth holding back even on
+    /// an idle connection. The one after it then leaves as it would have.
+    fn more_follows(&mut self, _peer: Peer) {}
+
     /// Sends what [`send`](Module::send) held back.
     fn flush(&mut self) {}
 

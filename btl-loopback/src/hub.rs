@@ -1,0 +1,103 @@
+//! Where the nodes of a process find and wake each other.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, OnceLock};
+
+use btl::transport::{NodeId, Refusal, Round};
+use parking_lot::Mutex;
+use rustix::event::EventfdFlags;
+
+use crate::pipe::Pipe;
+
+static HUBS: Mutex<BTreeMap<NodeId, Arc<Hub>>> = Mutex::new(BTreeMap::new());
+
+/// The part of a node that other nodes can reach.
+pub(crate) struct Hub {
+    bell: OwnedFd,
+    asleep: AtomicBool,
+    /// Calls that the node has not looked at; `None` once it has closed.
+    calls: Mutex<Option<Vec<Call>>>,
+}
+
+/// A request for a connection.
+pub(crate) struct Call {
+    pub(crate) from: NodeId,
+    pub(crate) round: Round,
+    /// The called node's end.
+    pub(crate) pipe: Pipe,
+    pub(crate) answer: Arc<OnceLock<Answer>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Answer {
+    Accepted,
+    Refused(Refusal),
+}
+
+impl Hub {
+    pub(crate) fn open(node: NodeId) -> std::io::Result<Arc<Self>> {
+        let hub = Arc::new(Self {
+            bell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            asleep: AtomicBool::new(false),
+            calls: Mutex::new(Some(Vec::new())),
+        });
+        HUBS.lock().insert(node, Arc::clone(&hub));
+        Ok(hub)
+    }
+
+    pub(crate) fn close(&self, node: NodeId) {
+        HUBS.lock().remove(&node);
+        let unanswered = self.calls.lock().take();
+        drop(unanswered);
+    }
+
+    pub(crate) fn find(node: NodeId) -> Option<Arc<Self>> {
+        HUBS.lock().get(&node).cloned()
+    }
+
+    /// Leaves a call. If the node has closed the call is dropped, which its caller sees.
+    pub(crate) fn call(&self, call: Call) {
+        if let Some(calls) = &mut *self.calls.lock() {
+            calls.push(call);
+        }
+        self.ring();
+    }
+
+    /// Clears the bell, and returns the calls left since the last time.
+    pub(crate) fn take_calls(&self) -> Vec<Call> {
+        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.calls
+            .lock()
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
+    /// Has the node serviced, asleep or not.
+    pub(crate) fn ring(&self) {
+        // It fails only when the counter is full, and so already readable.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    /// Wakes the node, if it sleeps, after a change to a pipe. This fence and the one in
+    /// `fall_asleep` see to it that the sleeper sees the change or the changer sees the sleeper.
+    pub(crate) fn wake(&self) {
+        fence(Ordering::SeqCst);
+        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
+            self.ring();
+        }
+    }
+
+    pub(crate) fn fall_asleep(&self) {
+        self.asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+}
+
+impl AsFd for Hub {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}

@@ -1,0 +1,271 @@
+//! What can go wrong.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::params::ParamError;
+use crate::transport::Cause;
+use crate::{Access, AddressError, KeyError, Peer};
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call or an operation failed. Each message gives the values involved and a remedy.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum Error {
+    /// Nothing was accepted. Try again after [`Event::Writable`](crate::Event::Writable).
+    #[error("the queue to {peer} is full; try again after its Writable event")]
+    #[non_exhaustive]
+    WouldBlock { peer: Peer },
+
+    /// The handle is of a deleted peer, or from another node.
+    #[error("the handle of {peer} is stale or from another node; use the one add_procs gave last")]
+    #[non_exhaustive]
+    StalePeer { peer: Peer },
+
+    /// The peer is being deleted.
+    #[error("{peer} is being deleted; add it again after its Deleted event")]
+    #[non_exhaustive]
+    Deleting { peer: Peer },
+
+    /// No transport reaches the peer, or none could connect to it.
+    #[error("no transport reaches {peer}, {node}: {reasons}")]
+    #[non_exhaustive]
+    Unreachable {
+        peer: Peer,
+        node: Arc<str>,
+        reasons: Reasons,
+    },
+
+    /// The peer deleted this node, or closed.
+    #[error("{peer} has deleted this node or closed; add it again to start anew")]
+    #[non_exhaustive]
+    PeerLeft { peer: Peer },
+
+    /// The peer died, was cut off, or broke the protocol.
+    #[error("lost {peer}, {node}, on {transport}: {cause}")]
+    #[non_exhaustive]
+    PeerLost {
+        peer: Peer,
+        node: Arc<str>,
+        transport: &'static str,
+        cause: Cause,
+    },
+
+    /// The peer was deleted before the operation could finish.
+    #[error("{peer} was deleted before the transfer could finish")]
+    #[non_exhaustive]
+    Cancelled { peer: Peer },
+
+    /// A peer that was being deleted did not take all that had been accepted for it.
+    #[error(
+        "{peer} did not take everything within {timeout:?}, and {unsent} messages and operations \
+         were dropped; the peer must keep calling progress or wait, or raise btl.close_timeout"
+    )]
+    #[non_exhaustive]
+    CloseTimeout {
+        peer: Peer,
+        timeout: Duration,
+        unsent: usize,
+    },
+
+    /// The message is above the sender's or the receiver's limit.
+    #[error(
+        "a message of {len} bytes to or from {peer} is above the limit of {limit}; \
+         split it, or raise btl.message_limit on both sides"
+    )]
+    #[non_exhaustive]
+    MessageTooLarge { peer: Peer, len: u64, limit: u64 },
+
+    /// The receiver declined the message, or named no buffer for one too long to allocate.
+    #[error(
+        "no buffer was given for a message of {len} bytes to or from {peer}; the receiver must \
+         name one on the Incoming event, or leave it to the layer within btl.allocation_limit"
+    )]
+    #[non_exhaustive]
+    NoBuffer { peer: Peer, len: u64 },
+
+    /// The buffer that the receiver named cannot hold the message.
+    #[error(
+        "a message of {len} bytes to or from {peer} does not fit the buffer of {capacity} bytes \
+         that the receiver named; size it by Incoming::len"
+    )]
+    #[non_exhaustive]
+    BufferTooSmall { peer: Peer, len: u64, capacity: u64 },
+
+    /// The key names no memory that the peer has ever registered.
+    #[error("the key names no memory that {peer} has registered; use it with the region's owner")]
+    #[non_exhaustive]
+    NotRegistered { peer: Peer },
+
+    /// The bytes named are not all inside the region.
+    #[error("{len} bytes at offset {offset} reach outside the region of {region_len} bytes")]
+    #[non_exhaustive]
+    OutsideRegion {
+        offset: u64,
+        len: u64,
+        region_len: u64,
+    },
+
+    /// The region's owner did not allow this kind of operation.
+    #[error("the operation needs {needed} access, and the region's owner granted {granted} access")]
+    #[non_exhaustive]
+    AccessDenied { needed: Access, granted: Access },
+
+    /// The region's owner has revoked it.
+    #[error("{peer} has revoked the region; ask it for a new key")]
+    #[non_exhaustive]
+    RegionRevoked { peer: Peer },
+
+    /// A region was handed to a node other than the one that made it.
+    #[error("the region belongs to another node; revoke it there")]
+    ForeignRegion,
+
+    /// An atomic word does not start at a multiple of 8 bytes.
+    #[error("the word at offset {offset} is not aligned; use a multiple of 8")]
+    #[non_exhaustive]
+    Misaligned { offset: u64 },
+
+    /// Other peers' atomics on the region go through a device, and this node's would not.
+    #[error(
+        "a device does the atomics on this region of {peer}, and they would not be atomic with \
+         this node's; the owner should add all its peers before it hands out the key"
+    )]
+    #[non_exhaustive]
+    MixedAtomics { peer: Peer },
+
+    /// One transfer failed in the transport; the connection goes on.
+    #[error("a transfer to or from {peer} failed: {cause}")]
+    #[non_exhaustive]
+    Transfer { peer: Peer, cause: Cause },
+
+    /// A transport failed to take on peers, and no other could stand in.
+    #[error("{transport} could not add the peers: {cause}")]
+    #[non_exhaustive]
+    AddProcs {
+        transport: &'static str,
+        cause: Cause,
+    },
+
+    /// The call would take the node past its limit on peers.
+    #[error("a node holds at most {limit} peers, and this call asks for {asked}")]
+    #[non_exhaustive]
+    TooManyPeers { asked: usize, limit: usize },
+
+    /// None of the transports that were asked for could be opened.
+    #[error("no transport could be opened: {reasons}")]
+    #[non_exhaustive]
+    NoTransport { reasons: Reasons },
+
+    /// A component has a malformed name, or the same as another.
+    #[error(
+        "a transport is named {name:?}; each needs a name of its own, of 1 to 32 lower-case \
+         letters, digits and underscores"
+    )]
+    #[non_exhaustive]
+    TransportName { name: &'static str },
+
+    /// A handler panicked earlier. All that is left to do with the node is to drop it.
+    #[error("an event handler has panicked in this node; drop the node")]
+    Poisoned,
+
+    /// A system call of the node's own failed.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    System { action: &'static str, cause: Cause },
+
+    /// A parameter is unknown or has a bad value.
+    #[error(transparent)]
+    Param(Arc<ParamError>),
+
+    /// An address is malformed.
+    #[error(transparent)]
+    Address(#[from] AddressError),
+
+    /// A region key is malformed.
+    #[error(transparent)]
+    Key(#[from] KeyError),
+}
+
+impl Error {
+    /// Whether this is [`Error::WouldBlock`].
+    #[inline]
+    pub fn is_would_block(&self) -> bool {
+        matches!(self, Self::WouldBlock { .. })
+    }
+
+    pub(crate) fn system(action: &'static str, error: impl Into<std::io::Error>) -> Self {
+        let cause = error.into().into();
+        Self::System { action, cause }
+    }
+}
+
+impl From<ParamError> for Error {
+    fn from(error: ParamError) -> Self {
+        Self::Param(Arc::new(error))
+    }
+}
+
+/// Why each of some transports is not used, best transport first.
+#[derive(Clone, Debug, Default)]
+pub struct Reasons(pub(crate) Box<[(&'static str, Cause)]>);
+
+impl Reasons {
+    /// Each transport's name with its reason.
+    pub fn iter(&self) -> impl Iterator<Item = (&'static str, &Cause)> {
+        self.0.iter().map(|(transport, cause)| (*transport, cause))
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl fmt::Display for Reasons {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_empty() {
+            return f.write_str("the node was given no transport");
+        }
+        for (index, (transport, cause)) in self.iter().enumerate() {
+            let separator = if index == 0 { "" } else { "; " };
+            write!(f, "{separator}{transport}: {cause}")?;
+        }
+        Ok(())
+    }
+}
+
+/// An operation that was not accepted, with the buffer that was handed over for it.
+///
+/// `?` turns it into its [`Error`].
+#[non_exhaustive]
+pub struct Rejected<B> {
+    /// Why it was not accepted.
+    pub error: Error,
+    /// The buffer, untouched.
+    pub buffer: B,
+}
+
+impl<B> From<Rejected<B>> for Error {
+    fn from(rejected: Rejected<B>) -> Self {
+        rejected.error
+    }
+}
+
+impl<B> fmt::Display for Rejected<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.error, f)
+    }
+}
+
+/// Leaves out the buffer, which may be gigabytes long.
+impl<B> fmt::Debug for Rejected<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Rejected").field(&self.error).finish()
+    }
+}
+
+impl<B> std::error::Error for Rejected<B> {}

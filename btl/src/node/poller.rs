@@ -1,0 +1,92 @@
+//! The node's one descriptor: an epoll set of its transports' descriptors and a timer.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Result;
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use crate::protocol::TransportId;
+
+const TIMER: u64 = u64::MAX;
+
+/// Longer than this and `epoll_wait`'s milliseconds overflow.
+const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
+
+pub(super) struct Poller {
+    epoll: OwnedFd,
+    timer: OwnedFd,
+    timer_is_set: bool,
+}
+
+impl Poller {
+    pub(super) fn new<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>) -> Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+        epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
+        for (id, descriptor) in descriptors.enumerate() {
+            epoll::add(
+                &epoll,
+                descriptor,
+                EventData::new_u64(id as u64),
+                EventFlags::IN,
+            )?;
+        }
+        Ok(Self {
+            epoll,
+            timer,
+            timer_is_set: false,
+        })
+    }
+
+    /// Waits, and names each transport whose descriptor is readable. A signal ends the wait early.
+    pub(super) fn wait(
+        &mut self,
+        timeout: Option<Duration>,
+        mut readable: impl FnMut(TransportId),
+    ) {
+        let mut events = [MaybeUninit::uninit(); 16];
+        let timeout = timeout.map(timespec);
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else {
+            return;
+        };
+        for event in events {
+            match event.data.u64() {
+                TIMER => self.set_timer(None),
+                id => readable(TransportId(id as usize)),
+            }
+        }
+    }
+
+    /// Makes the descriptor readable after `delay`, for a caller who does the sleeping.
+    pub(super) fn set_timer(&mut self, delay: Option<Duration>) {
+        if std::mem::replace(&mut self.timer_is_set, delay.is_some()) || delay.is_some() {
+            // A value of zero stops the timer, and any setting clears an expiry.
+            let value = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
+            let setting = Itimerspec {
+                it_interval: timespec(Duration::ZERO),
+                it_value: timespec(value),
+            };
+            // It fails only for a bad descriptor or a malformed time.
+            let _ =
+                rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
+        }
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+fn timespec(duration: Duration) -> Timespec {
+    let duration = duration.min(LONGEST_SLEEP);
+    Timespec {
+        tv_sec: duration.as_secs() as _,
+        tv_nsec: duration.subsec_nanos() as _,
+    }
+}

@@ -1,0 +1,379 @@
+//! The frames that nodes exchange, over any transport.
+//!
+//! A frame's [`Label`] holds its kind in the top byte and, for a message, the tag below. Fields
+//! are little-endian. [`VERSION`] travels in the first frame.
+
+use bytes::BufMut;
+
+use super::Violation;
+use crate::transport::wire::Reader;
+use crate::transport::{Label, RegionId, Round, Ticket};
+use crate::{Access, OpId, Tag};
+
+const VERSION: u8 = 1;
+
+/// The most bytes that the fields of a frame take.
+pub(crate) const MAX_FIELDS: usize = 128;
+
+mod kind {
+    pub(super) const MESSAGE: u8 = 0;
+    pub(super) const BODY: u8 = 1;
+    pub(super) const DATA: u8 = 2;
+    pub(super) const HELLO: u8 = 3;
+    pub(super) const GOODBYE: u8 = 4;
+    pub(super) const THROTTLE: u8 = 5;
+    pub(super) const ANNOUNCE: u8 = 6;
+    pub(super) const OFFER: u8 = 7;
+    pub(super) const ABORT: u8 = 8;
+    pub(super) const OUTCOME: u8 = 9;
+    pub(super) const ATTACH: u8 = 10;
+    pub(super) const ATTACHED: u8 = 11;
+    pub(super) const REVOKE: u8 = 12;
+    pub(super) const DETACHED: u8 = 13;
+    pub(super) const PUT: u8 = 14;
+    pub(super) const GET: u8 = 15;
+    pub(super) const ATOMIC: u8 = 16;
+}
+
+const fn label(kind: u8) -> Label {
+    Label((kind as u32) << 24)
+}
+
+/// The next bytes of the message or put that was announced last.
+pub(crate) const BODY: Label = label(kind::BODY);
+
+/// The next bytes of the answer to the oldest unanswered [`Frame::Get`].
+pub(crate) const DATA: Label = label(kind::DATA);
+
+/// The label of a whole message in one frame.
+#[inline]
+pub(crate) const fn message(tag: Tag) -> Label {
+    Label(label(kind::MESSAGE).0 | tag.to_bits())
+}
+
+/// The tag, if the label is that of a whole message.
+#[inline]
+pub(crate) const fn message_tag(label: Label) -> Option<Tag> {
+    if label.0 <= Tag::MASK {
+        Some(Tag::from_bits(label.0))
+    } else {
+        None
+    }
+}
+
+/// Every frame that has fields rather than the application's bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Frame {
+    /// The first frame each way. No other is sent before the peer's has arrived, so up to then a
+    /// connection can be given up for another transport with nothing lost.
+    Hello(Round),
+    /// The last frame.
+    Goodbye,
+    /// Whether the receiver wants no new messages for now.
+    Throttle(bool),
+    /// A message follows in [`BODY`] frames.
+    Announce(Header),
+    /// A message is there to be fetched.
+    Offer(Header, Ticket),
+    /// The rest of a refused message will not be sent.
+    Abort,
+    /// How the peer's operation ended.
+    Outcome(OpId, Verdict),
+    /// Asks to use a region, with the secret from its key.
+    Attach(RegionId, u64),
+    Attached(RegionId, Result<Grant, Denial>),
+    /// Asks a peer to stop using a region.
+    Revoke(RegionId),
+    /// Says that it has.
+    Detached(RegionId),
+    /// This many bytes for the place follow in [`BODY`] frames.
+    Put(OpId, Place, u64),
+    /// Asks for this many bytes from the place, in [`DATA`] frames.
+    Get(OpId, Place, u64),
+    Atomic(OpId, Place, Atomic),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Header {
+    pub(crate) id: OpId,
+    pub(crate) tag: Tag,
+    pub(crate) len: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Place {
+    pub(crate) region: RegionId,
+    pub(crate) offset: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Atomic {
+    FetchAdd(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Verdict {
+    /// With an atomic's previous value.
+    Done(u64),
+    NoBuffer,
+    TooSmall {
+        capacity: u64,
+    },
+    TooLarge {
+        limit: u64,
+    },
+    /// The receiver is deleting the sender.
+    Leaving,
+    /// The receiver's transport could not fetch the message.
+    FetchFailed,
+}
+
+/// The terms on which a peer may use a region.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Grant {
+    pub(crate) len: u64,
+    pub(crate) access: Access,
+    pub(crate) atomics: AtomicRoute,
+    pub(crate) ticket: Option<Ticket>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum AtomicRoute {
+    /// Through frames, on the owner's processor.
+    Frames,
+    /// Through the ticket if the transport can use it, and else through frames.
+    Either,
+    /// Through the ticket or not at all.
+    TicketOnly,
+    Refused,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Denial {
+    NotRegistered,
+    Revoked,
+}
+
+impl Frame {
+    /// Writes the fields to the front of `buffer`.
+    pub(crate) fn encode<'a>(&self, buffer: &'a mut [u8; MAX_FIELDS]) -> (Label, &'a [u8]) {
+        let mut out = &mut buffer[..];
+        let mut words = |kind, words: &[u64], rest: &[u8]| {
+            words.iter().for_each(|&word| out.put_u64_le(word));
+            out.put_slice(rest);
+            label(kind)
+        };
+        let tagged = |label: Label, header: Header| Label(label.0 | header.tag.to_bits());
+        let label = match *self {
+            Self::Hello(round) => {
+                let [a, b, c, d] = round.0.to_le_bytes();
+                words(kind::HELLO, &[], &[VERSION, a, b, c, d])
+            }
+            Self::Goodbye => words(kind::GOODBYE, &[], &[]),
+            Self::Throttle(on) => words(kind::THROTTLE, &[], &[on.into()]),
+            Self::Announce(h) => tagged(words(kind::ANNOUNCE, &[h.id.0, h.len], &[]), h),
+            Self::Offer(h, ticket) => tagged(words(kind::OFFER, &[h.id.0, h.len], &ticket), h),
+            Self::Abort => words(kind::ABORT, &[], &[]),
+            Self::Outcome(id, verdict) => {
+                let (code, value) = match verdict {
+                    Verdict::Done(value) => (0, value),
+                    Verdict::NoBuffer => (1, 0),
+                    Verdict::TooSmall { capacity } => (2, capacity),
+                    Verdict::TooLarge { limit } => (3, limit),
+                    Verdict::Leaving => (4, 0),
+                    Verdict::FetchFailed => (5, 0),
+                };
+                words(kind::OUTCOME, &[id.0, value], &[code])
+            }
+            Self::Attach(region, secret) => words(kind::ATTACH, &[region.0, secret], &[]),
+            Self::Attached(region, Err(denial)) => {
+                words(kind::ATTACHED, &[region.0], &[denial as u8])
+            }
+            Self::Attached(region, Ok(grant)) => {
+                let code = 2 + u8::from(grant.ticket.is_some());
+                let terms = [code, grant.access.to_bits(), grant.atomics as u8];
+                words(kind::ATTACHED, &[region.0], &terms);
+                words(
+                    kind::ATTACHED,
+                    &[grant.len],
+                    grant.ticket.as_deref().unwrap_or(&[]),
+                )
+            }
+            Self::Revoke(region) => words(kind::REVOKE, &[region.0], &[]),
+            Self::Detached(region) => words(kind::DETACHED, &[region.0], &[]),
+            Self::Put(id, at, len) => words(kind::PUT, &[id.0, at.region.0, at.offset, len], &[]),
+            Self::Get(id, at, len) => words(kind::GET, &[id.0, at.region.0, at.offset, len], &[]),
+            Self::Atomic(id, at, atomic) => {
+                let (code, a, b) = match atomic {
+                    Atomic::FetchAdd(amount) => (0, amount, 0),
+                    Atomic::CompareSwap { expected, new } => (1, expected, new),
+                };
+                words(kind::ATOMIC, &[id.0, at.region.0, at.offset, a, b], &[code])
+            }
+        };
+        let len = MAX_FIELDS - out.len();
+        (label, &buffer[..len])
+    }
+
+    pub(crate) fn decode(label: Label, payload: &[u8]) -> Result<Self, Violation> {
+        let from = &mut Reader::new(payload);
+        Ok(match (label.0 >> 24) as u8 {
+            kind::HELLO => match from.u8()? {
+                VERSION => Self::Hello(Round(from.u32()?)),
+                theirs => {
+                    return Err(Violation::Version {
+                        theirs,
+                        ours: VERSION,
+                    });
+                }
+            },
+            kind::GOODBYE => Self::Goodbye,
+            kind::THROTTLE => Self::Throttle(from.u8()? != 0),
+            kind::ANNOUNCE => Self::Announce(read_header(label, from)?),
+            kind::OFFER => Self::Offer(read_header(label, from)?, read_ticket(from)?),
+            kind::ABORT => Self::Abort,
+            kind::OUTCOME => Self::Outcome(OpId(from.u64()?), read_verdict(from)?),
+            kind::ATTACH => Self::Attach(RegionId(from.u64()?), from.u64()?),
+            kind::ATTACHED => Self::Attached(RegionId(from.u64()?), read_grant(from)?),
+            kind::REVOKE => Self::Revoke(RegionId(from.u64()?)),
+            kind::DETACHED => Self::Detached(RegionId(from.u64()?)),
+            kind::PUT => Self::Put(OpId(from.u64()?), read_place(from)?, from.u64()?),
+            kind::GET => Self::Get(OpId(from.u64()?), read_place(from)?, from.u64()?),
+            kind::ATOMIC => Self::Atomic(OpId(from.u64()?), read_place(from)?, read_atomic(from)?),
+            _ => return Err(Violation::UnknownFrame),
+        })
+    }
+}
+
+fn read_header(label: Label, from: &mut Reader<'_>) -> Result<Header, Violation> {
+    let (id, len) = (OpId(from.u64()?), from.u64()?);
+    let tag = Tag::from_bits(label.0);
+    (len > 0)
+        .then_some(Header { id, tag, len })
+        .ok_or(Violation::UnknownFrame)
+}
+
+fn read_place(from: &mut Reader<'_>) -> Result<Place, Violation> {
+    Ok(Place {
+        region: RegionId(from.u64()?),
+        offset: from.u64()?,
+    })
+}
+
+fn read_ticket(from: &mut Reader<'_>) -> Result<Ticket, Violation> {
+    Ticket::new(from.rest()).ok_or(Violation::UnknownFrame)
+}
+
+fn read_verdict(from: &mut Reader<'_>) -> Result<Verdict, Violation> {
+    let value = from.u64()?;
+    Ok(match from.u8()? {
+        0 => Verdict::Done(value),
+        1 => Verdict::NoBuffer,
+        2 => Verdict::TooSmall { capacity: value },
+        3 => Verdict::TooLarge { limit: value },
+        4 => Verdict::Leaving,
+        5 => Verdict::FetchFailed,
+        _ => return Err(Violation::UnknownFrame),
+    })
+}
+
+fn read_atomic(from: &mut Reader<'_>) -> Result<Atomic, Violation> {
+    match (from.u64()?, from.u64()?, from.u8()?) {
+        (amount, _, 0) => Ok(Atomic::FetchAdd(amount)),
+        (expected, new, 1) => Ok(Atomic::CompareSwap { expected, new }),
+        _ => Err(Violation::UnknownFrame),
+    }
+}
+
+fn read_grant(from: &mut Reader<'_>) -> Result<Result<Grant, Denial>, Violation> {
+    let has_ticket = match from.u8()? {
+        0 => return Ok(Err(Denial::NotRegistered)),
+        1 => return Ok(Err(Denial::Revoked)),
+        2 => false,
+        3 => true,
+        _ => return Err(Violation::UnknownFrame),
+    };
+    Ok(Ok(Grant {
+        access: Access::from_bits(from.u8()?),
+        atomics: match from.u8()? {
+            0 => AtomicRoute::Frames,
+            1 => AtomicRoute::Either,
+            2 => AtomicRoute::TicketOnly,
+            _ => AtomicRoute::Refused,
+        },
+        len: from.u64()?,
+        ticket: has_ticket.then(|| read_ticket(from)).transpose()?,
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_frame_survives_the_wire() {
+        let (id, region) = (OpId(1 << 40), RegionId(9));
+        let header = Header {
+            id,
+            tag: Tag::reserved(7),
+            len: 1 << 33,
+        };
+        let place = Place { region, offset: 24 };
+        let ticket = Ticket::new(&[5; Ticket::MAX_LEN]);
+        let grant = |atomics, ticket| {
+            Ok(Grant {
+                len: 77,
+                access: Access::WRITE,
+                atomics,
+                ticket,
+            })
+        };
+        let frames = [
+            Frame::Hello(Round(70_000)),
+            Frame::Goodbye,
+            Frame::Throttle(true),
+            Frame::Announce(header),
+            Frame::Offer(header, ticket.unwrap()),
+            Frame::Abort,
+            Frame::Outcome(id, Verdict::Done(4)),
+            Frame::Outcome(id, Verdict::NoBuffer),
+            Frame::Outcome(id, Verdict::TooSmall { capacity: 3 }),
+            Frame::Outcome(id, Verdict::TooLarge { limit: 2 }),
+            Frame::Outcome(id, Verdict::Leaving),
+            Frame::Outcome(id, Verdict::FetchFailed),
+            Frame::Attach(region, u64::MAX),
+            Frame::Attached(region, Err(Denial::NotRegistered)),
+            Frame::Attached(region, Err(Denial::Revoked)),
+            Frame::Attached(region, grant(AtomicRoute::Frames, None)),
+            Frame::Attached(region, grant(AtomicRoute::Either, Ticket::new(&[]))),
+            Frame::Attached(region, grant(AtomicRoute::TicketOnly, ticket)),
+            Frame::Attached(region, grant(AtomicRoute::Refused, ticket)),
+            Frame::Revoke(region),
+            Frame::Detached(region),
+            Frame::Put(id, place, 5),
+            Frame::Get(id, place, 6),
+            Frame::Atomic(id, place, Atomic::FetchAdd(1)),
+            Frame::Atomic(
+                id,
+                place,
+                Atomic::CompareSwap {
+                    expected: 1,
+                    new: 2,
+                },
+            ),
+        ];
+        for frame in frames {
+            let buffer = &mut [0; MAX_FIELDS];
+            let (label, fields) = frame.encode(buffer);
+            assert_eq!(message_tag(label), None);
+            assert_eq!(Frame::decode(label, fields).unwrap(), frame);
+        }
+    }
+
+    #[test]
+    fn another_version_is_named() {
+        let error = Frame::decode(label(kind::HELLO), &[9, 0, 0, 0, 0]).unwrap_err();
+        assert!(matches!(error, Violation::Version { theirs: 9, ours: 1 }));
+    }
+}

@@ -1,0 +1,72 @@
+//! Frames that wait for room in a transport.
+
+use bytes::BufMut;
+
+use super::frame::{Frame, MAX_FIELDS};
+use crate::transport::Label;
+use crate::transport::wire::Reader;
+
+/// Label and length.
+const OVERHEAD: usize = 8;
+
+/// Frames laid end to end in one buffer, which is reused, so that queueing allocates nothing.
+#[derive(Debug, Default)]
+pub(crate) struct FrameQueue {
+    bytes: Vec<u8>,
+    /// Where the first frame starts.
+    head: usize,
+}
+
+impl FrameQueue {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// The memory that the waiting frames take.
+    pub(crate) fn size(&self) -> usize {
+        self.bytes.len() - self.head
+    }
+
+    pub(crate) fn push(&mut self, label: Label, payload: &[u8]) {
+        self.push_header(label, payload.len());
+        self.bytes.put_slice(payload);
+    }
+
+    pub(crate) fn push_frame(&mut self, frame: Frame) {
+        let buffer = &mut [0; MAX_FIELDS];
+        let (label, fields) = frame.encode(buffer);
+        self.push(label, fields);
+    }
+
+    /// Adds a frame of `len` bytes for the caller to fill.
+    pub(crate) fn push_blank(&mut self, label: Label, len: usize) -> &mut [u8] {
+        self.push_header(label, len);
+        let start = self.bytes.len();
+        self.bytes.resize(start + len, 0);
+        &mut self.bytes[start..]
+    }
+
+    fn push_header(&mut self, label: Label, len: usize) {
+        if self.head > self.size() {
+            self.bytes.drain(..self.head);
+            self.head = 0;
+        }
+        self.bytes.put_u32_le(label.0);
+        self.bytes.put_u32_le(len as u32);
+    }
+
+    /// Shows the first frame to `take`, and removes it if that answers `true`. Returns the length
+    /// of the frame removed.
+    pub(crate) fn pop_if(&mut self, take: impl FnOnce(Label, &[u8]) -> bool) -> Option<usize> {
+        let mut first = Reader::new(&self.bytes[self.head..]);
+        let (label, len) = (Label(first.u32().ok()?), first.u32().ok()? as usize);
+        take(label, first.bytes(len).ok()?).then_some(())?;
+        self.head += OVERHEAD + len;
+        if self.head == self.bytes.len() {
+            self.bytes.clear();
+            self.head = 0;
+        }
+        Some(len)
+    }
+}

@@ -1,0 +1,102 @@
+//! One-sided operations that a peer asks for in frames, at the node that owns the region.
+
+use std::collections::VecDeque;
+
+use super::flow::Flow;
+use super::frame::{self, Atomic, Frame, Place, Verdict};
+use super::inbound::Stream;
+use super::regions::Regions;
+use super::{MAX_OPS, Violation};
+use crate::transport::Memory;
+use crate::{Access, OpId};
+
+/// Keeps the copy of an answer that waits for room small.
+const MAX_DATA_FRAME: usize = 64 << 10;
+
+/// The peer's gets that are not wholly answered, oldest first.
+pub(crate) type Serving = VecDeque<Remainder>;
+
+/// The part of a put or get that has yet to cross.
+pub(crate) struct Remainder {
+    pub(crate) memory: Memory,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+}
+
+impl Remainder {
+    pub(crate) fn advance(&mut self, by: usize) {
+        self.offset += by;
+        self.len -= by;
+    }
+}
+
+impl Flow {
+    fn remainder(
+        &self,
+        regions: &Regions,
+        place: Place,
+        len: u64,
+        needs: Access,
+    ) -> Result<Remainder, Violation> {
+        Ok(Remainder {
+            memory: regions.reach(self.peer, place, len, needs)?.clone(),
+            offset: place.offset as usize,
+            len: len as usize,
+        })
+    }
+
+    pub(crate) fn on_put(
+        &mut self,
+        regions: &Regions,
+        id: OpId,
+        place: Place,
+        len: u64,
+    ) -> Result<(), Violation> {
+        let rest = self.remainder(regions, place, len, Access::WRITE)?;
+        self.inbound.open(Stream::Put { id, rest })
+    }
+
+    pub(crate) fn on_get(
+        &mut self,
+        regions: &Regions,
+        place: Place,
+        len: u64,
+    ) -> Result<(), Violation> {
+        if self.serving.len() >= MAX_OPS {
+            return Err(Violation::Flood);
+        }
+        let rest = self.remainder(regions, place, len, Access::READ)?;
+        self.serving.push_back(rest);
+        Ok(())
+    }
+
+    pub(crate) fn on_atomic(
+        &mut self,
+        regions: &Regions,
+        id: OpId,
+        place: Place,
+        atomic: Atomic,
+    ) -> Result<(), Violation> {
+        let memory = regions.reach(self.peer, place, 8, Access::ATOMIC)?;
+        let previous = atomic
+            .apply(memory, place.offset as usize)
+            .ok_or(Violation::Trespass)?;
+        self.control
+            .push_frame(Frame::Outcome(id, Verdict::Done(previous)));
+        Ok(())
+    }
+
+    /// Queues the next frame of the oldest get's answer, once the one before has gone.
+    pub(crate) fn queue_answer(&mut self) {
+        let Some(rest) = self.serving.front_mut().filter(|_| self.control.is_empty()) else {
+            return;
+        };
+        let len = rest.len.min(self.limits.max_frame).min(MAX_DATA_FRAME);
+        rest.memory
+            .read(rest.offset, self.control.push_blank(frame::DATA, len));
+        rest.advance(len);
+        if rest.len == 0 {
+            self.serving.pop_front();
+        }
+    }
+}

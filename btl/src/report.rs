@@ -1,0 +1,116 @@
+//! What a node can say about its peers and transports.
+
+use std::ops::AddAssign;
+
+use crate::transport::Cause;
+use crate::{Error, Reasons};
+
+/// Running totals for one peer or one transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Messages accepted for sending.
+    pub messages_sent: u64,
+    /// The bytes in them.
+    pub bytes_sent: u64,
+    /// Messages delivered.
+    pub messages_received: u64,
+    /// The bytes in them.
+    pub bytes_received: u64,
+    /// Puts, gets and atomics accepted.
+    pub one_sided: u64,
+    /// The bytes that they name.
+    pub one_sided_bytes: u64,
+    /// Calls that were answered would-block.
+    pub stalls: u64,
+    /// Times that connecting was given up and tried again on another transport. A transport
+    /// counts its own attempts in [`TransportReport::counters`].
+    pub retries: u64,
+}
+
+impl Traffic {
+    #[inline]
+    pub(crate) fn count_sent(&mut self, bytes: usize) {
+        self.messages_sent += 1;
+        self.bytes_sent += bytes as u64;
+    }
+
+    #[inline]
+    pub(crate) fn count_received(&mut self, bytes: usize) {
+        self.messages_received += 1;
+        self.bytes_received += bytes as u64;
+    }
+
+    pub(crate) fn count_one_sided(&mut self, bytes: Option<u64>) {
+        self.one_sided += u64::from(bytes.is_some());
+        self.one_sided_bytes += bytes.unwrap_or(0);
+    }
+}
+
+impl AddAssign for Traffic {
+    fn add_assign(&mut self, other: Self) {
+        self.messages_sent += other.messages_sent;
+        self.bytes_sent += other.bytes_sent;
+        self.messages_received += other.messages_received;
+        self.bytes_received += other.bytes_received;
+        self.one_sided += other.one_sided;
+        self.one_sided_bytes += other.one_sided_bytes;
+        self.stalls += other.stalls;
+        self.retries += other.retries;
+    }
+}
+
+/// How a node reaches a peer, from [`Node::route`](crate::Node::route).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Route {
+    /// The transport that serves the peer, or served it last. `None` if none reaches it.
+    pub transport: Option<&'static str>,
+    /// Why each better transport does not.
+    pub passed_over: Reasons,
+    /// How far the connection has come.
+    pub status: Status,
+    /// The name of the peer's host.
+    pub host: String,
+}
+
+/// The state of the connection to a peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Status {
+    /// Nothing has been sent either way yet.
+    Unused,
+    /// A connection is being made. It is finished when the peer has added this node and calls
+    /// `progress` or `wait`, however long that takes.
+    Connecting,
+    /// Messages flow.
+    #[non_exhaustive]
+    Connected {
+        /// Messages up to this length go in one piece, and longer ones are announced.
+        eager_limit: usize,
+        /// Handed-over messages of this length or more are fetched by the receiver.
+        fetch_from: Option<usize>,
+        /// The length of the pieces in which the messages between the two are streamed.
+        frame_size: usize,
+    },
+    /// The peer is unreachable, has left or is lost.
+    Ended(Error),
+}
+
+/// One of the transports that a node was given, from [`Node::transports`](crate::Node::transports).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransportReport {
+    /// Its name.
+    pub name: &'static str,
+    /// Why it is not open, if it is not.
+    pub closed: Option<Cause>,
+    /// How many peers it holds.
+    pub peers: usize,
+    /// The totals of all the peers it has served.
+    pub traffic: Traffic,
+    /// What it found and chose, as pairs of subject and text.
+    pub facts: Vec<(String, String)>,
+    /// Its own running totals, by name.
+    pub counters: Vec<(String, u64)>,
+}
