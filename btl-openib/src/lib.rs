@@ -2,6 +2,8 @@
 
 // Open to this crate's own device tests; not part of the stable interface.
 #[doc(hidden)]
+pub mod ports;
+#[doc(hidden)]
 pub mod receive_queues;
 #[doc(hidden)]
 pub mod sizing;

@@ -1,7 +1,7 @@
 //! Makes chosen calls fail, over the simulator or a real device.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -201,6 +201,10 @@ impl<V: Verbs> Verbs for Faulty<V> {
 
     fn prepare_for_fork(&self) -> ForkSafety {
         self.inner.prepare_for_fork()
+    }
+
+    fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr> {
+        self.inner.ipoib_address(gid, pkey)
     }
 
     fn writes_in_order(&self, qp: &V::Qp) -> bool {

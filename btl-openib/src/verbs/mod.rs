@@ -15,7 +15,7 @@ pub mod real;
 pub mod sim;
 mod work;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -92,6 +92,8 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     fn query_gids(&self, context: &Self::Context, port: PortNumber) -> Result<Vec<GidEntry>>;
     /// Reads a port's partition table. A key's position is its index.
     fn query_pkeys(&self, context: &Self::Context, port: PortNumber) -> Result<Vec<Pkey>>;
+    /// The address of the IP-over-InfiniBand interface of the port with this GID, if it has one.
+    fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr>;
     /// Takes and acknowledges the next asynchronous event, if one waits. A system call.
     fn next_async_event(&self, context: &Self::Context) -> Result<Option<AsyncEvent>>;
 

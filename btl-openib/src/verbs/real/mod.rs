@@ -5,10 +5,11 @@
 mod cm;
 mod device;
 mod handle;
+mod ipoib;
 mod post;
 mod queue;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 #[cfg(feature = "mummy")]
@@ -133,6 +134,10 @@ impl Verbs for Real {
 
     fn modify_qp(&self, qp: &Qp, transition: &Transition) -> Result<()> {
         qp.modify(transition)
+    }
+
+    fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr> {
+        ipoib::address(gid, pkey)
     }
 
     fn writes_in_order(&self, qp: &Qp) -> bool {

@@ -1,6 +1,6 @@
 //! The verbs trait on a simulated host.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use libc::{EIO, ENODEV};
@@ -294,6 +294,11 @@ impl Verbs for Sim {
             state.wake_stalled();
             Ok(())
         })
+    }
+
+    fn ipoib_address(&self, gid: Gid, _pkey: Pkey) -> Option<IpAddr> {
+        let state = self.fabric.lock();
+        state.by_gid.get(&gid).map(|port| state.ports[port.0].ip())
     }
 
     fn writes_in_order(&self, qp: &Qp) -> bool {

@@ -1,0 +1,148 @@
+//! The parameters that steer the choice of ports.
+
+use std::fmt;
+
+use btl::params::{Declaration, Param, Params};
+use btl_help_text::printable;
+
+use crate::verbs::{Pkey, PortNumber};
+
+static IF_INCLUDE: Param<Vec<PortPattern>> = Param::custom(
+    "openib.if_include",
+    "",
+    &parse_patterns,
+    "Use only these devices and ports, such as `mlx5_0,mlx5_1:2`. Empty means all.",
+);
+static IF_EXCLUDE: Param<Vec<PortPattern>> = Param::custom(
+    "openib.if_exclude",
+    "",
+    &parse_patterns,
+    "Never use these devices and ports, even if `openib.if_include` names them.",
+);
+static GID_INDEX: Param<Option<u8>> = Param::custom(
+    "openib.gid_index",
+    "auto",
+    &parse_gid_index,
+    "The entry of each port's GID table to use. `auto` prefers a routable RoCE v2 address.",
+);
+static PKEY: Param<Option<Pkey>> = Param::custom(
+    "openib.pkey",
+    "auto",
+    &parse_pkey,
+    "The partition key, such as `0x8001`. `auto` or 0 takes the first in the port's table.",
+);
+static MAX_BTLS: Param<u32> = Param::count(
+    "openib.max_btls",
+    "4",
+    1..=16,
+    "The most ports to use. Those nearest the process's cores come first, then the fastest.",
+);
+
+/// The declarations of this module.
+pub static PARAMS: [&dyn Declaration; 5] = [&IF_INCLUDE, &IF_EXCLUDE, &GID_INDEX, &PKEY, &MAX_BTLS];
+
+/// What the user asked for, and where the process runs.
+#[derive(Clone, Debug)]
+pub(super) struct Wishes {
+    pub(super) include: Vec<PortPattern>,
+    pub(super) exclude: Vec<PortPattern>,
+    pub(super) gid_index: Option<u8>,
+    pub(super) pkey: Option<Pkey>,
+    pub(super) max_ports: usize,
+    pub(super) cores: Vec<usize>,
+}
+
+impl Wishes {
+    pub(super) fn new(params: &Params) -> Self {
+        let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+        Self {
+            include: params.get(&IF_INCLUDE),
+            exclude: params.get(&IF_EXCLUDE),
+            gid_index: params.get(&GID_INDEX),
+            pkey: params.get(&PKEY),
+            max_ports: params.get(&MAX_BTLS) as usize,
+            cores: (0..rustix::thread::CpuSet::MAX_CPU)
+                .filter(|&core| allowed.is_set(core))
+                .collect(),
+        }
+    }
+
+    /// Whether the lists leave this port, or with `None` some port of this device, in play.
+    pub(super) fn allows(&self, device: &str, port: Option<PortNumber>) -> bool {
+        let included = |entry: &PortPattern| {
+            entry.device == device && entry.port.zip(port).is_none_or(|(a, b)| a == b)
+        };
+        let excluded = |entry: &PortPattern| {
+            entry.device == device && (entry.port.is_none() || entry.port == port)
+        };
+        (self.include.is_empty() || self.include.iter().any(included))
+            && !self.exclude.iter().any(excluded)
+    }
+}
+
+/// A device, or one port of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortPattern {
+    pub(super) device: String,
+    pub(super) port: Option<PortNumber>,
+}
+
+impl fmt::Display for PortPattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", printable(&self.device))?;
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum BadValue {
+    #[error("`{}` is not DEVICE or DEVICE:PORT, with ports counted from 1", printable(.0))]
+    Pattern(String),
+    #[error("expected `auto` or an index from 0 to 255")]
+    GidIndex,
+    #[error("expected `auto` or a 16-bit key such as 0x8001")]
+    Pkey,
+}
+
+fn parse_patterns(text: &str) -> Result<Vec<PortPattern>, BadValue> {
+    let parse = |entry: &str| {
+        let (device, port) = match entry.split_once(':') {
+            Some((device, port)) => (
+                device,
+                Some(PortNumber(
+                    port.trim().parse().ok().filter(|&port| port > 0)?,
+                )),
+            ),
+            None => (entry, None),
+        };
+        (!device.is_empty()).then(|| PortPattern {
+            device: device.trim().to_owned(),
+            port,
+        })
+    };
+    let entries = text
+        .split(',')
+        .map(str::trim)
+        .filter(|entry| !entry.is_empty());
+    entries
+        .map(|entry| parse(entry).ok_or_else(|| BadValue::Pattern(entry.to_owned())))
+        .collect()
+}
+
+fn parse_gid_index(text: &str) -> Result<Option<u8>, BadValue> {
+    if text.eq_ignore_ascii_case("auto") {
+        Ok(None)
+    } else {
+        text.parse().map(Some).map_err(|_| BadValue::GidIndex)
+    }
+}
+
+fn parse_pkey(text: &str) -> Result<Option<Pkey>, BadValue> {
+    let text = text.to_ascii_lowercase();
+    let key = match text.strip_prefix("0x") {
+        _ if text == "auto" => Ok(0),
+        Some(digits) => u16::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    Ok(Some(Pkey(key.map_err(|_| BadValue::Pkey)?)).filter(|key| key.0 != 0))
+}

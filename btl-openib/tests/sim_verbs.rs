@@ -1,0 +1,27 @@
+//! The verbs checks on each kind of simulated device.
+
+#![allow(unreachable_pub, reason = "a test binary exports nothing")]
+
+#[macro_use]
+mod verbs_checks;
+
+use btl_openib::verbs::sim::{Fabric, Network, Profile};
+
+fn fabric() -> Fabric {
+    Fabric::new(1).with_descriptors()
+}
+
+mod infiniband {
+    use super::*;
+    verbs_checks!(fabric().with_reordering().host(Profile::infiniband()));
+}
+
+mod roce_v1 {
+    use super::*;
+    verbs_checks!(fabric().host(Profile::new(Network::RoceV1)));
+}
+
+mod soft_roce {
+    use super::*;
+    verbs_checks!(fabric().host(Profile::soft_roce()));
+}
