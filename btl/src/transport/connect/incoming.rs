@@ -71,6 +71,11 @@ impl Door {
         }
     }
 
+    #[cfg(test)]
+    pub(super) fn stop_listening(&self) {
+        rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Both).unwrap();
+    }
+
     /// Whether the process has a descriptor beyond those in use.
     fn regain_spare(&mut self) -> bool {
         self.spare = self.spare.take().or_else(|| socket::placeholder().ok());

@@ -25,6 +25,8 @@ mod outgoing;
 mod retry;
 mod settings;
 mod socket;
+#[cfg(test)]
+mod tests;
 
 pub use connector::{Connector, Lane, Outcome};
 pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
