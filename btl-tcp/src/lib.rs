@@ -1,1 +1,57 @@
-//! The btl transport over TCP.
+//! The btl transport over TCP. It reaches any peer that an IPv4 or IPv6 network leads to.
+//!
+//! Hand [`Tcp`] to the node's builder. Its traffic is not encrypted.
+
+mod bulk;
+mod diagnose;
+mod endpoint;
+mod error;
+mod inbox;
+mod link;
+mod liveness;
+mod module;
+mod outbox;
+mod poller;
+mod record;
+mod settings;
+mod socket;
+mod stripe;
+mod traffic;
+
+use btl::help::Catalog;
+use btl::params::{Declaration, Params};
+use btl::transport::{Component, Context, Exclusivity, Finding, Module, OpenError};
+
+pub use error::{Nonsense, TcpError};
+
+/// The transport's help topics.
+pub static HELP: Catalog = Catalog::new("tcp", include_str!("help.txt"));
+
+/// The TCP transport, named `tcp`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tcp;
+
+impl Component for Tcp {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn exclusivity(&self) -> Exclusivity {
+        Exclusivity::NETWORK
+    }
+
+    fn params(&self) -> &'static [&'static dyn Declaration] {
+        settings::PARAMS
+    }
+
+    fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
+        match module::TcpModule::open(context) {
+            Ok(module) => Ok(Box::new(module)),
+            Err(error) => Err(OpenError::Failed(error.into())),
+        }
+    }
+
+    fn diagnose(&self, params: &Params) -> Vec<Finding> {
+        diagnose::check(params)
+    }
+}

@@ -1,0 +1,190 @@
+//! Long messages between one pair of nodes: what is on offer, being served, and being fetched.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use btl::OpId;
+use btl::transport::Landing;
+use bytes::Bytes;
+
+use crate::Nonsense;
+use crate::record::{Chunk, FetchId, OfferId, Request};
+
+/// The most requests that a node has unanswered at one peer.
+pub(crate) const MAX_REQUESTS: usize = 32;
+
+#[derive(Debug, Default)]
+pub(crate) struct Bulk {
+    serial: u64,
+    offers: VecDeque<(OpId, OfferId, Bytes)>,
+    serving: VecDeque<Serving>,
+    /// The first `requested` of them have been asked for.
+    fetches: VecDeque<Fetch>,
+    requested: usize,
+}
+
+#[derive(Debug)]
+struct Serving {
+    fetch: FetchId,
+    offset: u64,
+    rest: Bytes,
+}
+
+#[derive(Debug)]
+struct Fetch {
+    id: OpId,
+    request: Request,
+    landing: Landing,
+    announced: usize,
+    landed: usize,
+}
+
+/// The part of a landing that the next bytes of one socket belong in.
+#[derive(Debug)]
+pub(crate) struct Arrival {
+    fetch: FetchId,
+    range: Range<usize>,
+}
+
+impl Arrival {
+    pub(crate) fn is_complete(&self) -> bool {
+        self.range.is_empty()
+    }
+}
+
+/// The `len` bytes at `offset`, if there are any and they lie within `size`.
+fn span(offset: u64, len: u64, size: usize) -> Option<Range<usize>> {
+    let end = offset.checked_add(len)?;
+    (len > 0 && end <= size as u64).then_some(offset as usize..end as usize)
+}
+
+impl Bulk {
+    /// Whether no bytes can be on their way over any rail.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.offers.is_empty() && self.fetches.is_empty()
+    }
+
+    pub(crate) fn offer(&mut self, id: OpId, source: Bytes) -> OfferId {
+        self.serial += 1;
+        self.offers.push_back((id, OfferId(self.serial), source));
+        OfferId(self.serial)
+    }
+
+    pub(crate) fn withdraw(&mut self, id: OpId) {
+        self.offers.retain(|&(other, ..)| other != id);
+    }
+
+    pub(crate) fn requested(&mut self, request: Request) -> Result<(), Nonsense> {
+        if self.serving.len() >= MAX_REQUESTS {
+            return Err(Nonsense::TooManyRequests);
+        }
+        let offer = self.offers.iter().find(|(_, id, _)| *id == request.offer);
+        let (.., source) = offer.ok_or(Nonsense::NotOffered)?;
+        let range = span(request.offset, request.len, source.len()).ok_or(Nonsense::NotOffered)?;
+        self.serving.push_back(Serving {
+            fetch: request.fetch,
+            offset: 0,
+            rest: source.slice(range),
+        });
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn is_serving(&self) -> bool {
+        !self.serving.is_empty()
+    }
+
+    /// The bytes that are requested and in no chunk yet.
+    pub(crate) fn backlog(&self) -> usize {
+        self.serving.iter().map(|serving| serving.rest.len()).sum()
+    }
+
+    /// The next piece of the oldest request, of at most `size` bytes.
+    pub(crate) fn next_chunk(&mut self, size: usize) -> Option<(Chunk, Bytes)> {
+        let serving = self.serving.front_mut()?;
+        let bytes = serving.rest.split_to(size.min(serving.rest.len()));
+        let chunk = Chunk {
+            fetch: serving.fetch,
+            offset: serving.offset,
+            len: bytes.len() as u32,
+        };
+        serving.offset += u64::from(chunk.len);
+        if serving.rest.is_empty() {
+            self.serving.pop_front();
+        }
+        Some((chunk, bytes))
+    }
+
+    pub(crate) fn fetch(&mut self, id: OpId, offer: OfferId, offset: u64, landing: Landing) {
+        self.serial += 1;
+        self.fetches.push_back(Fetch {
+            id,
+            request: Request {
+                fetch: FetchId(self.serial),
+                offer,
+                offset,
+                len: landing.len() as u64,
+            },
+            landing,
+            announced: 0,
+            landed: 0,
+        });
+    }
+
+    #[inline]
+    pub(crate) fn is_fetching(&self) -> bool {
+        self.requested > 0
+    }
+
+    /// A request to send now.
+    #[inline]
+    pub(crate) fn next_request(&mut self) -> Option<Request> {
+        let fetch = self.fetches.get(self.requested)?;
+        (self.requested < MAX_REQUESTS).then(|| {
+            self.requested += 1;
+            fetch.request
+        })
+    }
+
+    fn place(&self, id: FetchId) -> Result<usize, Nonsense> {
+        let mut asked = self.fetches.iter().take(self.requested);
+        (asked.position(|fetch| fetch.request.fetch == id)).ok_or(Nonsense::NotRequested)
+    }
+
+    pub(crate) fn announced(&mut self, chunk: Chunk) -> Result<Arrival, Nonsense> {
+        let place = self.place(chunk.fetch)?;
+        let fetch = &mut self.fetches[place];
+        // Counting at the start of a chunk keeps a fetch from ending while another rail fills it.
+        let range = span(chunk.offset, chunk.len.into(), fetch.landing.len())
+            .filter(|range| range.len() <= fetch.landing.len() - fetch.announced)
+            .ok_or(Nonsense::NotRequested)?;
+        fetch.announced += range.len();
+        Ok(Arrival {
+            fetch: chunk.fetch,
+            range,
+        })
+    }
+
+    pub(crate) fn room(&mut self, arrival: &Arrival) -> Result<&mut [u8], Nonsense> {
+        let place = self.place(arrival.fetch)?;
+        Ok(&mut self.fetches[place].landing[arrival.range.clone()])
+    }
+
+    /// Books `len` bytes at the start of the arrival's room. Answers the fetch if that ends it.
+    pub(crate) fn landed(&mut self, arrival: &mut Arrival, len: usize) -> Option<(OpId, Landing)> {
+        arrival.range.start += len;
+        let place = self.place(arrival.fetch).ok()?;
+        let fetch = &mut self.fetches[place];
+        fetch.landed += len;
+        if fetch.landed < fetch.landing.len() {
+            return None;
+        }
+        self.requested -= 1;
+        let fetch = self.fetches.remove(place)?;
+        Some((fetch.id, fetch.landing))
+    }
+
+    pub(crate) fn into_landings(self) -> impl Iterator<Item = (OpId, Landing)> {
+        (self.fetches.into_iter()).map(|fetch| (fetch.id, fetch.landing))
+    }
+}

@@ -1,0 +1,219 @@
+//! One connected peer: its links, and the long messages that cross them.
+
+use std::time::{Duration, Instant};
+
+use btl::Peer;
+use btl::transport::Sink;
+use btl::transport::connect::Lane;
+
+use crate::TcpError;
+use crate::bulk::Bulk;
+use crate::inbox::Delivery;
+use crate::link::{Link, Shared};
+use crate::socket::{self, Info};
+use crate::stripe::{self, Load};
+
+/// The most reads of one socket in one `progress`.
+const READS_PER_TURN: usize = 4;
+/// Chunks on several rails are smaller by this factor, so that short messages are shared too.
+const STRIPES_PER_CHUNK: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct Endpoint {
+    peer: Peer,
+    /// The first is the main link, which alone carries frames and so keeps them in order.
+    pub(crate) links: Vec<Link>,
+    pub(crate) bulk: Bulk,
+    /// It is on the module's list of those with work.
+    listed: bool,
+    /// The last look found a rail that has room for the next chunk and should take it.
+    can_serve: bool,
+}
+
+impl Endpoint {
+    pub(crate) fn new(peer: Peer, main: Link) -> Self {
+        Self {
+            peer,
+            links: vec![main],
+            bulk: Bulk::default(),
+            listed: false,
+            can_serve: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn main(&mut self) -> &mut Link {
+        &mut self.links[0]
+    }
+
+    #[inline]
+    pub(crate) fn place(&self, lane: Lane) -> Option<usize> {
+        self.links.iter().position(|link| link.watch.lane() == lane)
+    }
+
+    /// Puts the peer on `list` if it has work that no event on a socket will announce.
+    #[inline]
+    pub(crate) fn enlist(&mut self, list: &mut Vec<Peer>) {
+        if !self.listed && (self.can_serve || self.links.iter().any(Link::has_work)) {
+            self.listed = true;
+            list.push(self.peer);
+        }
+    }
+
+    pub(crate) fn delist(&mut self) {
+        self.listed = false;
+    }
+
+    /// Reads one link and, if it may have room again, writes to it. Answers whether bytes moved.
+    #[inline]
+    pub(crate) fn attend(
+        &mut self,
+        place: usize,
+        writable: bool,
+        shared: &mut Shared,
+        sink: &mut dyn Sink,
+    ) -> bool {
+        let mut moved = false;
+        for _ in 0..READS_PER_TURN {
+            let (len, more) = self.read(place, shared, sink);
+            moved |= len > 0;
+            if !more {
+                break;
+            }
+        }
+        let link = &mut self.links[place];
+        if writable && link.blocked {
+            moved |= link.flush(shared);
+        }
+        if moved {
+            self.request(shared);
+            self.can_serve = self.bulk.is_serving();
+        }
+        moved
+    }
+
+    /// Answers how much it read, and whether more is likely to be there.
+    #[inline]
+    fn read(&mut self, place: usize, shared: &mut Shared, sink: &mut dyn Sink) -> (usize, bool) {
+        let link = &mut self.links[place];
+        if matches!(link.broken, Some(TcpError::Nonsense(_))) {
+            return (0, false);
+        }
+        let mut to = Delivery {
+            peer: self.peer,
+            lane: link.watch.lane(),
+            bulk: &mut self.bulk,
+            sink,
+        };
+        match link.read(&mut to, shared) {
+            Ok(read) => return (read.len, read.full),
+            Err(error @ TcpError::Nonsense(_)) => link.broken = Some(error),
+            // A socket tells its error once, and after that only that it has ended.
+            Err(error) => drop(link.broken.get_or_insert(error)),
+        }
+        (0, false)
+    }
+
+    /// Asks for the fetches whose turn has come. They are few, so they need no room.
+    #[inline]
+    pub(crate) fn request(&mut self, shared: &mut Shared) {
+        while let Some(request) = self.bulk.next_request() {
+            let (header, fields) = request.encode();
+            self.main().send(header, &fields, shared);
+        }
+    }
+
+    /// Writes what was held back, and one more chunk on each rail. Answers whether bytes moved.
+    pub(crate) fn pump(&mut self, shared: &mut Shared) -> bool {
+        let served = std::mem::take(&mut self.can_serve) && self.load_chunks(shared);
+        let open = self.links.iter_mut().filter(|link| !link.blocked);
+        let moved = open.fold(false, |moved, link| link.flush(shared) | moved);
+        self.can_serve = served && self.bulk.is_serving();
+        moved
+    }
+
+    /// Writes what it can, and answers whether the other host has every frame.
+    pub(crate) fn drain(&mut self, shared: &mut Shared) -> bool {
+        self.main().flush(shared);
+        self.can_serve = self.bulk.is_serving();
+        // Closing with unread input resets the connection, which discards all that the other host
+        // has not acknowledged.
+        self.main().outbox.is_empty() && socket::unacknowledged(&self.main().socket) == 0
+    }
+
+    /// Answers whether any rail took one. If none did, one that is blocked is the one to wait for.
+    fn load_chunks(&mut self, shared: &Shared) -> bool {
+        let is_free = |link: &Link| !link.blocked && !link.outbox.has_chunk();
+        if !self.links.iter().any(is_free) {
+            return false;
+        }
+        let mut size = shared.settings.chunk_size;
+        let mut takers = Vec::new();
+        if self.links.len() > 1 {
+            size /= STRIPES_PER_CHUNK;
+            let load = |link: &Link| Load {
+                queued: link.outbox.len() + socket::unacknowledged(&link.socket),
+                rate: Info::of(&link.socket).delivery_rate(),
+            };
+            let loads: Vec<_> = self.links.iter().map(load).collect();
+            takers = stripe::takers(&loads, size, self.bulk.backlog());
+        }
+        let mut loaded = false;
+        for (place, link) in self.links.iter_mut().enumerate() {
+            if is_free(link)
+                && takers.get(place) != Some(&false)
+                && let Some((chunk, bytes)) = self.bulk.next_chunk(size)
+            {
+                let (header, fields) = chunk.encode();
+                link.outbox.push(&header);
+                link.outbox.push(&fields);
+                link.outbox.push_chunk(bytes);
+                loaded = true;
+            }
+        }
+        loaded
+    }
+
+    /// Deals with broken links. `spare_lost` hears of each that the peer can do without; an error
+    /// ends the peer, after the frames that have arrived.
+    pub(crate) fn check(
+        &mut self,
+        shared: &mut Shared,
+        sink: &mut dyn Sink,
+        mut spare_lost: impl FnMut(&str, &TcpError),
+    ) -> Result<(), TcpError> {
+        while let Some(place) = self.links.iter().position(|link| link.broken.is_some()) {
+            // What is waiting on the main link may also show that nothing was lost with a rail.
+            let mut waiting = rustix::io::ioctl_fionread(&self.main().socket).unwrap_or(0) as usize;
+            while waiting > 0
+                && let (len @ 1.., _) = self.read(0, shared, sink)
+            {
+                waiting = waiting.saturating_sub(len);
+            }
+            let Some(error) = self.links[place].broken.take() else {
+                continue;
+            };
+            if place == 0 || !self.bulk.is_idle() || matches!(error, TcpError::Nonsense(_)) {
+                return Err(error);
+            }
+            let link = self.links.remove(place);
+            spare_lost(shared.traffic.interface(link.rail), &error);
+            link.close(shared);
+            self.can_serve = self.bulk.is_serving();
+        }
+        Ok(())
+    }
+
+    /// Marks the links whose other host has been silent for most of `timeout`.
+    pub(crate) fn take_pulse(&mut self, timeout: Duration, now: Instant) {
+        for link in &mut self.links {
+            let segments = Info::of(&link.socket).segments_in();
+            if link.pulse.has_stopped(segments, timeout, now) {
+                link.broken.get_or_insert(TcpError::Silent { timeout });
+            }
+            if !link.watch.is_hot() {
+                link.outbox.shrink();
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! One socket to one peer.
+
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use crate::TcpError;
+use crate::inbox::{Buffers, Delivery, Inbox, Read};
+use crate::liveness::Pulse;
+use crate::outbox::Outbox;
+use crate::poller::{Poller, Watch};
+use crate::record::HEADER;
+use crate::settings::Settings;
+use crate::socket;
+use crate::traffic::{RailId, Traffic};
+
+/// A record that follows a write within this time, with no `progress` between, is part of a burst.
+const BURST: Duration = Duration::from_micros(50);
+/// Up to this length, joining header and payload is cheaper than a vectored write.
+const JOIN: usize = 2 << 10;
+
+/// Counts the calls that end a burst: `progress`, `flush` and `arm`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Turn(u64);
+
+impl Turn {
+    #[inline]
+    pub(crate) fn advance(&mut self) {
+        self.0 += 1;
+    }
+}
+
+/// What all links of a module share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) settings: Settings,
+    pub(crate) peer_timeout: Duration,
+    pub(crate) poller: Poller,
+    pub(crate) buffers: Buffers,
+    pub(crate) traffic: Traffic,
+    pub(crate) turn: Turn,
+    /// A blocked link has written something since the last `arm`.
+    pub(crate) made_room: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub(crate) socket: OwnedFd,
+    pub(crate) rail: RailId,
+    pub(crate) watch: Watch,
+    pub(crate) pulse: Pulse,
+    pub(crate) outbox: Outbox,
+    inbox: Inbox,
+    /// The socket did not take all of the last write.
+    pub(crate) blocked: bool,
+    /// Why nothing more can be written. What has arrived may still be read.
+    pub(crate) broken: Option<TcpError>,
+    /// When the last record that was not held back went out.
+    last_write: Option<(Turn, Instant)>,
+    /// The next record is known not to be the last.
+    pub(crate) corked: bool,
+}
+
+impl Link {
+    pub(crate) fn new(socket: OwnedFd, rail: RailId, watch: Watch, shared: &mut Shared) -> Self {
+        let configured = socket::configure(&socket, &shared.settings);
+        let mut link = Self {
+            socket,
+            rail,
+            watch,
+            pulse: Pulse::new(Instant::now()),
+            outbox: Outbox::default(),
+            inbox: Inbox::default(),
+            blocked: false,
+            broken: configured.err().map(|errno| TcpError::Broken(errno.into())),
+            last_write: None,
+            corked: false,
+        };
+        link.rewatch(shared);
+        link
+    }
+
+    /// Whether it needs a call that no event on its socket will ask for.
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        self.broken.is_some() || !(self.blocked || self.outbox.is_empty())
+    }
+
+    /// Whether it takes a frame. A blocked link takes one of any length, or a long message's
+    /// chunks, which keep it blocked, would shut frames out.
+    #[inline]
+    pub(crate) fn has_room(&self, shared: &Shared) -> bool {
+        self.broken.is_none()
+            && !(self.blocked && self.outbox.copied() >= shared.settings.batch_size)
+    }
+
+    /// Writes a record, or holds it back if it is part of a burst.
+    #[inline]
+    pub(crate) fn send(&mut self, header: [u8; HEADER], payload: &[u8], shared: &mut Shared) {
+        let fits = self.outbox.copied() + HEADER + payload.len() <= shared.settings.batch_size;
+        let corked = std::mem::take(&mut self.corked);
+        let in_burst = |(turn, at): (Turn, Instant)| turn == shared.turn && at.elapsed() < BURST;
+        let hold = self.blocked || (fits && (corked || self.last_write.is_some_and(in_burst)));
+        let mut extra = [&header[..], payload];
+        if hold || payload.len() <= JOIN {
+            self.outbox.push(&header);
+            self.outbox.push(payload);
+            extra = [&[], &[]];
+        }
+        if !hold {
+            self.write(extra, shared);
+            self.last_write = Some((shared.turn, Instant::now()));
+        }
+    }
+
+    /// Writes what waits. Answers whether the socket took anything.
+    #[inline]
+    pub(crate) fn flush(&mut self, shared: &mut Shared) -> bool {
+        self.broken.is_none() && !self.outbox.is_empty() && self.write([&[], &[]], shared)
+    }
+
+    fn write(&mut self, extra: [&[u8]; 2], shared: &mut Shared) -> bool {
+        let written = (self.outbox).write(extra, |parts| socket::write(&self.socket, parts));
+        let written = written.unwrap_or_else(|errno| {
+            self.broken = Some(TcpError::of(errno, shared.peer_timeout));
+            0
+        });
+        shared.traffic.wrote(self.rail, written);
+        if written > 0 {
+            shared.made_room |= self.blocked;
+            shared.poller.stir(&mut self.watch);
+        }
+        self.blocked = !self.outbox.is_empty();
+        if !self.watch.is_hot() {
+            self.rewatch(shared);
+        }
+        written > 0
+    }
+
+    /// Reads once, and delivers what that completes.
+    #[inline]
+    pub(crate) fn read(
+        &mut self,
+        to: &mut Delivery<'_>,
+        shared: &mut Shared,
+    ) -> Result<Read, TcpError> {
+        let read = self
+            .inbox
+            .receive(&mut shared.buffers, to, |first, second| {
+                socket::read(&self.socket, first, second)
+                    .map_err(|errno| TcpError::of(errno, shared.peer_timeout))
+            })?;
+        shared.traffic.read(self.rail, read.len);
+        if read.len > 0 {
+            shared.poller.stir(&mut self.watch);
+        }
+        Ok(read)
+    }
+
+    /// Tells epoll what the link now waits for.
+    pub(crate) fn rewatch(&mut self, shared: &mut Shared) {
+        let updated = (shared.poller).update(&mut self.watch, &self.socket, self.blocked);
+        if let Err(errno) = updated {
+            self.broken.get_or_insert(TcpError::Broken(errno.into()));
+        }
+    }
+
+    pub(crate) fn close(mut self, shared: &mut Shared) {
+        shared.poller.remove(&mut self.watch, &self.socket);
+        // The peer must hear of it even while a forked child holds a copy of the socket.
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+    }
+}

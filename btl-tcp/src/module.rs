@@ -1,0 +1,265 @@
+//! The open transport, as the node sees it.
+
+mod connections;
+mod turns;
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use btl::help::Help;
+use btl::transport::connect::{ConnectError, Connector, Interfaces, PEER_TIMEOUT};
+use btl::transport::wire::Reader;
+use btl::transport::{
+    Cause, Context, Identity, Label, Landing, Module, PeerMap, Proc, Reach, Sink, Ticket, Work,
+};
+use btl::{OpId, Peer};
+use bytes::{BufMut, Bytes};
+
+use crate::TcpError;
+use crate::endpoint::Endpoint;
+use crate::link::Shared;
+use crate::poller::Poller;
+use crate::record::{self, MAX_FRAME, OfferId};
+use crate::settings::{self, Settings};
+
+/// The version of the address and of the records.
+const VERSION: u8 = 1;
+
+/// What is kept of a peer, connected or not.
+#[derive(Debug)]
+struct Held {
+    /// The longer of the two nodes' `btl.peer_timeout`, since a paused peer probes at its own pace.
+    timeout: Duration,
+    /// It is for this side to open the further rails, and it has not yet.
+    owes_rails: bool,
+    /// The peer is lost, and its endpoint is kept only for the landings in it.
+    lost: bool,
+    endpoint: Option<Box<Endpoint>>,
+}
+
+#[derive(Debug, Default)]
+struct Peers(PeerMap<Held>);
+
+impl Peers {
+    #[inline]
+    fn connected(&mut self, peer: Peer) -> Option<&mut Endpoint> {
+        let held = self.0.get_mut(peer).filter(|held| !held.lost)?;
+        held.endpoint.as_deref_mut()
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct TcpModule {
+    identity: Identity,
+    help: Help,
+    interfaces: Interfaces,
+    connector: Connector,
+    peers: Peers,
+    shared: Shared,
+    /// The peers with work that no event on a socket will announce.
+    listed: Vec<Peer>,
+    next_pulse: Option<Instant>,
+}
+
+impl TcpModule {
+    pub(crate) fn open(context: &Context<'_>) -> Result<Self, ConnectError> {
+        let interfaces = settings::interfaces(context.params)?;
+        let connector = Connector::tcp(context, interfaces.clone())?;
+        let poller = Poller::new(connector.descriptor(), Instant::now())
+            .map_err(|errno| ConnectError::system("create an epoll descriptor", errno))?;
+        Ok(Self {
+            identity: context.identity.clone(),
+            help: context.help.clone(),
+            interfaces,
+            connector,
+            peers: Peers::default(),
+            shared: Shared {
+                settings: Settings::new(context.params),
+                peer_timeout: context.params.get(&PEER_TIMEOUT),
+                poller,
+                buffers: Default::default(),
+                traffic: Default::default(),
+                turn: Default::default(),
+                made_room: false,
+            },
+            listed: Vec::new(),
+            next_pulse: None,
+        })
+    }
+
+    fn add(&mut self, proc: &Proc<'_>) -> Reach {
+        let mut from = Reader::new(proc.address);
+        let (found, expected) = (from.u8().map_err(ConnectError::from)?, VERSION);
+        if found != expected {
+            return Err(TcpError::Version { found, expected }.into());
+        }
+        let timeout = Duration::from_millis(from.u32().map_err(ConnectError::from)?.into());
+        (self.connector).add(proc.peer, proc.identity, from.rest(), proc.round)?;
+        let held = Held {
+            timeout: timeout.max(self.shared.peer_timeout),
+            owes_rails: self.identity.node() < proc.identity.node()
+                && !self.identity.same_network(proc.identity),
+            lost: false,
+            endpoint: None,
+        };
+        self.peers.0.insert(proc.peer, held);
+        Ok(())
+    }
+}
+
+impl Module for TcpModule {
+    fn address(&self) -> Vec<u8> {
+        let mut address = vec![VERSION];
+        address.put_u32_le(self.shared.peer_timeout.as_millis() as u32);
+        address.extend(self.connector.address());
+        address
+    }
+
+    fn add_procs(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause> {
+        Ok(procs.iter().map(|proc| self.add(proc)).collect())
+    }
+
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+        let mut landings = Vec::new();
+        for &peer in peers {
+            self.connector.forget(peer);
+            if let Some(endpoint) = self.peers.0.remove(peer).and_then(|held| held.endpoint) {
+                for link in endpoint.links {
+                    link.close(&mut self.shared);
+                }
+                landings.extend(endpoint.bulk.into_landings());
+            }
+        }
+        landings
+    }
+
+    fn connect(&mut self, peer: Peer) {
+        self.connector.connect(peer);
+    }
+
+    #[inline]
+    fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        let Some(endpoint) = self.peers.connected(peer) else {
+            return false;
+        };
+        let link = endpoint.main();
+        if !link.has_room(&self.shared) || payload.len() > MAX_FRAME {
+            self.shared.traffic.stalls += 1;
+            return false;
+        }
+        let header = record::frame_header(label, payload.len());
+        link.send(header, payload, &mut self.shared);
+        endpoint.enlist(&mut self.listed);
+        true
+    }
+
+    fn more_follows(&mut self, peer: Peer) {
+        if let Some(endpoint) = self.peers.connected(peer) {
+            endpoint.main().corked = true;
+        }
+    }
+
+    fn flush(&mut self) {
+        self.pump();
+    }
+
+    fn is_drained(&mut self, peer: Peer) -> bool {
+        let Some(endpoint) = self.peers.connected(peer) else {
+            return true;
+        };
+        let drained = endpoint.drain(&mut self.shared);
+        endpoint.enlist(&mut self.listed);
+        drained
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) -> bool {
+        let due = self.shared.poller.is_due();
+        if !due && self.listed.is_empty() && self.shared.poller.hot_count() == 0 {
+            return false;
+        }
+        self.take_turn(due, sink)
+    }
+
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.poll(sink);
+        self.service_connector(now, sink);
+        if self.next_pulse.take_if(|due| *due <= now).is_some() {
+            self.take_pulses(now);
+        }
+        self.check(sink);
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.shared.poller.descriptor()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let connecting = self.connector.deadline();
+        connecting.into_iter().chain(self.next_pulse).min()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.pump();
+        self.for_each_hot(|link, shared| {
+            link.watch.end_streak();
+            link.rewatch(shared);
+        });
+        // Epoll is level-triggered, so whatever came before this makes the descriptor readable too.
+        !std::mem::take(&mut self.shared.made_room) && self.listed.is_empty()
+    }
+
+    fn offer(&mut self, peer: Peer, id: OpId, source: &Bytes) -> Option<Ticket> {
+        let offer = self.peers.connected(peer)?.bulk.offer(id, source.clone());
+        self.open_rails(peer);
+        Ticket::new(&offer.0.to_le_bytes())
+    }
+
+    fn withdraw(&mut self, peer: Peer, id: OpId) {
+        if let Some(endpoint) = self
+            .peers
+            .0
+            .get_mut(peer)
+            .and_then(|it| it.endpoint.as_mut())
+        {
+            endpoint.bulk.withdraw(id);
+        }
+    }
+
+    fn start(
+        &mut self,
+        peer: Peer,
+        id: OpId,
+        ticket: &Ticket,
+        offset: u64,
+        work: Work,
+    ) -> Result<(), Work> {
+        let endpoint = self
+            .peers
+            .0
+            .get_mut(peer)
+            .and_then(|it| it.endpoint.as_mut());
+        let (Some(endpoint), Ok(offer)) = (endpoint, <[u8; 8]>::try_from(&ticket[..])) else {
+            return Err(work);
+        };
+        let Work::Get(landing) = work else {
+            return Err(work);
+        };
+        let offer = OfferId(u64::from_le_bytes(offer));
+        endpoint.bulk.fetch(id, offer, offset, landing);
+        if let Some(endpoint) = self.peers.connected(peer) {
+            endpoint.request(&mut self.shared);
+            endpoint.enlist(&mut self.listed);
+            self.open_rails(peer);
+        }
+        Ok(())
+    }
+
+    fn facts(&self) -> Vec<(String, String)> {
+        self.connector.facts()
+    }
+
+    fn counters(&self) -> Vec<(String, u64)> {
+        let retries = ("retries".to_owned(), self.connector.retries());
+        self.shared.traffic.counters().chain([retries]).collect()
+    }
+}

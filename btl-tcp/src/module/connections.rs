@@ -1,0 +1,131 @@
+//! Links coming and going.
+
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use btl::Peer;
+use btl::help::show;
+use btl::transport::Sink;
+use btl::transport::connect::{Interface, Lane, Outcome};
+
+use super::TcpModule;
+use crate::endpoint::Endpoint;
+use crate::link::Link;
+use crate::poller::Watch;
+use crate::{HELP, TcpError, liveness, socket};
+
+impl TcpModule {
+    pub(super) fn service_connector(&mut self, now: Instant, sink: &mut dyn Sink) {
+        for outcome in self.connector.service(now, sink) {
+            match outcome {
+                Outcome::Connected { peer, socket, .. } => self.establish(peer, socket, now, sink),
+                Outcome::Failed { peer, cause } => sink.failed(peer, cause),
+                Outcome::Lane { peer, lane, socket } => self.add_rail(peer, lane, socket),
+                _ => {}
+            }
+        }
+    }
+
+    fn establish(&mut self, peer: Peer, socket: OwnedFd, now: Instant, sink: &mut dyn Sink) {
+        let main = self.link(peer, Lane::MAIN, socket);
+        let Some(held) = self.peers.0.get_mut(peer) else {
+            return main.close(&mut self.shared);
+        };
+        let endpoint = held.endpoint.insert(Box::new(Endpoint::new(peer, main)));
+        endpoint.enlist(&mut self.listed);
+        let period = liveness::period(self.shared.peer_timeout);
+        self.next_pulse.get_or_insert(now + period);
+        sink.connected(peer, self.shared.settings.limits);
+    }
+
+    fn add_rail(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) {
+        let link = self.link(peer, lane, socket);
+        let Some(endpoint) = self.peers.connected(peer) else {
+            return link.close(&mut self.shared);
+        };
+        tracing::debug!(%peer, interface = self.shared.traffic.interface(link.rail), "rail added");
+        endpoint.links.push(link);
+        endpoint.enlist(&mut self.listed);
+    }
+
+    fn link(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) -> Link {
+        let remote = socket::remote_address(&socket);
+        let interface = match remote.and_then(|remote| self.interfaces.facing(remote)) {
+            Some(interface) => interface.name(),
+            None if remote.is_some_and(|remote| remote.is_loopback()) => "lo",
+            None => "routed",
+        };
+        let rail = self.shared.traffic.rail(interface);
+        let watch = Watch::new(peer, lane, Instant::now());
+        Link::new(socket, rail, watch, &mut self.shared)
+    }
+
+    /// Calls the peer over each further interface that shares a subnet with it. This waits for the
+    /// first long message, since most peers of a large job never need the descriptors.
+    pub(super) fn open_rails(&mut self, peer: Peer) {
+        let held = self.peers.0.get_mut(peer);
+        if !held.is_some_and(|held| std::mem::take(&mut held.owes_rails)) {
+            return;
+        }
+        let Some(endpoint) = self.peers.connected(peer) else {
+            return;
+        };
+        let mut used = vec![self.shared.traffic.interface(endpoint.main().rail)];
+        for route in self.connector.routes(peer).collect::<Vec<_>>() {
+            if let Some(name) = self.interfaces.facing(route.ip()).map(Interface::name)
+                && !used.contains(&name)
+                && used.len() < self.shared.settings.max_rails
+            {
+                let lane = Lane(used.len() as u8);
+                self.connector.connect_lane(peer, lane, route);
+                used.push(name);
+            }
+        }
+    }
+
+    pub(super) fn take_pulses(&mut self, now: Instant) {
+        let next = now + liveness::period(self.shared.peer_timeout);
+        for (_, held) in self.peers.0.iter_mut() {
+            if let Some(endpoint) = held.endpoint.as_mut().filter(|_| !held.lost) {
+                endpoint.take_pulse(held.timeout, now);
+                endpoint.enlist(&mut self.listed);
+                self.next_pulse = Some(next);
+            }
+        }
+    }
+
+    /// Reports the listed peers that are lost. Answers whether there were any.
+    #[inline]
+    pub(super) fn check(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut any = false;
+        for place in 0..self.listed.len() {
+            let peer = self.listed[place];
+            let Some(endpoint) = self.peers.connected(peer) else {
+                continue;
+            };
+            let checked = endpoint.check(&mut self.shared, sink, |interface, cause| {
+                // A peer that leaves closes its rails too.
+                if !matches!(cause, TcpError::Closed) {
+                    show!(self.help, HELP, "rail lost", peer, interface, cause);
+                }
+            });
+            if let Err(error) = checked {
+                self.lose(peer, error, sink);
+                any = true;
+            }
+        }
+        any
+    }
+
+    fn lose(&mut self, peer: Peer, error: TcpError, sink: &mut dyn Sink) {
+        tracing::debug!(%peer, %error, "connection lost");
+        self.connector.forget(peer);
+        if let Some(held) = self.peers.0.get_mut(peer) {
+            held.lost = true;
+            for link in held.endpoint.iter_mut().flat_map(|it| it.links.drain(..)) {
+                link.close(&mut self.shared);
+            }
+        }
+        sink.failed(peer, error.into());
+    }
+}

@@ -1,0 +1,217 @@
+//! Which sockets to look at, and when.
+//!
+//! The few sockets with recent traffic are *hot*: every `progress` just reads them, which is one
+//! system call where asking first would be two. The rest are found by epoll, at a pace that costs
+//! a node busy on another transport about one percent.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use btl::Peer;
+use btl::transport::connect::Lane;
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, Event, EventData, EventFlags};
+use rustix::io::Result;
+
+pub(crate) const MAX_HOT: usize = 4;
+/// How long a socket stays hot without traffic.
+const HEAT: Duration = Duration::from_micros(500);
+/// The time between two polls while the hot set has room.
+const PACE: Duration = Duration::from_micros(40);
+/// The most calls of `progress` between two polls.
+const MAX_STRIDE: u32 = 4096;
+
+/// After this many reads and writes with no sleep between, a hot socket leaves epoll, which
+/// otherwise takes its toll on every packet.
+const STREAK_TO_LEAVE: u32 = 32;
+
+const CONNECTOR: u64 = u64::MAX;
+
+/// What an epoll event is about.
+pub(crate) enum Source {
+    Connector,
+    Link { peer_index: usize, lane: Lane },
+}
+
+impl Source {
+    pub(crate) fn of(event: &Event) -> Self {
+        match { event.data }.u64() {
+            CONNECTOR => Self::Connector,
+            token => Self::Link {
+                peer_index: (token >> 8) as usize,
+                lane: Lane(token as u8),
+            },
+        }
+    }
+}
+
+/// How one socket is being looked after.
+#[derive(Debug)]
+pub(crate) struct Watch {
+    peer: Peer,
+    lane: Lane,
+    /// Empty while it is not in epoll.
+    interest: EventFlags,
+    hot: bool,
+    streak: u32,
+    /// Whether it has had traffic since the last poll, and else when it last had.
+    stirred: bool,
+    stirred_at: Instant,
+}
+
+impl Watch {
+    pub(crate) fn new(peer: Peer, lane: Lane, now: Instant) -> Self {
+        Self {
+            peer,
+            lane,
+            interest: EventFlags::empty(),
+            hot: false,
+            streak: 0,
+            stirred: false,
+            stirred_at: now,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self) -> Lane {
+        self.lane
+    }
+
+    pub(crate) fn is_hot(&self) -> bool {
+        self.hot
+    }
+
+    pub(crate) fn end_streak(&mut self) {
+        self.streak = 0;
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Poller {
+    epoll: OwnedFd,
+    hot: Vec<(Peer, Lane)>,
+    /// A socket has had traffic since the last poll and found the hot set full.
+    turned_away: bool,
+    crowded_until: Instant,
+    /// Calls of `progress` stand in for the clock, which costs too much to read in each.
+    stride: u32,
+    countdown: u32,
+    polled_at: Instant,
+}
+
+impl Poller {
+    pub(crate) fn new(connector: BorrowedFd<'_>, now: Instant) -> Result<Self> {
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let token = EventData::new_u64(CONNECTOR);
+        epoll::add(&epoll, connector, token, EventFlags::IN)?;
+        Ok(Self {
+            epoll,
+            hot: Vec::with_capacity(MAX_HOT),
+            turned_away: false,
+            crowded_until: now,
+            stride: 1,
+            countdown: 1,
+            polled_at: now,
+        })
+    }
+
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    #[inline]
+    pub(crate) fn hot(&self, place: usize) -> Option<(Peer, Lane)> {
+        self.hot.get(place).copied()
+    }
+
+    #[inline]
+    pub(crate) fn hot_count(&self) -> usize {
+        self.hot.len()
+    }
+
+    /// Notes traffic on a socket.
+    #[inline]
+    pub(crate) fn stir(&mut self, watch: &mut Watch) {
+        watch.stirred = true;
+        watch.streak = watch.streak.saturating_add(1);
+        if watch.hot {
+            return;
+        }
+        // The stride was measured on calls that were far cheaper than they are about to be.
+        (self.stride, self.countdown) = (1, 1);
+        if self.hot.len() < MAX_HOT {
+            watch.hot = true;
+            self.hot.push((watch.peer, watch.lane));
+        } else {
+            self.turned_away = true;
+        }
+    }
+
+    /// Takes a socket out of the hot set if it has been quiet for long.
+    pub(crate) fn cool(&mut self, watch: &mut Watch, now: Instant) {
+        if std::mem::take(&mut watch.stirred) {
+            watch.stirred_at = now;
+        } else if now.duration_since(watch.stirred_at) >= HEAT {
+            self.drop_from_hot(watch);
+        }
+    }
+
+    fn drop_from_hot(&mut self, watch: &mut Watch) {
+        (watch.hot, watch.streak) = (false, 0);
+        self.hot.retain(|&link| link != (watch.peer, watch.lane));
+    }
+
+    /// Brings a socket's place in epoll up to date.
+    pub(crate) fn update(&self, watch: &mut Watch, socket: &OwnedFd, blocked: bool) -> Result<()> {
+        let interest = match (watch.hot && watch.streak >= STREAK_TO_LEAVE, blocked) {
+            (true, _) => EventFlags::empty(),
+            (false, true) => EventFlags::IN | EventFlags::OUT,
+            (false, false) => EventFlags::IN,
+        };
+        let token = EventData::new_u64((watch.peer.index() as u64) << 8 | u64::from(watch.lane.0));
+        match (watch.interest.is_empty(), interest.is_empty()) {
+            _ if interest == watch.interest => {}
+            (true, _) => epoll::add(&self.epoll, socket, token, interest)?,
+            (_, true) => epoll::delete(&self.epoll, socket)?,
+            _ => epoll::modify(&self.epoll, socket, token, interest)?,
+        }
+        watch.interest = interest;
+        Ok(())
+    }
+
+    pub(crate) fn remove(&mut self, watch: &mut Watch, socket: &OwnedFd) {
+        self.drop_from_hot(watch);
+        if !std::mem::replace(&mut watch.interest, EventFlags::empty()).is_empty() {
+            // Closing is not enough while a forked child holds a copy.
+            let _ = epoll::delete(&self.epoll, socket);
+        }
+    }
+
+    /// Counts a call of `progress`, and answers whether it is to poll.
+    #[inline]
+    pub(crate) fn is_due(&mut self) -> bool {
+        self.countdown = self.countdown.saturating_sub(1);
+        self.countdown == 0
+    }
+
+    /// The sockets that are ready. It also sets when the next poll is due.
+    pub(crate) fn poll<'a>(
+        &mut self,
+        events: &'a mut [MaybeUninit<Event>],
+        now: Instant,
+    ) -> &'a [Event] {
+        if std::mem::take(&mut self.turned_away) {
+            self.crowded_until = now + HEAT;
+        }
+        let calls = u128::from(self.stride - self.countdown).max(1);
+        let took = now.duration_since(self.polled_at).as_nanos().max(1);
+        let fitting = (calls * PACE.as_nanos() / took).min(MAX_STRIDE.into()) as u32;
+        self.stride = match now < self.crowded_until {
+            true => 1,
+            false => fitting.clamp(1, 2 * self.stride),
+        };
+        (self.countdown, self.polled_at) = (self.stride, now);
+        epoll::wait(&self.epoll, events, Some(&Timespec::default())).map_or(&[], |(ready, _)| ready)
+    }
+}

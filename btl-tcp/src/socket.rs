@@ -1,0 +1,114 @@
+//! The system calls on a connected socket.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::io::{Errno, Result};
+use rustix::net::{self, RecvFlags, SendFlags, sockopt};
+
+use crate::settings::Settings;
+
+pub(crate) fn configure(socket: &OwnedFd, settings: &Settings) -> Result<()> {
+    // It would take a paused reader for a lost one; `liveness` does its job.
+    sockopt::set_tcp_user_timeout(socket, 0)?;
+    if settings.sndbuf > 0 {
+        sockopt::set_socket_send_buffer_size(socket, settings.sndbuf)?;
+    }
+    if settings.rcvbuf > 0 {
+        sockopt::set_socket_recv_buffer_size(socket, settings.rcvbuf)?;
+    }
+    let limit = settings.unsent_limit as libc::c_int;
+    // SAFETY: the pointer and length describe `limit`, which the kernel only reads. Where the
+    // option is unknown, replies merely wait longer behind bulk data.
+    unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_NOTSENT_LOWAT,
+            (&raw const limit).cast(),
+            size_of_val(&limit) as libc::socklen_t,
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn remote_address(socket: &OwnedFd) -> Option<IpAddr> {
+    let address = SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?;
+    Some(address.ip().to_canonical())
+}
+
+/// Writes what the socket takes of `parts`, which may be nothing.
+#[inline]
+pub(crate) fn write(socket: &OwnedFd, parts: &[IoSlice<'_>]) -> Result<usize> {
+    let result = match parts {
+        [whole] => net::send(socket, whole, SendFlags::NOSIGNAL),
+        _ => net::sendmsg(socket, parts, &mut Default::default(), SendFlags::NOSIGNAL),
+    };
+    match result {
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        result => result,
+    }
+}
+
+/// Reads what has arrived, which may be nothing, into `first` and then `second`. The end of the
+/// stream is a reset.
+#[inline]
+pub(crate) fn read(socket: &OwnedFd, first: &mut [u8], second: &mut [u8]) -> Result<usize> {
+    let result = if first.is_empty() {
+        net::recv(socket, second, RecvFlags::empty()).map(|(len, _)| len)
+    } else {
+        let parts = &mut [IoSliceMut::new(first), IoSliceMut::new(second)];
+        net::recvmsg(socket, parts, &mut Default::default(), RecvFlags::empty()).map(|m| m.bytes)
+    };
+    match result {
+        Ok(0) => Err(Errno::CONNRESET),
+        Err(Errno::AGAIN | Errno::INTR) => Ok(0),
+        result => result,
+    }
+}
+
+/// The bytes written that the other host has not acknowledged.
+pub(crate) fn unacknowledged(socket: &OwnedFd) -> usize {
+    let mut queued: libc::c_int = 0;
+    // SAFETY: on a socket this request is SIOCOUTQ, which writes one int through the pointer.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut queued) };
+    queued.try_into().unwrap_or(0)
+}
+
+/// The start of the kernel's `struct tcp_info`, which not every C library declares this far.
+pub(crate) struct Info([u8; Self::LEN]);
+
+impl Info {
+    const SEGS_IN: usize = 140;
+    const DELIVERY_RATE: usize = 160;
+    const LEN: usize = 168;
+
+    /// Fields that the kernel does not fill read as zero.
+    pub(crate) fn of(socket: &OwnedFd) -> Self {
+        let mut info = [0; Self::LEN];
+        let mut len = Self::LEN as libc::socklen_t;
+        // SAFETY: the kernel writes at most `len` bytes to `info`, which has that many, and then
+        // the count to `len`.
+        unsafe {
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                info.as_mut_ptr().cast(),
+                &raw mut len,
+            );
+        }
+        Self(info)
+    }
+
+    /// How many segments have come in, keepalive probes and bare acknowledgements included.
+    pub(crate) fn segments_in(&self) -> u32 {
+        u32::from_ne_bytes(std::array::from_fn(|i| self.0[Self::SEGS_IN + i]))
+    }
+
+    /// The bytes a second that were lately acknowledged.
+    pub(crate) fn delivery_rate(&self) -> u64 {
+        u64::from_ne_bytes(std::array::from_fn(|i| self.0[Self::DELIVERY_RATE + i]))
+    }
+}
