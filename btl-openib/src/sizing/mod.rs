@@ -14,6 +14,8 @@
 
 mod layout;
 mod ledger;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::ops::{Index, IndexMut};

@@ -44,7 +44,7 @@ pub struct CmRoute {
 pub enum Rejection {
     /// Nothing listens on that port.
     NoListener,
-    /// The program at the other end refused it, dropped it, or has a full backlog.
+    /// The program at the other end refused it or dropped it. A full backlog is silent.
     ByPeer,
     /// Another reason, by its code in the InfiniBand connection protocol.
     Other(i32),
@@ -76,7 +76,8 @@ pub enum CmEventKind<Id> {
         /// The cause.
         errno: i32,
     },
-    /// A peer wants to connect. Dropping `id` rejects it.
+    /// A peer wants to connect. Dropping `id` rejects it. If the peer gives up, no event need
+    /// say so.
     ConnectRequest {
         /// This end of the new connection.
         id: Id,

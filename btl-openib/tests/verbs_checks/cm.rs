@@ -146,7 +146,7 @@ pub fn connects_carries_data_and_disconnects<V: Verbs>(rig: Rig<V>) {
 pub fn refusals_say_who_refused<V: Verbs>(rig: Rig<V>) {
     let (server, client) = (Cm::new(&rig), Cm::new(&rig));
     let (listener, address) = server.listen();
-    let qps = [(); 4].map(|()| rig.qp(rig.spec()));
+    let qps = [(); 3].map(|()| rig.qp(rig.spec()));
 
     let _rejected = client.call(address, &qps[0]);
     rig.verbs.cm_reject(&server.take_request(), b"no").unwrap();
@@ -164,13 +164,8 @@ pub fn refusals_say_who_refused<V: Verbs>(rig: Rig<V>) {
         }
     ));
 
-    let impatient = client.call(address, &qps[2]);
-    let _abandoned = server.take_request();
-    drop(impatient);
-    assert!(matches!(server.next(CALLEE), Rejected { .. }));
-
     drop(listener);
-    let _late = client.call(address, &qps[3]);
+    let _late = client.call(address, &qps[2]);
     assert!(matches!(
         client.next(CALLER),
         Rejected {

@@ -9,9 +9,6 @@ use super::Outage;
 use super::state::{Errno, HostId, Key, Mailbox, PortId, State, held, require};
 use crate::verbs::*;
 
-/// The reason a connecting side gives when it stops waiting for an answer.
-const GAVE_UP: Rejection = Rejection::Other(4);
-
 /// How far an rdma_cm identifier has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CmState {
@@ -260,9 +257,8 @@ impl State {
                 );
             }
             (None, None) => self.cm_report(key, CmState::Closed, rejected(Rejection::NoListener)),
-            (None, Some(listener)) if self.cm.ids[&listener].backlog == 0 => {
-                self.cm_report(key, CmState::Closed, rejected(Rejection::ByPeer));
-            }
+            // The kernel drops a request beyond the backlog, so that it may be sent again.
+            (None, Some(listener)) if self.cm.ids[&listener].backlog == 0 => {}
             (None, Some(listener)) => {
                 let request = self.cm_spawn(listener);
                 let id = held(&mut self.cm.ids, request);
@@ -397,11 +393,11 @@ impl State {
                 self.cm.listeners.remove(&(id.host, port));
                 return;
             }
-            CmState::Connecting => rejected(GAVE_UP),
             CmState::Requested | CmState::Accepted | CmState::Responded => {
                 rejected(Rejection::ByPeer)
             }
             CmState::Established => CmEventKind::Disconnected,
+            // On soft-RoCE the other end never hears that a request was withdrawn.
             _ => return,
         };
         if let Some(other) = self.cm_other(key) {
