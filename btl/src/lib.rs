@@ -30,6 +30,8 @@ mod address;
 pub mod bootstrap;
 mod clock;
 mod config;
+#[cfg(feature = "conformance")]
+pub mod conformance;
 mod error;
 mod event;
 mod node;

@@ -5,7 +5,7 @@ use super::link::{State, TransportId};
 use super::{Chore, Ending, Engine, MAX_OPS, Violation};
 use crate::event::{Body, Pending};
 use crate::transport::{Admission, Cause, Done, Label, Limits, NodeId, Refusal, Round, Sink};
-use crate::{Event, Message, OpId, Peer};
+use crate::{Error, Event, Message, OpId, Peer};
 
 /// Far more than the answers to all that an honest peer can have in flight.
 const MAX_CONTROL_BYTES: usize = MAX_OPS * 1024;
@@ -151,9 +151,11 @@ impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
             return unless_over(links.epitaph(node).map(|epitaph| epitaph.their_last_round));
         };
         let peer = link.peer;
-        match link.state {
-            State::Ended(_) if link.their_round.is_some() => unless_over(link.their_round),
-            State::Ended(_) => Admission::Refuse(Refusal::OtherTransport),
+        match &link.state {
+            State::Ended(error) if matches!(**error, Error::Unreachable { .. }) => {
+                Admission::Refuse(Refusal::OtherTransport)
+            }
+            State::Ended(_) => unless_over(Some(link.epitaph().their_last_round)),
             State::Up | State::Broken => Admission::Later,
             // Both ends only ever move to a worse transport, and so they meet.
             _ if self.transport < link.transport => Admission::Refuse(Refusal::OtherTransport),

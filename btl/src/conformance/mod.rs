@@ -1,0 +1,75 @@
+//! One suite that checks the promises of the layer on any transport.
+//!
+//! [`conformance_suite!`](crate::conformance_suite) expands to a `#[test]` for each check:
+//!
+//! ```
+//! mod conformance {
+//!     btl::conformance_suite!(|| btl::Node::builder().with(btl_loopback::Loopback));
+//! }
+//! ```
+//!
+//! Each check opens a few nodes in the test's own process, so the transport must reach another
+//! node there. Between events the nodes sleep on their descriptors, so a lost wake-up fails
+//! whichever check meets it.
+
+#![allow(missing_docs, reason = "the name of each check says what it checks")]
+
+mod cluster;
+mod lifecycle;
+mod messages;
+mod one_sided;
+mod pressure;
+
+/// The checks, for the macro. More are added as the layer learns of new ways to fail.
+#[doc(hidden)]
+pub mod checks {
+    pub use super::lifecycle::*;
+    pub use super::messages::*;
+    pub use super::one_sided::*;
+    pub use super::pressure::*;
+}
+
+/// Gives a builder that has the transport under test, and no other.
+type Factory<'a> = &'a dyn Fn() -> crate::Builder;
+
+/// Defines a `#[test]` for each check of the [conformance suite](crate::conformance).
+///
+/// The argument is evaluated once per test, and is a closure that returns a
+/// [`Builder`](crate::Builder) with the transport under test. It is called once per node.
+#[macro_export]
+macro_rules! conformance_suite {
+    (@each $factory:expr; $($check:ident)*) => {$(
+        #[test]
+        fn $check() {
+            $crate::conformance::checks::$check(&$factory);
+        }
+    )*};
+    ($factory:expr) => {
+        $crate::conformance_suite! { @each $factory;
+            every_size_arrives_whole_and_in_order
+            mixed_traffic_keeps_its_order
+            pieces_arrive_as_one_message
+            long_messages_land_in_the_named_buffer
+            a_refused_message_fails_alone
+            a_busy_receiver_holds_the_sender
+            floods_with_replies_do_not_deadlock
+            throttling_holds_the_sender
+            many_senders_share_a_small_pool
+            sleepers_are_woken
+            add_procs_can_be_repeated
+            a_peer_may_be_busy_before_its_first_connection
+            crossing_first_messages_all_arrive
+            deleting_delivers_first_and_allows_a_new_start
+            an_unused_peer_hears_that_it_was_deleted
+            closing_delivers_the_last_message
+            deleting_a_stalled_peer_ends_each_operation_once
+            a_dead_peer_fails_only_its_own_operations
+            a_panic_in_a_handler_leaves_the_node_safe_to_drop
+            puts_and_gets_of_every_size
+            a_put_is_visible_before_the_next_message
+            bad_one_sided_operations_fail_alone
+            revoking_waits_for_what_is_in_flight
+            a_shared_counter_ends_exact
+        }
+    };
+}
