@@ -1,4 +1,24 @@
 //! The btl transport over InfiniBand and RoCE verbs.
+//!
+//! ```no_run
+//! let node = btl::Node::builder().with(btl_openib::OpenIb).open()?;
+//! # Ok::<(), btl::Error>(())
+//! ```
+
+mod address;
+mod component;
+mod connection;
+mod control;
+mod counters;
+mod device;
+mod error;
+mod footprint;
+mod host;
+mod module;
+mod params;
+mod poller;
+mod reads;
+mod setup;
 
 // Open to this crate's own device tests; not part of the stable interface.
 #[doc(hidden)]
@@ -9,6 +29,20 @@ pub mod receive_queues;
 pub mod sizing;
 #[doc(hidden)]
 pub mod verbs;
+
+use btl::help::Catalog;
+
+pub use component::OpenIb;
+pub use module::{OpenIbModule, QueueSize, QueueSizes};
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub use {component::OpenIbOver, control::Switchboard};
+
+/// The help topics about locked memory and device events.
+pub static HELP: Catalog = Catalog::new("openib", include_str!("help.txt"));
+
+/// Every catalog of help topics in this crate.
+pub static CATALOGS: &[&Catalog] = &[&HELP, &ports::HELP, &sizing::HELP];
 
 /// Settings under which a property test tries the same cases on every run.
 #[cfg(test)]

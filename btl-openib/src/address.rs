@@ -1,0 +1,60 @@
+//! What a peer needs in order to reach this module.
+
+use btl::help::printable;
+use btl::transport::wire::{Reader, Truncated};
+use bytes::BufMut;
+
+use crate::error::Failure;
+use crate::ports::PortAddress;
+use crate::setup::Methods;
+
+/// Covers the address, the control messages, packets and tickets.
+const VERSION: u8 = 1;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Address {
+    pub(crate) methods: Methods,
+    /// `openib.receive_queues`.
+    pub(crate) queues: String,
+    pub(crate) ports: Vec<PortAddress>,
+    pub(crate) control: Vec<u8>,
+}
+
+impl Address {
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let mut out = vec![VERSION, self.methods.0];
+        out.put_u16_le(self.queues.len() as u16);
+        out.put_slice(self.queues.as_bytes());
+        out.put_u8(self.ports.len() as u8);
+        self.ports.iter().for_each(|port| port.write(&mut out));
+        out.put_slice(&self.control);
+        out
+    }
+
+    pub(crate) fn read(bytes: &[u8]) -> Result<Self, btl::transport::Cause> {
+        let mut from = Reader::new(bytes);
+        let theirs = from.u8().map_err(Failure::Address)?;
+        if theirs != VERSION {
+            let ours = VERSION;
+            return Err(Failure::Version { ours, theirs }.into());
+        }
+        let (methods, queues, count) = Self::read_head(&mut from).map_err(Failure::Address)?;
+        let ports = (0..count).map(|_| PortAddress::read(&mut from));
+        Ok(Self {
+            methods,
+            queues,
+            ports: ports.collect::<Result<_, _>>()?,
+            control: from.rest().to_vec(),
+        })
+    }
+
+    fn read_head(from: &mut Reader<'_>) -> Result<(Methods, String, u8), Truncated> {
+        let (methods, len) = (Methods(from.u8()?), from.u16()?);
+        let queues = printable(String::from_utf8_lossy(from.bytes(len.into())?)).to_string();
+        Ok((methods, queues, from.u8()?))
+    }
+
+    pub(crate) fn classes(&self) -> usize {
+        self.queues.split(':').count()
+    }
+}

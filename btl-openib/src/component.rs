@@ -1,0 +1,67 @@
+//! The transport before it is opened.
+
+use btl::params::Declaration;
+use btl::transport::{Component, Context, Exclusivity, Module, OpenError};
+
+use crate::control::Sockets;
+use crate::module::OpenIbModule;
+use crate::params::PARAMS;
+use crate::verbs::real::Real;
+
+/// The transport over InfiniBand and RoCE, named `openib`.
+///
+/// On a host without an RDMA device it is absent, and the node goes on with its other transports.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct OpenIb;
+
+impl Component for OpenIb {
+    fn name(&self) -> &'static str {
+        "openib"
+    }
+
+    fn exclusivity(&self) -> Exclusivity {
+        Exclusivity::FABRIC
+    }
+
+    fn params(&self) -> &'static [&'static dyn Declaration] {
+        &PARAMS
+    }
+
+    fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
+        let control = || Ok(Box::new(Sockets::open(context)?) as _);
+        Ok(Box::new(OpenIbModule::open(&Real, context, control)?))
+    }
+}
+
+/// [`OpenIb`] over any provider of verbs, such as the simulator.
+#[cfg(feature = "sim")]
+#[derive(Clone, Debug)]
+pub struct OpenIbOver<V> {
+    /// The provider.
+    pub verbs: V,
+    /// What stands in for the control sockets, if anything.
+    pub switchboard: Option<crate::control::Switchboard>,
+}
+
+#[cfg(feature = "sim")]
+impl<V: crate::verbs::Verbs> Component for OpenIbOver<V> {
+    fn name(&self) -> &'static str {
+        OpenIb.name()
+    }
+
+    fn exclusivity(&self) -> Exclusivity {
+        OpenIb.exclusivity()
+    }
+
+    fn params(&self) -> &'static [&'static dyn Declaration] {
+        OpenIb.params()
+    }
+
+    fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
+        let control = || match &self.switchboard {
+            Some(switchboard) => switchboard.plug_in(context.identity.node()),
+            None => Ok(Box::new(Sockets::open(context)?) as _),
+        };
+        Ok(Box::new(OpenIbModule::open(&self.verbs, context, control)?))
+    }
+}

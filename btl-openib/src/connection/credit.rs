@@ -1,0 +1,133 @@
+//! The receiver's account of one source's credits.
+//!
+//! A credit is the right to fill one buffer. Credits go back in the header of any packet, or in a
+//! *note* once `batch` of them are owed. A note costs no credit: it lands in one of the `reserve`
+//! buffers that the other end posts beyond its window. With `batch × reserve ≥ window`, the sender
+//! runs out of credits before more notes can be waiting for it than that reserve holds.
+
+/// The most credits that one header can refund.
+pub(crate) const MAX_WINDOW: u32 = u16::MAX as u32;
+
+/// The notes that one connection may have waiting in a shared receive queue.
+pub(crate) const SHARED_RESERVE: u32 = 2;
+
+/// A peer's window in a shared receive queue of `buffers` that serves `peers`.
+///
+/// While there are four buffers a peer, no sender ever finds the queue empty. Beyond that the
+/// device's own receiver-not-ready retry holds senders until the receiver polls.
+pub(crate) fn shared_window(buffers: u32, peers: u32) -> u32 {
+    (buffers / peers.max(1))
+        .saturating_sub(SHARED_RESERVE)
+        .clamp(2.min(buffers), 64)
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Account {
+    /// All credits: with the sender, on their way, or owed.
+    window: u32,
+    owed: u32,
+    batch: u32,
+    /// The batch that the parameters ask for.
+    preferred_batch: u32,
+    peer_reserve: u32,
+}
+
+impl Account {
+    pub(crate) fn new(window: u32, preferred_batch: u32, peer_reserve: u32) -> Self {
+        let mut account = Self {
+            window,
+            owed: 0,
+            batch: 0,
+            preferred_batch,
+            peer_reserve: peer_reserve.max(1),
+        };
+        account.choose_batch();
+        account
+    }
+
+    fn choose_batch(&mut self) {
+        let safe = self.window.div_ceil(self.peer_reserve);
+        self.batch = self.preferred_batch.max(safe).min(self.window).max(1);
+    }
+
+    pub(crate) fn window(&self) -> u32 {
+        self.window
+    }
+
+    /// A packet has been handed on. The window moves one step toward `target`, since a credit can
+    /// be withdrawn only while the receiver holds it.
+    #[inline]
+    pub(crate) fn delivered(&mut self, target: u32) {
+        self.owed += 1;
+        if self.window != target {
+            let step = if self.window < target { 1 } else { -1 };
+            self.window = self.window.saturating_add_signed(step);
+            self.owed = self.owed.saturating_add_signed(step);
+            self.choose_batch();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn needs_note(&self) -> bool {
+        self.owed >= self.batch
+    }
+
+    /// Half a batch lets buffers be reposted in chains, and still comes before a note is due.
+    #[inline]
+    pub(crate) fn is_worth_a_ride(&self) -> bool {
+        self.owed >= self.batch.div_ceil(2)
+    }
+
+    #[inline]
+    pub(crate) fn refund(&mut self) -> u16 {
+        std::mem::take(&mut self.owed) as u16
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded(256))]
+
+        #[test]
+        fn notes_fit_the_reserve_and_a_sender_without_credits_gets_one(
+            window in 1..300u32, batch in 0..400u32, reserve in 1..10u32,
+        ) {
+            let mut account = Account::new(window, batch, reserve);
+            let mut notes = 0;
+            for _ in 0..window {
+                account.delivered(window);
+                if account.needs_note() {
+                    account.refund();
+                    notes += 1;
+                }
+            }
+            prop_assert!((1..=reserve).contains(&notes));
+        }
+
+        #[test]
+        fn a_window_reaches_its_target_without_stalling(from in 1..65u32, target in 1..65u32) {
+            let mut account = Account::new(from, 0, SHARED_RESERVE);
+            let mut credits = from;
+            for _ in 0..200 {
+                prop_assert!(credits > 0);
+                credits -= 1;
+                account.delivered(target);
+                if account.needs_note() {
+                    credits += u32::from(account.refund());
+                }
+            }
+            prop_assert_eq!(credits + u32::from(account.refund()), target);
+        }
+
+        #[test]
+        fn shared_windows_fit_the_queue(peers in 1..500u32, spare in 0..5000u32) {
+            let buffers = 4 * peers + spare;
+            prop_assert!((shared_window(buffers, peers) + SHARED_RESERVE) * peers <= buffers);
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The memory that a peer writes without a completion: a ring of small packets, and its signals.
+//!
+//! A packet ends at the end of its slot, and the slot's last byte is its length. That byte lands
+//! last, on the devices that the ring is used with. Every signal is one byte, which cannot tear.
+
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use btl::transport::Cause;
+
+use crate::device::{Domain, Registered};
+use crate::verbs::{Access, Piece, Remote, Verbs};
+
+pub(crate) const SLOT: usize = 256;
+/// Fewer than 256, so that counts of slots can be kept in a byte.
+pub(crate) const MAX_SLOTS: u32 = 128;
+
+/// Where each byte holds its own offset, as the source for writing any signal.
+const VALUES: usize = 256;
+const SLOTS: usize = 512;
+
+pub(crate) fn size(slots: u32) -> usize {
+    SLOTS + slots as usize * SLOT
+}
+
+/// A byte of the mailbox, by its offset.
+#[derive(Clone, Copy)]
+pub(super) enum Signal {
+    /// Written by the peer: 1 while it polls its ring.
+    PeerPolls = 0,
+    /// Written by the peer: how many slots it has refunded this way.
+    Refunded = 1,
+    /// Read by the peer: how many packets have been or are about to be written to its ring.
+    Written = 64,
+    /// Where the peer's `Written` lands when this end reads it.
+    PeerWritten = 128,
+}
+
+pub(super) struct Mailbox<V: Verbs> {
+    memory: Registered<V>,
+    slots: usize,
+}
+
+impl<V: Verbs> Mailbox<V> {
+    pub(super) fn new(domain: &Domain<V>, slots: u32) -> Result<Self, Cause> {
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
+        let memory = domain.allocate(size(slots), access, "a connection's ring")?;
+        let slots = slots as usize;
+        let mailbox = Self { memory, slots };
+        for value in 0..=u8::MAX {
+            let byte = mailbox.byte(VALUES + usize::from(value));
+            byte.store(value, Ordering::Relaxed);
+        }
+        Ok(mailbox)
+    }
+
+    #[inline]
+    fn byte(&self, offset: usize) -> &AtomicU8 {
+        // SAFETY: `at` checks the offset, the memory lives as long as `self`, and nothing refers
+        // to it but as atomics.
+        unsafe { AtomicU8::from_ptr(self.memory.at(offset, 1)) }
+    }
+
+    #[inline]
+    pub(super) fn signal(&self, signal: Signal) -> &AtomicU8 {
+        self.byte(signal as usize)
+    }
+
+    pub(super) fn landing(&self, signal: Signal) -> Piece {
+        self.memory.piece(signal as usize, 1)
+    }
+
+    pub(super) fn source_of(&self, value: u8) -> Piece {
+        self.memory.piece(VALUES + usize::from(value), 1)
+    }
+
+    pub(super) fn remote(&self) -> Remote {
+        self.memory.remote()
+    }
+
+    pub(super) fn slots(&self) -> usize {
+        self.slots
+    }
+
+    #[inline]
+    fn length_byte(&self, slot: usize) -> &AtomicU8 {
+        self.byte(SLOTS + (slot + 1) * SLOT - 1)
+    }
+
+    #[inline]
+    pub(super) fn is_filled(&self, slot: usize) -> bool {
+        self.length_byte(slot).load(Ordering::Acquire) != 0
+    }
+
+    /// Empties a slot. The packet is copied, since the peer could change it at any time.
+    #[inline]
+    pub(super) fn take<'a>(&self, slot: usize, into: &'a mut [u8; SLOT]) -> &'a [u8] {
+        let len = usize::from(self.length_byte(slot).load(Ordering::Acquire));
+        let packet = self.memory.at(SLOTS + (slot + 1) * SLOT - 1 - len, len);
+        // SAFETY: `at` checked the source, a length of one byte fits `into`, and any bytes that a
+        // peer writes meanwhile are valid.
+        unsafe { std::ptr::copy_nonoverlapping(packet, into.as_mut_ptr(), len) };
+        self.length_byte(slot).store(0, Ordering::Release);
+        &into[..len]
+    }
+}
+
+/// A peer's mailbox.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct RemoteMailbox(pub(super) Remote);
+
+impl RemoteMailbox {
+    fn at(self, offset: usize) -> Remote {
+        Remote {
+            address: self.0.address.wrapping_add(offset as u64),
+            key: self.0.key,
+        }
+    }
+
+    pub(super) fn signal(self, signal: Signal) -> Remote {
+        self.at(signal as usize)
+    }
+
+    /// Where `len` bytes start that end with the slot.
+    #[inline]
+    pub(super) fn end_of_slot(self, slot: usize, len: usize) -> Remote {
+        self.at(SLOTS + (slot + 1) * SLOT - len)
+    }
+}

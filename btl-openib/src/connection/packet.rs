@@ -1,0 +1,114 @@
+//! What one send request carries: a header, then any number of frames.
+//!
+//! ```text
+//! header  sequence u32 | credits u16 | their source u8 | kind u8
+//! frame   label u32 | length u32 | payload
+//! ```
+
+use btl::transport::Label;
+use btl::transport::wire::Reader;
+
+use crate::error::Violation;
+
+pub(crate) const HEADER: usize = 8;
+pub(crate) const FRAME_HEADER: usize = 8;
+/// What a packet of one frame has beyond its payload.
+pub(crate) const OVERHEAD: usize = HEADER + FRAME_HEADER;
+
+/// A way by which packets arrive, each with credits of its own: a class, or the ring.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Source(u8);
+
+impl Source {
+    pub(crate) const RING: Self = Self(u8::MAX);
+
+    pub(crate) fn class(index: usize) -> Self {
+        Self(index as u8)
+    }
+
+    pub(crate) fn as_class(self) -> Option<usize> {
+        (self != Self::RING).then_some(self.0.into())
+    }
+}
+
+/// Credits on their way back to the sender.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Refund {
+    pub(crate) source: Source,
+    pub(crate) credits: u16,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Header {
+    /// The packet's place among all that hold frames. A *note*, which only refunds, has none.
+    pub(crate) sequence: Option<u32>,
+    pub(crate) refund: Refund,
+}
+
+impl Header {
+    #[inline]
+    pub(crate) fn to_bytes(self) -> [u8; HEADER] {
+        let word = u64::from(self.sequence.unwrap_or(0))
+            | u64::from(self.refund.credits) << 32
+            | u64::from(self.refund.source.0) << 48
+            | u64::from(self.sequence.is_some()) << 56;
+        word.to_le_bytes()
+    }
+
+    /// Splits a packet into its header and its frames.
+    #[inline]
+    pub(crate) fn read(packet: &[u8]) -> Result<(Self, &[u8]), Violation> {
+        let mut from = Reader::new(packet);
+        let (sequence, credits, source) = (from.u32()?, from.u16()?, Source(from.u8()?));
+        let sequence = match from.u8()? {
+            0 => None,
+            1 => Some(sequence),
+            _ => return Err(Violation::Field("packet kind")),
+        };
+        let refund = Refund { source, credits };
+        Ok((Self { sequence, refund }, from.rest()))
+    }
+}
+
+#[inline]
+pub(crate) fn frame_header(label: Label, payload: &[u8]) -> [u8; FRAME_HEADER] {
+    (u64::from(label.0) | (payload.len() as u64) << 32).to_le_bytes()
+}
+
+#[inline]
+pub(crate) fn for_each_frame(
+    frames: &[u8],
+    mut each: impl FnMut(Label, &[u8]),
+) -> Result<(), Violation> {
+    let mut from = Reader::new(frames);
+    while !from.rest().is_empty() {
+        let (label, len) = (from.u32()?, from.u32()?);
+        each(Label(label), from.bytes(len as usize)?);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_comes_back_as_written() {
+        for sequence in [None, Some(0), Some(u32::MAX)] {
+            let refund = Refund {
+                source: Source::RING,
+                credits: 513,
+            };
+            let header = Header { sequence, refund };
+            assert_eq!(Header::read(&header.to_bytes()), Ok((header, &[][..])));
+        }
+    }
+
+    #[test]
+    fn a_frame_that_is_cut_short_is_refused() {
+        let frame = [&frame_header(Label(7), b"abc")[..], b"abc"].concat();
+        for len in 1..frame.len() {
+            assert!(for_each_frame(&frame[..len], |_, _| panic!("delivered")).is_err());
+        }
+    }
+}

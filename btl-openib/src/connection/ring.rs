@@ -1,0 +1,215 @@
+//! Small packets by RDMA write, for peers that are hot.
+//!
+//! The receiver decides. It opens its ring to a peer that has sent it many small packets, and polls
+//! it from then on. A write raises no completion, so the ring must be closed before sleeping, and
+//! without the sender's help, since that may be busy:
+//!
+//! | Sender, for each packet | Receiver, to close |
+//! |---|---|
+//! | counts it in `Written` | writes 0 to the sender's `PeerPolls` |
+//! | then reads `PeerPolls` | then reads the sender's `Written` |
+//!
+//! So either the sender sees the ring closed and uses a send, or the receiver sees a packet that
+//! it has not taken and keeps polling.
+
+use std::sync::atomic::Ordering;
+
+use btl::transport::{Cause, Sink};
+
+use super::Connection;
+use super::credit::Account;
+use super::mailbox::{SLOT, Signal};
+use super::packet::Source;
+use super::send::Holds;
+use crate::host::Host;
+use crate::verbs::{Operation, Piece, Remote, Verbs};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// This many small packets have come by sends.
+    Closed {
+        heat: u32,
+    },
+    Open,
+    /// The read of `Written` is under way.
+    Closing,
+    /// The sender has been told, but has written, or is about to write, a packet not yet taken.
+    Draining,
+}
+
+/// This end's ring.
+pub(super) struct RingReader {
+    state: State,
+    next: usize,
+    taken: u8,
+    taken_since_tick: bool,
+    refunded: u8,
+    pub(super) account: Account,
+}
+
+impl RingReader {
+    pub(super) fn new(slots: u32) -> Self {
+        Self {
+            state: State::Closed { heat: 0 },
+            next: 0,
+            taken: 0,
+            taken_since_tick: false,
+            refunded: 0,
+            account: Account::new(slots, 0, 2),
+        }
+    }
+
+    #[inline]
+    pub(super) fn warm(&mut self) {
+        if let State::Closed { heat } = &mut self.state {
+            *heat = heat.saturating_add(1);
+        }
+    }
+
+    pub(super) fn read_finished(&mut self) {
+        self.state = State::Draining;
+    }
+}
+
+/// This end's view of the peer's ring.
+#[derive(Default)]
+pub(super) struct RingWriter {
+    slots: usize,
+    next: usize,
+    written: u8,
+    refunded: u8,
+    pub(super) credits: u32,
+}
+
+impl RingWriter {
+    pub(super) fn new(slots: u32) -> Self {
+        Self {
+            slots: slots as usize,
+            credits: slots,
+            ..Self::default()
+        }
+    }
+}
+
+impl<V: Verbs> Connection<V> {
+    /// Claims the next slot of the peer's ring for `len` bytes, if it is open and has room.
+    #[inline]
+    pub(super) fn claim_slot(&mut self, len: usize) -> Option<Remote> {
+        let (writer, polls) = (&mut self.writer, self.mailbox.signal(Signal::PeerPolls));
+        if polls.load(Ordering::Relaxed) == 0 || writer.slots == 0 {
+            return None;
+        }
+        let refunded = self
+            .mailbox
+            .signal(Signal::Refunded)
+            .load(Ordering::Acquire);
+        let news = refunded.wrapping_sub(std::mem::replace(&mut writer.refunded, refunded));
+        writer.credits = writer.credits.saturating_add(news.into());
+        if writer.credits == 0 {
+            return None;
+        }
+        let written = self.mailbox.signal(Signal::Written);
+        written.store(writer.written.wrapping_add(1), Ordering::SeqCst);
+        if polls.load(Ordering::SeqCst) == 0 {
+            written.store(writer.written, Ordering::SeqCst);
+            return None;
+        }
+        let slot = writer.next;
+        writer.next = if slot + 1 == writer.slots {
+            0
+        } else {
+            slot + 1
+        };
+        writer.written = writer.written.wrapping_add(1);
+        writer.credits -= 1;
+        Some(self.peer_mailbox.end_of_slot(slot, len))
+    }
+
+    pub(crate) fn polls_ring(&self) -> bool {
+        !matches!(self.reader.state, State::Closed { .. })
+    }
+
+    /// Opens the ring if the peer has earned it, and says whether it must be polled from now on.
+    #[inline]
+    pub(crate) fn open_ring_if_hot(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
+        let threshold = host.config.ring_threshold;
+        let hot = matches!(self.reader.state, State::Closed { heat } if heat >= threshold);
+        if !hot || !self.has_ring || !self.has_room(host, 0, 1) {
+            return Ok(false);
+        }
+        self.write_signal(host, Signal::PeerPolls, 1);
+        self.reader.state = State::Open;
+        self.reader.taken_since_tick = true;
+        self.doorbell(host, 0).map(|()| true)
+    }
+
+    /// Delivers what is in the ring, and says whether there was anything.
+    #[inline]
+    pub(crate) fn poll_ring(
+        &mut self,
+        host: &mut Host<V>,
+        sink: &mut dyn Sink,
+    ) -> Result<bool, Cause> {
+        let slots = self.mailbox.slots();
+        let mut count = 0;
+        while count < slots && self.mailbox.is_filled(self.reader.next) {
+            let mut copy = [0; SLOT];
+            let packet = self.mailbox.take(self.reader.next, &mut copy);
+            self.reader.next = (self.reader.next + 1) % slots;
+            self.reader.taken = self.reader.taken.wrapping_add(1);
+            self.reader.taken_since_tick = true;
+            self.accept(host, Source::RING, packet, sink)?;
+            count += 1;
+        }
+        if self.reader.state == State::Draining {
+            let written = self.mailbox.signal(Signal::PeerWritten);
+            if written.load(Ordering::Acquire) == self.reader.taken {
+                self.reader.state = State::Closed { heat: 0 };
+            }
+        }
+        Ok(count > 0)
+    }
+
+    /// Starts to close the ring. Answers whether a completion will come before it needs polling.
+    pub(crate) fn close_ring(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
+        if matches!(self.reader.state, State::Open | State::Draining) {
+            if !self.has_room(host, 0, 2) {
+                return Ok(false);
+            }
+            self.write_signal(host, Signal::PeerPolls, 0);
+            let read = Operation::Read(self.peer_mailbox.signal(Signal::Written));
+            let landing = self.mailbox.landing(Signal::PeerWritten);
+            // SAFETY: the mailbox outlives the queue pairs, and is only ever read as atomics.
+            unsafe { self.push(host, 0, read, landing, Holds::RingRead) };
+            self.lanes[0].queue.signal_last();
+            self.doorbell(host, 0)?;
+            self.reader.state = State::Closing;
+        }
+        Ok(!self.polls_ring() || !self.mailbox.is_filled(self.reader.next))
+    }
+
+    /// Closes a ring that has gone unused, so that another peer can have its place.
+    pub(super) fn close_ring_if_cold(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
+        if !std::mem::take(&mut self.reader.taken_since_tick) {
+            self.close_ring(host)?;
+        }
+        Ok(())
+    }
+
+    /// Refunds slots when no packet has come along to carry them. It need not wake the sender,
+    /// which uses sends while the ring is full.
+    pub(super) fn refund_slots(&mut self, host: &mut Host<V>) {
+        if self.has_ring && self.reader.account.needs_note() && self.has_room(host, 0, 1) {
+            let slots = self.reader.account.refund() as u8;
+            self.reader.refunded = self.reader.refunded.wrapping_add(slots);
+            self.write_signal(host, Signal::Refunded, self.reader.refunded);
+        }
+    }
+
+    fn write_signal(&mut self, host: &mut Host<V>, signal: Signal, value: u8) {
+        let write = Operation::Write(self.peer_mailbox.signal(signal));
+        let source: Piece = self.mailbox.source_of(value);
+        // SAFETY: the mailbox outlives the queue pairs, and this process never changes that byte.
+        unsafe { self.push(host, 0, write, source, Holds::Nothing) };
+    }
+}

@@ -1,0 +1,341 @@
+//! From frames to posted packets.
+
+use std::time::Duration;
+
+use btl::transport::{Cause, Label};
+
+use super::mailbox::{SLOT, Signal};
+use super::packet::{self, FRAME_HEADER, HEADER, Header, Refund, Source};
+use super::{Connection, Lane};
+use crate::device::SendBuffer;
+use crate::host::Host;
+use crate::verbs::{LocalKey, Operation, Piece, SendRequest, Verbs};
+
+/// A frame this long after the last, with no `progress` between them, is not part of a burst.
+const BURST_GAP: Duration = Duration::from_micros(100);
+/// A chain is posted when it is this long, or at once for a packet this large, so that the device
+/// works while the rest of a burst is being copied.
+const CHAIN_REQUESTS: usize = 8;
+const CHAIN_BYTES: usize = 16 << 10;
+
+/// What a request on a class's queue pair holds until it completes.
+pub(super) enum Holds {
+    Nothing,
+    /// The packet was copied by the doorbell.
+    Inlined,
+    Buffer(SendBuffer),
+    /// The read that closes the ring.
+    RingRead,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Urgency {
+    Now,
+    /// It may wait for more requests to share its doorbell.
+    Chained,
+}
+
+impl<V: Verbs> Connection<V> {
+    /// Takes a frame, if there is room.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        host: &mut Host<V>,
+        label: Label,
+        payload: &[u8],
+    ) -> Result<bool, Cause> {
+        let head = packet::frame_header(label, payload);
+        let len = FRAME_HEADER + payload.len();
+        let small = len <= self.batch_limit / 4;
+        if !self.batch.is_empty() {
+            if small && self.batch.len() + len <= self.batch_limit {
+                self.join_batch(host, &head, payload);
+                return Ok(true);
+            }
+            if !self.send_batch(host, Urgency::Chained)? {
+                return Ok(self.stall(host));
+            }
+        } else if self.is_idle(host) && self.emit(host, [&head, payload], Urgency::Now)? {
+            self.last_start = Some((host.round, host.clock.now()));
+            host.counters.frames += 1;
+            return Ok(true);
+        }
+        if small {
+            self.join_batch(host, &head, payload);
+        } else if self.emit(host, [&head, payload], Urgency::Chained)? {
+            self.unflushed = true;
+            host.counters.frames += 1;
+        } else {
+            return Ok(self.stall(host));
+        }
+        Ok(true)
+    }
+
+    #[inline]
+    pub(super) fn is_idle(&self, host: &Host<V>) -> bool {
+        match self.last_start {
+            Some((round, at)) if round == host.round => {
+                !self.unflushed && host.clock.now() - at > BURST_GAP
+            }
+            _ => true,
+        }
+    }
+
+    #[inline]
+    fn join_batch(&mut self, host: &mut Host<V>, head: &[u8; FRAME_HEADER], payload: &[u8]) {
+        self.batch.extend_from_slice(head);
+        self.batch.extend_from_slice(payload);
+        self.unflushed = true;
+        host.counters.frames += 1;
+    }
+
+    #[cold]
+    fn stall(&mut self, host: &mut Host<V>) -> bool {
+        host.counters.send_stalls += u64::from(!self.stalled);
+        self.stalled = true;
+        false
+    }
+
+    fn send_batch(&mut self, host: &mut Host<V>, urgency: Urgency) -> Result<bool, Cause> {
+        let mut batch = std::mem::take(&mut self.batch);
+        let sent = self.emit(host, [&[], &batch], urgency)?;
+        if sent {
+            batch.clear();
+        }
+        self.batch = batch;
+        Ok(sent)
+    }
+
+    /// Posts all that was held back and can go, and says whether anything did.
+    pub(crate) fn flush(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
+        let before = host.counters.work_requests;
+        if !self.batch.is_empty() {
+            self.send_batch(host, Urgency::Now)?;
+        }
+        self.refund_slots(host);
+        let mut owes_a_note = false;
+        for class in 0..self.lanes.len() {
+            if self.lanes[class].account.needs_note() {
+                owes_a_note |= !self.send_note(host, class)?;
+            }
+            self.doorbell(host, class)?;
+        }
+        self.issue_transfers(host)?;
+        self.unflushed = owes_a_note || !self.batch.is_empty() || self.transfers.any_waiting();
+        Ok(host.counters.work_requests != before)
+    }
+
+    /// Sends frames as one packet, in the smallest class that holds them or through the ring.
+    #[inline]
+    fn emit(
+        &mut self,
+        host: &mut Host<V>,
+        frames: [&[u8]; 2],
+        urgency: Urgency,
+    ) -> Result<bool, Cause> {
+        let len = HEADER + frames[0].len() + frames[1].len();
+        let Some(class) = self.lanes.iter().position(|lane| len <= lane.max_packet) else {
+            return Ok(false);
+        };
+        // One byte more, which the ring needs for the length.
+        if !self.can_post(host, class, len + 1, urgency) {
+            return Ok(false);
+        }
+        let slot = (class == 0 && len < SLOT && urgency == Urgency::Now)
+            .then(|| self.claim_slot(len + 1))
+            .flatten();
+        let length_byte = [len as u8];
+        let (operation, trailer) = match slot {
+            Some(slot) => {
+                host.counters.ring_packets += 1;
+                (Operation::Write(slot), &length_byte[..])
+            }
+            None if self.lanes[class].credits > 0 => {
+                self.lanes[class].credits -= 1;
+                (self.lanes[class].send, &[][..])
+            }
+            None => return Ok(false),
+        };
+        let header = Header {
+            sequence: Some(self.next_sequence),
+            refund: self.passenger(host)?,
+        };
+        self.next_sequence = self.next_sequence.wrapping_add(1);
+        self.stalled = false;
+        host.counters.packets += 1;
+        let parts = [&header.to_bytes(), frames[0], frames[1], trailer];
+        self.post(host, class, operation, parts, urgency)?;
+        Ok(true)
+    }
+
+    /// The credits that ride on the next packet.
+    #[inline]
+    fn passenger(&mut self, host: &mut Host<V>) -> Result<Refund, Cause> {
+        let worth_it = |lane: &Lane<V>| lane.account.is_worth_a_ride();
+        if let Some(class) = self.lanes.iter().position(worth_it) {
+            return self.refund(host, class);
+        }
+        Ok(Refund {
+            source: Source::RING,
+            credits: self.reader.account.refund(),
+        })
+    }
+
+    fn refund(&mut self, host: &mut Host<V>, class: usize) -> Result<Refund, Cause> {
+        self.repost(host, class)?;
+        Ok(Refund {
+            source: Source::class(class),
+            credits: self.lanes[class].account.refund(),
+        })
+    }
+
+    fn send_note(&mut self, host: &mut Host<V>, class: usize) -> Result<bool, Cause> {
+        if !self.can_post(host, class, HEADER, Urgency::Now) {
+            return Ok(false);
+        }
+        let header = Header {
+            sequence: None,
+            refund: self.refund(host, class)?,
+        };
+        host.counters.notes += 1;
+        let parts = [&header.to_bytes()[..], &[], &[], &[]];
+        self.post(host, class, self.lanes[class].send, parts, Urgency::Now)?;
+        Ok(true)
+    }
+
+    #[inline]
+    fn can_post(&self, host: &Host<V>, class: usize, len: usize, urgency: Urgency) -> bool {
+        let lane = &self.lanes[class];
+        let buffers = &host.devices[self.device()].stock.outgoing[class];
+        self.has_room(host, class, 1)
+            && (lane.inlines(len, urgency) || buffers.can_lend(lane.buffers))
+    }
+
+    /// Whether a class's queue pair can take `count` more requests. One entry is left for the
+    /// probe that tells a busy peer from a cut link.
+    #[inline]
+    pub(super) fn has_room(&self, host: &Host<V>, class: usize, count: u32) -> bool {
+        let link = &self.links[0];
+        self.lanes[class].queue.room() >= count
+            && link.free_entries(host) >= count + u32::from(link.entries > 1)
+    }
+
+    /// Posts a packet, which [`can_post`](Self::can_post) has allowed.
+    #[inline]
+    fn post(
+        &mut self,
+        host: &mut Host<V>,
+        class: usize,
+        operation: Operation,
+        parts: [&[u8]; 4],
+        urgency: Urgency,
+    ) -> Result<(), Cause> {
+        let len = parts.iter().map(|part| part.len()).sum();
+        host.rails[self.links[0].rail].bytes += len as u64;
+        let (piece, holds) = if self.lanes[class].inlines(len, urgency) {
+            host.scratch.clear();
+            parts.iter().for_each(|p| host.scratch.extend_from_slice(p));
+            let piece = Piece::new(host.scratch.as_ptr(), len as u32, LocalKey::default());
+            (piece, Holds::Inlined)
+        } else {
+            let stock = &mut host.devices[self.device()].stock;
+            let mut buffer = stock.lend(class)?;
+            let piece = stock.fill(&mut buffer, &parts);
+            self.lanes[class].buffers += 1;
+            (piece, Holds::Buffer(buffer))
+        };
+        // SAFETY: a send buffer is the request's own until it is retired. Inline data is posted
+        // by the doorbell just below, before anything else can touch the scratch space.
+        unsafe { self.push(host, class, operation, piece, holds) };
+        let chained = self.lanes[class].queue.chained();
+        if urgency == Urgency::Now || chained >= CHAIN_REQUESTS || len >= CHAIN_BYTES {
+            self.doorbell(host, class)?;
+        }
+        Ok(())
+    }
+
+    /// Chains a request for which there [is room](Self::has_room).
+    ///
+    /// It is signalled once the requests that would never complete by themselves hold a fair part
+    /// of anything that others wait for: queue slots, completion entries or send buffers.
+    ///
+    /// # Safety
+    ///
+    /// As for [`SendQueue::push`](super::send_queue::SendQueue::push).
+    #[inline]
+    pub(super) unsafe fn push(
+        &mut self,
+        host: &mut Host<V>,
+        class: usize,
+        operation: Operation,
+        local: Piece,
+        holds: Holds,
+    ) {
+        let unsignalled: u32 = self.lanes.iter().map(|l| l.queue.unsignalled()).sum();
+        let (link, queue) = (&mut self.links[0], &mut self.lanes[class].queue);
+        let buffers = &host.devices[link.device].stock.outgoing[class];
+        let signalled = queue.is_due_a_signal()
+            || link.borrows
+            || 2 * (unsignalled + 2) > link.entries
+            || matches!(holds, Holds::Buffer(_)) && buffers.wants_back(queue.unsignalled() + 1);
+        let request = SendRequest {
+            operation,
+            local: [local, Piece::EMPTY],
+            signalled,
+            inline: matches!(holds, Holds::Inlined),
+            ..SendRequest::default()
+        };
+        link.take_entry(host);
+        // SAFETY: passed on to the caller.
+        unsafe { queue.push(request, holds) };
+    }
+
+    #[inline]
+    pub(super) fn doorbell(&mut self, host: &mut Host<V>, class: usize) -> Result<(), Cause> {
+        let queue = &mut self.lanes[class].queue;
+        queue.doorbell(&host.verbs, &mut host.counters)
+    }
+
+    /// Takes in the completion of a class's request, and with it those before.
+    pub(crate) fn packets_sent(&mut self, host: &mut Host<V>, class: usize, completed: u32) {
+        self.links[0].watch.heard();
+        let lane = &mut self.lanes[class];
+        while let Some(holds) = lane.queue.retire(completed) {
+            self.links[0].return_entries(host, 1);
+            match holds {
+                Holds::Nothing | Holds::Inlined => {}
+                Holds::RingRead => self.reader.read_finished(),
+                Holds::Buffer(buffer) => {
+                    lane.buffers -= 1;
+                    host.devices[self.links[0].device].stock.take_back(buffer);
+                }
+            }
+        }
+    }
+
+    /// Follows unsignalled requests with an empty write, so that they complete.
+    pub(crate) fn chase_completions(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
+        for class in 0..self.lanes.len() {
+            if self.lanes[class].queue.unsignalled() > 0 && self.has_room(host, class, 1) {
+                let write = Operation::Write(self.peer_mailbox.signal(Signal::PeerPolls));
+                // SAFETY: it names no local memory.
+                unsafe { self.push(host, class, write, Piece::EMPTY, Holds::Nothing) };
+                self.lanes[class].queue.signal_last();
+                self.doorbell(host, class)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the peer's device has acknowledged every frame taken.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.batch.is_empty() && self.lanes.iter().all(|l| l.queue.outstanding() == 0)
+    }
+}
+
+impl<V: Verbs> Lane<V> {
+    #[inline]
+    fn inlines(&self, len: usize, urgency: Urgency) -> bool {
+        urgency == Urgency::Now && len <= self.inline
+    }
+}

@@ -1,0 +1,71 @@
+//! Noticing a cut link, even if the control socket takes another network.
+//!
+//! A quiet connection gets an empty RDMA write, which the peer's device acknowledges whatever its
+//! program is doing. Silence is counted in ticks that this node saw, not in time, so a node that
+//! was itself paused does not blame its peers.
+
+/// Ticks in `btl.peer_timeout`: one to fall quiet, one to probe, the strikes, and one to spare.
+pub(crate) const TICKS_PER_TIMEOUT: u32 = 8;
+const STRIKES: u32 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Alive,
+    Probe,
+    Lost,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Watch {
+    heard: bool,
+    strikes: u32,
+}
+
+impl Watch {
+    #[inline]
+    pub(super) fn heard(&mut self) {
+        self.heard = true;
+    }
+
+    /// `awaiting` is whether a request is outstanding that needs only the peer's device.
+    pub(super) fn tick(&mut self, awaiting: bool) -> Verdict {
+        let heard = std::mem::take(&mut self.heard);
+        if heard || !awaiting {
+            self.strikes = 0;
+            return if heard {
+                Verdict::Alive
+            } else {
+                Verdict::Probe
+            };
+        }
+        self.strikes += 1;
+        match self.strikes < STRIKES {
+            true => Verdict::Alive,
+            false => Verdict::Lost,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_cut_link_is_lost_within_the_timeout() {
+        let mut watch = Watch::default();
+        watch.heard();
+        assert_eq!(watch.tick(false), Verdict::Alive);
+        assert_eq!(watch.tick(false), Verdict::Probe);
+        assert!((3..TICKS_PER_TIMEOUT).any(|_| watch.tick(true) == Verdict::Lost));
+    }
+
+    #[test]
+    fn a_slow_answer_clears_the_strikes() {
+        let mut watch = Watch::default();
+        for _ in 0..10 {
+            assert!((1..STRIKES).all(|_| watch.tick(true) == Verdict::Alive));
+            watch.heard();
+            assert_eq!(watch.tick(true), Verdict::Alive);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! The channel beside the fabric, over which two nodes set up a connection.
+//!
+//! It stays open for the connection's life. The kernel closes it when a process dies, which is
+//! how a killed peer is noticed at once, and keeps it open while a process is merely busy.
+
+mod socket;
+#[cfg(feature = "sim")]
+mod switchboard;
+
+use std::os::fd::BorrowedFd;
+use std::time::Instant;
+
+use btl::Peer;
+use btl::transport::{Cause, Proc, Reach, Sink};
+
+pub(crate) use self::socket::Sockets;
+#[cfg(feature = "sim")]
+pub use self::switchboard::Switchboard;
+
+/// The longest message.
+pub(crate) const MAX_MESSAGE: usize = 1024;
+
+pub(crate) enum Signal {
+    /// Both ends have admitted each other. It comes once, whoever called.
+    Opened,
+    Message(Vec<u8>),
+    /// The channel could not be opened, or has ended. Nothing follows.
+    Closed(Cause),
+}
+
+pub(crate) trait Control: Send {
+    fn address(&self) -> Vec<u8>;
+    fn add(&mut self, proc: &Proc<'_>, address: &[u8]) -> Reach;
+    fn forget(&mut self, peer: Peer);
+    fn connect(&mut self, peer: Peer);
+    /// Sends on an open channel. If that has ended, `service` says so.
+    fn send(&mut self, peer: Peer, message: &[u8]);
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, Signal)>;
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    fn retries(&self) -> u64 {
+        0
+    }
+
+    fn facts(&self) -> Vec<(String, String)> {
+        Vec::new()
+    }
+}

@@ -1,0 +1,159 @@
+//! The control channel over TCP. Each message has its length in front, in two bytes.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Instant;
+
+use btl::Peer;
+use btl::transport::connect::{Connector, Interfaces, Outcome};
+use btl::transport::{Cause, Context, PeerMap, Proc, Reach, Sink};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, Shutdown};
+
+use super::{Control, MAX_MESSAGE, Signal};
+use crate::error::{Failure, Violation};
+use crate::params::{CONTROL_IF_EXCLUDE, CONTROL_IF_INCLUDE};
+use crate::poller::Poller;
+
+pub(crate) struct Sockets {
+    connector: Connector,
+    streams: PeerMap<Stream>,
+    poller: Poller,
+}
+
+struct Stream {
+    socket: OwnedFd,
+    unread: Vec<u8>,
+}
+
+impl Sockets {
+    pub(crate) fn open(context: &Context<'_>) -> Result<Self, Cause> {
+        let include = context.params.get(&CONTROL_IF_INCLUDE);
+        let interfaces = Interfaces::select(&include, &context.params.get(&CONTROL_IF_EXCLUDE))?;
+        Ok(Self {
+            connector: Connector::tcp(context, interfaces)?,
+            streams: PeerMap::default(),
+            poller: Poller::new()?,
+        })
+    }
+
+    fn keep(&mut self, peer: Peer, socket: OwnedFd) -> Signal {
+        if let Err(error) = self.poller.watch(socket.as_fd(), peer.index() as u64) {
+            return Signal::Closed(error.into());
+        }
+        let unread = Vec::new();
+        self.streams.insert(peer, Stream { socket, unread });
+        Signal::Opened
+    }
+
+    fn close(&mut self, peer: Peer) {
+        if let Some(stream) = self.streams.remove(peer) {
+            self.poller.unwatch(stream.socket.as_fd());
+            stream.hang_up();
+        }
+    }
+}
+
+impl Stream {
+    /// Unlike closing, this reaches the peer even while a forked child has the descriptor.
+    fn hang_up(&self) {
+        let _ = rustix::net::shutdown(&self.socket, Shutdown::Both);
+    }
+
+    fn read(&mut self, mut each: impl FnMut(Vec<u8>)) -> Result<(), Cause> {
+        let mut buffer = [0; MAX_MESSAGE];
+        match rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::DONTWAIT) {
+            Ok((0, _)) | Err(Errno::CONNRESET) => return Err(Failure::HungUp.into()),
+            Ok((len, _)) => self.unread.extend_from_slice(&buffer[..len]),
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            Err(error) => return Err(Failure::ControlSocket(error.into()).into()),
+        }
+        while let Some((len, rest)) = self.unread.split_first_chunk() {
+            let len = usize::from(u16::from_le_bytes(*len));
+            if len > MAX_MESSAGE {
+                return Err(Violation::Field("message length").into());
+            }
+            let Some(message) = rest.get(..len) else {
+                break;
+            };
+            each(message.to_vec());
+            self.unread.drain(..2 + len);
+        }
+        Ok(())
+    }
+}
+
+impl Control for Sockets {
+    fn address(&self) -> Vec<u8> {
+        self.connector.address()
+    }
+
+    fn add(&mut self, proc: &Proc<'_>, address: &[u8]) -> Reach {
+        (self.connector).add(proc.peer, proc.identity, address, proc.round)
+    }
+
+    fn forget(&mut self, peer: Peer) {
+        self.connector.forget(peer);
+        self.close(peer);
+    }
+
+    fn connect(&mut self, peer: Peer) {
+        self.connector.connect(peer);
+    }
+
+    fn send(&mut self, peer: Peer, message: &[u8]) {
+        let Some(stream) = self.streams.get(peer) else {
+            return;
+        };
+        let bytes = [&(message.len() as u16).to_le_bytes(), message].concat();
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        // A whole set-up is far less than a socket's buffer, so a short write is a failure too.
+        if rustix::net::send(&stream.socket, &bytes, flags) != Ok(bytes.len()) {
+            stream.hang_up();
+        }
+    }
+
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, Signal)> {
+        let mut signals = Vec::new();
+        for outcome in self.connector.service(now, sink) {
+            match outcome {
+                Outcome::Connected { peer, socket, .. } => {
+                    signals.push((peer, self.keep(peer, socket)));
+                }
+                Outcome::Failed { peer, cause } => signals.push((peer, Signal::Closed(cause))),
+                _ => {}
+            }
+        }
+        if self.streams.is_empty() {
+            return signals;
+        }
+        self.poller.refresh();
+        let ready = self.poller.ready();
+        let ready: Vec<_> = ready
+            .filter_map(|i| self.streams.peer_at(i as usize))
+            .collect();
+        for peer in ready {
+            let each = |message| signals.push((peer, Signal::Message(message)));
+            if let Some(Err(cause)) = self.streams.get_mut(peer).map(|stream| stream.read(each)) {
+                self.close(peer);
+                signals.push((peer, Signal::Closed(cause)));
+            }
+        }
+        signals
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.connector.descriptor(), self.poller.as_fd()]
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.connector.deadline()
+    }
+
+    fn retries(&self) -> u64 {
+        self.connector.retries()
+    }
+
+    fn facts(&self) -> Vec<(String, String)> {
+        self.connector.facts()
+    }
+}

@@ -1,0 +1,165 @@
+//! Why a peer cannot be reached, or is lost.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use btl::transport::wire::Truncated;
+use rustix::process::{Resource, getrlimit};
+
+use crate::setup::Methods;
+use crate::setup::rdmacm::Trouble;
+use crate::verbs::{self, Status};
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Failure {
+    #[error("a node does not use the fabric to reach itself; add the loopback transport")]
+    OwnNode,
+    #[error("the peer's openib address is malformed: {0}")]
+    Address(Truncated),
+    #[error(
+        "the peer speaks version {theirs} of openib and this node version {ours}; use one build of btl"
+    )]
+    Version { ours: u8, theirs: u8 },
+    #[error(
+        "openib.receive_queues must have as many classes at both ends, but is \"{ours}\" here and \
+         \"{theirs}\" at the peer"
+    )]
+    UnlikeQueues { ours: String, theirs: String },
+    #[error(
+        "no connection method suits both ends: this node has \"{ours}\" and the peer \"{theirs}\"; \
+         see openib.cpc_include (rdmacm needs an IP address on each port)"
+    )]
+    NoCommonMethod { ours: Methods, theirs: Methods },
+    #[error("openib.cpc_include and openib.cpc_exclude leave no connection method")]
+    NoMethod,
+    #[error("rdmacm needs an IP address on {rail}; give it one, or set openib.cpc_include=socket")]
+    NoIpAddress { rail: String },
+    #[error(
+        "rdma_cm is not available: {0}; load the module rdma_ucm, or set openib.cpc_include=socket"
+    )]
+    NoRdmaCm(verbs::Error),
+    #[error(
+        "the largest class that both ends have holds {max_frame} bytes, and 256 are needed; raise \
+         the last size in openib.receive_queues"
+    )]
+    FramesTooSmall { max_frame: usize },
+    #[error("{len} bytes for {purpose} could not be mapped: {source}")]
+    Allocation {
+        len: usize,
+        purpose: &'static str,
+        source: io::Error,
+    },
+    #[error(
+        "{len} more bytes for {purpose} could not be registered with {device} ({source}): the \
+         locked-memory limit is {limit} bytes; raise it with \"ulimit -l unlimited\", with memlock \
+         in /etc/security/limits.conf, or with LimitMEMLOCK=infinity for a service"
+    )]
+    LockedMemory {
+        device: String,
+        purpose: &'static str,
+        len: usize,
+        limit: u64,
+        source: verbs::Error,
+    },
+    #[error("{len} bytes for {purpose} could not be registered with {device}: {source}")]
+    Registration {
+        device: String,
+        purpose: &'static str,
+        len: usize,
+        source: verbs::Error,
+    },
+    #[error(
+        "{device} would not create a queue pair ({source}); it allows {max_qp} for all processes, \
+         and fewer classes in openib.receive_queues need fewer"
+    )]
+    QueuePair {
+        device: String,
+        max_qp: u32,
+        source: verbs::Error,
+    },
+    #[error("the completion queues of {device} have no room for another connection")]
+    NoShare { device: String },
+    #[error("no send buffer is free")]
+    NoSendBuffer,
+    #[error(
+        "rdma_cm did not connect {local} to {remote} in {attempts} attempt(s); the last ended with \
+         \"{last}\"; check that the two addresses reach each other, raise btl.connect_attempts and \
+         btl.connect_timeout, or set openib.cpc_include=socket"
+    )]
+    RdmaCm {
+        local: IpAddr,
+        remote: SocketAddr,
+        attempts: u32,
+        last: Trouble,
+    },
+    #[error(
+        "rdma_cm routes through {found}, not through {rail}; put each port in an IP subnet of its \
+         own, or set openib.cpc_include=socket"
+    )]
+    OtherRoute { rail: String, found: String },
+    #[error("the peer gave up the connection: {0}")]
+    PeerGaveUp(String),
+    #[error("the peer has closed the connection or died")]
+    HungUp,
+    #[error("the peer's host no longer answers on the control socket: {0}")]
+    ControlSocket(io::Error),
+    #[error(
+        "nothing sent through {rail} was acknowledged within btl.peer_timeout ({timeout:?}); check the link"
+    )]
+    Silent { rail: String, timeout: Duration },
+    #[error("a request through {rail} failed: {status}{}", remedy(*status))]
+    Completion { rail: String, status: Status },
+    #[error("{device} reported {what}")]
+    Device { device: String, what: &'static str },
+}
+
+fn remedy(status: Status) -> &'static str {
+    match status {
+        Status::RetryExceeded => {
+            "; if the peer lives, check the link, or raise openib.ib_timeout on a congested fabric"
+        }
+        Status::RnrRetryExceeded => "; with openib.ib_rnr_retry=7 a busy peer is waited for",
+        _ => "",
+    }
+}
+
+impl Failure {
+    pub(crate) fn registration(
+        device: &str,
+        purpose: &'static str,
+        len: usize,
+        source: verbs::Error,
+    ) -> Self {
+        let device = device.to_owned();
+        match (source.errno(), getrlimit(Resource::Memlock).current) {
+            // A limit of 0 gives EPERM.
+            (libc::ENOMEM | libc::EPERM, Some(limit)) => Self::LockedMemory {
+                device,
+                purpose,
+                len,
+                limit,
+                source,
+            },
+            _ => Self::Registration {
+                device,
+                purpose,
+                len,
+                source,
+            },
+        }
+    }
+}
+
+/// The peer sent nonsense, and loses its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Violation {
+    #[error("the peer sent something that is {0}")]
+    Truncated(#[from] Truncated),
+    #[error("the peer sent an impossible {0}")]
+    Field(&'static str),
+    #[error("the peer sent more packets than it had credits for")]
+    NoCredit,
+    #[error("the peer's set-up messages came out of turn")]
+    OutOfTurn,
+}

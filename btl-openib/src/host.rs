@@ -1,0 +1,82 @@
+//! What all of a module's connections work with.
+
+use btl::help::{Help, show};
+use btl::transport::{Cause, Clock, Pool};
+
+use crate::HELP;
+use crate::counters::Counters;
+use crate::device::Device;
+use crate::error::Failure;
+use crate::footprint::Footprint;
+use crate::params::Config;
+use crate::ports::Port;
+use crate::reads::ReadLimit;
+use crate::verbs::{ForkSafety, Verbs};
+
+/// A local port in use.
+pub(crate) struct Rail {
+    pub(crate) port: Port,
+    /// Such as `mlx5_0:1`.
+    pub(crate) name: String,
+    /// The bytes that this node has sent, written or read through it.
+    pub(crate) bytes: u64,
+}
+
+pub(crate) struct Host<V: Verbs> {
+    pub(crate) verbs: V,
+    pub(crate) devices: Vec<Device<V>>,
+    pub(crate) rails: Vec<Rail>,
+    pub(crate) config: Config,
+    pub(crate) fork_safety: ForkSafety,
+    pub(crate) clock: Clock,
+    pub(crate) pool: Pool,
+    pub(crate) help: Help,
+    pub(crate) random: fastrand::Rng,
+    pub(crate) reads: ReadLimit,
+    pub(crate) counters: Counters,
+    /// Counts flushes. A connection's first frame of a round is not part of a burst.
+    pub(crate) round: u64,
+    /// Where an inline packet is put together.
+    pub(crate) scratch: Vec<u8>,
+    /// For packets that come before their turn.
+    pub(crate) spare_copies: Vec<Vec<u8>>,
+    pub(crate) warned_of_registration: bool,
+}
+
+impl<V: Verbs> Host<V> {
+    pub(crate) fn reads_in(&self, device: usize) -> u8 {
+        (self.config.reads_in).min(self.devices[device].limits.max_reads_in)
+    }
+
+    /// Whether the device can reach the node's pool.
+    pub(crate) fn register_pool(&mut self, device: usize) -> bool {
+        let registered = self.devices[device].register_pool(&self.pool);
+        self.or_warn(registered).unwrap_or(false)
+    }
+
+    /// For registrations that copying can stand in for.
+    pub(crate) fn or_warn<T>(&mut self, registered: Result<T, Cause>) -> Option<T> {
+        if let Err(cause) = &registered
+            && !std::mem::replace(&mut self.warned_of_registration, true)
+        {
+            show!(self.help, HELP, "cannot register memory", cause);
+        }
+        registered.ok()
+    }
+
+    /// Says how much locked memory the peers held need, if that is what `cause` is about.
+    pub(crate) fn explain(&self, cause: &Cause, peers: usize) {
+        if let Some(Failure::LockedMemory { device, limit, .. }) = cause.downcast_ref() {
+            let footprint = Footprint::new(&self.config);
+            let needed = footprint.pinned_once + footprint.pinned_per_connection * peers as u64;
+            show!(
+                self.help,
+                HELP,
+                "locked memory too low",
+                device,
+                limit,
+                needed
+            );
+        }
+    }
+}

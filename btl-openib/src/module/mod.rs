@@ -1,0 +1,281 @@
+//! The open transport.
+
+mod connecting;
+mod events;
+mod one_sided;
+mod open;
+mod peers;
+mod progress;
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Instant;
+
+use btl::transport::{
+    Cause, Export, Import, Label, Landing, Memory, Module, NodeId, PeerMap, Proc, Reach, RegionId,
+    Sink, Ticket, Work,
+};
+use btl::{Access, Bytes, OpId, Peer};
+
+use self::connecting::Handshake;
+use crate::address::Address;
+use crate::connection::Connection;
+use crate::control::Control;
+use crate::device::Registered;
+use crate::host::Host;
+use crate::poller::Poller;
+use crate::ports::PortAddress;
+use crate::setup::{Method, State};
+use crate::sizing::Queue;
+use crate::verbs::real::Real;
+use crate::verbs::{Completion, POLL_BATCH, Verbs};
+
+/// The open transport, as `Node::module` finds it.
+pub struct OpenIbModule<V: Verbs = Real> {
+    // Connections come first, so that their queue pairs go before any memory of the others.
+    endpoints: PeerMap<Endpoint<V>>,
+    /// Each region's registrations, by device.
+    regions: HashMap<RegionId, Vec<Option<Registered<V>>>>,
+    host: Host<V>,
+    cm: Option<V::CmChannel>,
+    control: Box<dyn Control>,
+    poller: Poller,
+    node: NodeId,
+    address: Address,
+    facts: Vec<(String, String)>,
+
+    /// Peers with something held back.
+    unflushed: Vec<Peer>,
+    /// Peers whose rings are polled.
+    hot: Vec<Peer>,
+    /// Peers with an rdma_cm request to make.
+    dialling: Vec<Peer>,
+    /// Peers whose failure the node has yet to hear of.
+    failures: Vec<Peer>,
+    /// Completions, with their devices, that were polled when there was no sink for them.
+    backlog: Vec<(usize, Completion)>,
+    polled: Box<[Completion; POLL_BATCH]>,
+    next_tick: Option<Instant>,
+    cm_retries: u64,
+}
+
+/// A peer that the module holds.
+struct Endpoint<V: Verbs> {
+    state: State,
+    method: Method,
+    node: NodeId,
+    /// Each local rail that reaches the peer, best first, with the port at its other end.
+    rails: Box<[(usize, PortAddress)]>,
+    connection: Option<Box<Connection<V>>>,
+    handshake: Option<Box<Handshake<V>>>,
+    /// From the report that it is connected to the report that it has failed.
+    delivering: bool,
+    /// Whether it is in [`OpenIbModule::unflushed`].
+    listed: bool,
+}
+
+/// The stored sizes of one device's completion queues.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueSizes {
+    /// The device's name.
+    pub device: String,
+    /// The peers held on it, summed over its ports.
+    pub peers: usize,
+    /// The high-priority queue.
+    pub hp: QueueSize,
+    /// The low-priority queue.
+    pub lp: QueueSize,
+}
+
+/// The size of a completion queue in entries. Both figures are 0 until a peer has been added.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct QueueSize {
+    /// What the peers held need for full windows.
+    pub asked: u32,
+    /// What the device granted: more if it rounds up, less if the queue was resized lower.
+    pub actual: u32,
+}
+
+impl<V: Verbs> OpenIbModule<V> {
+    /// The sizes of the completion queues of each device in use.
+    pub fn queue_sizes(&self) -> Vec<QueueSizes> {
+        let devices = self.host.devices.iter();
+        devices
+            .map(|device| {
+                let [hp, lp] = Queue::BOTH.map(|queue| {
+                    let size = device.queues.size(queue);
+                    QueueSize {
+                        asked: size.asked.try_into().unwrap_or(u32::MAX),
+                        actual: size.granted,
+                    }
+                });
+                QueueSizes {
+                    device: device.domain.name.clone(),
+                    peers: device.queues.peers() as usize,
+                    hp,
+                    lp,
+                }
+            })
+            .collect()
+    }
+
+    /// Works on a peer's connection if that is up, and sees to what the work leaves behind.
+    #[inline]
+    fn with_connection<T>(
+        &mut self,
+        peer: Peer,
+        work: impl FnOnce(&mut Connection<V>, &mut Host<V>) -> Result<T, Cause>,
+    ) -> Option<T> {
+        let endpoint = self.endpoints.get_mut(peer)?;
+        let (State::Connected, Some(connection)) = (&endpoint.state, &mut endpoint.connection)
+        else {
+            return None;
+        };
+        let outcome = work(connection, &mut self.host);
+        if connection.unflushed && !endpoint.listed {
+            endpoint.listed = true;
+            self.unflushed.push(peer);
+        }
+        outcome.map_err(|cause| self.fail(peer, cause)).ok()
+    }
+}
+
+impl<V: Verbs> std::fmt::Debug for OpenIbModule<V> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OpenIbModule")
+            .field("queue_sizes", &self.queue_sizes())
+            .finish_non_exhaustive()
+    }
+}
+
+impl<V: Verbs> Module for OpenIbModule<V> {
+    fn address(&self) -> Vec<u8> {
+        self.address.to_bytes()
+    }
+
+    fn add_procs(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause> {
+        self.add_peers(procs)
+    }
+
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+        self.delete_peers(peers)
+    }
+
+    fn connect(&mut self, peer: Peer) {
+        self.want(peer);
+    }
+
+    #[inline]
+    fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        self.with_connection(peer, |connection, host| {
+            connection.send(host, label, payload)
+        })
+        .unwrap_or(false)
+    }
+
+    fn flush(&mut self) {
+        self.flush_all();
+    }
+
+    fn is_drained(&mut self, peer: Peer) -> bool {
+        self.with_connection(peer, |connection, host| {
+            connection.flush(host)?;
+            connection.chase_completions(host)?;
+            Ok(connection.is_drained())
+        })
+        .unwrap_or(false)
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) -> bool {
+        self.poll(sink)
+    }
+
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.read_events(now, sink);
+        self.serve_control(now, sink);
+        self.serve_dialling(now, sink);
+        self.tick(now);
+        self.report_failures(sink);
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        let at_once = (!self.failures.is_empty()).then(|| self.host.clock.now());
+        let timers = [at_once, self.next_tick, self.control.deadline()];
+        timers
+            .into_iter()
+            .flatten()
+            .chain(self.dial_deadline())
+            .min()
+    }
+
+    fn arm(&mut self) -> bool {
+        self.prepare_to_sleep()
+    }
+
+    fn offer(&mut self, peer: Peer, id: OpId, source: &Bytes) -> Option<Ticket> {
+        self.offer_bytes(peer, id, source)
+    }
+
+    fn withdraw(&mut self, peer: Peer, id: OpId) {
+        if let Some(connection) = self
+            .endpoints
+            .get_mut(peer)
+            .and_then(|e| e.connection.as_mut())
+        {
+            connection.offers.remove(&id);
+        }
+    }
+
+    fn export(
+        &mut self,
+        peer: Peer,
+        region: RegionId,
+        memory: &Memory,
+        access: Access,
+    ) -> Option<Export> {
+        self.export_region(peer, region, memory, access)
+    }
+
+    fn unexport(&mut self, region: RegionId) {
+        self.regions.remove(&region);
+    }
+
+    fn import(&mut self, peer: Peer, ticket: &Ticket, _: usize, _: Access) -> Import {
+        self.import_region(peer, ticket)
+    }
+
+    fn start(
+        &mut self,
+        peer: Peer,
+        id: OpId,
+        ticket: &Ticket,
+        offset: u64,
+        work: Work,
+    ) -> Result<(), Work> {
+        self.start_work(peer, id, ticket, offset, work)
+    }
+
+    fn facts(&self) -> Vec<(String, String)> {
+        [self.facts.clone(), self.control.facts()].concat()
+    }
+
+    fn counters(&self) -> Vec<(String, u64)> {
+        let host = &self.host;
+        let others = [
+            ("read_stalls", host.reads.stalls),
+            ("retries", self.control.retries() + self.cm_retries),
+        ];
+        let totals = host.counters.named().chain(others);
+        let rails = host.rails.iter();
+        totals
+            .map(|(name, total)| (name.to_owned(), total))
+            .chain(rails.map(|rail| (format!("bytes.{}", rail.name), rail.bytes)))
+            .collect()
+    }
+}

@@ -1,0 +1,139 @@
+//! Opening the transport. It pins nothing and makes no queue until there are peers.
+
+use std::collections::HashMap;
+
+use btl::transport::{Cause, Context, OpenError, PeerMap};
+
+use super::OpenIbModule;
+use super::events::Source;
+use crate::address::Address;
+use crate::control::Control;
+use crate::device::Device;
+use crate::error::Failure;
+use crate::host::{Host, Rail};
+use crate::params::Config;
+use crate::poller::Poller;
+use crate::ports::{self, Selection};
+use crate::reads::ReadLimit;
+use crate::setup::{Method, Methods};
+use crate::verbs::{Pollable, Verbs};
+
+impl<V: Verbs> OpenIbModule<V> {
+    pub(crate) fn open(
+        verbs: &V,
+        context: &Context<'_>,
+        control: impl FnOnce() -> Result<Box<dyn Control>, Cause>,
+    ) -> Result<Self, OpenError> {
+        let selection = ports::select(verbs, context.params, context.help)?;
+        let facts = selection.facts();
+        let host = Self::open_host(verbs, context, selection).map_err(OpenError::Failed)?;
+        control()
+            .and_then(|control| Self::assemble(host, context, control, facts))
+            .map_err(OpenError::Failed)
+    }
+
+    fn open_host(verbs: &V, context: &Context<'_>, chosen: Selection<V>) -> Result<Host<V>, Cause> {
+        let config = Config::new(context.params);
+        let mut devices = Vec::new();
+        for device in chosen.devices {
+            config.receive_queues.check(&device.limits)?;
+            let name = device.info.name;
+            devices.push(Device::new(
+                verbs,
+                name,
+                device.context,
+                device.limits,
+                &config,
+            )?);
+        }
+        let rails = chosen.ports.into_iter().map(|port| Rail {
+            name: format!("{}:{}", devices[port.device].domain.name, port.number),
+            port,
+            bytes: 0,
+        });
+        let seed = u128::from_le_bytes(context.identity.node().to_bytes()) as u64;
+        Ok(Host {
+            verbs: verbs.clone(),
+            rails: rails.collect(),
+            devices,
+            fork_safety: verbs.prepare_for_fork(),
+            clock: context.clock.clone(),
+            pool: context.pool.clone(),
+            help: context.help.clone(),
+            random: fastrand::Rng::with_seed(seed),
+            reads: ReadLimit::new(config.max_reads),
+            counters: Default::default(),
+            round: 0,
+            scratch: Vec::with_capacity(2 * config.max_inline as usize),
+            spare_copies: Vec::new(),
+            warned_of_registration: false,
+            config,
+        })
+    }
+
+    /// The methods that work here, and the rdma_cm channel if that is among them.
+    fn open_methods(host: &Host<V>) -> Result<(Methods, Option<V::CmChannel>), Failure> {
+        let wanted = host.config.methods;
+        let without_cm = wanted.filter(|method| method != Method::RdmaCm);
+        let problem = if !wanted.contains(Method::RdmaCm) {
+            Failure::NoMethod
+        } else if let Some(rail) = host.rails.iter().find(|rail| rail.port.ip.is_none()) {
+            let rail = rail.name.clone();
+            Failure::NoIpAddress { rail }
+        } else {
+            match host.verbs.cm_channel() {
+                Ok(channel) => return Ok((wanted, Some(channel))),
+                Err(error) => Failure::NoRdmaCm(error),
+            }
+        };
+        match without_cm.contains(Method::Socket) {
+            true => Ok((without_cm, None)),
+            false => Err(problem),
+        }
+    }
+
+    fn assemble(
+        host: Host<V>,
+        context: &Context<'_>,
+        control: Box<dyn Control>,
+        mut facts: Vec<(String, String)>,
+    ) -> Result<Self, Cause> {
+        let (methods, cm) = Self::open_methods(&host)?;
+        facts.push(("connection methods".to_owned(), methods.to_string()));
+        let poller = Poller::new()?;
+        let watch =
+            |fd: Option<_>, source: Source| fd.map_or(Ok(()), |fd| poller.watch(fd, source.key()));
+        for fd in control.descriptors() {
+            watch(Some(fd), Source::Control)?;
+        }
+        watch(cm.as_ref().and_then(Pollable::fd), Source::RdmaCm)?;
+        for (index, device) in host.devices.iter().enumerate() {
+            watch(device.context.fd(), Source::Device(index))?;
+            watch(device.queues.channel().fd(), Source::Completions(index))?;
+        }
+        Ok(Self {
+            endpoints: PeerMap::default(),
+            regions: HashMap::new(),
+            address: Address {
+                methods,
+                queues: host.config.receive_queues.to_string(),
+                ports: host.rails.iter().map(|rail| rail.port.address).collect(),
+                control: control.address(),
+            },
+            host,
+            cm,
+            control,
+            poller,
+            node: context.identity.node(),
+            facts,
+            unflushed: Vec::new(),
+            hot: Vec::new(),
+            dialling: Vec::new(),
+            failures: Vec::new(),
+            backlog: Vec::new(),
+            polled: Box::default(),
+            next_tick: None,
+            cm_retries: 0,
+        })
+    }
+}

@@ -1,0 +1,289 @@
+//! Polling, and getting ready to sleep.
+
+use btl::Peer;
+use btl::transport::{Cause, Sink};
+
+use super::OpenIbModule;
+use crate::connection::Connection;
+use crate::connection::packet::Source;
+use crate::connection::tag::{Posted, WorkTag};
+use crate::error::Failure;
+use crate::host::Host;
+use crate::setup::{Event, State};
+use crate::sizing::Queue;
+use crate::verbs::{Completion, POLL_BATCH, Status, Verbs};
+
+impl<V: Verbs> OpenIbModule<V> {
+    #[inline]
+    pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut worked = self.flush_all();
+        if !self.backlog.is_empty() {
+            self.work_off_backlog(sink);
+            worked = true;
+        }
+        worked |= self.poll_rings(sink);
+        for device in 0..self.host.devices.len() {
+            let urgent = self.poll_queue(device, Queue::Hp, sink);
+            let skipped = &mut self.host.devices[device].lp_skipped;
+            *skipped += 1;
+            if !urgent || *skipped >= self.host.config.poll_ratio {
+                *skipped = 0;
+                worked |= self.poll_queue(device, Queue::Lp, sink);
+            }
+            worked |= urgent;
+        }
+        if worked {
+            self.flush_all();
+        }
+        if !self.failures.is_empty() {
+            self.report_failures(sink);
+            worked = true;
+        }
+        worked
+    }
+
+    /// Flushes every connection that holds something back, and says whether anything left.
+    #[inline]
+    pub(super) fn flush_all(&mut self) -> bool {
+        self.host.round += 1;
+        let (mut worked, count) = (false, self.unflushed.len());
+        if count == 0 {
+            return false;
+        }
+        for index in 0..count {
+            let peer = self.unflushed[index];
+            if let Some(endpoint) = self.endpoints.get_mut(peer) {
+                endpoint.listed = false;
+            }
+            worked |= self.with_connection(peer, Connection::flush) == Some(true);
+        }
+        self.unflushed.drain(..count);
+        // Whoever is first gets the buffers and entries that all share, so that place goes round.
+        if worked && self.unflushed.len() > 1 {
+            self.unflushed.rotate_left(1);
+        }
+        worked
+    }
+
+    #[inline]
+    fn poll_rings(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut worked = false;
+        for index in (0..self.hot.len()).rev() {
+            let polled = self.deliver(self.hot[index], |connection, host| {
+                Ok((connection.poll_ring(host, sink)?, connection.polls_ring()))
+            });
+            let (arrived, still_open) = polled.unwrap_or_default();
+            worked |= arrived;
+            if !still_open {
+                self.hot.swap_remove(index);
+            }
+        }
+        worked
+    }
+
+    /// Like `with_connection`, but also between a failure and its report. An error ends delivery.
+    #[inline]
+    fn deliver<T>(
+        &mut self,
+        peer: Peer,
+        work: impl FnOnce(&mut Connection<V>, &mut Host<V>) -> Result<T, Cause>,
+    ) -> Option<T> {
+        let endpoint = self.endpoints.get_mut(peer).filter(|e| e.delivering)?;
+        let connection = endpoint.connection.as_mut()?;
+        let outcome = work(connection, &mut self.host);
+        if connection.unflushed && !endpoint.listed {
+            endpoint.listed = true;
+            self.unflushed.push(peer);
+        }
+        endpoint.delivering = outcome.is_ok();
+        outcome.map_err(|cause| self.fail(peer, cause)).ok()
+    }
+
+    #[inline]
+    fn poll_queue(&mut self, device: usize, queue: Queue, sink: &mut dyn Sink) -> bool {
+        let count = self.fetch(device, queue);
+        if count == 0 {
+            return false;
+        }
+        for index in 0..count {
+            self.complete(device, self.polled[index], sink);
+        }
+        self.repost_shared(device);
+        true
+    }
+
+    /// Polls one batch into `self.polled`.
+    #[inline]
+    fn fetch(&mut self, index: usize, queue: Queue) -> usize {
+        let device = &mut self.host.devices[index];
+        if device.fault.is_some() {
+            return 0;
+        }
+        let polled = device.queues.poll(queue, &mut self.polled[..]);
+        polled.unwrap_or_else(|error| {
+            self.fail_device(index, error.into());
+            0
+        })
+    }
+
+    #[inline]
+    fn repost_shared(&mut self, device: usize) {
+        if let Err(cause) = self.host.devices[device].stock.repost(&self.host.verbs) {
+            self.fail_device(device, cause);
+        }
+    }
+
+    /// Empties every completion queue. That ends, since nothing is posted meanwhile.
+    pub(super) fn poll_into_backlog(&mut self) {
+        for device in 0..self.host.devices.len() {
+            for queue in Queue::BOTH {
+                let mut count = POLL_BATCH;
+                while count == POLL_BATCH {
+                    count = self.fetch(device, queue);
+                    (self.backlog).extend(self.polled[..count].iter().map(|&c| (device, c)));
+                }
+            }
+        }
+    }
+
+    fn work_off_backlog(&mut self, sink: &mut dyn Sink) {
+        let mut index = 0;
+        while let Some(&(device, completion)) = self.backlog.get(index) {
+            self.complete(device, completion, sink);
+            index += 1;
+        }
+        self.backlog.clear();
+        (0..self.host.devices.len()).for_each(|device| self.repost_shared(device));
+    }
+
+    /// Drops the completions of deleted peers, before their slots and numbers are used again.
+    pub(super) fn discard_late_completions(&mut self) {
+        for (device, completion) in std::mem::take(&mut self.backlog) {
+            let tag = WorkTag::of(completion.id);
+            if self.owner(device, tag, &completion).is_some() {
+                self.backlog.push((device, completion));
+            } else {
+                self.spend_shared(device, tag, 0);
+            }
+        }
+        (0..self.host.devices.len()).for_each(|device| self.repost_shared(device));
+    }
+
+    /// The peer whose present connection a completion belongs to.
+    #[inline]
+    fn owner(&self, device: usize, tag: WorkTag, completion: &Completion) -> Option<Peer> {
+        let slot = match tag.posted {
+            Posted::SharedReceive if completion.status != Status::Success => return None,
+            Posted::SharedReceive => completion.immediate?,
+            _ => tag.slot,
+        };
+        let peer = self.endpoints.peer_at(slot as usize)?;
+        let connection = self.endpoints.get(peer)?.connection.as_ref()?;
+        connection
+            .posted(device, tag, completion.qp)
+            .then_some(peer)
+    }
+
+    /// Notes that a shared buffer is used, if `tag` names one, and gives its packet.
+    #[inline]
+    fn spend_shared(&mut self, device: usize, tag: WorkTag, len: u32) -> Option<*const [u8]> {
+        if tag.posted != Posted::SharedReceive {
+            return None;
+        }
+        let queue = self.host.devices[device].stock.shared.get_mut(tag.queue)?;
+        Some(queue.as_mut()?.buffers.spend(tag.item, len))
+    }
+
+    #[inline]
+    fn complete(&mut self, device: usize, completion: Completion, sink: &mut dyn Sink) {
+        let tag = WorkTag::of(completion.id);
+        let shared = self.spend_shared(device, tag, completion.len);
+        let Some(peer) = self.owner(device, tag, &completion) else {
+            return;
+        };
+        if completion.status != Status::Success {
+            return self.fail_request(peer, tag, completion.status);
+        }
+        // A packet shows that the peer is ready, even if its word is still on the way.
+        if (self.endpoints.get(peer)).is_some_and(|e| matches!(e.state, State::Confirming)) {
+            self.advance(peer, Event::PeerReady, sink);
+        }
+        self.deliver(peer, |connection, host| {
+            match (tag.posted, shared) {
+                (Posted::Packet, _) => connection.packets_sent(host, tag.queue, tag.item),
+                (Posted::Bulk, _) => connection.chunks_done(host, tag.queue, tag.item, sink),
+                (Posted::Receive, _) => {
+                    connection.received(host, tag.queue, tag.item, completion.len, sink)?;
+                }
+                (Posted::SharedReceive, Some(packet)) => {
+                    // SAFETY: the device is done with the buffer, and `accept` neither reposts
+                    // nor frees shared buffers.
+                    connection.accept(host, Source::class(tag.queue), unsafe { &*packet }, sink)?;
+                }
+                (Posted::SharedReceive, None) => {}
+            }
+            Ok(())
+        });
+        if matches!(tag.posted, Posted::Packet | Posted::Bulk) {
+            self.host.counters.signalled_completions += 1;
+        } else if tag.queue == 0
+            && self.hot.len() < self.host.config.max_rings
+            && self.with_connection(peer, Connection::open_ring_if_hot) == Some(true)
+        {
+            self.hot.push(peer);
+        }
+    }
+
+    #[cold]
+    fn fail_request(&mut self, peer: Peer, tag: WorkTag, status: Status) {
+        let endpoint = self.endpoints.get(peer);
+        let endpoint = endpoint.filter(|endpoint| !matches!(endpoint.state, State::Failed(_)));
+        if let Some(connection) = endpoint.and_then(|endpoint| endpoint.connection.as_ref()) {
+            let rail = self.host.rails[connection.rail_of(tag)].name.clone();
+            self.fail(peer, Failure::Completion { rail, status }.into());
+        }
+    }
+
+    /// Delivers what arrived before the failures, and then reports them.
+    pub(super) fn report_failures(&mut self, sink: &mut dyn Sink) {
+        let count = self.failures.len();
+        if count == 0 {
+            return;
+        }
+        self.poll_into_backlog();
+        self.work_off_backlog(sink);
+        self.poll_rings(sink);
+        for peer in self.failures.drain(..count) {
+            if let Some(endpoint) = self.endpoints.get_mut(peer)
+                && let State::Failed(cause) = &endpoint.state
+            {
+                tracing::debug!(%peer, %cause, "openib lost a peer");
+                endpoint.delivering = false;
+                endpoint.handshake = None;
+                sink.failed(peer, cause.clone());
+            }
+        }
+    }
+
+    pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        // What left may have made room for a frame that was refused.
+        let mut quiet = !self.flush_all() && !self.host.reads.has_turn();
+        for index in 0..self.hot.len() {
+            quiet &= self.with_connection(self.hot[index], Connection::close_ring) == Some(true);
+        }
+        (0..self.host.devices.len()).for_each(|device| self.arm_device(device));
+        self.poll_into_backlog();
+        quiet && self.backlog.is_empty() && self.failures.is_empty()
+    }
+
+    fn arm_device(&mut self, index: usize) {
+        let device = &mut self.host.devices[index];
+        if device.fault.is_some() || std::mem::replace(&mut device.armed, true) {
+            return;
+        }
+        let mut queues = Queue::BOTH.into_iter().filter_map(|q| device.queues.cq(q));
+        if let Err(error) = queues.try_for_each(|cq| self.host.verbs.arm_cq(cq)) {
+            self.fail_device(index, error.into());
+        }
+    }
+}

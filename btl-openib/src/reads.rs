@@ -1,0 +1,90 @@
+//! The limit on a node's RDMA reads and atomics in flight.
+
+use std::collections::VecDeque;
+
+use btl::Peer;
+
+/// No peer has more than this fraction of the limit, so a stalled one leaves the rest usable.
+const SHARES: u32 = 4;
+
+/// Peers that find the limit reached take turns, a read each, in the order they came.
+#[derive(Debug)]
+pub(crate) struct ReadLimit {
+    limit: u32,
+    in_flight: u32,
+    line: VecDeque<Peer>,
+    pub(crate) stalls: u64,
+}
+
+impl ReadLimit {
+    pub(crate) fn new(limit: u32) -> Self {
+        Self {
+            limit,
+            in_flight: 0,
+            line: VecDeque::new(),
+            stalls: 0,
+        }
+    }
+
+    /// Whether a peer with `own` reads in flight may start another. If not, it must ask again or
+    /// leave the line.
+    pub(crate) fn may_start(&mut self, peer: Peer, own: u32) -> bool {
+        if own >= self.limit.div_ceil(SHARES) {
+            return false;
+        }
+        let first = self.line.front().is_none_or(|&first| first == peer);
+        if first && self.in_flight < self.limit {
+            return true;
+        }
+        if !self.line.contains(&peer) {
+            self.line.push_back(peer);
+            self.stalls += 1;
+        }
+        false
+    }
+
+    pub(crate) fn start(&mut self, peer: Peer) {
+        self.in_flight += 1;
+        self.leave_line(peer);
+    }
+
+    pub(crate) fn finish(&mut self, count: u32) {
+        self.in_flight -= count;
+    }
+
+    pub(crate) fn leave_line(&mut self, peer: Peer) {
+        self.line.retain(|&waiter| waiter != peer);
+    }
+
+    /// Whether the first in line could go now.
+    pub(crate) fn has_turn(&self) -> bool {
+        !self.line.is_empty() && self.in_flight < self.limit
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn those_who_waited_go_first_and_in_order() {
+        let [a, b, c] = [0, 1, 2].map(Peer::for_tests);
+        let mut reads = ReadLimit::new(1);
+        assert!(reads.may_start(a, 0));
+        reads.start(a);
+        assert!(!reads.may_start(c, 0) && !reads.may_start(b, 0));
+        for (next, others) in [(c, [a, b]), (b, [a, c]), (a, [b, c])] {
+            reads.finish(1);
+            assert!(others.iter().all(|&other| !reads.may_start(other, 0)));
+            assert!(reads.may_start(next, 0));
+            reads.start(next);
+        }
+    }
+
+    #[test]
+    fn one_peer_cannot_take_them_all() {
+        let mut reads = ReadLimit::new(8);
+        assert!(!reads.may_start(Peer::for_tests(0), 2));
+        assert!(reads.may_start(Peer::for_tests(1), 0));
+    }
+}

@@ -1,0 +1,214 @@
+//! What the two ends say over the control channel. The version is in their addresses.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use btl::help::printable;
+use btl::transport::wire::Reader;
+use bytes::BufMut;
+
+use crate::connection::mailbox::MAX_SLOTS;
+use crate::control::MAX_MESSAGE;
+use crate::error::Violation;
+use crate::verbs::{Gid, Psn, QpNumber, Remote, RemoteKey};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Message {
+    Hello(Hello),
+    /// The sender's queue pairs can receive.
+    Ready,
+    /// Asks for an `Echo`, which shows that the peer is not busy elsewhere.
+    Probe,
+    Echo,
+    /// The sender gives up, for this reason.
+    Abort(String),
+}
+
+/// One end's queue pairs and limits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Hello {
+    /// What a packet for a shared queue must carry as immediate data.
+    pub(crate) slot: u32,
+    pub(crate) psn: Psn,
+    /// What an rdma_cm request must present.
+    pub(crate) nonce: u128,
+    pub(crate) mailbox: Remote,
+    pub(crate) ring_slots: u32,
+    pub(crate) atomics: bool,
+    pub(crate) lanes: Vec<LaneOffer>,
+    pub(crate) rails: Vec<RailOffer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct LaneOffer {
+    pub(crate) qp: QpNumber,
+    pub(crate) max_packet: u32,
+    pub(crate) shared: bool,
+    pub(crate) credits: u32,
+    pub(crate) reserve: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RailOffer {
+    pub(crate) qp: QpNumber,
+    pub(crate) max_message: u32,
+    pub(crate) megabits: u32,
+    pub(crate) reads_in: u8,
+    /// Where this end awaits an rdma_cm request.
+    pub(crate) listener: Option<SocketAddr>,
+}
+
+impl Message {
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        match self {
+            Self::Hello(hello) => hello.write(vec![0]),
+            Self::Ready => vec![1],
+            Self::Probe => vec![2],
+            Self::Echo => vec![3],
+            Self::Abort(why) => [4]
+                .into_iter()
+                .chain(why.bytes())
+                .take(MAX_MESSAGE)
+                .collect(),
+        }
+    }
+
+    pub(crate) fn read(bytes: &[u8]) -> Result<Self, Violation> {
+        let mut from = Reader::new(bytes);
+        Ok(match from.u8()? {
+            0 => Self::Hello(Hello::read(&mut from)?),
+            1 => Self::Ready,
+            2 => Self::Probe,
+            3 => Self::Echo,
+            4 => Self::Abort(printable(String::from_utf8_lossy(from.rest())).to_string()),
+            _ => return Err(Violation::Field("message kind")),
+        })
+    }
+}
+
+impl Hello {
+    fn write(&self, mut out: Vec<u8>) -> Vec<u8> {
+        out.put_u32_le(self.slot);
+        out.put_u32_le(self.psn.0);
+        out.put_u128_le(self.nonce);
+        out.put_u64_le(self.mailbox.address);
+        out.put_u32_le(self.mailbox.key.0);
+        out.put_u32_le(self.ring_slots);
+        out.put_u8(self.atomics.into());
+        out.put_u8(self.lanes.len() as u8);
+        for lane in &self.lanes {
+            out.put_u32_le(lane.qp.0);
+            out.put_u32_le(lane.max_packet);
+            out.put_u8(lane.shared.into());
+            out.put_u32_le(lane.credits);
+            out.put_u32_le(lane.reserve);
+        }
+        out.put_u8(self.rails.len() as u8);
+        for rail in &self.rails {
+            out.put_u32_le(rail.qp.0);
+            out.put_u32_le(rail.max_message);
+            out.put_u32_le(rail.megabits);
+            out.put_u8(rail.reads_in);
+            let nowhere = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 0);
+            let listener = rail.listener.unwrap_or(nowhere);
+            out.put_slice(&Gid::from(listener.ip()).0);
+            out.put_u16_le(listener.port());
+        }
+        out
+    }
+
+    fn read(from: &mut Reader<'_>) -> Result<Self, Violation> {
+        let hello = Self {
+            slot: from.u32()?,
+            psn: Psn(from.u32()? & 0xff_ffff),
+            nonce: u128::from_le_bytes(from.array()?),
+            mailbox: Remote {
+                address: from.u64()?,
+                key: RemoteKey(from.u32()?),
+            },
+            ring_slots: from.u32()?,
+            atomics: from.u8()? != 0,
+            lanes: (0..from.u8()?)
+                .map(|_| LaneOffer::read(from))
+                .collect::<Result<_, _>>()?,
+            rails: (0..from.u8()?)
+                .map(|_| RailOffer::read(from))
+                .collect::<Result<_, _>>()?,
+        };
+        if hello.ring_slots > MAX_SLOTS {
+            return Err(Violation::Field("ring size"));
+        }
+        Ok(hello)
+    }
+}
+
+impl LaneOffer {
+    fn read(from: &mut Reader<'_>) -> Result<Self, Violation> {
+        let lane = Self {
+            qp: QpNumber(from.u32()?),
+            max_packet: from.u32()?,
+            shared: from.u8()? != 0,
+            credits: from.u32()?,
+            reserve: from.u32()?,
+        };
+        if lane.credits == 0 || lane.reserve == 0 {
+            return Err(Violation::Field("window"));
+        }
+        Ok(lane)
+    }
+}
+
+impl RailOffer {
+    fn read(from: &mut Reader<'_>) -> Result<Self, Violation> {
+        Ok(Self {
+            qp: QpNumber(from.u32()?),
+            max_message: from.u32()?,
+            megabits: from.u32()?,
+            reads_in: from.u8()?,
+            listener: Some(SocketAddr::new(Gid(from.array()?).ip(), from.u16()?))
+                .filter(|address| address.port() != 0),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hello_is_read_only_whole() {
+        let lane = LaneOffer {
+            qp: QpNumber(1),
+            max_packet: 2,
+            shared: true,
+            credits: 3,
+            reserve: 4,
+        };
+        let rail = |listener| RailOffer {
+            qp: QpNumber(5),
+            max_message: 6,
+            megabits: 7,
+            reads_in: 8,
+            listener,
+        };
+        let hello = Message::Hello(Hello {
+            slot: 9,
+            psn: Psn(10),
+            nonce: u128::MAX - 1,
+            mailbox: Remote::default(),
+            ring_slots: 11,
+            atomics: true,
+            lanes: vec![lane; 8],
+            rails: vec![rail(None), rail("127.0.0.2:12".parse().ok())],
+        });
+        let bytes = hello.to_bytes();
+        assert_eq!(Message::read(&bytes), Ok(hello));
+        assert!((0..bytes.len()).all(|len| Message::read(&bytes[..len]).is_err()));
+    }
+
+    #[test]
+    fn a_reason_is_bounded_and_printable() {
+        let bytes = Message::Abort("\x1b[2J".repeat(1000)).to_bytes();
+        assert_eq!(bytes.len(), MAX_MESSAGE);
+        assert!(matches!(Message::read(&bytes), Ok(Message::Abort(why)) if !why.contains('\x1b')));
+    }
+}

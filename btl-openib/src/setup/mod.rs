@@ -1,0 +1,174 @@
+//! The states of a connection.
+//!
+//! ```text
+//! Idle ─▶ Calling ─▶ Offered ─▶ Routing ─▶ Confirming ─▶ Connected
+//!   └────────────────▶          any state ─▶ Failed
+//! ```
+//!
+//! Once the control channel is open both ends do the same, so it does not matter who called. No
+//! state has a deadline of its own: the channel lasts while the peer lives, however busy it is.
+
+pub(crate) mod message;
+pub(crate) mod rdmacm;
+
+use std::fmt;
+
+use btl::transport::Cause;
+
+use crate::error::Violation;
+
+/// How the path between two ports is found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Method {
+    /// From the LIDs and GIDs in the two addresses.
+    Socket,
+    /// By rdma_cm, from IP addresses.
+    RdmaCm,
+}
+
+impl Method {
+    /// In order of preference.
+    pub(crate) const ALL: [Self; 2] = [Self::Socket, Self::RdmaCm];
+    pub(crate) const NAMES: [&str; 2] = ["socket", "rdmacm"];
+
+    pub(crate) fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+/// A set of methods.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Methods(pub(crate) u8);
+
+impl Methods {
+    pub(crate) const ALL: Self = Self(3);
+
+    pub(crate) fn filter(self, mut keep: impl FnMut(Method) -> bool) -> Self {
+        Self(self.iter().filter(|&m| keep(m)).map(|m| 1 << m as u8).sum())
+    }
+
+    pub(crate) fn contains(self, method: Method) -> bool {
+        self.0 & 1 << method as u8 != 0
+    }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = Method> {
+        Method::ALL.into_iter().filter(move |&m| self.contains(m))
+    }
+}
+
+impl fmt::Display for Methods {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.iter().map(Method::name).collect::<Vec<_>>().join(","))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum State {
+    Idle,
+    Calling,
+    /// This end's queue pairs exist, and the peer has been told of them.
+    Offered,
+    /// The peer's are known, and the paths are being found.
+    Routing {
+        peer_ready: bool,
+    },
+    /// This end can receive, and waits to hear that the peer can.
+    Confirming,
+    Connected,
+    /// For good, with the first cause.
+    Failed(Cause),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Event {
+    /// The node has something to send.
+    Wanted,
+    Opened,
+    PeerOffered,
+    Routed,
+    PeerReady,
+    Broke(Cause),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Call,
+    /// Create the queue pairs and describe them to the peer.
+    Offer,
+    Route,
+    /// Ready the queue pairs and tell the peer.
+    Activate,
+    ReportConnected,
+    ReportFailed,
+}
+
+impl State {
+    pub(crate) fn step(&mut self, event: Event) -> &'static [Action] {
+        use Action::*;
+        let routing = |peer_ready| Self::Routing { peer_ready };
+        let (next, actions): (_, &[_]) = match (&*self, event) {
+            (Self::Failed(_), _) => return &[],
+            (_, Event::Broke(cause)) => (Self::Failed(cause), &[ReportFailed]),
+            (Self::Idle, Event::Wanted) => (Self::Calling, &[Call]),
+            (_, Event::Wanted) => return &[],
+            (Self::Idle | Self::Calling, Event::Opened) => (Self::Offered, &[Offer]),
+            (Self::Offered, Event::PeerOffered) => (routing(false), &[Route]),
+            (Self::Routing { peer_ready: false }, Event::PeerReady) => (routing(true), &[]),
+            (Self::Routing { peer_ready: false }, Event::Routed) => (Self::Confirming, &[Activate]),
+            (Self::Routing { peer_ready: true }, Event::Routed) => {
+                (Self::Connected, &[Activate, ReportConnected])
+            }
+            (Self::Confirming, Event::PeerReady) => (Self::Connected, &[ReportConnected]),
+            // A peer's first packet can overtake its word, and rdma_cm may find a path twice.
+            (Self::Connected, Event::PeerReady) => return &[],
+            (Self::Confirming | Self::Connected, Event::Routed) => return &[],
+            _ => (Self::Failed(Violation::OutOfTurn.into()), &[ReportFailed]),
+        };
+        *self = next;
+        actions
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every order of six events.
+    fn orders() -> impl Iterator<Item = [Event; 6]> {
+        (0..6u32.pow(6)).map(|order| {
+            std::array::from_fn(|place| match order / 6u32.pow(place as u32) % 6 {
+                0 => Event::Wanted,
+                1 => Event::Opened,
+                2 => Event::PeerOffered,
+                3 => Event::Routed,
+                4 => Event::PeerReady,
+                _ => Event::Broke(Violation::NoCredit.into()),
+            })
+        })
+    }
+
+    #[test]
+    fn nothing_happens_twice_or_before_both_ends_are_ready() {
+        for events in orders() {
+            let (mut state, mut done, mut peer_ready) = (State::Idle, Vec::new(), false);
+            for event in events {
+                peer_ready |= matches!(event, Event::PeerReady);
+                for action in state.step(event) {
+                    assert!(!done.contains(action) && !done.contains(&Action::ReportFailed));
+                    if *action == Action::ReportConnected {
+                        assert!(peer_ready && done.contains(&Action::Activate));
+                    }
+                    done.push(*action);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_failure_keeps_its_first_cause() {
+        let mut state = State::Calling;
+        state.step(Event::Broke(Violation::Field("first").into()));
+        assert!(orders().flatten().all(|event| state.step(event).is_empty()));
+        assert!(matches!(state, State::Failed(cause) if cause.to_string().contains("first")));
+    }
+}

@@ -1,0 +1,157 @@
+//! The states of the end that sends the rdma_cm request.
+
+use std::time::{Duration, Instant};
+
+use btl::transport::connect::Backoff;
+
+use super::Trouble;
+use crate::verbs::{CmEventKind, Rejection};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// The next attempt starts at the deadline.
+    Pausing,
+    ResolvingAddress,
+    ResolvingRoute,
+    /// `heard` is whether the peer has shown, since the request left, that it is not busy.
+    Requesting {
+        heard: bool,
+    },
+    /// The request is unanswered. That is no failure if the peer is busy, so it is asked.
+    Doubting,
+    /// The request lapsed while the peer was busy. The next attempt starts when it is back.
+    AwaitingPeer,
+    Established,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Step {
+    Wait,
+    /// Start from a fresh identifier.
+    ResolveAddress,
+    ResolveRoute,
+    Request,
+    Establish,
+    ProbePeer,
+    /// Drop the identifier.
+    Release,
+    GiveUp(Trouble),
+}
+
+#[derive(Debug)]
+pub(super) struct Caller {
+    phase: Phase,
+    since: Instant,
+    deadline: Option<Instant>,
+    /// How long the attempt took in its earlier phases.
+    took: Duration,
+    pub(super) backoff: Backoff,
+}
+
+impl Caller {
+    pub(super) fn new(backoff: Backoff, now: Instant) -> Self {
+        Self {
+            phase: Phase::Pausing,
+            since: now,
+            deadline: Some(now),
+            took: Duration::ZERO,
+            backoff,
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// How long one phase may take. A request has two, before and after asking the peer.
+    pub(super) fn patience(&self) -> Duration {
+        self.backoff.allowance() / 2
+    }
+
+    fn enter(&mut self, phase: Phase, now: Instant, step: Step) -> Step {
+        if self.deadline.is_some() && self.phase != Phase::Pausing {
+            self.took += now
+                .saturating_duration_since(self.since)
+                .min(self.patience());
+        }
+        let timed = !matches!(
+            phase,
+            Phase::Doubting | Phase::AwaitingPeer | Phase::Established
+        );
+        (self.phase, self.since) = (phase, now);
+        self.deadline = timed.then(|| now + self.patience());
+        step
+    }
+
+    pub(super) fn on_time(&mut self, now: Instant) -> Step {
+        if self.deadline.is_none_or(|deadline| now < deadline) {
+            return Step::Wait;
+        }
+        match self.phase {
+            Phase::Pausing => self.enter(Phase::ResolvingAddress, now, Step::ResolveAddress),
+            Phase::Requesting { heard: false } => self.enter(Phase::Doubting, now, Step::ProbePeer),
+            _ => self.on_trouble(Trouble::Silence, now),
+        }
+    }
+
+    pub(super) fn on_echo(&mut self, now: Instant) -> Step {
+        match self.phase {
+            Phase::Doubting => self.enter(Phase::Requesting { heard: true }, now, Step::Wait),
+            Phase::AwaitingPeer => self.enter(Phase::ResolvingAddress, now, Step::ResolveAddress),
+            _ => Step::Wait,
+        }
+    }
+
+    pub(super) fn on_event<Id>(&mut self, event: &CmEventKind<Id>, now: Instant) -> Step {
+        use CmEventKind as E;
+        let trouble = match (self.phase, event) {
+            (_, E::DeviceRemoval) => return Step::GiveUp(Trouble::DeviceRemoval),
+            (_, E::TimewaitExit | E::Other(_) | E::ConnectRequest { .. }) => return Step::Wait,
+            (Phase::Pausing | Phase::AwaitingPeer, _) => return Step::Wait,
+            // The path is known. Whether the peer lives is for the control channel to say.
+            (Phase::Established, _) => return Step::Release,
+            (Phase::ResolvingAddress, E::AddressResolved) => {
+                return self.enter(Phase::ResolvingRoute, now, Step::ResolveRoute);
+            }
+            (Phase::ResolvingRoute, E::RouteResolved) => {
+                return self.enter(Phase::Requesting { heard: false }, now, Step::Request);
+            }
+            (Phase::Requesting { .. } | Phase::Doubting, E::ConnectResponse { .. }) => {
+                return self.enter(Phase::Established, now, Step::Establish);
+            }
+            (_, &E::AddressError { errno }) => Trouble::Address(errno),
+            (_, &E::RouteError { errno }) => Trouble::Route(errno),
+            (_, E::Unreachable { .. }) => Trouble::Unreachable,
+            (_, &E::ConnectError { errno }) => Trouble::Connect(errno),
+            (_, &E::Rejected { reason, .. }) => match reason {
+                Rejection::NoListener => Trouble::NoListener,
+                Rejection::ByPeer => Trouble::Rejected,
+                Rejection::Other(code) => Trouble::RejectedWith(code),
+            },
+            (_, E::Disconnected | E::AddressChange) => Trouble::Disconnected,
+            (
+                _,
+                E::AddressResolved | E::RouteResolved | E::ConnectResponse { .. } | E::Established,
+            ) => Trouble::OutOfTurn,
+        };
+        self.on_trouble(trouble, now)
+    }
+
+    pub(super) fn on_trouble(&mut self, trouble: Trouble, now: Instant) -> Step {
+        if !trouble.is_worth_a_retry() {
+            return Step::GiveUp(trouble);
+        }
+        if self.phase == Phase::Doubting {
+            self.took = Duration::ZERO;
+            return self.enter(Phase::AwaitingPeer, now, Step::Release);
+        }
+        self.enter(Phase::Pausing, now, Step::Wait);
+        match self.backoff.failed(std::mem::take(&mut self.took)) {
+            Some(pause) => {
+                self.deadline = Some(now + pause);
+                Step::Release
+            }
+            None => Step::GiveUp(trouble),
+        }
+    }
+}

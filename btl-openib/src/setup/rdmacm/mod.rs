@@ -1,0 +1,264 @@
+//! Finding one rail's path with rdma_cm.
+//!
+//! The node with the higher id listens, and names its port over the control channel. The other
+//! sends a request. Both then read the path off their identifiers, which are dropped once the
+//! connection is up: rdma_cm never touches a queue pair.
+
+mod caller;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
+
+use btl::transport::Cause;
+use btl::transport::connect::Backoff;
+
+use self::caller::{Caller, Step};
+use crate::error::Failure;
+use crate::verbs::{self, CmEventKind, CmOffer, CmRoute, CmToken, QpNumber, Verbs};
+
+/// How an attempt ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Trouble {
+    #[error("address error: {}", io::Error::from_raw_os_error(*.0))]
+    Address(i32),
+    #[error("route error: {}", io::Error::from_raw_os_error(*.0))]
+    Route(i32),
+    #[error("connect error: {}", io::Error::from_raw_os_error(*.0))]
+    Connect(i32),
+    #[error("unreachable")]
+    Unreachable,
+    #[error("rejected: nothing listens there")]
+    NoListener,
+    #[error("rejected by the peer")]
+    Rejected,
+    #[error("rejected with reason {0}")]
+    RejectedWith(i32),
+    #[error("disconnected")]
+    Disconnected,
+    #[error("no answer")]
+    Silence,
+    #[error("the device was removed")]
+    DeviceRemoval,
+    #[error("an event came out of turn")]
+    OutOfTurn,
+    #[error(transparent)]
+    Call(verbs::Error),
+}
+
+impl Trouble {
+    /// Refusals, timeouts and resets are; nothing else is.
+    fn is_worth_a_retry(self) -> bool {
+        match self {
+            Self::Address(errno) | Self::Route(errno) => errno == libc::ETIMEDOUT,
+            // A request that was rejected or has lapsed can no longer be established.
+            Self::Call(error) => error.call() == verbs::Call::CmEstablish,
+            Self::DeviceRemoval | Self::OutOfTurn => false,
+            _ => true,
+        }
+    }
+}
+
+/// Whose identifier an event concerns.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owner {
+    pub(crate) slot: usize,
+    pub(crate) rail: usize,
+}
+
+impl Owner {
+    fn token(self) -> CmToken {
+        CmToken(self.slot << 4 | self.rail)
+    }
+
+    pub(crate) fn of(token: CmToken) -> Self {
+        Self {
+            slot: token.0 >> 4,
+            rail: token.0 & 15,
+        }
+    }
+}
+
+/// What both roles need to know.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    pub(crate) owner: Owner,
+    pub(crate) local: IpAddr,
+    pub(crate) qp: QpNumber,
+    /// The listener's.
+    pub(crate) nonce: u128,
+}
+
+/// What can move a [`Resolver`] on.
+pub(crate) enum Input<V: Verbs> {
+    Event(CmEventKind<V::CmId>),
+    Echo,
+    Time,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Output {
+    pub(crate) probe_peer: bool,
+    pub(crate) retried: bool,
+}
+
+pub(crate) struct Resolver<V: Verbs> {
+    id: Option<V::CmId>,
+    role: Role<V>,
+    terms: Terms,
+    remote: SocketAddr,
+    pub(crate) route: Option<CmRoute>,
+}
+
+enum Role<V: Verbs> {
+    Listener { _id: V::CmId },
+    Caller(Caller),
+}
+
+impl<V: Verbs> Resolver<V> {
+    pub(crate) fn listen(
+        verbs: &V,
+        channel: &V::CmChannel,
+        terms: Terms,
+    ) -> Result<(Self, SocketAddr), Cause> {
+        let id = verbs.cm_create_id(channel, terms.owner.token())?;
+        let address = verbs.cm_listen(&id, SocketAddr::new(terms.local, 0), 16)?;
+        Ok((
+            Self::new(Role::Listener { _id: id }, terms, address),
+            address,
+        ))
+    }
+
+    /// The first attempt starts with the first [`Input::Time`].
+    pub(crate) fn call(terms: Terms, remote: SocketAddr, backoff: Backoff, now: Instant) -> Self {
+        Self::new(Role::Caller(Caller::new(backoff, now)), terms, remote)
+    }
+
+    fn new(role: Role<V>, terms: Terms, remote: SocketAddr) -> Self {
+        Self {
+            id: None,
+            role,
+            terms,
+            remote,
+            route: None,
+        }
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        match &self.role {
+            Role::Caller(caller) => caller.deadline(),
+            Role::Listener { .. } => None,
+        }
+    }
+
+    pub(crate) fn handle(
+        &mut self,
+        verbs: &V,
+        channel: &V::CmChannel,
+        input: Input<V>,
+        now: Instant,
+    ) -> Result<Output, Cause> {
+        let Role::Caller(caller) = &mut self.role else {
+            if let Input::Event(event) = input {
+                self.hear(verbs, event)?;
+            }
+            return Ok(Output::default());
+        };
+        let step = match input {
+            Input::Event(event) => caller.on_event(&event, now),
+            Input::Echo => caller.on_echo(now),
+            Input::Time => caller.on_time(now),
+        };
+        let output = Output {
+            probe_peer: step == Step::ProbePeer,
+            retried: step == Step::ResolveAddress && caller.backoff.attempts() > 0,
+        };
+        let patience = caller.patience();
+        let trouble = match (step, self.carry_out(verbs, channel, step, patience)) {
+            (Step::GiveUp(trouble), _) => trouble,
+            (_, Ok(())) => return Ok(output),
+            (_, Err(error)) => Trouble::Call(error),
+        };
+        self.id = None;
+        if let (Trouble::Call(_), Role::Caller(caller)) = (trouble, &mut self.role)
+            && caller.on_trouble(trouble, now) == Step::Release
+        {
+            return Ok(output);
+        }
+        Err(self.failure(trouble))
+    }
+
+    fn carry_out(
+        &mut self,
+        verbs: &V,
+        channel: &V::CmChannel,
+        step: Step,
+        patience: std::time::Duration,
+    ) -> verbs::Result<()> {
+        match (step, &self.id) {
+            (Step::ResolveAddress, _) => {
+                let id = verbs.cm_create_id(channel, self.terms.owner.token())?;
+                let source = SocketAddr::new(self.terms.local, 0);
+                verbs.cm_resolve_address(
+                    self.id.insert(id),
+                    Some(source),
+                    self.remote,
+                    patience,
+                )?;
+            }
+            (Step::ResolveRoute, Some(id)) => verbs.cm_resolve_route(id, patience)?,
+            (Step::Request, Some(id)) => {
+                let (qp, data) = (self.terms.qp, &self.terms.nonce.to_le_bytes());
+                verbs.cm_connect(id, &CmOffer { qp, data })?;
+            }
+            (Step::Establish, Some(id)) => {
+                let route = verbs.cm_route(id)?;
+                verbs.cm_establish(id)?;
+                self.route = Some(route);
+            }
+            (Step::Release, _) => self.id = None,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The listener's part. It has no deadline: the caller retries, or closes the control channel.
+    fn hear(&mut self, verbs: &V, event: CmEventKind<V::CmId>) -> Result<(), Cause> {
+        match event {
+            CmEventKind::DeviceRemoval => return Err(self.failure(Trouble::DeviceRemoval)),
+            // Dropping a stranger's identifier rejects it.
+            CmEventKind::ConnectRequest { id, data }
+                if data.starts_with(&self.terms.nonce.to_le_bytes()) =>
+            {
+                self.id = None;
+                let (qp, data) = (self.terms.qp, &[]);
+                let accept = |route| verbs.cm_accept(&id, &CmOffer { qp, data }).map(|()| route);
+                match verbs.cm_route(&id).and_then(accept) {
+                    Ok(route) => (self.id, self.route) = (Some(id), Some(route)),
+                    Err(error) => tracing::debug!(%error, "an rdma_cm request had lapsed"),
+                }
+            }
+            CmEventKind::Rejected { .. }
+            | CmEventKind::Unreachable { .. }
+            | CmEventKind::ConnectError { .. }
+            | CmEventKind::Disconnected => self.id = None,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn failure(&self, last: Trouble) -> Cause {
+        let attempts = match &self.role {
+            Role::Caller(caller) => caller.backoff.attempts().max(1),
+            Role::Listener { .. } => 1,
+        };
+        let (local, remote) = (self.terms.local, self.remote);
+        Failure::RdmaCm {
+            local,
+            remote,
+            attempts,
+            last,
+        }
+        .into()
+    }
+}
