@@ -1,0 +1,3 @@
+//! Whole nodes on the simulator.
+
+mod conformance;
