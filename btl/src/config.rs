@@ -75,6 +75,7 @@ pub(crate) fn all_params() -> Vec<&'static dyn Declaration> {
         PARAMS,
         crate::transport::connect::PARAMS,
         crate::bootstrap::PARAMS,
+        crate::shared::PARAMS,
     ]
     .concat()
 }

@@ -172,6 +172,10 @@ pub enum Error {
     #[error("an event handler has panicked in this node; drop the node")]
     Poisoned,
 
+    /// A shared or async node has been closed, or its runtime has shut down.
+    #[error("the node is closed; open another")]
+    Closed,
+
     /// A system call of the node's own failed.
     #[error("cannot {action}: {cause}")]
     #[non_exhaustive]

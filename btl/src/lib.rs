@@ -42,6 +42,7 @@ mod region;
 mod report;
 #[cfg(feature = "serde")]
 mod serde_impls;
+pub mod shared;
 pub mod transport;
 
 pub use address::{Address, AddressError};

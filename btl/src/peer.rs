@@ -66,12 +66,10 @@ impl Tag {
     }
 
     /// A tag that equals none that an application can make.
-    #[allow(dead_code)]
     pub(crate) const fn reserved(number: u16) -> Self {
         Self(Self::RESERVED | number as u32)
     }
 
-    #[allow(dead_code)]
     pub(crate) const fn is_reserved(self) -> bool {
         self.0 & Self::RESERVED != 0
     }

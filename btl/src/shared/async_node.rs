@@ -1,0 +1,247 @@
+//! The handle for tokio's tasks.
+
+use std::fmt;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use rustix::event::{PollFd, PollFlags, Timespec};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::task::coop::consume_budget;
+
+use super::driver::{self, Driver, Next};
+use super::handle::{End, Handle};
+use super::state::Core;
+use super::{AsyncStream, Delivery};
+use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Tag};
+
+/// A cloneable handle on a [`Node`] for tokio, with the calls of
+/// [`SharedNode`](super::SharedNode) as futures.
+///
+/// # Cancellation
+///
+/// Every future may be dropped at any point, and no memory is touched after it is freed.
+///
+/// | Dropped before it is ready | Effect |
+/// |---|---|
+/// | `recv` | no delivery is lost |
+/// | `send` | nothing was sent |
+/// | any other | it did not start, or it runs to its end and the result is discarded |
+///
+/// ```no_run
+/// # use btl::shared::{AsyncNode, Delivery};
+/// # async fn f(node: btl::Node) -> btl::Result<()> {
+/// let node = AsyncNode::new(node)?;
+/// while let Delivery::Message { peer, tag, data, .. } = node.recv().await? {
+///     node.send(peer, tag, &data).await?;
+/// }
+/// node.close().await
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct AsyncNode(Arc<Handle>);
+
+impl AsyncNode {
+    /// Spawns a task that drives `node` until it is closed or the last handle and stream are gone.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::System`] outside a tokio runtime.
+    ///
+    /// # Panics
+    ///
+    /// As tokio does, if the runtime was built without `enable_io`.
+    pub fn new(node: Node) -> Result<Self> {
+        let runtime = tokio::runtime::Handle::try_current().map_err(|error| {
+            Error::system("spawn the driver task", std::io::Error::other(error))
+        })?;
+        let descriptor = driver::descriptor(&node)?;
+        // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
+        let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
+            .map_err(|error| Error::system("watch the node's descriptor", error))?;
+        let address = node.address().clone();
+        let core = Core::new(node);
+        let driver = Driver { core: core.clone() };
+        runtime.spawn(async move {
+            std::future::poll_fn(|cx| drive(&driver, &descriptor, cx)).await;
+            // Closing blocks until the peers have taken what was accepted for them.
+            tokio::task::spawn_blocking(move || drop(driver));
+        });
+        Ok(Self(Arc::new(Handle {
+            core,
+            address,
+            thread: None,
+        })))
+    }
+
+    /// See [`Node::address`].
+    pub fn address(&self) -> &Address {
+        &self.0.address
+    }
+
+    /// See [`Node::add_procs`].
+    pub fn add_procs(&self, addresses: &[Address]) -> Result<Vec<Peer>> {
+        self.0.call(|node| node.add_procs(addresses))
+    }
+
+    /// See [`Node::connect`].
+    pub fn connect(&self, peer: Peer) -> Result<()> {
+        self.0.call(|node| node.connect(peer))
+    }
+
+    /// See [`Node::del_procs`].
+    pub async fn del_procs(&self, peers: &[Peer]) -> Result<()> {
+        self.0.del_procs(peers).await
+    }
+
+    /// Asks the node something, such as [`Node::route`]. `look` must not call this handle.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Node) -> T) -> Result<T> {
+        self.0.inspect(look)
+    }
+
+    /// [`Node::send`], waiting for room in the peer's queue.
+    pub async fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
+        // A fast receiver never makes this wait, and the loop around it would starve other tasks.
+        consume_budget().await;
+        self.0.send(peer, tag, data).await
+    }
+
+    /// [`Node::send`], which answers would-block if there is no room.
+    pub fn try_send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
+        self.0.call(|node| node.send(peer, tag, data))
+    }
+
+    /// [`Node::send_owned`], waiting for its completion. Keep a clone to use the bytes again.
+    pub async fn send_owned(&self, peer: Peer, tag: Tag, data: impl Into<Bytes>) -> Result<()> {
+        let data = data.into();
+        self.0
+            .complete(peer, |node| Ok(node.send_owned(peer, tag, data.clone())?))
+            .await
+            .map(drop)
+    }
+
+    /// See [`SharedNode::recv`](super::SharedNode::recv).
+    pub async fn recv(&self) -> Result<Delivery> {
+        consume_budget().await;
+        self.0.recv().await
+    }
+
+    /// See [`Node::allocate_region`].
+    pub fn allocate_region(&self, len: usize, access: Access) -> Result<Region> {
+        self.0.call(|node| node.allocate_region(len, access))
+    }
+
+    /// See [`Node::register_region`].
+    pub fn register_region(&self, memory: Vec<u8>, access: Access) -> Result<Region> {
+        self.0
+            .call(|node| Ok(node.register_region(memory, access)?))
+    }
+
+    /// [`Node::revoke`], waiting for the memory; that of an allocated region comes back empty.
+    pub async fn revoke(&self, region: Region) -> Result<Vec<u8>> {
+        self.0.revoke(region).await
+    }
+
+    /// [`Node::put`], waiting until the bytes are in the region.
+    pub async fn put(
+        &self,
+        peer: Peer,
+        key: &RegionKey,
+        offset: u64,
+        data: impl Into<Bytes>,
+    ) -> Result<()> {
+        let data = data.into();
+        self.0
+            .complete(peer, |node| {
+                Ok(node.put(peer, key, offset, data.clone())?)
+            })
+            .await
+            .map(drop)
+    }
+
+    /// [`Node::get`], waiting until all of `buffer` is filled.
+    pub async fn get(
+        &self,
+        peer: Peer,
+        key: &RegionKey,
+        offset: u64,
+        buffer: Vec<u8>,
+    ) -> Result<Vec<u8>> {
+        self.0.get(peer, key, offset, buffer).await
+    }
+
+    /// [`Node::fetch_add`], waiting for the value from before.
+    pub async fn fetch_add(
+        &self,
+        peer: Peer,
+        key: &RegionKey,
+        offset: u64,
+        amount: u64,
+    ) -> Result<u64> {
+        self.0
+            .atomic(peer, |node| node.fetch_add(peer, key, offset, amount))
+            .await
+    }
+
+    /// [`Node::compare_swap`], waiting for the value from before.
+    pub async fn compare_swap(
+        &self,
+        peer: Peer,
+        key: &RegionKey,
+        offset: u64,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64> {
+        self.0
+            .atomic(peer, |node| {
+                node.compare_swap(peer, key, offset, expected, new)
+            })
+            .await
+    }
+
+    /// See [`SharedNode::stream`](super::SharedNode::stream).
+    pub fn stream(&self, peer: Peer, channel: u16) -> Result<AsyncStream> {
+        End::open(&self.0, peer, channel).map(AsyncStream::new)
+    }
+
+    /// [`Node::close`] for all clones. Calls that are waiting end with a completion or an error.
+    pub async fn close(&self) -> Result<()> {
+        self.0.close().await
+    }
+}
+
+impl fmt::Debug for AsyncNode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AsyncNode")
+            .field(&self.address().identity().node())
+            .finish()
+    }
+}
+
+/// Takes one turn, and is ready when the driver is to stop.
+fn drive(driver: &Driver, descriptor: &AsyncFd<OwnedFd>, cx: &mut Context<'_>) -> Poll<()> {
+    match driver.turn(cx.waker()) {
+        Next::Stop => return Poll::Ready(()),
+        Next::Again => cx.waker().wake_by_ref(),
+        Next::Sleep => loop {
+            match descriptor.poll_read_ready(cx) {
+                Poll::Pending => break,
+                // The runtime is shutting down.
+                Poll::Ready(Err(_)) => return Poll::Ready(()),
+                // tokio reports edges, so it may forget only a descriptor that is not readable now.
+                Poll::Ready(Ok(mut readiness)) if !is_readable(descriptor.get_ref()) => {
+                    readiness.clear_ready()
+                }
+                Poll::Ready(Ok(_)) => break cx.waker().wake_by_ref(),
+            }
+        },
+    }
+    Poll::Pending
+}
+
+fn is_readable(descriptor: &OwnedFd) -> bool {
+    let watched = &mut [PollFd::new(descriptor, PollFlags::IN)];
+    rustix::event::poll(watched, Some(&Timespec::default())) != Ok(0)
+}

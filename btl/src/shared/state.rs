@@ -1,0 +1,247 @@
+//! What the handles and the driver share, and the one lock around it.
+//!
+//! No wake-up is lost because of two rules. A waiter looks and takes its seat under one hold of
+//! the lock. And the driver sleeps only after arming the node, so whoever touches the node while
+//! it sleeps, which undoes the arming, wakes it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Waker};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::inbox::{Delivery, Inbox};
+use super::pipes::Pipes;
+use super::waiters::{Interest, Seat, Waiters};
+use super::{INBOX_LIMIT, STREAM_WINDOW};
+use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
+
+#[derive(Clone)]
+pub(super) struct Core(Arc<Mutex<State>>);
+
+pub(super) struct State {
+    pub(super) engine: Engine,
+    pub(super) mail: Mail,
+}
+
+/// The node, and the driver's hold on it.
+pub(super) struct Engine {
+    /// Taken by the driver when it stops.
+    pub(super) node: Option<Node>,
+    pub(super) phase: Phase,
+    /// Set while the driver sleeps.
+    pub(super) driver: Option<Waker>,
+    disturbed: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Phase {
+    Running,
+    /// A handle called `close`, and wants to know how it goes.
+    Closing,
+    /// The handles, or the driver's runtime, are gone.
+    Abandoned,
+    Closed(Result<()>),
+}
+
+/// Where the node's events go.
+pub(super) struct Mail {
+    pub(super) inbox: Inbox,
+    pub(super) pipes: Pipes,
+    pub(super) waiters: Waiters,
+    /// The caller holds the other reference, so one that is cancelled leaves nothing behind.
+    pub(super) operations: HashMap<OpId, Arc<Mutex<Option<Completion>>>>,
+    pub(super) deletions: HashMap<Peer, Arc<OnceLock<Result<()>>>>,
+}
+
+impl Core {
+    pub(super) fn new(node: Node) -> Self {
+        let mail = Mail {
+            inbox: Inbox::new(node.params().get(&INBOX_LIMIT)),
+            pipes: Pipes::new(node.params().get(&STREAM_WINDOW)),
+            waiters: Waiters::default(),
+            operations: HashMap::new(),
+            deletions: HashMap::new(),
+        };
+        let engine = Engine {
+            node: Some(node),
+            phase: Phase::Running,
+            driver: None,
+            disturbed: false,
+        };
+        Self(Arc::new(Mutex::new(State { engine, mail })))
+    }
+
+    /// Runs `action` under the lock, then wakes those whom it concerns.
+    pub(super) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
+        self.run(action, |guard| drop(guard))
+    }
+
+    /// [`Core::with`] for the driver, which would otherwise retake the lock before anyone else can.
+    pub(super) fn with_fairness<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
+        self.run(action, |guard| MutexGuard::unlock_fair(guard))
+    }
+
+    fn run<R>(&self, action: impl FnOnce(&mut State) -> R, unlock: fn(MutexGuard<'_, State>)) -> R {
+        let mut state = self.0.lock();
+        let result = action(&mut state);
+        let disturbed = std::mem::take(&mut state.engine.disturbed);
+        let driver = state.engine.driver.take_if(|_| disturbed);
+        let due = std::mem::take(&mut state.mail.waiters.due);
+        unlock(state);
+        driver.into_iter().chain(due).for_each(Waker::wake);
+        result
+    }
+}
+
+impl Engine {
+    pub(super) fn node(&mut self) -> Result<&mut Node> {
+        self.disturb();
+        self.node
+            .as_mut()
+            .filter(|_| matches!(self.phase, Phase::Running))
+            .ok_or(Error::Closed)
+    }
+
+    /// Has the driver take a turn.
+    pub(super) fn disturb(&mut self) {
+        self.disturbed = true;
+    }
+
+    /// Has the driver stop, unless it is stopping already.
+    pub(super) fn stop(&mut self, phase: Phase) {
+        if matches!(self.phase, Phase::Running) {
+            self.phase = phase;
+            self.disturb();
+        }
+    }
+}
+
+impl State {
+    /// `found`, or an error if it never will be.
+    pub(super) fn unless_closed<T>(&self, found: Option<T>) -> Poll<Result<T>> {
+        match (found, &self.engine.phase) {
+            (Some(found), _) => Poll::Ready(Ok(found)),
+            (None, Phase::Closed(_)) => Poll::Ready(Err(Error::Closed)),
+            (None, _) => Poll::Pending,
+        }
+    }
+}
+
+impl Mail {
+    pub(super) fn sort(&mut self, event: Event<'_>) {
+        let Self {
+            inbox,
+            pipes,
+            waiters,
+            ..
+        } = self;
+        let delivery = match event {
+            Event::Message(message) if message.tag().is_reserved() => {
+                return pipes.on_segment(message.peer(), message.data(), waiters);
+            }
+            Event::Message(message) => {
+                inbox.push_message(message);
+                return waiters.wake(Interest::Inbox);
+            }
+            Event::Incoming(_) => return,
+            Event::Writable(peer) => return waiters.wake(Interest::Room(peer)),
+            Event::Completed(completion) => {
+                pipes.on_completion(&completion, waiters);
+                if let Some(slot) = self.operations.remove(&completion.id) {
+                    waiters.wake(Interest::Completed(completion.id));
+                    *slot.lock() = Some(completion);
+                }
+                return;
+            }
+            Event::Deleted { peer, result } => {
+                pipes.forget(peer, &Error::Cancelled { peer }, waiters);
+                if let Some(slot) = self.deletions.remove(&peer) {
+                    waiters.wake(Interest::Deleted(peer));
+                    slot.get_or_init(|| result);
+                }
+                return;
+            }
+            Event::Dropped {
+                peer, tag, error, ..
+            } if tag.is_reserved() => {
+                // Wrapped, so that a reader cannot take it for an orderly end.
+                return pipes.fail(
+                    peer,
+                    &Error::Transfer {
+                        peer,
+                        cause: error.into(),
+                    },
+                    waiters,
+                );
+            }
+            Event::Dropped {
+                peer, tag, error, ..
+            } => Delivery::Dropped { peer, tag, error },
+            Event::Refused { peer, tag, error } => Delivery::Refused { peer, tag, error },
+            Event::Left(peer) => {
+                pipes.forget(peer, &Error::PeerLeft { peer }, waiters);
+                Delivery::Left(peer)
+            }
+            Event::Lost { peer, error } => {
+                pipes.forget(peer, &error, waiters);
+                Delivery::Lost { peer, error }
+            }
+        };
+        inbox.push(delivery);
+        waiters.wake(Interest::Inbox);
+    }
+}
+
+/// One caller's wait for one thing. Dropping it gives up its seat.
+pub(super) struct Wait {
+    core: Core,
+    interest: Interest,
+    seat: Option<Seat>,
+}
+
+impl Wait {
+    pub(super) fn new(core: &Core, interest: Interest) -> Self {
+        Self {
+            core: core.clone(),
+            interest,
+            seat: None,
+        }
+    }
+
+    /// Tries `attempt`, and if that is pending has the task woken when it is worth another try.
+    pub(super) fn poll<T>(
+        &mut self,
+        cx: &Context<'_>,
+        attempt: impl FnOnce(&mut State) -> Poll<T>,
+    ) -> Poll<T> {
+        let (outcome, _old_waker) = self.core.with(|state| {
+            let outcome = attempt(state);
+            let waiters = &mut state.mail.waiters;
+            let old_waker = if outcome.is_pending() {
+                let seat = *self.seat.get_or_insert_with(|| waiters.new_seat());
+                waiters.seat(self.interest, seat, cx.waker())
+            } else {
+                self.seat
+                    .take()
+                    .and_then(|seat| waiters.unseat(self.interest, seat))
+            };
+            (outcome, old_waker)
+        });
+        outcome
+    }
+
+    pub(super) async fn until<T>(mut self, mut attempt: impl FnMut(&mut State) -> Poll<T>) -> T {
+        std::future::poll_fn(|cx| self.poll(cx, &mut attempt)).await
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        if let Some(seat) = self.seat {
+            let _waker = self
+                .core
+                .with(|state| state.mail.waiters.unseat(self.interest, seat));
+        }
+    }
+}
