@@ -122,7 +122,9 @@ impl Flow {
             Item::Op(_) => 0,
         });
         let unfinished = |op: &&Op| op.stage != Stage::Sent || !op.task.is_copied_send();
-        messages.sum::<usize>() + self.ops.iter().filter(unfinished).count()
+        let ops = self.ops.iter().filter(unfinished).count();
+        // An answered offer has been delivered, though it completes only in the next turn.
+        messages.sum::<usize>() + ops.saturating_sub(self.answered_offers.len())
     }
 
     /// Ends an operation that is no longer in the queue. `Ok` holds an atomic's previous value.
