@@ -108,10 +108,12 @@ impl Backoff {
         self.spent += took.min(self.allowance());
         let longest = self.policy.backoff.saturating_mul(1 << doublings);
         let half = longest.min(self.policy.backoff_max) / 2;
-        let pause = half + half.mul_f64(self.jitter.f64());
-        if self.attempts >= self.policy.attempts || pause >= self.left() {
+        // The last pause is cut short, so that the last attempt comes just before the deadline.
+        let reserve = self.policy.timeout / 50;
+        if self.attempts >= self.policy.attempts || self.left() <= reserve {
             return None;
         }
+        let pause = (half + half.mul_f64(self.jitter.f64())).min(self.left() - reserve);
         self.spent += pause;
         Some(pause)
     }

@@ -85,7 +85,7 @@ fn one_that_never_appears_is_given_up_by_the_deadline() {
         let mut run = Run::new(1, policy, 0);
         let took = run.play(|_, _| events.clone());
         assert!(run.is_unreachable());
-        assert!((policy.timeout - policy.backoff_max..=policy.timeout).contains(&took));
+        assert!((policy.timeout * 49 / 50..=policy.timeout).contains(&took));
     }
 }
 
@@ -121,7 +121,7 @@ fn pauses_double_up_to_the_limit_and_differ_between_callers() {
     let policy = RetryPolicy::default();
     let pauses = |seed| {
         let mut backoff = Backoff::new(policy, seed);
-        Vec::from_iter(std::iter::from_fn(|| backoff.failed(Duration::ZERO)))
+        Vec::from_iter(std::iter::from_fn(|| backoff.failed(Duration::ZERO)).take(40))
     };
     for (n, pause) in pauses(1).into_iter().enumerate() {
         let longest = (policy.backoff * (1 << n.min(20))).min(policy.backoff_max);
