@@ -151,15 +151,11 @@ impl Endpoint {
         let mut takers = Vec::new();
         if self.links.len() > 1 {
             size /= STRIPES_PER_CHUNK;
-            let load = |link: &Link| Load {
-                queued: link.outbox.len() + socket::unacknowledged(&link.socket),
-                rate: Info::of(&link.socket).delivery_rate(),
-            };
-            let loads: Vec<_> = self.links.iter().map(load).collect();
-            takers = stripe::takers(&loads, size, self.bulk.backlog());
+            takers = stripe::takers(&self.loads(), size, self.bulk.backlog());
         }
         let mut loaded = false;
-        for (place, link) in self.links.iter_mut().enumerate() {
+        for place in 0..self.links.len() {
+            let link = &mut self.links[place];
             if is_free(link)
                 && takers.get(place) != Some(&false)
                 && let Some((chunk, bytes)) = self.bulk.next_chunk(size)
@@ -168,10 +164,24 @@ impl Endpoint {
                 link.outbox.push(&header);
                 link.outbox.push(&fields);
                 link.outbox.push_chunk(bytes);
+                for (other, link) in self.links.iter_mut().enumerate() {
+                    link.standing.note(other == place);
+                }
                 loaded = true;
             }
         }
         loaded
+    }
+
+    fn loads(&self) -> Vec<Load> {
+        let measure = |link: &Link| Info::of(&link.socket).delivery_rate();
+        let measured: Vec<_> = self.links.iter().map(measure).collect();
+        let fastest = measured.iter().copied().max().unwrap_or(0);
+        let load = |(link, rate): (&Link, u64)| Load {
+            queued: link.outbox.len() + socket::unacknowledged(&link.socket),
+            rate: link.standing.rate(rate, fastest),
+        };
+        self.links.iter().zip(measured).map(load).collect()
     }
 
     /// Deals with broken links. `spare_lost` hears of each that the peer can do without; an error

@@ -16,6 +16,8 @@ mod record;
 mod settings;
 mod socket;
 mod stripe;
+#[cfg(test)]
+mod tests;
 mod traffic;
 
 use btl::help::Catalog;

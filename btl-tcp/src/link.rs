@@ -11,6 +11,7 @@ use crate::poller::{Poller, Watch};
 use crate::record::HEADER;
 use crate::settings::Settings;
 use crate::socket;
+use crate::stripe::Standing;
 use crate::traffic::{RailId, Traffic};
 
 /// A record that follows a write within this time, with no `progress` between, is part of a burst.
@@ -48,6 +49,7 @@ pub(crate) struct Link {
     pub(crate) rail: RailId,
     pub(crate) watch: Watch,
     pub(crate) pulse: Pulse,
+    pub(crate) standing: Standing,
     pub(crate) outbox: Outbox,
     inbox: Inbox,
     /// The socket did not take all of the last write.
@@ -68,6 +70,7 @@ impl Link {
             rail,
             watch,
             pulse: Pulse::new(Instant::now()),
+            standing: Standing::default(),
             outbox: Outbox::default(),
             inbox: Inbox::default(),
             blocked: false,

@@ -1,6 +1,8 @@
 //! The open transport, as the node sees it.
 
 mod connections;
+#[cfg(test)]
+mod tests;
 mod turns;
 
 use std::os::fd::BorrowedFd;

@@ -13,6 +13,37 @@ pub(crate) struct Load {
     pub(crate) rate: u64,
 }
 
+/// How far a rail's measured rate can be trusted.
+///
+/// The kernel measures only what is sent, so a rail that passes because it once looked slow would
+/// look slow for ever.
+#[derive(Debug, Default)]
+pub(crate) struct Standing {
+    taken: u64,
+    /// How many chunks other rails have taken since this one last did.
+    passed: u64,
+}
+
+impl Standing {
+    /// The chunks that it takes to get past the handshake's rate and slow start.
+    const TRIAL: u64 = 8;
+    /// A rail that really is slow costs about one part in this many by being tried again.
+    const PATIENCE: u64 = 32;
+
+    /// The rate to go by, given this rail's and the best among all; 0 if it is to be tried.
+    pub(crate) fn rate(&self, measured: u64, fastest: u64) -> u64 {
+        let wait = (fastest / measured.max(1)).min(256) * Self::PATIENCE;
+        let trusted = self.taken >= Self::TRIAL && self.passed < wait;
+        if trusted { measured } else { 0 }
+    }
+
+    /// Notes that this rail or another has taken a chunk.
+    pub(crate) fn note(&mut self, by_this_rail: bool) {
+        self.taken += u64::from(by_this_rail);
+        self.passed = if by_this_rail { 0 } else { self.passed + 1 };
+    }
+}
+
 /// For each rail, whether it should take one of the chunks that `backlog` is cut into. At least
 /// one should.
 pub(crate) fn takers(rails: &[Load], chunk: usize, backlog: usize) -> Vec<bool> {
@@ -57,6 +88,20 @@ mod tests {
     fn a_rail_of_unknown_speed_is_tried() {
         let rails = [load(0, 10_000_000), load(0, 0)];
         assert_eq!(takers(&rails, CHUNK, 2 * CHUNK), [true, true]);
+    }
+
+    #[test]
+    fn a_rail_that_looks_slow_gets_a_trial_and_now_and_then_another() {
+        let mut standing = Standing::default();
+        let turns: Vec<bool> = std::iter::repeat_with(|| {
+            let tried = standing.rate(1000, 10_000) == 0;
+            standing.note(tried);
+            tried
+        })
+        .take(1000)
+        .collect();
+        assert!(!turns[..8].contains(&false));
+        assert_eq!(turns[8..].iter().filter(|&&tried| tried).count(), 3);
     }
 
     #[test]
