@@ -80,7 +80,7 @@ impl fmt::Display for Launcher {
 ///
 /// A launcher expects each process once, so call this once and keep the [`Job`].
 pub fn from_env() -> Result<Job> {
-    from_params(&Settings::new().resolve(PARAMS)?)
+    from_params(&Settings::new().resolve(&crate::config::all_params())?)
 }
 
 /// [`from_env`], with values for [`PARAMS`] that the caller has resolved.

@@ -1,0 +1,210 @@
+//! One rank's side of a benchmark at one size: what it sends, and how it waits.
+//!
+//! A payload starts in the sender's heap. Up to the eager limit it is sent as a slice and copied
+//! out of the transport into the receiver's buffer; above it the layer gets a reference to it and
+//! lands it in a buffer that the receiver names.
+
+use btl::{Bytes, Node, OpId, Peer, Status, Tag};
+
+use super::inbox::{DATA, DONE, Inbox, READY, SIGNAL};
+use super::payload::{Aligned, Contents, allocate};
+use crate::cli::Bench;
+use crate::failure::Result;
+use crate::rank::Rank;
+
+pub(super) struct Endpoint<'a> {
+    pub(super) node: &'a mut Node,
+    pub(super) inbox: Inbox,
+    pub(super) id: usize,
+    /// The payload of messages up to the eager limit.
+    slice: Aligned,
+    is_eager: bool,
+    /// The payload of longer ones, if nobody writes to it.
+    shared: Bytes,
+    pub(super) sent: u64,
+}
+
+impl<'a> Endpoint<'a> {
+    /// Readies this rank for messages of `size`, which it will send to `partner` if at all.
+    pub(super) fn new(
+        rank: &'a mut Rank<'_>,
+        partner: Peer,
+        size: usize,
+        bench: &Bench,
+    ) -> Result<Self> {
+        let is_eager = match rank.node.route(partner)?.status {
+            Status::Connected { eager_limit, .. } => size <= eager_limit,
+            Status::Ended(error) => return Err(error.into()),
+            _ => false,
+        };
+        let inbox = Inbox::new(size, Contents::of(bench), rank.peers.len());
+        Ok(Self {
+            id: rank.id(),
+            node: &mut rank.node,
+            inbox,
+            slice: Aligned::new(if is_eager { size } else { 0 })?,
+            is_eager,
+            shared: Bytes::new(),
+            sent: 0,
+        })
+    }
+
+    /// Names no buffer for what arrives, so that long messages go through the staging pool.
+    pub(super) fn leave_landing_to_the_layer(&mut self) {
+        self.inbox.keeps = false;
+    }
+
+    /// On rank 0: waits for `followers`, runs `measure`, and lets them go on to the next size.
+    pub(super) fn lead<T>(
+        mut self,
+        followers: &[Peer],
+        measure: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        // They answer rather than volunteer, so that nothing comes before this endpoint exists.
+        followers
+            .iter()
+            .try_for_each(|&peer| self.tell(peer, READY, &[]))?;
+        self.until(|inbox| inbox.ready == followers.len())?;
+        let measured = measure(&mut self)?;
+        self.until(|inbox| inbox.in_flight == 0)?;
+        followers
+            .iter()
+            .try_for_each(|&peer| self.tell(peer, DONE, &[]))?;
+        self.until(|inbox| inbox.ready == 2 * followers.len())?;
+        Ok(measured)
+    }
+
+    /// On the other ranks: calls `answer` whenever `is_due`, which is told how often it has.
+    #[inline]
+    pub(super) fn follow(
+        mut self,
+        leader: Peer,
+        note: &[u8],
+        is_due: impl Fn(&Inbox, u64) -> bool,
+        mut answer: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.until(|inbox| inbox.ready == 1)?;
+        self.tell(leader, READY, note)?;
+        for answered in 0.. {
+            self.until(|inbox| is_due(inbox, answered) || inbox.done)?;
+            if self.inbox.done {
+                break;
+            }
+            answer(&mut self)?;
+        }
+        self.until(|inbox| inbox.in_flight == 0)?;
+        self.tell(leader, READY, &[])
+    }
+
+    /// Sends the next message.
+    #[inline(always)]
+    pub(super) fn send(&mut self, peer: Peer) -> Result<()> {
+        if !self.is_eager {
+            return self.send_owned(peer);
+        }
+        if self.inbox.contents != Contents::Ignored {
+            self.inbox
+                .contents
+                .produce(&mut self.slice, self.id, self.sent);
+            self.sent += 1;
+        }
+        while let Err(error) = self.node.send(peer, DATA, &self.slice) {
+            self.wait_for_room(error)?;
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn send_owned(&mut self, peer: Peer) -> Result<()> {
+        let payload = self.next_payload()?;
+        self.start(payload, |node, payload| {
+            node.send_owned(peer, DATA, payload)
+        })
+        .map(drop)
+    }
+
+    /// The payload of the next owned send or put.
+    #[inline]
+    pub(super) fn next_payload(&mut self) -> Result<Bytes> {
+        if self.inbox.contents == Contents::Ignored {
+            if self.shared.len() != self.inbox.size {
+                self.shared = allocate(self.inbox.size)?.into();
+            }
+            return Ok(self.shared.clone());
+        }
+        let mut buffer = self.spare()?;
+        self.inbox.contents.produce(&mut buffer, self.id, self.sent);
+        self.sent += 1;
+        Ok(buffer.into())
+    }
+
+    #[inline]
+    pub(super) fn spare(&mut self) -> Result<Vec<u8>> {
+        loop {
+            match self.inbox.spares.take()? {
+                Some(buffer) => return Ok(buffer),
+                None => self.wait()?,
+            }
+        }
+    }
+
+    /// Offers an operation until it is accepted.
+    #[inline]
+    pub(super) fn start<B>(
+        &mut self,
+        mut buffer: B,
+        operation: impl Fn(&mut Node, B) -> Result<OpId, btl::Rejected<B>>,
+    ) -> Result<OpId> {
+        loop {
+            match operation(self.node, buffer) {
+                Ok(id) => {
+                    self.inbox.in_flight += 1;
+                    return Ok(id);
+                }
+                Err(rejected) => {
+                    buffer = rejected.buffer;
+                    self.wait_for_room(rejected.error)?;
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn signal(&mut self, peer: Peer) -> Result<()> {
+        self.tell(peer, SIGNAL, &[])
+    }
+
+    fn tell(&mut self, peer: Peer, tag: Tag, note: &[u8]) -> Result<()> {
+        while let Err(error) = self.node.send(peer, tag, note) {
+            self.wait_for_room(error)?;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn wait_for_room(&mut self, error: btl::Error) -> Result<()> {
+        if error.is_would_block() {
+            self.wait()
+        } else {
+            Err(error.into())
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn until(&mut self, is_over: impl Fn(&Inbox) -> bool) -> Result<()> {
+        while !is_over(&self.inbox) {
+            self.wait()?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn wait(&mut self) -> Result<()> {
+        let inbox = &mut self.inbox;
+        self.node.wait(None, |event| inbox.handle(event))?;
+        if inbox.failure.is_some() {
+            return inbox.failure.take().map_or(Ok(()), Err);
+        }
+        Ok(())
+    }
+}

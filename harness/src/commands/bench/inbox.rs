@@ -1,0 +1,170 @@
+//! What a rank of a benchmark makes of each event.
+
+use btl::{Buffer, Completion, Event, Message, OpId, Peer, Tag};
+
+use super::WINDOW;
+use super::payload::{Aligned, Contents, Spares};
+use crate::failure::{Failure, Result};
+
+pub(super) const DATA: Tag = Tag::new(0);
+/// An acknowledgement, or the word to go on.
+pub(super) const SIGNAL: Tag = Tag::new(1);
+/// Rank 0 has finished with this size.
+pub(super) const DONE: Tag = Tag::new(2);
+/// Opens and closes a size. Its payload is kept in [`Inbox::note`].
+pub(super) const READY: Tag = Tag::new(3);
+
+/// What has arrived since this size began.
+pub(super) struct Inbox {
+    pub(super) size: usize,
+    pub(super) contents: Contents,
+    pub(super) messages: u64,
+    pub(super) signals: u64,
+    pub(super) note: Vec<u8>,
+    pub(super) done: bool,
+    /// Operations that have not completed.
+    pub(super) in_flight: usize,
+    /// The buffers of this rank's operations, if each needs its own.
+    pub(super) spares: Spares,
+    /// The gets in flight whose contents matter, each with its number.
+    pub(super) gets: Vec<(OpId, u64)>,
+    pub(super) ready: usize,
+    /// Whether payloads end in this rank's own memory, or are read where the layer put them.
+    pub(super) keeps: bool,
+    buffer: Aligned,
+    landings: Spares,
+    /// How many of `landings` the layer has.
+    lent: usize,
+    /// Messages consumed from each rank.
+    consumed: Vec<u64>,
+    pub(super) failure: Option<Failure>,
+}
+
+impl Inbox {
+    pub(super) fn new(size: usize, contents: Contents, ranks: usize) -> Self {
+        Self {
+            size,
+            contents,
+            messages: 0,
+            signals: 0,
+            note: Vec::new(),
+            done: false,
+            in_flight: 0,
+            spares: Spares::new(size, Spares::affordable(size, WINDOW)),
+            gets: Vec::new(),
+            ready: 0,
+            keeps: true,
+            buffer: Aligned::default(),
+            landings: Spares::new(size, usize::MAX),
+            lent: 0,
+            consumed: vec![0; ranks],
+            failure: None,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn handle(&mut self, event: Event<'_>) {
+        match event {
+            // The buffer has the size of the messages only once the first has come that way.
+            Event::Message(message)
+                if message.tag() == DATA
+                    && message.data().len() == self.buffer.len()
+                    && self.size == self.buffer.len() =>
+            {
+                self.buffer.copy_from_slice(message.data());
+                self.messages += 1;
+                if self.contents != Contents::Ignored {
+                    self.consume_buffer(message.peer());
+                }
+            }
+            event => {
+                if let Err(failure) = self.handle_other(event) {
+                    self.failure.get_or_insert(failure);
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn consume_buffer(&mut self, sender: Peer) {
+        let number = self.next_number(sender);
+        if let Err(failure) = self.contents.consume(&self.buffer, sender.index(), number) {
+            self.failure.get_or_insert(failure);
+        }
+    }
+
+    fn next_number(&mut self, sender: Peer) -> u64 {
+        let consumed = &mut self.consumed[sender.index()];
+        std::mem::replace(consumed, *consumed + 1)
+    }
+
+    #[inline(never)]
+    fn handle_other(&mut self, event: Event<'_>) -> Result<()> {
+        match event {
+            Event::Message(message) => return self.receive(message),
+            Event::Incoming(incoming) if self.keeps => {
+                if let Some(buffer) = self.landings.take()? {
+                    self.lent += 1;
+                    incoming.land_in(buffer);
+                }
+            }
+            Event::Completed(completion) => return self.complete(completion),
+            Event::Left(peer) => return Err(Failure::Left { rank: peer.index() }),
+            Event::Lost { error, .. }
+            | Event::Dropped { error, .. }
+            | Event::Refused { error, .. } => {
+                return Err(error.into());
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, message: Message<'_>) -> Result<()> {
+        match message.tag() {
+            SIGNAL => self.signals += 1,
+            DONE => self.done = true,
+            READY => {
+                self.ready += 1;
+                self.note = message.into_vec();
+            }
+            DATA if message.data().len() == self.size => {
+                let sender = message.peer();
+                self.messages += 1;
+                if self.keeps && self.lent == 0 {
+                    self.buffer = Aligned::new(self.size)?;
+                    self.buffer.copy_from_slice(message.data());
+                }
+                let number = self.next_number(sender);
+                self.contents
+                    .consume(message.data(), sender.index(), number)?;
+                if self.lent > 0 {
+                    self.lent -= 1;
+                    self.landings.give_back(message.into_vec());
+                }
+            }
+            _ => return Err(Failure::Unexpected(format!("{message:?}"))),
+        }
+        Ok(())
+    }
+
+    fn complete(&mut self, completion: Completion) -> Result<()> {
+        self.in_flight -= 1;
+        completion.result?;
+        match completion.buffer {
+            Buffer::Vec(buffer) => {
+                let numbered = self.gets.iter().position(|(id, _)| *id == completion.id);
+                if let Some((at, owner)) = numbered.zip(completion.peer) {
+                    self.contents
+                        .consume(&buffer, owner.index(), self.gets.swap_remove(at).1)?;
+                }
+                self.spares.give_back(buffer);
+            }
+            buffer if self.contents != Contents::Ignored => {
+                self.spares.give_back(buffer.into_vec())
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

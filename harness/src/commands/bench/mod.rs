@@ -1,0 +1,67 @@
+//! The benchmarks. Rank 0 leads and keeps the time; the other ranks only answer.
+
+mod endpoint;
+mod gather;
+mod inbox;
+mod one_sided;
+mod payload;
+mod pingpong;
+mod stream;
+mod timing;
+
+use btl::params::parse_size;
+
+pub(super) use self::gather::gather;
+pub(super) use self::pingpong::pingpong;
+pub(super) use self::stream::stream;
+use crate::cli::Bench;
+use crate::failure::{Failure, Result};
+use crate::report::{Plot, Row};
+use crate::setup::Setup;
+use crate::text;
+
+/// Operations in flight per acknowledgement.
+const WINDOW: usize = 64;
+
+/// Refuses what cannot work before any rank starts.
+fn check(setup: &Setup, bench: &Bench) -> Result<()> {
+    let largest = bench.sizes.iter().copied().max().unwrap_or(0);
+    let refuse = |why: String| {
+        let size = text::size(largest as u64);
+        Err(Failure::Usage(format!("--sizes: {size} is {why}")))
+    };
+    let limit = setup.value("btl.message_limit");
+    if parse_size(limit).is_ok_and(|limit| largest > limit) {
+        return refuse(format!(
+            "above the message limit of {limit}; raise btl.message_limit"
+        ));
+    }
+    let system = rustix::system::sysinfo();
+    let memory = system.totalram as u64 * u64::from(system.mem_unit);
+    if largest as u64 > memory / 2 {
+        return refuse(format!(
+            "too much for two buffers in {}",
+            text::rough_size(memory)
+        ));
+    }
+    bench.plot.as_deref().map_or(Ok(()), Plot::check)
+}
+
+/// The fields that every benchmark's rows have.
+fn row(test: &str, transport: &str, bytes: usize, value: f64, bench: &Bench) -> Row {
+    Row::new(test)
+        .with("btl", transport)
+        .with("bytes", bytes)
+        .with("value", value)
+        .with("verify", bench.verify)
+        .with("touch", bench.touch)
+}
+
+fn title(what: &str, transport: &str, bench: &Bench) -> String {
+    let contents = match (bench.verify, bench.touch) {
+        (true, _) => ", every byte verified",
+        (_, true) => ", every cache line touched",
+        _ => "",
+    };
+    format!("{what} over {transport}{contents}")
+}

@@ -1,0 +1,150 @@
+//! The buffers that benchmarks send from and receive into, and what is done to their contents.
+
+use std::hint::black_box;
+use std::io;
+use std::ops::{Deref, DerefMut};
+
+use crate::cli::Bench;
+use crate::failure::{Failure, Result};
+use crate::pattern::Pattern;
+
+const CACHE_LINE: usize = 64;
+const PAGE: usize = 4096;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Contents {
+    /// Left alone, as in the OSU benchmarks.
+    Ignored,
+    Touched,
+    Verified,
+}
+
+impl Contents {
+    pub(super) fn of(bench: &Bench) -> Self {
+        match (bench.verify, bench.touch) {
+            (true, _) => Self::Verified,
+            (_, true) => Self::Touched,
+            _ => Self::Ignored,
+        }
+    }
+
+    /// Readies message `number` of `sender`.
+    #[inline(never)]
+    pub(super) fn produce(self, bytes: &mut [u8], sender: usize, number: u64) {
+        match self {
+            Self::Ignored => {}
+            Self::Touched => bytes
+                .iter_mut()
+                .step_by(CACHE_LINE)
+                .for_each(|byte| *byte = byte.wrapping_add(1)),
+            Self::Verified => Pattern::new(sender, number).fill(bytes),
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn consume(self, bytes: &[u8], sender: usize, number: u64) -> Result<()> {
+        match self {
+            Self::Ignored => {}
+            Self::Touched => {
+                black_box(
+                    bytes
+                        .iter()
+                        .step_by(CACHE_LINE)
+                        .fold(0, |sum: u8, &byte| sum.wrapping_add(byte)),
+                );
+            }
+            Self::Verified => {
+                let length = bytes.len();
+                let corrupt = |mismatch| Failure::Corrupt {
+                    sender,
+                    number,
+                    length,
+                    mismatch,
+                };
+                Pattern::new(sender, number).check(bytes).map_err(corrupt)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Heap memory whose pages exist: untouched ones would all be the kernel's one page of zeros.
+pub(super) fn allocate(length: usize) -> Result<Vec<u8>> {
+    let mut buffer = Vec::new();
+    let refused =
+        |_| Failure::io(format!("allocate {length} bytes"))(io::ErrorKind::OutOfMemory.into());
+    buffer.try_reserve_exact(length).map_err(refused)?;
+    buffer.resize(length, 1);
+    Ok(buffer)
+}
+
+/// Heap memory that starts at a page, like the buffers of MPI benchmarks.
+#[derive(Default)]
+pub(super) struct Aligned {
+    memory: Vec<u8>,
+    start: usize,
+}
+
+impl Aligned {
+    pub(super) fn new(length: usize) -> Result<Self> {
+        let mut memory = allocate(length + PAGE)?;
+        let start = memory.as_ptr().addr().wrapping_neg() % PAGE;
+        memory.truncate(start + length);
+        Ok(Self { memory, start })
+    }
+}
+
+impl Deref for Aligned {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.memory[self.start..]
+    }
+}
+
+impl DerefMut for Aligned {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.memory[self.start..]
+    }
+}
+
+/// Buffers of one size that operations own in turn. The one that came back last goes out first.
+pub(super) struct Spares {
+    size: usize,
+    free: Vec<Vec<u8>>,
+    unmade: usize,
+}
+
+impl Spares {
+    /// How many buffers of `size` a rank affords, out of the `wanted`.
+    pub(super) fn affordable(size: usize, wanted: usize) -> usize {
+        const BUDGET: usize = 256 << 20;
+        (BUDGET / size.max(1)).clamp(1, wanted)
+    }
+
+    /// They are allocated when first needed, which is during the warm-up.
+    pub(super) fn new(size: usize, most: usize) -> Self {
+        Self {
+            size,
+            free: Vec::new(),
+            unmade: most,
+        }
+    }
+
+    /// `None` while all are in use.
+    #[inline]
+    pub(super) fn take(&mut self) -> Result<Option<Vec<u8>>> {
+        if self.free.is_empty() && self.unmade > 0 {
+            self.unmade -= 1;
+            return allocate(self.size).map(Some);
+        }
+        Ok(self.free.pop())
+    }
+
+    #[inline]
+    pub(super) fn give_back(&mut self, buffer: Vec<u8>) {
+        self.free.push(buffer);
+    }
+}

@@ -1,1 +1,0 @@
-//! Benchmarks, diagnosis and a local launcher for btl.
