@@ -1,1 +1,55 @@
-//! The btl transport between processes of one host, over shared memory.
+//! The btl transport between the processes of one host, over shared memory.
+//!
+//! Each direction of a pair has a lock-free ring in anonymous shared memory, made on first use.
+//! A Unix socket between the two carries the memory's descriptors and the wake-ups, and its end
+//! tells of the peer's. Long messages are copied straight from process to process where the
+//! kernel allows it, half by each side, and through the ring where it does not.
+
+mod bell;
+mod channel;
+mod diagnose;
+mod error;
+mod module;
+mod notes;
+mod params;
+mod ring;
+mod segment;
+mod single_copy;
+
+use btl::help::Catalog;
+use btl::params::{Declaration, Params};
+use btl::transport::{Component, Context, Exclusivity, Finding, Module, OpenError};
+
+/// The help topics of this transport.
+pub static HELP: Catalog = Catalog::new("sm", include_str!("help.txt"));
+
+/// The shared-memory transport, for `Node::builder().with(Sm)`.
+///
+/// It reaches other nodes on the same host and in the same network namespace. A node reaches
+/// itself through `btl-loopback`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sm;
+
+impl Component for Sm {
+    fn name(&self) -> &'static str {
+        "sm"
+    }
+
+    fn exclusivity(&self) -> Exclusivity {
+        Exclusivity::HOST
+    }
+
+    fn params(&self) -> &'static [&'static dyn Declaration] {
+        params::PARAMS
+    }
+
+    fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
+        Ok(Box::new(
+            module::SmModule::open(context).map_err(OpenError::Failed)?,
+        ))
+    }
+
+    fn diagnose(&self, params: &Params) -> Vec<Finding> {
+        diagnose::findings(&params::Config::new(params))
+    }
+}

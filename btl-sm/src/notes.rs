@@ -1,0 +1,167 @@
+//! What two nodes say over their Unix socket: fixed-size notes, some with descriptors.
+//!
+//! ```text
+//! version:u8 kind:u8 group:u8 0:u8 ring-size:u32 first:u64 second:u64
+//! ```
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use btl::transport::Cause;
+use btl::transport::wire::{Reader, Truncated};
+use bytes::BufMut;
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags,
+};
+
+use crate::error::{SmError, system};
+use crate::ring::RingSize;
+use crate::single_copy::Token;
+
+const VERSION: u8 = 1;
+const LEN: usize = 24;
+const MAX_FILES: usize = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Note {
+    /// The first note. It comes with the ring that the receiver is to write, and the sender's bell.
+    Hello {
+        ring_size: RingSize,
+        group: u8,
+        token: Token,
+    },
+    /// Makes the socket readable, and no more.
+    Wake,
+    /// Comes with the memory of the region that has this ticket.
+    Region(u64),
+}
+
+impl Note {
+    fn encode(self) -> [u8; LEN] {
+        let (kind, group, ring_size, first, second) = match self {
+            Self::Hello {
+                ring_size,
+                group,
+                token,
+            } => (0, group, ring_size.bytes(), token.address, token.value),
+            Self::Wake => (1, 0, 0, 0, 0),
+            Self::Region(ticket) => (2, 0, 0, ticket, 0),
+        };
+        let mut bytes = [0; LEN];
+        let mut out = &mut bytes[..];
+        out.put_slice(&[VERSION, kind, group, 0]);
+        out.put_u32_le(ring_size as u32);
+        out.put_u64_le(first);
+        out.put_u64_le(second);
+        bytes
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, SmError> {
+        if let Some(&theirs) = bytes.first().filter(|&&version| version != VERSION) {
+            return Err(SmError::Version {
+                theirs,
+                ours: VERSION,
+            });
+        }
+        let fields = |mut from: Reader<'_>| {
+            Ok((
+                from.array()?,
+                from.u32()? as usize,
+                from.u64()?,
+                from.u64()?,
+            ))
+        };
+        match fields(Reader::new(bytes)).map_err(|_: Truncated| SmError::BadNote)? {
+            ([_, 0, group, _], size, address, value) if RingSize::at_most(size).bytes() == size => {
+                Ok(Self::Hello {
+                    ring_size: RingSize::at_most(size),
+                    group,
+                    token: Token { address, value },
+                })
+            }
+            ([_, 1, ..], ..) => Ok(Self::Wake),
+            ([_, 2, ..], _, ticket, _) => Ok(Self::Region(ticket)),
+            _ => Err(SmError::BadNote),
+        }
+    }
+
+    /// Sends the note whole or not at all, as a Unix socket does with so few bytes.
+    pub(crate) fn send(
+        self,
+        socket: impl AsFd,
+        files: &[BorrowedFd<'_>],
+    ) -> rustix::io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !files.is_empty() {
+            control.push(SendAncillaryMessage::ScmRights(files));
+        }
+        let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
+        rustix::net::sendmsg(socket, &[IoSlice::new(&self.encode())], &mut control, flags).map(drop)
+    }
+
+    /// The next note and its descriptors, if one has come.
+    pub(crate) fn receive(socket: impl AsFd) -> Result<Option<(Self, Vec<OwnedFd>)>, Cause> {
+        let mut bytes = [0; LEN];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
+        let got = match rustix::net::recvmsg(
+            socket,
+            &mut [IoSliceMut::new(&mut bytes)],
+            &mut control,
+            flags,
+        ) {
+            Ok(got) if got.bytes > 0 => got,
+            Ok(_) | Err(Errno::CONNRESET) => return Err(SmError::Closed.into()),
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            Err(error) => return Err(system("read from the peer's socket")(error)),
+        };
+        let note = Self::decode(&bytes[..got.bytes])?;
+        // The kernel drops descriptors for which this process has no room. Without its memory a
+        // region is reached through frames, but a hello is worthless.
+        if got.flags.contains(ReturnFlags::CTRUNC) && matches!(note, Self::Hello { .. }) {
+            return Err(system("receive the peer's shared memory")(Errno::MFILE));
+        }
+        let files = control.drain().filter_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(files) => Some(files),
+            _ => None,
+        });
+        Ok(Some((note, files.flatten().collect())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn notes_survive_and_damaged_ones_are_named() {
+        let token = Token {
+            address: 1 << 46,
+            value: 3,
+        };
+        let hello = Note::Hello {
+            ring_size: RingSize::at_most(1 << 16),
+            group: 9,
+            token,
+        };
+        for note in [hello, Note::Wake, Note::Region(7)] {
+            assert_eq!(Note::decode(&note.encode()).unwrap(), note);
+            assert!(matches!(
+                Note::decode(&note.encode()[..LEN - 1]),
+                Err(SmError::BadNote)
+            ));
+        }
+        let mut odd_ring = hello.encode();
+        odd_ring[4] = 1;
+        assert!(matches!(Note::decode(&odd_ring), Err(SmError::BadNote)));
+        assert!(matches!(
+            Note::decode(&[2]),
+            Err(SmError::Version { theirs: 2, ours: 1 })
+        ));
+    }
+}

@@ -1,0 +1,88 @@
+//! The parameters of shared memory.
+
+use btl::params::{Declaration, Param, Params};
+
+use crate::ring::RingSize;
+
+static RING_SIZE: Param<usize> = Param::size(
+    "sm.ring_size",
+    "256k",
+    RingSize::MIN..=RingSize::MAX,
+    "The largest ring in which one peer's messages arrive, rounded down to a power of two.",
+);
+
+static RING_BUDGET: Param<usize> = Param::size(
+    "sm.ring_budget",
+    "4m",
+    0..=1 << 40,
+    "With many peers on the host, new rings are made smaller so that together they stay near \
+     this size. None is smaller than 16 KiB.",
+);
+
+static SINGLE_COPY: Param<bool> = Param::flag(
+    "sm.single_copy",
+    "true",
+    "Copy long messages straight between processes with process_vm_readv and process_vm_writev, \
+     where the kernel allows it.",
+);
+
+static SINGLE_COPY_FROM: Param<usize> = Param::size(
+    "sm.single_copy_from",
+    "256k",
+    0..=1 << 46,
+    "The shortest message that is copied straight between processes.",
+);
+
+static ALLOW_PTRACE: Param<bool> = Param::flag(
+    "sm.allow_ptrace",
+    "false",
+    "Lift Yama's restriction on this process, so that single copy works where ptrace_scope is 1. \
+     Any process of the same user can then trace it.",
+);
+
+pub(crate) static PARAMS: &[&dyn Declaration] = &[
+    &RING_SIZE,
+    &RING_BUDGET,
+    &SINGLE_COPY,
+    &SINGLE_COPY_FROM,
+    &ALLOW_PTRACE,
+];
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Config {
+    ring_size: usize,
+    ring_budget: usize,
+    /// `None` if single copy is turned off.
+    pub(crate) single_copy_from: Option<usize>,
+    pub(crate) allow_ptrace: bool,
+}
+
+impl Config {
+    pub(crate) fn new(params: &Params) -> Self {
+        Self {
+            ring_size: params.get(&RING_SIZE),
+            ring_budget: params.get(&RING_BUDGET),
+            single_copy_from: params
+                .get(&SINGLE_COPY)
+                .then(|| params.get(&SINGLE_COPY_FROM)),
+            allow_ptrace: params.get(&ALLOW_PTRACE),
+        }
+    }
+
+    /// The size of a new ring in a node that holds this many peers.
+    pub(crate) fn ring_size(&self, peers: usize) -> RingSize {
+        RingSize::at_most(self.ring_size.min(self.ring_budget / peers.max(1)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rings_shrink_as_peers_grow() {
+        let config = Config::new(&Params::default());
+        let sizes = [1, 16, 17, 63, 1000].map(|peers| config.ring_size(peers).bytes() >> 10);
+        assert_eq!(sizes, [256, 256, 128, 64, 16]);
+    }
+}

@@ -1,0 +1,103 @@
+//! Every interleaving and every weak ordering of the ring and the bell, on their own code.
+
+use loom::thread;
+
+use super::*;
+use crate::bell::{Bell, Clapper};
+
+const SIZE: RingSize = RingSize(128);
+
+fn ring() -> (Writer, Reader) {
+    let segment = Segment::for_tests(SIZE.segment_len());
+    (
+        Writer::new(segment.clone(), SIZE),
+        Reader::new(segment, SIZE),
+    )
+}
+
+fn model(check: fn()) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.max_branches = 100_000;
+    builder.check(check);
+}
+
+#[test]
+fn frames_arrive_whole_across_a_wrap() {
+    model(|| {
+        let (mut writer, mut reader) = ring();
+        let writing = thread::spawn(move || {
+            for number in 1..=3 {
+                while !writer.write(Label(number), &[number as u8; 25]) {
+                    thread::yield_now();
+                }
+            }
+        });
+        let mut count = 0;
+        while count < 3 {
+            let check = |label: Label, payload: &[u8]| {
+                count += 1;
+                assert_eq!((label.0, payload), (count, &[count as u8; 25][..]));
+            };
+            reader.read(check, || {}).unwrap();
+            thread::yield_now();
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_reader_that_sleeps_is_woken() {
+    // The reader either parks as it goes to sleep, or parked this ring long before.
+    fn check(parked_before: bool) {
+        let (mut writer, reader) = ring();
+        let page = Segment::for_tests(Bell::LEN);
+        let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
+        if parked_before {
+            reader.park();
+        }
+        let writing = thread::spawn(move || {
+            assert!(writer.write(Label(1), &[]));
+            order();
+            writer.unpark_reader() && clapper.ring()
+        });
+        if !parked_before {
+            reader.park();
+        }
+        let sleeps = bell.fall_asleep() && (parked_before || !reader.has_frame());
+        let woken = writing.join().unwrap();
+        assert!(woken || !sleeps);
+    }
+    model(|| check(false));
+    model(|| check(true));
+}
+
+#[test]
+fn a_rung_bell_shows_the_frame() {
+    model(|| {
+        let (mut writer, reader) = ring();
+        let page = Segment::for_tests(Bell::LEN);
+        let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
+        reader.park();
+        let writing = thread::spawn(move || {
+            writer.write(Label(1), &[]) && writer.unpark_reader() && clapper.ring()
+        });
+        assert!(bell.take() == 0 || reader.has_frame());
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn a_writer_that_sleeps_for_room_is_woken() {
+    model(|| {
+        let (mut writer, mut reader) = ring();
+        while writer.write(Label(1), &[0; 25]) {}
+        let reading = thread::spawn(move || {
+            let mut woken = false;
+            reader.read(|_, _| {}, || woken = true).unwrap();
+            woken
+        });
+        let sleeps = writer.await_room();
+        assert!(reading.join().unwrap() || !sleeps);
+    });
+}

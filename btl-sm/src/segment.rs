@@ -1,0 +1,143 @@
+//! Shared memory as words and bytes. All of the ring's `unsafe` is here.
+
+#[cfg(all(test, btl_loom))]
+pub(crate) use model::{Segment, fence};
+#[cfg(not(all(test, btl_loom)))]
+pub(crate) use real::{Segment, fence};
+
+#[cfg(not(all(test, btl_loom)))]
+mod real {
+    use std::ptr;
+    use std::sync::atomic::AtomicU64;
+    pub(crate) use std::sync::atomic::fence;
+
+    use btl::transport::Memory;
+
+    /// A writable mapping that another process has too. Each method panics outside its bounds,
+    /// which its callers never let a peer bring about.
+    #[derive(Clone)]
+    pub(crate) struct Segment {
+        /// Copies of the memory's start and length, to spare the fast path a load.
+        start: *mut u8,
+        len: usize,
+        _memory: Memory,
+    }
+
+    // SAFETY: `start` points into `_memory`, which is `Send`.
+    unsafe impl Send for Segment {}
+
+    impl Segment {
+        pub(crate) fn new(memory: Memory) -> Self {
+            assert!(
+                memory.word(0).is_some(),
+                "the memory is aligned and writable"
+            );
+            Self {
+                start: memory.as_ptr(),
+                len: memory.len(),
+                _memory: memory,
+            }
+        }
+
+        #[cfg(test)]
+        pub(crate) fn for_tests(len: usize) -> Self {
+            Self::new(Memory::private(len).unwrap())
+        }
+
+        #[inline]
+        fn at(&self, offset: usize, len: usize) -> *mut u8 {
+            assert!(len <= self.len && offset <= self.len - len);
+            self.start.wrapping_add(offset)
+        }
+
+        /// The word that holds the byte at `offset`.
+        #[inline]
+        pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+            // SAFETY: the word is inside the mapping, which lives as long as `self`, and aligned
+            // because the mapping is.
+            unsafe { AtomicU64::from_ptr(self.at(offset & !7, 8).cast()) }
+        }
+
+        #[inline]
+        pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+            let (from, into, len) = (bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len());
+            // SAFETY: both ranges are valid for `len` bytes. They are apart, since the only
+            // references into a segment are `lend`'s, and a node writes to one ring of a pair and
+            // lends from the other.
+            unsafe {
+                if (8..=16).contains(&len) {
+                    // Two overlapping words cost less than the call to memcpy.
+                    ptr::copy_nonoverlapping(from, into, 8);
+                    ptr::copy_nonoverlapping(from.add(len - 8), into.add(len - 8), 8);
+                } else {
+                    ptr::copy_nonoverlapping(from, into, len);
+                }
+            }
+        }
+
+        /// Lends bytes that the other side has published, and will not write until they are
+        /// released.
+        #[inline]
+        pub(crate) fn lend(&self, offset: usize, len: usize, borrower: impl FnOnce(&[u8])) {
+            // SAFETY: the range is inside the mapping, and the ring's protocol keeps the other
+            // side off it. A process that breaks the protocol can change what is read, as one
+            // that may trace this process could anyway; no offset or length is read twice.
+            borrower(unsafe { std::slice::from_raw_parts(self.at(offset, len), len) });
+        }
+
+        /// Starts taking a cache line from the other side, ahead of a write.
+        #[inline]
+        pub(crate) fn prefetch_for_write(&self, offset: usize) {
+            let _line = self.start.wrapping_add(offset);
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch has no effect on memory and cannot fault.
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+            }
+        }
+    }
+}
+
+/// The same on loom's atomics. Bytes move by relaxed accesses, so that a missing release or
+/// acquire shows as stale data.
+#[cfg(all(test, btl_loom))]
+mod model {
+    use std::sync::Arc;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use loom::sync::atomic::AtomicU64;
+    pub(crate) use loom::sync::atomic::fence;
+
+    #[derive(Clone)]
+    pub(crate) struct Segment(Arc<[AtomicU64]>);
+
+    impl Segment {
+        pub(crate) fn new(memory: btl::transport::Memory) -> Self {
+            Self::for_tests(memory.len())
+        }
+
+        pub(crate) fn for_tests(len: usize) -> Self {
+            Self((0..len.div_ceil(8)).map(|_| AtomicU64::new(0)).collect())
+        }
+
+        pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
+            &self.0[offset / 8]
+        }
+
+        pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
+            for (word, bytes) in self.0[offset / 8..].iter().zip(bytes.chunks(8)) {
+                let padded = std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0));
+                word.store(u64::from_ne_bytes(padded), Relaxed);
+            }
+        }
+
+        pub(crate) fn lend(&self, offset: usize, len: usize, borrower: impl FnOnce(&[u8])) {
+            let words = self.0[offset / 8..]
+                .iter()
+                .flat_map(|word| word.load(Relaxed).to_ne_bytes());
+            borrower(&words.take(len).collect::<Vec<_>>());
+        }
+
+        pub(crate) fn prefetch_for_write(&self, _offset: usize) {}
+    }
+}

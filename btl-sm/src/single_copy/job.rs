@@ -1,0 +1,285 @@
+//! The shared words through which a receiver and its sender divide one copy between them.
+//!
+//! The receiver claims pieces from the front and reads them. The sender, if it is polling, claims
+//! pieces from the back and writes them. Neither waits for the other to turn up.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use crate::ring::SINGLE_COPY;
+use crate::segment::Segment;
+
+const STATE: usize = SINGLE_COPY;
+/// Which of the sender's offers is being copied.
+const OFFER: usize = SINGLE_COPY + 8;
+/// Where it lands in the receiver's memory.
+const DESTINATION: usize = SINGLE_COPY + 16;
+/// Set by the receiver if it can read the sender's memory.
+const READABLE: usize = SINGLE_COPY + 24;
+/// Set by the receiver while it does.
+const READING: usize = SINGLE_COPY + 32;
+/// Set by the sender when it takes all its offers back.
+const WITHDRAWN: usize = SINGLE_COPY + 40;
+
+/// Bounds the time for which one `progress` copies.
+const MAX_PIECE: usize = 2 << 20;
+
+/// Pieces from `front` up to `back` are unclaimed. The epoch keeps a claim meant for one copy
+/// from succeeding on the next.
+#[derive(Clone, Copy, PartialEq)]
+struct State {
+    epoch: u64,
+    front: usize,
+    back: usize,
+    /// The sender is writing the piece at `back`.
+    writing: bool,
+}
+
+impl State {
+    const INDEX_BITS: u32 = 20;
+    const INDEX_MASK: u64 = (1 << Self::INDEX_BITS) - 1;
+
+    fn unpack(word: u64) -> Self {
+        Self {
+            writing: word & 1 != 0,
+            front: (word >> 1 & Self::INDEX_MASK) as usize,
+            back: (word >> (1 + Self::INDEX_BITS) & Self::INDEX_MASK) as usize,
+            epoch: word >> (1 + 2 * Self::INDEX_BITS),
+        }
+    }
+
+    fn pack(self) -> u64 {
+        let indices = (self.epoch << Self::INDEX_BITS | self.back as u64) << Self::INDEX_BITS;
+        (indices | self.front as u64) << 1 | u64::from(self.writing)
+    }
+}
+
+/// How a message of this length is cut: in halves, unless that makes the pieces too long.
+#[derive(Clone, Copy)]
+pub(crate) struct Pieces(pub(crate) usize);
+
+impl Pieces {
+    fn size(self) -> usize {
+        let fewest_bytes = self.0.div_ceil(State::INDEX_MASK as usize);
+        self.0
+            .div_ceil(2)
+            .clamp(1, MAX_PIECE)
+            .max(fewest_bytes)
+            .next_multiple_of(4096)
+    }
+
+    fn count(self) -> usize {
+        self.0.div_ceil(self.size())
+    }
+
+    fn get(self, index: usize) -> Option<Range<usize>> {
+        let start = index * self.size();
+        (start < self.0).then(|| start..self.0.min(start + self.size()))
+    }
+}
+
+/// What the receiver is to do next.
+pub(crate) enum Turn {
+    Read(Range<usize>),
+    /// The sender is writing the last piece.
+    Wait,
+    Done,
+    Corrupt,
+}
+
+/// The words in one ring's segment; they serve the messages that flow the way the ring does.
+pub(crate) struct Job(pub(crate) Segment);
+
+impl Job {
+    fn state(&self) -> State {
+        State::unpack(self.0.word(STATE).load(SeqCst))
+    }
+
+    fn change(&self, from: State, to: State) -> bool {
+        self.0
+            .word(STATE)
+            .compare_exchange(from.pack(), to.pack(), SeqCst, SeqCst)
+            .is_ok()
+    }
+
+    fn flag(&self, at: usize) -> bool {
+        self.0.word(at).load(SeqCst) != 0
+    }
+
+    fn set_flag(&self, at: usize, on: bool) {
+        self.0.word(at).store(on.into(), SeqCst);
+    }
+
+    pub(crate) fn is_readable(&self) -> bool {
+        self.flag(READABLE)
+    }
+
+    pub(crate) fn set_readable(&self, readable: bool) {
+        self.set_flag(READABLE, readable);
+    }
+
+    /// Receiver: opens a copy to the sender's help.
+    pub(crate) fn publish(&self, offer: u64, destination: u64, pieces: Pieces) {
+        self.0.word(OFFER).store(offer, Relaxed);
+        self.0.word(DESTINATION).store(destination, Relaxed);
+        let epoch = self.state().epoch + 1;
+        let state = State {
+            epoch,
+            front: 0,
+            back: pieces.count(),
+            writing: false,
+        };
+        self.0.word(STATE).store(state.pack(), SeqCst);
+    }
+
+    /// Receiver: claims the next piece, if there is one.
+    pub(crate) fn next_turn(&self, pieces: Pieces) -> Turn {
+        let state = self.state();
+        match pieces.get(state.front) {
+            _ if state.front >= state.back && state.writing => Turn::Wait,
+            _ if state.front >= state.back => Turn::Done,
+            Some(piece)
+                if self.change(
+                    state,
+                    State {
+                        front: state.front + 1,
+                        ..state
+                    },
+                ) =>
+            {
+                Turn::Read(piece)
+            }
+            Some(_) => Turn::Wait,
+            None => Turn::Corrupt,
+        }
+    }
+
+    /// Receiver: whether there is nothing to do but wait for the sender.
+    pub(crate) fn is_with_sender(&self) -> bool {
+        let state = self.state();
+        state.front >= state.back && state.writing
+    }
+
+    /// Receiver: runs `read` unless the sender has taken its offers back, and keeps it from
+    /// letting their memory go meanwhile.
+    pub(crate) fn while_offered<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
+        self.set_flag(READING, true);
+        let result = (!self.flag(WITHDRAWN)).then(read);
+        self.set_flag(READING, false);
+        result
+    }
+
+    /// Receiver: leaves no piece to claim, not even one that the sender hands back.
+    pub(crate) fn stop(&self) {
+        self.0.word(STATE).fetch_or(State::INDEX_MASK << 1, SeqCst);
+    }
+
+    pub(crate) fn is_writing(&self) -> bool {
+        self.state().writing
+    }
+
+    /// Sender: claims the last piece of the copy, and gives its offer, bytes and destination.
+    pub(crate) fn claim<T>(
+        &self,
+        find_offer: impl FnOnce(u64) -> Option<(T, Pieces)>,
+    ) -> Option<(T, Range<usize>, u64)> {
+        let state = self.state();
+        if state.front >= state.back || state.writing {
+            return None;
+        }
+        let (offer, pieces) = find_offer(self.0.word(OFFER).load(Relaxed))?;
+        let piece = pieces.get(state.back - 1)?;
+        let destination = self
+            .0
+            .word(DESTINATION)
+            .load(Relaxed)
+            .wrapping_add(piece.start as u64);
+        let claimed = State {
+            back: state.back - 1,
+            writing: true,
+            ..state
+        };
+        self.change(state, claimed)
+            .then_some((offer, piece, destination))
+    }
+
+    /// Sender: ends the claim. A piece that was not written is the receiver's to read.
+    pub(crate) fn unclaim(&self, written: bool) {
+        let hand_back = u64::from(!written) << (1 + State::INDEX_BITS);
+        self.0
+            .word(STATE)
+            .fetch_add(hand_back.wrapping_sub(1), SeqCst);
+    }
+
+    /// Sender: takes all offers back. Their memory may go once `is_reading` is false.
+    pub(crate) fn withdraw_all(&self) {
+        self.set_flag(WITHDRAWN, true);
+    }
+
+    pub(crate) fn is_reading(&self) -> bool {
+        self.flag(READING)
+    }
+}
+
+#[cfg(all(test, not(btl_loom)))]
+mod tests {
+    use super::*;
+
+    fn job(len: usize) -> (Job, Pieces) {
+        let job = Job(Segment::for_tests(4096));
+        job.publish(7, 1000, Pieces(len));
+        (job, Pieces(len))
+    }
+
+    #[test]
+    fn every_byte_is_copied_once_whoever_turns_up() {
+        for seed in 0..500 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (job, pieces) = job(rng.usize(1..1 << 30) >> rng.u32(..20) | 1);
+            let (mut copied, mut claimed) = (Vec::new(), None);
+            loop {
+                if rng.bool() {
+                    match job.next_turn(pieces) {
+                        Turn::Read(piece) => copied.push(piece),
+                        Turn::Wait => assert!(claimed.is_some()),
+                        Turn::Done => break,
+                        Turn::Corrupt => panic!("seed {seed}"),
+                    }
+                } else if let Some(piece) = claimed.take() {
+                    let written = rng.bool();
+                    copied.extend(written.then_some(piece));
+                    job.unclaim(written);
+                } else if let Some(((), piece, at)) =
+                    job.claim(|offer| (offer == 7).then_some(((), pieces)))
+                {
+                    assert_eq!(at, 1000 + piece.start as u64);
+                    claimed = Some(piece);
+                }
+            }
+            copied.sort_by_key(|piece| piece.start);
+            let end = copied
+                .iter()
+                .try_fold(0, |end, piece| (piece.start == end).then_some(piece.end));
+            assert_eq!((end, claimed), (Some(pieces.0), None), "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_stopped_copy_gives_out_no_piece_but_shows_the_one_in_hand() {
+        let (job, pieces) = job(64 << 20);
+        assert!(job.claim(|_| Some(((), pieces))).is_some());
+        job.stop();
+        assert!(job.is_writing());
+        job.unclaim(false);
+        assert!(!job.is_writing());
+        assert!(job.claim(|_| Some(((), pieces))).is_none());
+    }
+
+    #[test]
+    fn nothing_is_read_after_a_withdrawal() {
+        let (job, _) = job(1);
+        assert_eq!(job.while_offered(|| job.is_reading()), Some(true));
+        job.withdraw_all();
+        assert_eq!((job.while_offered(|| ()), job.is_reading()), (None, false));
+    }
+}

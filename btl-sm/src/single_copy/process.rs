@@ -1,0 +1,108 @@
+//! Reading and writing another process's memory.
+
+use std::io;
+use std::os::fd::AsFd;
+
+/// A random word at a known address in a process. Reading it back shows that the kernel allows
+/// cross-memory attach, and that a process id still means the process that it did.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Token {
+    pub(crate) address: u64,
+    pub(crate) value: u64,
+}
+
+impl Token {
+    pub(crate) fn of(word: &u64) -> Self {
+        Self {
+            address: std::ptr::from_ref(word).expose_provenance() as u64,
+            value: *word,
+        }
+    }
+}
+
+/// A peer's process, whose memory this one may read and write.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Process {
+    pid: libc::pid_t,
+    token: Token,
+}
+
+fn iovec(address: usize, len: usize) -> libc::iovec {
+    libc::iovec {
+        iov_base: std::ptr::with_exposed_provenance_mut(address),
+        iov_len: len,
+    }
+}
+
+fn whole(copied: isize, len: usize) -> io::Result<()> {
+    match usize::try_from(copied) {
+        Ok(copied) if copied == len => Ok(()),
+        Ok(_) => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+        Err(_) => Err(io::Error::last_os_error()),
+    }
+}
+
+impl Process {
+    /// The process at the other end of a Unix socket, if its memory can be read.
+    pub(crate) fn probe(socket: impl AsFd, token: Token) -> io::Result<Self> {
+        let process = Self {
+            pid: peer_pid(socket)?,
+            token,
+        };
+        process.read(0, &mut []).map(|()| process)
+    }
+
+    /// Fills `into` from `address`. It fails with `ESRCH` if the peer's process is gone, even if
+    /// another has taken its id.
+    pub(crate) fn read(&self, address: u64, into: &mut [u8]) -> io::Result<()> {
+        let mut token = 0u64;
+        let remote = [
+            iovec(address as usize, into.len()),
+            iovec(self.token.address as usize, 8),
+        ];
+        let local = [
+            iovec(into.as_mut_ptr().expose_provenance(), into.len()),
+            iovec((&raw mut token).expose_provenance(), 8),
+        ];
+        // SAFETY: the local ranges are `into` and `token`, both borrowed for writing. The kernel
+        // checks the remote ones.
+        let copied =
+            unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        whole(copied, into.len() + 8)?;
+        (token == self.token.value)
+            .then_some(())
+            .ok_or(io::Error::from_raw_os_error(libc::ESRCH))
+    }
+
+    /// Writes `from` at `address`, which the peer has named and keeps for the purpose.
+    pub(crate) fn write(&self, address: u64, from: &[u8]) -> io::Result<()> {
+        // Writing into a stranger who has inherited the id would be far worse than reading one.
+        self.read(0, &mut [])?;
+        let local = iovec(from.as_ptr().expose_provenance(), from.len());
+        let remote = iovec(address as usize, from.len());
+        // SAFETY: the local range is `from`. The remote one is a landing that its node holds
+        // still until the claim on this piece is given up, which happens after this returns.
+        whole(
+            unsafe { libc::process_vm_writev(self.pid, &local, 1, &remote, 1, 0) },
+            from.len(),
+        )
+    }
+}
+
+/// The kernel gives the id as this process's namespace has it, and 0 if it has none there, which
+/// rustix's own type for it cannot hold.
+fn peer_pid(socket: impl AsFd) -> io::Result<libc::pid_t> {
+    use std::os::fd::AsRawFd;
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (socket, into) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `peer` and `len` are valid for writing, and `len` is the size of `peer`.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
+        0 => Ok(peer.pid),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
