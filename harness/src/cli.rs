@@ -54,6 +54,8 @@ pub(crate) enum Command {
     Gather(Bench),
     /// Runs checked all-to-all traffic of mixed sizes and operations
     Stress(Stress),
+    /// Adds peers to one node in steps and shows how its completion queues grow
+    Scale(Scale),
     /// Lists transports, devices, and every parameter with its value and origin
     Info,
     /// Checks this host and says what to fix; as a job, shows the transport of each pair of ranks
@@ -167,6 +169,14 @@ pub(crate) enum Traffic {
     OneSided,
     /// Deleting peers and adding them again
     Churn,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Scale {
+    /// Peers to add in each call, such as `2,62,61`
+    #[arg(long, value_name = "LIST", value_delimiter = ',', required = true)]
+    #[arg(value_parser = count(1, MOST_LOCAL_RANKS))]
+    pub(crate) add: Vec<usize>,
 }
 
 #[derive(Debug, Args)]

@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod info;
+mod scale;
 mod stress;
 
 use std::io::{self, Write};
@@ -25,6 +26,7 @@ pub(crate) fn run(command: Command, options: Options) -> Result<()> {
         Command::Stream(args) => bench::stream(setup, args),
         Command::Gather(args) => bench::gather(setup, args),
         Command::Stress(args) => stress::run(setup, args),
+        Command::Scale(args) => launch::once(setup, || scale::run(setup, args)),
         Command::Info => launch::once(setup, || info::run(setup)),
         Command::Doctor(ranks) => doctor::run(setup, *ranks),
         Command::Run(args) => run_program(setup, args),
