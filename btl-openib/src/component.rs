@@ -1,7 +1,7 @@
 //! The transport before it is opened.
 
-use btl::params::Declaration;
-use btl::transport::{Component, Context, Exclusivity, Module, OpenError};
+use btl::params::{Declaration, Params};
+use btl::transport::{Component, Context, Exclusivity, Finding, Module, OpenError};
 
 use crate::control::Sockets;
 use crate::module::OpenIbModule;
@@ -30,6 +30,10 @@ impl Component for OpenIb {
     fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
         let control = || Ok(Box::new(Sockets::open(context)?) as _);
         Ok(Box::new(OpenIbModule::open(&Real, context, control)?))
+    }
+
+    fn diagnose(&self, params: &Params) -> Vec<Finding> {
+        crate::diagnose::diagnose(&Real, params)
     }
 }
 

@@ -11,11 +11,13 @@ mod connection;
 mod control;
 mod counters;
 mod device;
+mod diagnose;
 mod error;
 mod footprint;
 mod host;
 mod module;
 mod params;
+mod plan;
 mod poller;
 mod reads;
 mod setup;
@@ -34,6 +36,7 @@ use btl::help::Catalog;
 
 pub use component::OpenIb;
 pub use module::{OpenIbModule, QueueSize, QueueSizes};
+pub use plan::{Plan, plan};
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use {component::OpenIbOver, control::Switchboard};

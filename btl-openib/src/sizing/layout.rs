@@ -61,13 +61,20 @@ impl Layout {
     /// The size asked of each queue for this many peers.
     pub fn asked(&self, peers: u64) -> PerQueue<u64> {
         PerQueue::from_fn(|queue| {
-            let per_peer = self.entries(Part::Peer, queue, Scale::FULL);
-            let once = self.entries(Part::Shared, queue, Scale::FULL);
-            per_peer
-                .saturating_mul(peers)
-                .saturating_add(once)
+            self.total(queue, peers, Scale::FULL)
                 .max(self.cq_size.into())
         })
+    }
+
+    /// The size below which each queue cannot hold this many peers even with the smallest windows.
+    pub fn least(&self, peers: u64) -> PerQueue<u64> {
+        PerQueue::from_fn(|queue| self.total(queue, peers, Scale::SMALLEST))
+    }
+
+    fn total(&self, queue: Queue, peers: u64, scale: Scale) -> u64 {
+        let per_peer = self.entries(Part::Peer, queue, scale);
+        let once = self.entries(Part::Shared, queue, scale);
+        per_peer.saturating_mul(peers).saturating_add(once)
     }
 
     /// The classes, smallest first.

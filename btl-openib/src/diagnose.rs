@@ -1,0 +1,271 @@
+//! Checks whether this host suits openib, for `doctor`.
+
+use btl::params::Params;
+use btl::transport::Finding;
+
+use crate::params::Config;
+use crate::plan::{self, Costs};
+use crate::ports::{self, Port, Selection, Skipped, Unusable};
+use crate::verbs::{ForkSafety, GidKind, LinkLayer, Verbs};
+
+/// A locked-memory limit with room for this many peers is not worth a warning.
+const AMPLE_PEERS: u64 = 100_000;
+
+pub(crate) fn diagnose<V: Verbs>(verbs: &V, params: &Params) -> Vec<Finding> {
+    let selection = match ports::survey(verbs, params) {
+        Ok(selection) => selection,
+        Err(error) => {
+            let remedy = Unusable::Failed(error).remedy().unwrap_or_default();
+            return vec![Finding::problem("RDMA devices", error.to_string(), remedy)];
+        }
+    };
+    let mut findings: Vec<_> = selection
+        .skipped
+        .iter()
+        .map(|skipped| unused(skipped, &selection))
+        .collect();
+    if selection.ports.is_empty() {
+        if findings.is_empty() {
+            findings.push(no_device());
+        }
+        return findings;
+    }
+    let config = Config::new(params);
+    for port in &selection.ports {
+        findings.push(Finding::fine(
+            selection.name(port).to_string(),
+            selection.describe(port),
+        ));
+        findings.extend(check_port(&selection, port));
+    }
+    for device in &selection.devices {
+        if let Err(error) = config.receive_queues.check(&device.limits) {
+            findings.push(Finding::problem(
+                &device.info.name,
+                error.to_string(),
+                "Change openib.receive_queues.",
+            ));
+        }
+    }
+    findings.push(check_rdma_cm(verbs, &selection));
+    findings.push(check_locked_memory(
+        &Costs::new(&config, params),
+        plan::locked_memory_limit(),
+    ));
+    if verbs.prepare_for_fork() != ForkSafety::Native {
+        findings.push(Finding::warning(
+            "fork",
+            "this system does not copy registered pages for a child process",
+            "Use Linux 5.12 and rdma-core 35, or later.",
+        ));
+    }
+    findings
+}
+
+/// The kernel may have a device that libibverbs lacks the library or the device node for.
+fn no_device() -> Finding {
+    let in_kernel = std::fs::read_dir("/sys/class/infiniband")
+        .is_ok_and(|mut entries| entries.next().is_some());
+    if in_kernel {
+        Finding::problem(
+            "RDMA devices",
+            "the kernel has one, but libibverbs lists none",
+            "Run `apt install ibverbs-providers` and `modprobe ib_uverbs`; in a container, pass `--device /dev/infiniband`.",
+        )
+    } else {
+        Finding::warning(
+            "RDMA devices",
+            "this host has none, so other transports are used",
+            "Nothing, unless it should have one: then load the adapter's driver. `rdma link add rxe0 type rxe netdev NAME` makes a software one.",
+        )
+    }
+}
+
+fn unused<V: Verbs>(skipped: &Skipped, selection: &Selection<V>) -> Finding {
+    let (subject, detail) = (
+        skipped.what.to_string(),
+        format!("not used: {}", skipped.reason),
+    );
+    match skipped.reason.remedy() {
+        None => Finding::fine(subject, detail),
+        Some(remedy) if selection.ports.is_empty() => Finding::problem(subject, detail, remedy),
+        Some(remedy) => Finding::warning(subject, detail, remedy),
+    }
+}
+
+fn check_port<V: Verbs>(selection: &Selection<V>, port: &Port) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    let mut warn = |detail: String, remedy: &str| {
+        findings.push(Finding::warning(
+            selection.name(port).to_string(),
+            detail,
+            remedy,
+        ));
+    };
+    let ethernet = port.info.link_layer == LinkLayer::Ethernet;
+    if ethernet && port.gid.gid.is_link_local() {
+        warn(
+            format!(
+                "GID {} is link-local, so only peers on the same link can be reached",
+                port.gid.index
+            ),
+            "Give the interface an address with `ip address add ADDRESS/PREFIX dev NAME`, and leave openib.gid_index at `auto`.",
+        );
+    }
+    if port.gid.kind == GidKind::RoceV1 {
+        warn(
+            format!(
+                "GID {} is RoCE v1, which neither crosses routers nor talks to RoCE v2",
+                port.gid.index
+            ),
+            "Turn on RoCE v2 in the adapter, and leave openib.gid_index at `auto`.",
+        );
+    }
+    let (active, max) = (port.info.active_mtu.bytes(), port.info.max_mtu.bytes());
+    if active < max {
+        warn(
+            format!("the MTU is {active} and could be {max}, which costs bandwidth"),
+            match ethernet {
+                true => {
+                    "If the switches allow it, run `ip link set NAME mtu 4200` on every host; `rdma link` gives the NAME."
+                }
+                false => "Raise the MTU in the subnet manager's partition settings.",
+            },
+        );
+    }
+    findings
+}
+
+fn check_rdma_cm<V: Verbs>(verbs: &V, selection: &Selection<V>) -> Finding {
+    let without_ip = selection.ports.iter().find(|port| port.ip.is_none());
+    match (verbs.cm_channel(), without_ip) {
+        (Err(error), _) => Finding::warning(
+            "rdma_cm",
+            format!("{error}; only the socket method can connect"),
+            "Run `apt install librdmacm1` and `modprobe rdma_ucm`.",
+        ),
+        (Ok(_), Some(port)) => Finding::warning(
+            "rdma_cm",
+            format!(
+                "{} has no IP address; only the socket method can connect",
+                selection.name(port)
+            ),
+            "Give its interface one with `ip address add ADDRESS/PREFIX dev NAME`; on InfiniBand, `modprobe ib_ipoib` first.",
+        ),
+        (Ok(_), None) => Finding::fine("rdma_cm", "available"),
+    }
+}
+
+fn check_locked_memory(costs: &Costs, limit: Option<u64>) -> Finding {
+    let Some(limit) = limit else {
+        return Finding::fine("locked memory", "unlimited");
+    };
+    let (needed, peers) = (costs.pinned_bytes(1), costs.peers_within(limit));
+    if limit < needed {
+        let detail = format!("the limit is {limit} bytes, and one peer needs {needed}");
+        return Finding::problem("locked memory", detail, plan::RAISE_LOCKED_MEMORY);
+    }
+    let detail = format!(
+        "the limit of {limit} bytes has room for {peers} connected peers, less what large messages and regions register"
+    );
+    match peers {
+        ..AMPLE_PEERS => Finding::warning("locked memory", detail, plan::RAISE_LOCKED_MEMORY),
+        _ => Finding::fine("locked memory", detail),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use btl::transport::Severity;
+
+    use super::*;
+    use crate::verbs::sim::{Fabric, Live, Network, Profile, Sim};
+    use crate::verbs::{Call, Mtu, PortState};
+
+    /// All that is not fine, apart from this machine's own locked-memory limit.
+    fn complaints(sim: &Sim) -> Vec<Finding> {
+        let mut findings = diagnose(sim, &Params::default());
+        assert_eq!(sim.live(), Live::default());
+        findings.retain(|finding| {
+            finding.severity > Severity::Fine && finding.subject != "locked memory"
+        });
+        findings
+    }
+
+    #[test]
+    fn a_sound_host_has_no_complaints() {
+        assert_eq!(complaints(&Fabric::new(1).host(Profile::infiniband())), []);
+    }
+
+    #[test]
+    fn every_fault_comes_with_what_to_type() {
+        let host = |network, change: fn(&mut Profile)| {
+            let mut profile = Profile::new(network);
+            change(&mut profile);
+            Fabric::new(1).host(profile)
+        };
+        let failing = |call, code| {
+            let sim = host(Network::RoceV2, |_| {});
+            sim.faults().always(call, code);
+            sim
+        };
+        for (sim, severity, remedy) in [
+            (
+                host(Network::InfiniBand, |p| p.ports[0].state = PortState::Init),
+                Severity::Problem,
+                "opensm",
+            ),
+            (
+                host(Network::RoceV2, |p| p.ports[0].state = PortState::Down),
+                Severity::Problem,
+                "ip link set",
+            ),
+            (
+                host(Network::RoceV2, |p| p.ports[0].mtu = Mtu::B1024),
+                Severity::Warning,
+                "mtu 4200",
+            ),
+            (host(Network::RoceV1, |_| {}), Severity::Warning, "RoCE v2"),
+            (
+                host(Network::RoceV2, |p| p.limits.max_srq = 0),
+                Severity::Problem,
+                "receive_queues",
+            ),
+            (
+                failing(Call::OpenDevice, libc::EACCES),
+                Severity::Problem,
+                "/dev/infiniband",
+            ),
+            (
+                failing(Call::CmCreateChannel, libc::ENODEV),
+                Severity::Warning,
+                "modprobe rdma_ucm",
+            ),
+        ] {
+            let found = complaints(&sim);
+            let as_expected =
+                |f: &Finding| f.severity == severity && f.remedy.as_ref().unwrap().contains(remedy);
+            assert!(
+                found.len() == 1 && as_expected(&found[0]),
+                "{remedy}: {found:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_tiny_locked_memory_limit_is_a_problem() {
+        let costs = Costs::new(&Config::new(&Params::default()), &Params::default());
+        let needed = costs.pinned_bytes(1);
+        let tiny = check_locked_memory(&costs, Some(65536));
+        assert_eq!(tiny.severity, Severity::Problem);
+        assert!(tiny.detail.contains("65536") && tiny.detail.contains(&needed.to_string()));
+        assert_eq!(
+            check_locked_memory(&costs, Some(needed)).severity,
+            Severity::Warning
+        );
+        assert_eq!(
+            check_locked_memory(&costs, Some(1 << 40)).severity,
+            Severity::Fine
+        );
+    }
+}
