@@ -5,6 +5,7 @@ use btl::transport::Component;
 use btl::{Builder, Node};
 use btl_loopback::Loopback;
 use btl_openib::OpenIb;
+use btl_sm::Sm;
 use btl_tcp::Tcp;
 
 use crate::cli::Options;
@@ -71,7 +72,7 @@ impl Setup {
     pub(crate) fn allowed(&self) -> impl Iterator<Item = &'static str> {
         let list = self.value(TRANSPORTS).trim().to_ascii_lowercase();
         let excludes = list.is_empty() || list.starts_with('^');
-        let names = [Loopback.name(), OpenIb.name(), Tcp.name()].into_iter();
+        let names = [Loopback.name(), Sm.name(), OpenIb.name(), Tcp.name()].into_iter();
         names.filter(move |name| {
             list.split([',', '^']).any(|named| named.trim() == *name) != excludes
         })
@@ -90,6 +91,10 @@ impl Setup {
 }
 
 fn builder(settings: &Settings) -> Builder {
-    let builder = Node::builder().with(Loopback).with(OpenIb).with(Tcp);
+    let builder = Node::builder()
+        .with(Loopback)
+        .with(Sm)
+        .with(OpenIb)
+        .with(Tcp);
     builder.settings(settings.clone())
 }
