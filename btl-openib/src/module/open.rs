@@ -16,7 +16,7 @@ use crate::poller::Poller;
 use crate::ports::{self, Selection};
 use crate::reads::ReadLimit;
 use crate::setup::{Method, Methods};
-use crate::verbs::{Pollable, Verbs};
+use crate::verbs::{ForkSafety, Pollable, Verbs};
 
 impl<V: Verbs> OpenIbModule<V> {
     pub(crate) fn open(
@@ -24,15 +24,23 @@ impl<V: Verbs> OpenIbModule<V> {
         context: &Context<'_>,
         control: impl FnOnce() -> Result<Box<dyn Control>, Cause>,
     ) -> Result<Self, OpenError> {
+        // Opening a device may already pin memory, after which it is too late.
+        let fork_safety = verbs.prepare_for_fork();
         let selection = ports::select(verbs, context.params, context.help)?;
         let facts = selection.facts();
-        let host = Self::open_host(verbs, context, selection).map_err(OpenError::Failed)?;
+        let host =
+            Self::open_host(verbs, context, selection, fork_safety).map_err(OpenError::Failed)?;
         control()
             .and_then(|control| Self::assemble(host, context, control, facts))
             .map_err(OpenError::Failed)
     }
 
-    fn open_host(verbs: &V, context: &Context<'_>, chosen: Selection<V>) -> Result<Host<V>, Cause> {
+    fn open_host(
+        verbs: &V,
+        context: &Context<'_>,
+        chosen: Selection<V>,
+        fork_safety: ForkSafety,
+    ) -> Result<Host<V>, Cause> {
         let config = Config::new(context.params);
         let mut devices = Vec::new();
         for device in chosen.devices {
@@ -56,7 +64,7 @@ impl<V: Verbs> OpenIbModule<V> {
             verbs: verbs.clone(),
             rails: rails.collect(),
             devices,
-            fork_safety: verbs.prepare_for_fork(),
+            fork_safety,
             clock: context.clock.clone(),
             pool: context.pool.clone(),
             help: context.help.clone(),

@@ -155,3 +155,55 @@ impl Caller {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use btl::transport::connect::RetryPolicy;
+
+    use super::*;
+
+    type Event = CmEventKind<()>;
+
+    fn requesting(now: Instant) -> Caller {
+        let mut caller = Caller::new(Backoff::new(RetryPolicy::default(), 1), now);
+        assert_eq!(caller.on_time(now), Step::ResolveAddress);
+        assert_eq!(
+            caller.on_event(&Event::AddressResolved, now),
+            Step::ResolveRoute
+        );
+        assert_eq!(caller.on_event(&Event::RouteResolved, now), Step::Request);
+        caller
+    }
+
+    #[test]
+    fn a_request_that_lapses_while_the_peer_is_busy_costs_no_attempt() {
+        let now = Instant::now();
+        let (mut caller, later) = (requesting(now), now + Duration::from_secs(600));
+        assert_eq!(caller.on_time(later), Step::ProbePeer);
+        assert_eq!(
+            caller.on_event(&Event::Unreachable { errno: 0 }, later),
+            Step::Release
+        );
+        assert_eq!(caller.deadline(), None);
+        assert_eq!(caller.on_echo(later), Step::ResolveAddress);
+        assert_eq!(caller.backoff.attempts(), 0);
+    }
+
+    #[test]
+    fn once_the_path_is_known_only_a_removed_device_matters() {
+        let now = Instant::now();
+        let mut caller = requesting(now);
+        let response = Event::ConnectResponse { data: Vec::new() };
+        assert_eq!(caller.on_event(&response, now), Step::Establish);
+        for event in [
+            response,
+            Event::Disconnected,
+            Event::ConnectError { errno: 0 },
+        ] {
+            assert_eq!(caller.on_event(&event, now), Step::Release);
+            assert_eq!(caller.deadline(), None);
+        }
+        let removal = caller.on_event(&Event::DeviceRemoval, now);
+        assert_eq!(removal, Step::GiveUp(Trouble::DeviceRemoval));
+    }
+}

@@ -173,7 +173,8 @@ impl<V: Verbs> Resolver<V> {
             probe_peer: step == Step::ProbePeer,
             retried: step == Step::ResolveAddress && caller.backoff.attempts() > 0,
         };
-        let patience = caller.patience();
+        // Less than the phase has, so that the kernel's reason comes before this end's deadline.
+        let patience = caller.patience() * 3 / 4;
         let trouble = match (step, self.carry_out(verbs, channel, step, patience)) {
             (Step::GiveUp(trouble), _) => trouble,
             (_, Ok(())) => return Ok(output),
