@@ -1,0 +1,198 @@
+//! Shared memory between real processes, in the surroundings that containers and programs give it.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use btl::bootstrap::{Job, test_ranks};
+use btl::help::Help;
+use btl::{Event, Node, Peer, Tag};
+use btl_sm::Sm;
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+fn two_ranks(body: impl FnOnce(&mut Job)) {
+    test_ranks(2, PATIENCE, body).unwrap_or_else(|error| panic!("{error}"));
+}
+
+fn join(job: &mut Job, help: &Help) -> (Node, Peer) {
+    let mut node = Node::builder().with(Sm).help(help.clone()).open().unwrap();
+    let addresses = job.exchange(node.address()).unwrap();
+    let peer = node.add_procs(&addresses).unwrap()[1 - job.rank()];
+    (node, peer)
+}
+
+/// Swaps a long message with the other rank, and checks it.
+fn swap(job: &mut Job, node: &mut Node, peer: Peer, round: u64) {
+    let message = |rank: usize| {
+        let mut bytes = vec![0; 5 << 20];
+        fastrand::Rng::with_seed(round * 2 + rank as u64).fill(&mut bytes);
+        bytes
+    };
+    // One way at a time, so that the sender is free to write its half.
+    for sender in 0..2 {
+        if job.rank() == sender {
+            node.send_owned(peer, Tag::new(0), message(sender)).unwrap();
+        }
+        let mut done = false;
+        while !done {
+            node.wait(None, |event| match event {
+                Event::Message(got) => done = got.data() == message(sender) || panic!("damaged"),
+                Event::Completed(completion) => done = completion.result.map(|()| true).unwrap(),
+                Event::Incoming(_) => {}
+                other => panic!("{other:?}"),
+            })
+            .unwrap();
+        }
+        job.barrier().unwrap();
+    }
+}
+
+fn single_copies(node: &Node) -> u64 {
+    let counters = &node.transports()[0].counters;
+    counters
+        .iter()
+        .find(|(name, _)| name == "single_copies")
+        .unwrap()
+        .1
+}
+
+/// Makes a system call fail with `EPERM` in this thread, as a container's seccomp profile does.
+fn forbid(call: libc::c_long) {
+    let step = |code: u32, jt, jf, k| libc::sock_filter {
+        code: code as u16,
+        jt,
+        jf,
+        k,
+    };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0),
+        step(
+            libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K,
+            0,
+            1,
+            call as u32,
+        ),
+        step(
+            libc::BPF_RET,
+            0,
+            0,
+            libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
+        ),
+        step(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let program = libc::sock_fprog {
+        len: 4,
+        filter: steps.as_mut_ptr(),
+    };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    // SAFETY: `program` and its steps outlive the call, which copies them.
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
+        0
+    );
+}
+
+/// So that the tests mean the same where Yama is on.
+fn allow_ptrace() {
+    let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+}
+
+#[test]
+fn a_rank_that_may_not_read_its_peer_gets_copies_and_that_is_said_once() {
+    two_ranks(|job| {
+        allow_ptrace();
+        if job.rank() == 0 {
+            forbid(libc::SYS_process_vm_readv);
+        }
+        let shown = std::sync::mpsc::channel();
+        let help = Help::callback(move |_| shown.0.send(()).unwrap());
+        let (mut node, peer) = join(job, &help);
+        (0..3).for_each(|round| swap(job, &mut node, peer, round));
+        assert_eq!(single_copies(&node), [0, 3][job.rank()]);
+        assert_eq!(shown.1.try_iter().count(), job.rank());
+    });
+}
+
+#[test]
+fn a_sender_that_may_not_write_leaves_the_whole_copy_to_the_receiver() {
+    two_ranks(|job| {
+        allow_ptrace();
+        forbid(libc::SYS_process_vm_writev);
+        let (mut node, peer) = join(job, &Help::default());
+        (0..3).for_each(|round| swap(job, &mut node, peer, round));
+        assert_eq!(single_copies(&node), 3);
+    });
+}
+
+#[test]
+fn a_forked_child_leaves_its_parents_connections_alone() {
+    two_ranks(|job| {
+        let (mut node, peer) = join(job, &Help::callback(|_| {}));
+        swap(job, &mut node, peer, 0);
+        // SAFETY: the child only drops the node and exits, and this process has no other thread
+        // that could hold the allocator's lock without glibc releasing it in the child.
+        match unsafe { libc::fork() } {
+            0 => {
+                drop(node);
+                // SAFETY: it ends the child without running the parent's exit handlers.
+                unsafe { libc::_exit(0) }
+            }
+            child => {
+                let pid = rustix::process::Pid::from_raw(child);
+                let (_, status) =
+                    rustix::process::waitpid(pid, rustix::process::WaitOptions::empty())
+                        .unwrap()
+                        .unwrap();
+                assert_eq!(status.exit_status(), Some(0));
+            }
+        }
+        swap(job, &mut node, peer, 1);
+
+        let listing = std::process::Command::new("ls")
+            .args(["-l", "/proc/self/fd"])
+            .output()
+            .unwrap();
+        let inherited = String::from_utf8(listing.stdout).unwrap();
+        assert!(inherited.contains("pipe:"), "{inherited}");
+        for kind in ["btl-", "socket:", "anon_inode:"] {
+            assert!(
+                !inherited.contains(kind),
+                "a spawned program has {inherited}"
+            );
+        }
+    });
+}
+
+#[test]
+fn closing_releases_every_descriptor_and_mapping_and_nothing_has_a_name() {
+    two_ranks(|job| {
+        let names = |folder| -> BTreeSet<_> {
+            std::fs::read_dir(folder)
+                .unwrap()
+                .map(|entry| entry.unwrap().file_name())
+                .collect()
+        };
+        let mapped = || {
+            let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+            let shared = maps
+                .lines()
+                .filter(|line| line.split(' ').nth(1) == Some("rw-s"));
+            shared.map(str::to_owned).collect::<Vec<_>>()
+        };
+        job.barrier().unwrap();
+        let descriptors = names("/proc/self/fd");
+        let (mut node, peer) = join(job, &Help::callback(|_| {}));
+        swap(job, &mut node, peer, 0);
+
+        // Memory with no name goes with its last user, however that ends.
+        assert_eq!(mapped().len(), 4, "two rings and two bells");
+        assert!(
+            mapped().iter().all(|line| line.contains("/memfd:")),
+            "{:?}",
+            mapped()
+        );
+        job.barrier().unwrap();
+        node.close().unwrap();
+        assert_eq!((mapped(), names("/proc/self/fd")), (vec![], descriptors));
+    });
+}

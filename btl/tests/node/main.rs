@@ -1,0 +1,7 @@
+//! What the node does whatever its transports: choosing among them, and staying within bounds.
+
+mod bounds;
+mod routing;
+mod support;
+
+const TAG: btl::Tag = btl::Tag::new(1);
