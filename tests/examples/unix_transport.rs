@@ -1,0 +1,224 @@
+//! A complete transport, over Unix stream sockets, that uses only btl's public API.
+//!
+//! `cargo test -p btl-tests --example unix_transport` runs the conformance suite on it.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
+
+use btl::transport::connect::{Connector, Outcome};
+use btl::transport::wire::Reader;
+use btl::transport::{
+    Cause, Component, Context, Exclusivity, Label, Landing, Limits, Module, NodeId, OpenError,
+    PeerMap, Proc, Reach, Sink,
+};
+use btl::{OpId, Peer};
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
+
+const MAX_FRAME: usize = 32 << 10;
+/// Epoll only wakes the node here, so its events need no token.
+const NO_TOKEN: EventData = EventData::new_u64(0);
+
+/// The transport, for `Node::builder().with(Unix)`.
+pub struct Unix;
+
+impl Component for Unix {
+    fn name(&self) -> &'static str {
+        "unix"
+    }
+
+    fn exclusivity(&self) -> Exclusivity {
+        // Better than TCP, and worse than all else.
+        Exclusivity(Exclusivity::NETWORK.0 + 1)
+    }
+
+    fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
+        Ok(Box::new(Sockets::open(context).map_err(OpenError::Failed)?))
+    }
+}
+
+struct Sockets {
+    node: NodeId,
+    connector: Connector,
+    epoll: OwnedFd,
+    streams: PeerMap<Stream>,
+}
+
+impl Sockets {
+    fn open(context: &Context<'_>) -> Result<Self, Cause> {
+        let connector = Connector::unix(context)?;
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&epoll, connector.descriptor(), NO_TOKEN, EventFlags::IN)?;
+        Ok(Self {
+            node: context.identity.node(),
+            connector,
+            epoll,
+            streams: PeerMap::default(),
+        })
+    }
+
+    fn close(&mut self, peer: Peer) {
+        if let Some(stream) = self.streams.remove(peer) {
+            let _ = epoll::delete(&self.epoll, &stream.socket);
+        }
+    }
+}
+
+impl Module for Sockets {
+    fn address(&self) -> Vec<u8> {
+        self.connector.address()
+    }
+
+    fn add_procs(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause> {
+        let add = |proc: &Proc<'_>| {
+            if proc.identity.node() == self.node {
+                return Err(io::Error::other("it is this node, which loopback serves").into());
+            }
+            (self.connector).add(proc.peer, proc.identity, proc.address, proc.round)
+        };
+        Ok(procs.iter().map(add).collect())
+    }
+
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+        for &peer in peers {
+            self.connector.forget(peer);
+            self.close(peer);
+        }
+        Vec::new()
+    }
+
+    fn connect(&mut self, peer: Peer) {
+        self.connector.connect(peer);
+    }
+
+    fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        let stream = self.streams.get_mut(peer);
+        stream.is_some_and(|stream| stream.send(label, payload))
+    }
+
+    fn is_drained(&mut self, peer: Peer) -> bool {
+        // What a Unix socket has taken is in the reader's queue, and outlives the writer.
+        (self.streams.get(peer)).is_none_or(|stream| stream.unsent.is_empty())
+    }
+
+    fn progress(&mut self, sink: &mut dyn Sink) -> bool {
+        let (mut moved, mut broken) = (false, Vec::new());
+        for (peer, stream) in self.streams.iter_mut() {
+            moved |= stream.flush();
+            match stream.receive(peer, sink) {
+                Ok(any) => moved |= any,
+                Err(error) => broken.push((peer, error)),
+            }
+        }
+        for (peer, error) in broken {
+            self.close(peer);
+            sink.failed(peer, error.into());
+        }
+        moved
+    }
+
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        for outcome in self.connector.service(now, sink) {
+            match outcome {
+                Outcome::Connected { peer, socket, .. } => {
+                    if let Err(error) = epoll::add(&self.epoll, &socket, NO_TOKEN, EventFlags::IN) {
+                        sink.failed(peer, error.into());
+                        continue;
+                    }
+                    self.streams.insert(peer, Stream::new(socket));
+                    sink.connected(peer, Limits::new(MAX_FRAME));
+                }
+                Outcome::Failed { peer, cause } => sink.failed(peer, cause),
+                _ => {}
+            }
+        }
+    }
+
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.connector.deadline()
+    }
+
+    fn arm(&mut self) -> bool {
+        // Epoll is level-triggered, so nothing that came before this call can be missed.
+        self.streams.iter().all(|(_, stream)| {
+            let mut interest = EventFlags::IN;
+            interest.set(EventFlags::OUT, !stream.unsent.is_empty());
+            epoll::modify(&self.epoll, &stream.socket, NO_TOKEN, interest).is_ok()
+        })
+    }
+}
+
+/// Carries each frame as its length, its label and its payload.
+struct Stream {
+    socket: UnixStream,
+    /// The rest of one frame. While there is any, `send` refuses the next.
+    unsent: Vec<u8>,
+    /// The start of one frame.
+    received: Vec<u8>,
+}
+
+impl Stream {
+    fn new(socket: OwnedFd) -> Self {
+        Self {
+            socket: socket.into(),
+            unsent: Vec::new(),
+            received: Vec::new(),
+        }
+    }
+
+    fn send(&mut self, label: Label, payload: &[u8]) -> bool {
+        if !self.unsent.is_empty() {
+            return false;
+        }
+        self.unsent.extend((payload.len() as u32).to_le_bytes());
+        self.unsent.extend(label.0.to_le_bytes());
+        self.unsent.extend(payload);
+        self.flush();
+        true
+    }
+
+    /// It leaves errors to `receive`, which first delivers what has arrived.
+    fn flush(&mut self) -> bool {
+        if self.unsent.is_empty() {
+            return false;
+        }
+        let sent = send(&self.socket, &self.unsent, SendFlags::NOSIGNAL).unwrap_or(0);
+        self.unsent.drain(..sent);
+        sent > 0
+    }
+
+    fn receive(&mut self, peer: Peer, sink: &mut dyn Sink) -> io::Result<bool> {
+        let mut buffer = [0; MAX_FRAME];
+        match self.socket.read(&mut buffer) {
+            Ok(0) => return Err(Errno::CONNRESET.into()),
+            Ok(len) => self.received.extend(&buffer[..len]),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+            Err(error) => return Err(error),
+        }
+        let (mut from, mut used) = (Reader::new(&self.received), 0);
+        while let (Ok(len), Ok(label)) = (from.u32(), from.u32()) {
+            if len as usize > MAX_FRAME {
+                return Err(io::Error::other("the peer sent an overlong frame"));
+            }
+            let Ok(payload) = from.bytes(len as usize) else {
+                break;
+            };
+            sink.frame(peer, Label(label), payload);
+            used += 8 + payload.len();
+        }
+        self.received.drain(..used);
+        Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod conformance {
+    btl::conformance_suite!(|| btl::Node::builder().with(super::Unix));
+}
