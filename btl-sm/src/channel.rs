@@ -4,7 +4,8 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use btl::Access;
 use btl::transport::wire::Reader as Fields;
-use btl::transport::{Cause, Label, Limits, Memory, Ticket};
+use btl::transport::{Cause, HungUp, Label, Limits, Memory, Ticket};
+use rustix::io::Errno;
 
 use crate::bell::{Bell, Clapper};
 use crate::error::{SmError, system};
@@ -81,9 +82,10 @@ impl Greeting {
             group,
             token,
         };
-        hello
-            .send(&socket, &files)
-            .map_err(system("send a ring to the peer"))?;
+        hello.send(&socket, &files).map_err(|error| match error {
+            Errno::PIPE | Errno::CONNRESET => HungUp.into(),
+            error => system("send a ring to the peer")(error),
+        })?;
         Ok(Self {
             socket,
             incoming,
@@ -93,7 +95,11 @@ impl Greeting {
 
     /// Reads the peer's hello, or hands the greeting back if it has not come.
     pub(crate) fn finish(self, config: &Config) -> Result<Result<Channel, Self>, Cause> {
-        let Some((note, files)) = Note::receive(&self.socket)? else {
+        let received = Note::receive(&self.socket).map_err(|cause| match cause.downcast_ref() {
+            Some(SmError::Closed) => HungUp.into(),
+            _ => cause,
+        });
+        let Some((note, files)) = received? else {
             return Ok(Err(self));
         };
         let (

@@ -21,9 +21,11 @@ pub struct Traffic {
     pub one_sided: u64,
     /// The bytes that they name.
     pub one_sided_bytes: u64,
+    /// Accepted messages and operations that were unfinished when the connection ended.
+    pub abandoned: u64,
     /// Calls that were answered would-block.
     pub stalls: u64,
-    /// Times that connecting was given up and tried again on another transport. A transport
+    /// Times that connecting was begun anew, on the same transport or the next. A transport
     /// counts its own attempts in [`TransportReport::counters`].
     pub retries: u64,
 }
@@ -55,6 +57,7 @@ impl AddAssign for Traffic {
         self.bytes_received += other.bytes_received;
         self.one_sided += other.one_sided;
         self.one_sided_bytes += other.one_sided_bytes;
+        self.abandoned += other.abandoned;
         self.stalls += other.stalls;
         self.retries += other.retries;
     }

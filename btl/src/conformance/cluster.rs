@@ -182,7 +182,7 @@ impl Cluster {
         }
     }
 
-    fn progress(&mut self) {
+    pub(super) fn progress(&mut self) {
         for Member {
             node, heard, busy, ..
         } in &mut self.0

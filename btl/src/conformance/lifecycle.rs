@@ -152,6 +152,37 @@ pub fn an_unused_peer_hears_that_it_was_deleted(factory: Factory<'_>) {
     cluster.ping(1, 0);
 }
 
+pub fn a_deletion_at_any_step_of_connecting_is_heard_as_one(factory: Factory<'_>) {
+    for (steps, leaver) in (0..8).flat_map(|steps| [(steps, 0), (steps, 1)]) {
+        let mut cluster = Cluster::new(factory, 2);
+        let (node, peer) = cluster.pair(0, 1);
+        node.connect(peer).expect("connect");
+        for _ in 0..steps {
+            cluster.progress();
+            // Long enough for the next `progress` to look at its descriptors.
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        cluster
+            .delete(leaver, 1 - leaver)
+            .expect("there is nothing to deliver");
+        let (node, peer) = cluster.pair(1 - leaver, leaver);
+        let _ = node.connect(peer);
+        let heard = |cluster: &Cluster| {
+            (
+                cluster[1 - leaver].heard.left.len(),
+                cluster[1 - leaver].heard.lost.len(),
+            )
+        };
+        cluster.until(|cluster| heard(cluster) != (0, 0));
+        assert_eq!(
+            heard(&cluster),
+            (1, 0),
+            "after {steps} steps: {:?}",
+            cluster[1 - leaver].heard.lost
+        );
+    }
+}
+
 pub fn closing_delivers_the_last_message(factory: Factory<'_>) {
     let patient = format!("{}s", PATIENCE.as_secs());
     for len in [5, 3 << 20] {

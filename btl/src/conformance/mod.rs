@@ -61,6 +61,7 @@ macro_rules! conformance_suite {
             crossing_first_messages_all_arrive
             deleting_delivers_first_and_allows_a_new_start
             an_unused_peer_hears_that_it_was_deleted
+            a_deletion_at_any_step_of_connecting_is_heard_as_one
             closing_delivers_the_last_message
             deleting_a_stalled_peer_ends_each_operation_once
             a_dead_peer_fails_only_its_own_operations

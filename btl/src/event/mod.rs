@@ -50,7 +50,8 @@ pub enum Event<'a> {
         error: Error,
     },
     /// The peer has deleted this node or closed. All its messages came before this, and all
-    /// operations on it have completed.
+    /// operations on it have completed. [`Traffic::abandoned`](crate::Traffic::abandoned) counts
+    /// what was still queued for it.
     Left(Peer),
     /// The peer died, was cut off or could not be connected to. All operations on it have
     /// completed. Delete it, or add its address again.

@@ -65,11 +65,17 @@ impl Node {
         };
         let error = match ending {
             Ending::Left => Error::PeerLeft { peer },
-            Ending::Failed(cause) if link.their_round.is_none() => {
+            // It may have deleted this node just then, and a second call finds that out.
+            Ending::HungUp(_) if !link.called_again => {
+                let transport = link.transport;
+                self.link_mut(peer).called_again = true;
+                return self.start_over(peer, transport);
+            }
+            Ending::Failed(cause) | Ending::HungUp(cause) if link.their_round.is_none() => {
                 let next = TransportId(link.transport.0 + 1);
                 return self.fall_back(peer, cause, next);
             }
-            Ending::Failed(cause) => Error::PeerLost {
+            Ending::Failed(cause) | Ending::HungUp(cause) => Error::PeerLost {
                 peer,
                 node: link.address.identity().to_string().into(),
                 transport: self.transports[link.transport.0].name,
@@ -83,7 +89,7 @@ impl Node {
         if let Some(link) = self.engine.links.get(peer)
             && matches!(
                 link.state,
-                State::Idle | State::Connecting | State::Greeting
+                State::Idle | State::Connecting | State::Greeting(_)
             )
             && link.transport < transport
         {
@@ -93,15 +99,21 @@ impl Node {
 
     /// Hands a peer, to which nothing of the application's has been sent, to a worse transport.
     fn fall_back(&mut self, peer: Peer, cause: Cause, next: TransportId) {
+        tracing::debug!(%peer, %cause, "could not connect; trying the next transport");
+        let link = self.link_mut(peer);
+        link.gave_up_on = Some(link.transport);
+        link.passed_over.resize(next.0, cause);
+        self.start_over(peer, next);
+    }
+
+    /// Connects anew, on the first transport from `next` on that reaches the peer.
+    fn start_over(&mut self, peer: Peer, next: TransportId) {
         self.release(&[peer]);
         let link = self.link_mut(peer);
         if link.leaving.is_some_and(|leaving| leaving.said_goodbye) {
             return self.end(peer, Error::PeerLeft { peer });
         }
-        tracing::debug!(%peer, %cause, "could not connect; trying the next transport");
-        link.gave_up_on = Some(link.transport);
         link.traffic.retries += 1;
-        link.passed_over.resize(next.0, cause);
         link.flow().control = Default::default();
         self.assign(vec![peer], next);
         match self.engine.links.get(peer) {
@@ -151,7 +163,9 @@ impl Node {
     /// Releases all that a peer uses, and ends its operations with `error`.
     pub(super) fn shut(&mut self, peer: Peer, error: &Error) {
         let returned = self.release(&[peer]);
-        if let Some(flow) = self.link_mut(peer).flow.take() {
+        let link = self.link_mut(peer);
+        if let Some(flow) = link.flow.take() {
+            link.traffic.abandoned += flow.unsent() as u64;
             flow.fail(&mut self.engine.shared, returned, error);
             self.engine.detach_everywhere(peer);
         }

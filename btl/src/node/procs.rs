@@ -103,7 +103,9 @@ impl Node {
             );
         }
         for peer in drafts {
-            self.engine.links.commit(peer);
+            if let Some(ended) = self.engine.links.commit(peer) {
+                self.transports[ended.transport.0].past_traffic += ended.traffic;
+            }
             if let Some(link) = self.engine.links.get(peer).filter(|link| !link.held) {
                 let ended = State::Ended(Box::new(self.unreachable(link)));
                 self.link_mut(peer).state = ended;

@@ -165,8 +165,9 @@ impl Node {
         let wire = &mut Wire::new(&mut *transport.module, peer);
         let step = match link.state {
             State::Up => flow.pump(shared, wire, link.leaving.is_some()),
-            State::Greeting => Ok(flow.pump_control(wire)),
-            _ => return false,
+            State::Greeting(_) => Ok(flow.pump_control(wire)),
+            State::Idle | State::Connecting => Ok(Step::Idle),
+            State::Broken | State::Ended(_) => return false,
         };
         shared.moved |= wire.has_moved();
         transport.unflushed |= wire.has_moved();

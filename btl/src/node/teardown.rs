@@ -17,7 +17,11 @@ impl Node {
     ///
     /// It blocks until that is done, for at most `btl.close_timeout`. Events that come up meanwhile,
     /// the completions of these peers' operations among them, are kept for the next `progress`,
-    /// and long messages land in memory of the layer's. [`Node::begin_del_procs`] does not block.
+    /// and long messages land in memory of the layer's, whatever `btl.allocation_limit` says. To
+    /// handle them yourself use [`Node::begin_del_procs`], which does not block.
+    ///
+    /// A message from [`Node::send`] counts as delivered once the peer will get it without this
+    /// node's help. To know that the peer has taken a long one, use [`Node::send_owned`].
     ///
     /// # Errors
     ///
@@ -26,6 +30,8 @@ impl Node {
     pub fn del_procs(&mut self, peers: &[Peer]) -> Result<()> {
         self.begin_del_procs(peers)?;
         let (mut aside, mut aside_bytes, mut throttled) = (Vec::new(), 0, HashSet::new());
+        // The caller has no chance to name buffers, and must not lose messages for that.
+        let limit = std::mem::replace(&mut self.engine.shared.config.allocation_limit, usize::MAX);
         let result = self.await_deletions(peers, |event| {
             if let Event::Message(message) = &event {
                 aside_bytes += message.data().len() + size_of::<Pending>();
@@ -35,6 +41,7 @@ impl Node {
             }
             aside.extend(event.into_pending());
         });
+        self.engine.shared.config.allocation_limit = limit;
         for event in aside.into_iter().rev() {
             self.engine.shared.ready.push_front(event);
         }
@@ -158,7 +165,7 @@ impl Node {
         let module = &mut self.transports[link.transport.0].module;
         let connected = match link.state {
             State::Broken => return None,
-            State::Greeting | State::Up => true,
+            State::Greeting(_) | State::Up => true,
             State::Idle | State::Connecting | State::Ended(_) => false,
         };
         let unsent = link.flow.as_ref().map_or(0, |flow| flow.unsent());

@@ -6,7 +6,7 @@ use std::time::Instant;
 use slab::Slab;
 
 use super::flow::Flow;
-use crate::transport::{Cause, NodeId, Round};
+use crate::transport::{Cause, Limits, NodeId, Round};
 use crate::{Address, Error, Peer, Result, Traffic};
 
 /// A place in the node's list of open transports; a lower one is a better transport.
@@ -33,7 +33,11 @@ pub(crate) struct Link {
     pub(crate) passed_over: Vec<Cause>,
     /// The last transport that held the peer and could not connect.
     pub(crate) gave_up_on: Option<TransportId>,
+    /// Whether a connection that the peer dropped half-made has been tried again.
+    pub(crate) called_again: bool,
     pub(crate) round: Round,
+    /// The peer's round, supposing that the two have added each other equally often.
+    presumed_round: Round,
     /// The round that the peer's hello named.
     pub(crate) their_round: Option<Round>,
 }
@@ -43,8 +47,9 @@ pub(crate) enum State {
     /// Held by a transport, and not yet used.
     Idle,
     Connecting,
-    /// The transport has connected, and the peer's hello is due.
-    Greeting,
+    /// The transport has connected, and the peer's hello is due. Only then do its limits count,
+    /// since what is queued meanwhile must suit any transport that takes over.
+    Greeting(Limits),
     Up,
     /// The connection is over or has failed; a chore will decide what follows.
     Broken,
@@ -90,9 +95,8 @@ impl Link {
     /// What is remembered of the peer once this link is over.
     pub(crate) fn epitaph(&self) -> Epitaph {
         Epitaph {
-            next_round: Round(self.round.0.saturating_add(1)),
-            // Without its hello, assume that the two have added each other equally often.
-            their_last_round: self.their_round.unwrap_or(self.round),
+            next_round: after(self.round),
+            their_last_round: self.their_round.unwrap_or(self.presumed_round),
         }
     }
 }
@@ -103,12 +107,18 @@ pub(crate) struct Epitaph {
     pub(crate) their_last_round: Round,
 }
 
+fn after(round: Round) -> Round {
+    Round(round.0.saturating_add(1))
+}
+
 pub(crate) struct Links {
     table: Slab<Link>,
     by_node: HashMap<NodeId, Peer>,
     generation: u32,
     deleted: HashMap<NodeId, Epitaph>,
     deleted_order: VecDeque<NodeId>,
+    /// Later than the round of any peer that has been forgotten, which may yet be added again.
+    unused_round: Round,
 }
 
 impl Links {
@@ -123,6 +133,7 @@ impl Links {
             generation: first_generation,
             deleted: HashMap::new(),
             deleted_order: VecDeque::new(),
+            unused_round: Round(0),
         }
     }
 
@@ -189,7 +200,9 @@ impl Links {
             address: address.clone(),
             passed_over: Vec::new(),
             gave_up_on: None,
-            round: before.map_or(Round(0), |before| before.next_round),
+            called_again: false,
+            round: before.map_or(self.unused_round, |before| before.next_round),
+            presumed_round: before.map_or(Round(0), |before| after(before.their_last_round)),
             their_round: None,
         });
         peer
@@ -199,12 +212,12 @@ impl Links {
         self.table.remove(draft.index());
     }
 
-    /// Puts a draft in force, in place of the ended link to the same node if there is one.
-    pub(crate) fn commit(&mut self, draft: Peer) {
+    /// Puts a draft in force, in place of the ended link to the same node if there is one,
+    /// which it returns.
+    pub(crate) fn commit(&mut self, draft: Peer) -> Option<Link> {
         let node = self.table[draft.index()].address.identity().node();
-        if let Some(ended) = self.by_node.insert(node, draft) {
-            self.table.remove(ended.index());
-        }
+        let ended = self.by_node.insert(node, draft)?;
+        Some(self.table.remove(ended.index()))
     }
 
     pub(crate) fn remove(&mut self, peer: Peer) {
@@ -216,8 +229,9 @@ impl Links {
         }
         if self.deleted_order.len() > Self::REMEMBERED
             && let Some(oldest) = self.deleted_order.pop_front()
+            && let Some(forgotten) = self.deleted.remove(&oldest)
         {
-            self.deleted.remove(&oldest);
+            self.unused_round = self.unused_round.max(forgotten.next_round);
         }
     }
 }

@@ -74,6 +74,8 @@ pub(crate) enum Chore {
 
 pub(crate) enum Ending {
     Left,
+    /// The peer dropped a connection that was nearly made.
+    HungUp(Cause),
     Failed(Cause),
 }
 

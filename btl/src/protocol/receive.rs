@@ -4,7 +4,9 @@ use super::frame::{self, Frame};
 use super::link::{State, TransportId};
 use super::{Chore, Ending, Engine, MAX_OPS, Violation};
 use crate::event::{Body, Pending};
-use crate::transport::{Admission, Cause, Done, Label, Limits, NodeId, Refusal, Round, Sink};
+use crate::transport::{
+    Admission, Cause, Done, HungUp, Label, Limits, NodeId, Refusal, Round, Sink,
+};
 use crate::{Error, Event, Message, OpId, Peer};
 
 /// Far more than the answers to all that an honest peer can have in flight.
@@ -42,7 +44,10 @@ impl Engine {
     /// Stops listening to a peer. What follows needs its transport, so it is left to a chore.
     pub(crate) fn break_link(&mut self, peer: Peer, ending: Ending) {
         if let Some(link) = self.links.get_mut(peer)
-            && matches!(link.state, State::Connecting | State::Greeting | State::Up)
+            && matches!(
+                link.state,
+                State::Connecting | State::Greeting(_) | State::Up
+            )
         {
             link.state = State::Broken;
             link.refresh();
@@ -63,10 +68,11 @@ impl Engine {
         let (shared, traffic) = (&mut self.shared, &mut link.traffic);
         let flow = match (&link.state, link.flow.as_deref_mut()) {
             (State::Up, Some(flow)) => flow,
-            (State::Greeting, Some(flow)) => {
+            (&State::Greeting(limits), Some(flow)) => {
                 let Frame::Hello(round) = Frame::decode(label, payload)? else {
                     return Err(Violation::Unexpected("first frame"));
                 };
+                flow.limits = limits;
                 flow.list(shared);
                 shared
                     .chores
@@ -163,7 +169,7 @@ impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
                 shared.chores.push_back(Chore::Follow(peer, self.transport));
                 Admission::Later
             }
-            State::Greeting => Admission::Later,
+            State::Greeting(_) => Admission::Later,
             State::Idle | State::Connecting => {
                 self.engine.mark_connecting(peer);
                 Admission::Accept(peer)
@@ -182,17 +188,19 @@ impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
             .clamp(Limits::MIN_FRAME, limits.max_frame);
         limits.fetch_from = limits.fetch_from.max(limits.eager_limit + 1);
         limits.fetches = limits.fetches.max(1);
-        link.state = State::Greeting;
+        link.state = State::Greeting(limits);
         let hello = Frame::Hello(link.round);
         let flow = link.flow();
-        flow.limits = limits;
         flow.control.push_frame(hello);
         flow.list(&mut self.engine.shared);
     }
 
     fn failed(&mut self, peer: Peer, cause: Cause) {
+        let link = self.engine.links.get(peer);
+        let was_greeting = link.is_some_and(|link| matches!(link.state, State::Greeting(_)));
         let ending = match cause.downcast_ref() {
             Some(Refusal::Deleted) => Ending::Left,
+            _ if was_greeting || cause.is::<HungUp>() => Ending::HungUp(cause),
             _ => Ending::Failed(cause),
         };
         self.engine.break_link(peer, ending);

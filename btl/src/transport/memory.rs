@@ -39,12 +39,22 @@ unsafe impl Sync for Stretch {}
 impl Memory {
     /// Zeroed pages of their own, which only this process and its devices can reach.
     pub fn private(len: usize) -> io::Result<Self> {
+        Self::anonymous(len, true)
+    }
+
+    /// Like [`Memory::private`], for an owner that lends parts as slices. So that no safe call
+    /// can change those, this handle counts as read-only.
+    pub(crate) fn for_lending(len: usize) -> io::Result<Self> {
+        Self::anonymous(len, false)
+    }
+
+    fn anonymous(len: usize, writable: bool) -> io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start = unsafe {
             rustix::mm::mmap_anonymous(ptr::null_mut(), len.max(1), access, MapFlags::PRIVATE)?
         };
-        Self::mapped(start.cast(), len, None, true)
+        Self::mapped(start.cast(), len, None, writable)
     }
 
     /// Zeroed pages of their own, which another process can map through [`Memory::file`].
@@ -157,8 +167,7 @@ impl Memory {
         let from = self.at(offset, into.len())?;
         fence(Ordering::Acquire);
         // SAFETY: `at` checked the range, and `into` is a reference, which this memory never is.
-        // A peer that writes meanwhile changes which bytes are copied, and any bytes are valid.
-        unsafe { ptr::copy_nonoverlapping(from, into.as_mut_ptr(), into.len()) };
+        unsafe { racy_copy(from, into.as_mut_ptr(), into.len()) };
         Some(())
     }
 
@@ -166,7 +175,7 @@ impl Memory {
     pub(crate) fn write(&self, offset: usize, from: &[u8]) -> Option<()> {
         let into = self.at(offset, from.len()).filter(|_| self.is_writable())?;
         // SAFETY: the range is inside and writable, and no reference covers it.
-        unsafe { ptr::copy_nonoverlapping(from.as_ptr(), into, from.len()) };
+        unsafe { racy_copy(from.as_ptr(), into, from.len()) };
         fence(Ordering::Release);
         Some(())
     }
@@ -178,6 +187,20 @@ impl Memory {
         // SAFETY: just checked, and the memory lives as long as `self` is borrowed.
         usable.then(|| unsafe { AtomicU64::from_ptr(word) })
     }
+}
+
+/// Copies bytes that another thread, process or device may be writing.
+///
+/// Rust has no byte-wise atomic copy. A call that the compiler cannot see through is one as far
+/// as it can tell: it may assume nothing of the bytes, and the processor gives old or new ones.
+///
+/// # Safety
+///
+/// `from` must be valid for reading `len` bytes, and `into` for writing them.
+unsafe fn racy_copy(from: *const u8, into: *mut u8, len: usize) {
+    let opaque = std::hint::black_box(libc::memmove as unsafe extern "C" fn(_, _, _) -> _);
+    // SAFETY: the caller vouches for both ranges.
+    unsafe { opaque(into.cast(), from.cast(), len) };
 }
 
 fn map_file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<*mut u8> {

@@ -24,5 +24,5 @@ pub use memory::Memory;
 pub use module::{Import, Label, Limits, Module, Proc, Reach};
 pub use peer_map::PeerMap;
 pub use pool::{Block, Pool, PoolUsage};
-pub use sink::{Admission, Refusal, Round, Sink};
+pub use sink::{Admission, HungUp, Refusal, Round, Sink};
 pub use work::{Atomics, Done, Export, Landing, RegionId, Ticket, Work};

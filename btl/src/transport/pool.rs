@@ -61,7 +61,7 @@ impl Pool {
             ..Ledger::default()
         };
         Ok(Self(Arc::new(Shared {
-            memory: Memory::private(capacity)?,
+            memory: Memory::for_lending(capacity)?,
             ledger: Mutex::new(ledger),
         })))
     }

@@ -24,7 +24,7 @@ pub trait Sink {
     fn finished(&mut self, peer: Peer, id: OpId, done: Done);
 }
 
-/// How often the caller had added the called node before. It tells a call from a peer that was
+/// Rises each time that the caller adds the called node again. It tells a call from a peer that was
 /// deleted from the call of one that has been added anew.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Round(pub u32);
@@ -52,3 +52,9 @@ pub enum Refusal {
     #[error("the peer cannot use this transport for this node")]
     OtherTransport,
 }
+
+/// The cause for [`Sink::failed`] when the peer drops a connection that it had agreed to, before
+/// [`Sink::connected`]. The node calls once more, to learn whether it has been deleted.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the peer hung up while the connection was being made")]
+pub struct HungUp;

@@ -84,12 +84,20 @@ fn completions_that_nobody_collects_hold_the_caller() {
         .count();
     assert_eq!(accepted, 16_384);
     assert_eq!(region.load(0).unwrap(), 1 + 16_384, "the owner was needed");
-    let mut writable = false;
+    // The same holds for a peer that has no connection yet.
+    let unused = Probe::new(Node::builder().with(Sm));
+    let unused = a.add(&unused);
+    assert!(
+        a.node
+            .send(unused, TAG, b"")
+            .is_err_and(|error| error.is_would_block())
+    );
+    let mut writable = 0;
     let events = a
         .node
-        .progress(|event| writable |= matches!(event, Event::Writable(_)))
+        .progress(|event| writable += u32::from(matches!(event, Event::Writable(_))))
         .unwrap();
-    assert_eq!((events, writable), (accepted + 1, true));
+    assert_eq!((events, writable), (accepted + 2, 2));
 }
 
 #[test]
@@ -139,4 +147,42 @@ fn a_node_delivers_to_itself_before_it_closes() {
     };
     node.close_with(record).unwrap();
     assert_eq!((lengths, completions), (vec![5, 1 << 20], 1));
+}
+
+#[test]
+fn a_blocking_deletion_loses_no_long_message_of_another_peer() {
+    let builder = || {
+        let builder = Node::builder()
+            .with(Loopback)
+            .param("btl.allocation_limit", 0);
+        builder.param("btl.close_timeout", "50ms")
+    };
+    let ([mut a, mut sender], [_, to_a]) = connected(builder);
+    let stalled = Probe::new(builder());
+    let peer = a.add(&stalled);
+    a.node.send(peer, TAG, b"never taken").unwrap();
+    sender.node.send(to_a, TAG, &[3; 50_000]).unwrap();
+    assert!(a.node.del_procs(&[peer]).is_err());
+    drive([&mut a, &mut sender], |[a, _]| a.messages == [[3; 50_000]]);
+    assert_eq!(a.node.transports()[0].traffic.abandoned, 1);
+}
+
+#[test]
+fn a_peer_that_was_deleted_long_ago_can_be_added_again() {
+    let builder = || Node::builder().with(Loopback).param("btl.pool_size", "64k");
+    let ([mut a, mut b], [to_b, _]) = connected(builder);
+    a.node.del_procs(&[to_b]).unwrap();
+    for _ in 0..1100 {
+        let passing = a.add(&Probe::new(builder()));
+        a.node.del_procs(&[passing]).unwrap();
+    }
+    let to_b = a.add(&b);
+    a.node.send(to_b, TAG, b"again").unwrap();
+    let rounds = Cell::new(0);
+    drive([&mut a, &mut b], |_| {
+        rounds.replace(rounds.get() + 1) == 100
+    });
+    b.add(&a);
+    drive([&mut a, &mut b], |[_, b]| b.messages == [b"again"]);
+    assert_eq!(b.node.transports()[0].traffic.messages_received, 2);
 }

@@ -97,3 +97,8 @@ fn a_peer_that_keeps_its_blocks_holds_up_no_one() {
     assert_eq!(kept.len() * GRAIN, CAPACITY / SHARES);
     assert!(pool.take(peer(1), pool.share()).is_some());
 }
+
+#[test]
+fn no_safe_call_writes_under_a_block() {
+    assert!(Pool::new(CAPACITY).unwrap().memory().word(0).is_none());
+}
