@@ -19,3 +19,7 @@ pub use binary::{harness, harness_path};
 pub use job::{HandJob, in_private_network};
 pub use process::{Finished, Run, Running, children_of, is_alive};
 pub use watchdog::{PATIENCE, Watchdog, eventually};
+
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../../docs/embedding.md")]
+mod embedding_page {}
