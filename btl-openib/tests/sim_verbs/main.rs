@@ -1,9 +1,16 @@
-//! The verbs checks on each kind of simulated device.
+//! The verbs checks on each kind of simulated device, and whole nodes under failure and at scale.
 
 #![allow(unreachable_pub, reason = "a test binary exports nothing")]
 
 #[macro_use]
+#[path = "../verbs_checks/mod.rs"]
 mod verbs_checks;
+mod every_call;
+mod job;
+mod many_peers;
+mod rollback;
+#[path = "../verbs_checks/station.rs"]
+mod station;
 
 use btl_openib::verbs::sim::{Fabric, Network, Profile};
 
