@@ -6,13 +6,13 @@ use btl_openib::verbs::Call;
 use btl_openib::verbs::sim::{Fabric, Profile, Sim};
 use btl_openib::{OpenIbOver, Switchboard};
 
-use crate::station::{Station, builder};
+use crate::station::{Station, builder_with};
 
 /// Hands out hosts and nodes that share a fabric and a clock that stands still.
 pub struct Cluster {
     pub fabric: Fabric,
     pub profile: Profile,
-    switchboard: Switchboard,
+    pub switchboard: Option<Switchboard>,
     pub clock: Clock,
     nodes: u64,
 }
@@ -22,7 +22,7 @@ impl Cluster {
         Self {
             fabric: Fabric::new(1),
             profile,
-            switchboard: Switchboard::default(),
+            switchboard: Some(Switchboard::default()),
             clock: Clock::manual(),
             nodes: 0,
         }
@@ -31,7 +31,8 @@ impl Cluster {
     pub fn host(&mut self) -> (Sim, Builder) {
         let sim = self.fabric.host(self.profile.clone());
         self.nodes += 1;
-        let builder = builder(&sim, &self.switchboard).simulated(self.clock.clone(), self.nodes);
+        let builder =
+            builder_with(&sim, self.switchboard.clone()).simulated(self.clock.clone(), self.nodes);
         (sim, builder)
     }
 
@@ -157,5 +158,44 @@ fn after_a_rollback_the_new_peers_fall_to_the_next_transport() {
     for (other, peers, transport) in [(&mut first, early, "openib"), (&mut second, late, "spare")] {
         node.converse(other, peers);
         assert_eq!(node.node.route(peers.0).unwrap().transport, Some(transport));
+    }
+}
+
+#[test]
+fn a_peer_deleted_while_half_connected_can_be_added_again() {
+    for rounds in 0..8 {
+        let mut cluster = Cluster::new(Profile::infiniband());
+        let ((sim, mut node), (_, mut other)) = (cluster.station(), cluster.station());
+        let (nothing, peers) = (sim.live(), node.meet(&mut other));
+        let run = |a: &mut Station<Sim>, b: &mut Station<Sim>, rounds| {
+            (0..rounds).for_each(|_| [&mut *a, &mut *b].into_iter().for_each(Station::progress));
+        };
+        other.node.connect(peers.1).unwrap();
+        run(&mut node, &mut other, rounds);
+        node.node.begin_del_procs(&[peers.0]).unwrap();
+        run(&mut node, &mut other, 50);
+        assert_eq!((&node.deleted[..], node.sizes().0), (&[peers.0][..], 0));
+        assert_eq!(
+            sim.live(),
+            btl_openib::verbs::sim::Live { cqs: 2, ..nothing }
+        );
+
+        // It calls before the other has got round to adding it again.
+        let again = node
+            .node
+            .add_procs(std::slice::from_ref(other.node.address()))
+            .unwrap()[0];
+        let messages = node.burst(again);
+        run(&mut node, &mut other, 50);
+        assert!(
+            node.lost.is_empty(),
+            "after {rounds} rounds: {:?}",
+            node.lost
+        );
+        other
+            .node
+            .add_procs(std::slice::from_ref(node.node.address()))
+            .unwrap();
+        other.expect_from(&mut node, &messages);
     }
 }

@@ -17,14 +17,20 @@ pub const EXAMPLE: &str =
 
 /// A node on `verbs` with the example's classes.
 pub fn builder<V: Verbs>(verbs: &V, switchboard: &Switchboard) -> Builder {
+    builder_with(verbs, Some(switchboard.clone()))
+}
+
+/// Without a switchboard, the node has real control sockets on the loopback interface.
+pub fn builder_with<V: Verbs>(verbs: &V, switchboard: Option<Switchboard>) -> Builder {
     Node::builder()
         .settings(Settings::new().without_environment())
         .with(OpenIbOver {
             verbs: verbs.clone(),
-            switchboard: Some(switchboard.clone()),
+            switchboard,
         })
         .param("openib.receive_queues", EXAMPLE)
         .param("btl.pool_size", "1m")
+        .param("openib.control_if_include", "lo")
 }
 
 /// The stored state of a device's queues: peers, then asked and actual for HP and for LP.

@@ -159,7 +159,12 @@ impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
         let peer = link.peer;
         match &link.state {
             State::Ended(error) if matches!(**error, Error::Unreachable { .. }) => {
-                Admission::Refuse(Refusal::OtherTransport)
+                // A failed attempt says nothing about a caller that has added this node anew.
+                // Refusing that too would have the two turn each other away for ever.
+                match link.gave_up_on.is_some() && round > link.epitaph().their_last_round {
+                    true => Admission::Later,
+                    false => Admission::Refuse(Refusal::OtherTransport),
+                }
             }
             State::Ended(_) => unless_over(Some(link.epitaph().their_last_round)),
             State::Up | State::Broken => Admission::Later,

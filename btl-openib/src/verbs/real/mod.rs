@@ -16,8 +16,6 @@ use std::time::Duration;
 use rdma_mummy_sys as sys;
 #[cfg(all(feature = "rdma-sys", not(feature = "mummy")))]
 use rdma_sys as sys;
-#[cfg(not(any(feature = "rdma-sys", feature = "mummy")))]
-compile_error!("btl-openib needs a verbs binding: turn on its feature `rdma-sys` or `mummy`");
 
 pub use cm::{CmChannel, CmId};
 pub use device::{Context, Mr, Pd};

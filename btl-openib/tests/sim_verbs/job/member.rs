@@ -159,11 +159,10 @@ impl Member {
 
     /// Adds them one at a time. Those it cannot add will wait for it in vain.
     pub fn add_each(&mut self, others: &[usize], model: &mut Model) {
-        for &other in others
-            .iter()
-            .filter(|&&other| other != self.books.rank)
-            .collect::<Vec<_>>()
-        {
+        for &other in others {
+            if other == self.books.rank || model.will_never_add(self.books.rank, other) {
+                continue;
+            }
             self.add(&[other], model);
             if self
                 .books

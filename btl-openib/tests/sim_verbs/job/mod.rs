@@ -117,7 +117,7 @@ impl Job {
 
     /// Drives everyone until `done`. Time passes only when nothing else happens, so that nothing
     /// but a real stall can run into a timeout.
-    fn settle(&mut self, what: &str, done: impl Fn(&Self) -> Option<String>) {
+    fn settle(&mut self, what: &str, done: impl Fn(&mut Self) -> Option<String>) {
         let (start, mut quiet) = (self.clock.now(), 0);
         while let Some(missing) = done(self) {
             let before = self.activity();
@@ -150,15 +150,15 @@ impl Job {
     }
 
     fn finish(mut self) -> Totals {
-        // A caller waits for as long as its peer has not added it.
         let everyone: Vec<_> = (0..self.members.len()).collect();
         self.settle("ending deletions", |job| {
             job.members.iter().find_map(Member::deleting)
         });
-        self.members
-            .iter_mut()
-            .for_each(|member| member.add_each(&everyone, &mut self.model));
         self.settle("draining", |job| {
+            // A caller waits for as long as its peer has not added it.
+            job.members
+                .iter_mut()
+                .for_each(|member| member.add_each(&everyone, &mut job.model));
             let waiting = job
                 .members
                 .iter()

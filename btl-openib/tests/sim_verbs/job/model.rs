@@ -147,7 +147,9 @@ impl Model {
             Error::PeerLeft { .. } | Error::Cancelled { .. } | Error::Deleting { .. } => {
                 !self.is_undisturbed(a, b)
             }
-            Error::PeerLost { .. } | Error::CloseTimeout { .. } => !self.is_undisturbed(a, b),
+            Error::PeerLost { .. } | Error::Unreachable { .. } | Error::CloseTimeout { .. } => {
+                !self.is_undisturbed(a, b)
+            }
             _ => self.is_afflicted(a, b),
         };
         assert!(expected, "between {a} and {b}: {error}");
