@@ -185,6 +185,10 @@ impl Links {
         let node = address.identity().node();
         let before = self.of_node(node).map(Link::epitaph).or(self.epitaph(node));
         self.generation = self.generation.wrapping_add(1);
+        if self.table.len() == self.table.capacity() {
+            // Doubling would leave as much unused as the peers themselves take.
+            self.table.reserve_exact(self.table.len() / 8 + 4);
+        }
         let slot = self.table.vacant_entry();
         let peer = Peer::new(slot.key() as u32, self.generation);
         slot.insert(Link {

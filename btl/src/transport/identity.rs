@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use bytes::BufMut;
 
@@ -61,9 +62,12 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// The part of a node's address that all transports share.
+/// The part of a node's address that all transports share. Cloning is cheap.
 #[derive(Clone, Debug)]
-pub struct Identity {
+pub struct Identity(Arc<Fields>);
+
+#[derive(Debug)]
+struct Fields {
     node: NodeId,
     secret: Secret,
     /// The kernel's boot id. Unlike a host name, two hosts never share it.
@@ -84,7 +88,7 @@ impl Identity {
         let namespace = |kind| {
             std::fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |link| link.ino())
         };
-        Self {
+        Self(Arc::new(Fields {
             node: NodeId(std::array::from_fn(|i| random[i])),
             secret: Secret(std::array::from_fn(|i| random[16 + i])),
             // Without /proc, the host name is the best that is left.
@@ -93,7 +97,7 @@ impl Identity {
             pid_namespace: namespace("pid"),
             pid: std::process::id(),
             host,
-        }
+        }))
     }
 
     /// A node in this process whose id and secret follow from `seed`.
@@ -106,52 +110,53 @@ impl Identity {
 
     /// The node's id.
     pub fn node(&self) -> NodeId {
-        self.node
+        self.0.node
     }
 
     /// What a connection to this node must present.
     pub fn secret(&self) -> Secret {
-        self.secret
+        self.0.secret
     }
 
     /// The name of the node's host, for messages only. It holds printable ASCII.
     pub fn host(&self) -> &str {
-        &self.host
+        &self.0.host
     }
 
     /// Whether both nodes run on one kernel.
     pub fn same_host(&self, other: &Self) -> bool {
-        self.boot == other.boot
+        self.0.boot == other.0.boot
     }
 
     /// Whether both nodes see the same loopback interface and abstract Unix sockets.
     pub fn same_network(&self, other: &Self) -> bool {
-        self.same_host(other) && self.network_namespace == other.network_namespace
+        self.same_host(other) && self.0.network_namespace == other.0.network_namespace
     }
 
     /// Whether both nodes are in one process.
     pub fn same_process(&self, other: &Self) -> bool {
-        self.pid_seen_from(other) == Some(other.pid)
+        self.pid_seen_from(other) == Some(other.0.pid)
     }
 
     /// This node's process id, if that number means the same process to `viewer`.
     pub fn pid_seen_from(&self, viewer: &Self) -> Option<u32> {
-        (self.same_host(viewer) && self.pid_namespace == viewer.pid_namespace).then_some(self.pid)
+        (self.same_host(viewer) && self.0.pid_namespace == viewer.0.pid_namespace)
+            .then_some(self.0.pid)
     }
 
     pub(crate) fn write(&self, out: &mut Vec<u8>) {
-        out.put_slice(&self.node.0);
-        out.put_slice(&self.secret.0);
-        out.put_slice(&self.boot);
-        out.put_u64_le(self.network_namespace);
-        out.put_u64_le(self.pid_namespace);
-        out.put_u32_le(self.pid);
-        out.put_u8(self.host.len() as u8);
-        out.put_slice(self.host.as_bytes());
+        out.put_slice(&self.0.node.0);
+        out.put_slice(&self.0.secret.0);
+        out.put_slice(&self.0.boot);
+        out.put_u64_le(self.0.network_namespace);
+        out.put_u64_le(self.0.pid_namespace);
+        out.put_u32_le(self.0.pid);
+        out.put_u8(self.0.host.len() as u8);
+        out.put_slice(self.0.host.as_bytes());
     }
 
     pub(crate) fn read(from: &mut Reader<'_>) -> Result<Self, Truncated> {
-        Ok(Self {
+        Ok(Self(Arc::new(Fields {
             node: NodeId(from.array()?),
             secret: Secret(from.array()?),
             boot: from.array()?,
@@ -162,13 +167,17 @@ impl Identity {
                 let len = from.u8()?;
                 printable(from.bytes(len.into())?)
             },
-        })
+        })))
     }
 }
 
 impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "node {} (pid {} on {})", self.node, self.pid, self.host)
+        write!(
+            f,
+            "node {} (pid {} on {})",
+            self.0.node, self.0.pid, self.0.host
+        )
     }
 }
 

@@ -32,6 +32,11 @@ impl<T> PeerMap<T> {
     /// Sets the peer's entry, in place of any with the same [`Peer::index`].
     pub fn insert(&mut self, peer: Peer, value: T) {
         if self.slots.len() <= peer.index() {
+            if self.slots.capacity() <= peer.index() {
+                // Doubling would leave as much unused as the peers themselves take.
+                let wanted = peer.index() + peer.index() / 8 + 4;
+                self.slots.reserve_exact(wanted - self.slots.len());
+            }
             self.slots.resize_with(peer.index() + 1, || None);
         }
         if self.slots[peer.index()].replace((peer, value)).is_none() {
