@@ -78,9 +78,26 @@ impl Job {
             780..800 => (0..rng.u32(..400)).for_each(|_| member.send_small(other, rng, model)),
             800..890 => member.one_sided(other, rng, model),
             890..980 => member.add(&[other, (other + rng.usize(..2)) % count], model),
-            980..992 => member.delete(other, model),
+            980..990 => member.delete(other, model),
+            990..992 => self.keep_busy(rank),
             992.. if self.mishaps => self.mishap(rank, other),
             _ => {}
+        }
+    }
+
+    /// One member calls nothing for two minutes, which must not count against it.
+    fn keep_busy(&mut self, rank: usize) {
+        trace!("{rank} is busy");
+        for round in 0..600 {
+            if round % 10 == 9 {
+                self.clock.advance(Duration::from_secs(2));
+            }
+            let others = self
+                .members
+                .iter_mut()
+                .enumerate()
+                .filter(|(other, _)| *other != rank);
+            others.for_each(|(_, member)| member.progress(&mut self.model));
         }
     }
 
