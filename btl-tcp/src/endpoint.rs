@@ -194,7 +194,7 @@ impl Endpoint {
     ) -> Result<(), TcpError> {
         while let Some(place) = self.links.iter().position(|link| link.broken.is_some()) {
             // What is waiting on the main link may also show that nothing was lost with a rail.
-            let mut waiting = rustix::io::ioctl_fionread(&self.main().socket).unwrap_or(0) as usize;
+            let mut waiting = socket::unread(&self.main().socket);
             while waiting > 0
                 && let (len @ 1.., _) = self.read(0, shared, sink)
             {
@@ -218,7 +218,8 @@ impl Endpoint {
     pub(crate) fn take_pulse(&mut self, timeout: Duration, now: Instant) {
         for link in &mut self.links {
             let segments = Info::of(&link.socket).segments_in();
-            if link.pulse.has_stopped(segments, timeout, now) {
+            // With input left unread, it may be this side's shut window that keeps the peer quiet.
+            if link.pulse.has_stopped(segments, timeout, now) && socket::unread(&link.socket) == 0 {
                 link.broken.get_or_insert(TcpError::Silent { timeout });
             }
             if !link.watch.is_hot() {

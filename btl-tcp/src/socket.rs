@@ -68,6 +68,11 @@ pub(crate) fn read(socket: &OwnedFd, first: &mut [u8], second: &mut [u8]) -> Res
     }
 }
 
+/// The bytes that have arrived and wait to be read.
+pub(crate) fn unread(socket: &OwnedFd) -> usize {
+    rustix::io::ioctl_fionread(socket).unwrap_or(0) as usize
+}
+
 /// The bytes written that the other host has not acknowledged.
 pub(crate) fn unacknowledged(socket: &OwnedFd) -> usize {
     let mut queued: libc::c_int = 0;

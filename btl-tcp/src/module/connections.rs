@@ -85,6 +85,8 @@ impl TcpModule {
 
     pub(super) fn take_pulses(&mut self, now: Instant) {
         let next = now + liveness::period(self.shared.peer_timeout);
+        // The kernel's probes go by real time, even if the node's clock is a manual one.
+        let now = Instant::now();
         for (_, held) in self.peers.0.iter_mut() {
             if let Some(endpoint) = held.endpoint.as_mut().filter(|_| !held.lost) {
                 endpoint.take_pulse(held.timeout, now);

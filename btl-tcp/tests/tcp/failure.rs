@@ -81,6 +81,8 @@ fn a_paused_peer_is_not_lost_even_with_its_window_shut_or_before_its_first_conne
         for (rank, &peers) in paused.iter_mut().zip(&peers).take(4) {
             exchange(&mut a, rank, peers);
         }
+        let itself = a.add_itself();
+        a.send_owned(itself, MIB);
         paused[2].fill(peers[2].1);
         for (peer, _) in &peers[1..] {
             a.fill(*peer);
@@ -90,6 +92,7 @@ fn a_paused_peer_is_not_lost_even_with_its_window_shut_or_before_its_first_conne
             a.step();
             std::thread::sleep(Duration::from_millis(10));
         });
+        assert!(a.log(itself).received == 1 && a.log(itself).lost.is_none());
         for (rank, peers) in paused.into_iter().zip(peers) {
             deliver(&mut a, rank, peers);
             exchange(&mut a, rank, peers);

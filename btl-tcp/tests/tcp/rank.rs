@@ -80,6 +80,13 @@ impl Rank {
         (add(self, other), add(other, self))
     }
 
+    pub(crate) fn add_itself(&mut self) -> Peer {
+        let address = self.node.address().clone();
+        let peer = self.node.add_procs(&[address]).unwrap()[0];
+        self.logs.insert(peer, Log::default());
+        peer
+    }
+
     pub(crate) fn log(&self, peer: Peer) -> &Log {
         &self.logs[&peer]
     }

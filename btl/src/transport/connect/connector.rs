@@ -133,7 +133,7 @@ impl Connector {
     pub fn unix(context: &Context<'_>) -> Result<Self, ConnectError> {
         let node = u128::from_le_bytes(context.identity.node().to_bytes());
         // One node may have several connectors.
-        let name = UnixName(node ^ u128::from(fastrand::u64(..)));
+        let name = UnixName((node ^ u128::from(fastrand::u64(..))).to_le_bytes());
         let listener = socket::listen_unix(name, backlog(context))
             .map_err(|errno| ConnectError::system("listen on a Unix socket", errno))?;
         Self::new(context, listener, Listing::Unix(name))

@@ -14,11 +14,11 @@ const TCP: u8 = 2;
 
 /// The random part of an abstract socket's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct UnixName(pub(super) u128);
+pub(super) struct UnixName(pub(super) [u8; 16]);
 
 impl fmt::Display for UnixName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "btl-{:032x}", self.0)
+        write!(f, "btl-{:032x}", u128::from_le_bytes(self.0))
     }
 }
 
@@ -49,7 +49,7 @@ impl Listing {
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut out = vec![self.format()];
         match self {
-            Self::Unix(name) => out.put_u128_le(name.0),
+            Self::Unix(name) => out.put_slice(&name.0),
             Self::Tcp { port, interfaces } => {
                 out.put_u16_le(*port);
                 out.put_u8(interfaces.offered().len() as u8);
@@ -76,7 +76,7 @@ impl Listing {
             return Err(ConnectError::Format { found, expected });
         }
         let Self::Tcp { interfaces, .. } = self else {
-            let name = UnixName(u128::from_le_bytes(from.array()?));
+            let name = UnixName(from.array()?);
             if !same_network {
                 return Err(ConnectError::OtherNetwork);
             }

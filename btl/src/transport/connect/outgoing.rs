@@ -86,7 +86,7 @@ impl Connector {
     fn connect_to_self(&mut self, peer: Peer) {
         let ends = match self.listing {
             Listing::Unix(_) => socket::unix_pair().map(|(one, other)| (one, Some(other))),
-            Listing::Tcp { .. } => socket::tcp_mirror().map(|both| (both, None)),
+            Listing::Tcp { .. } => socket::tcp_mirror(self.peer_timeout).map(|both| (both, None)),
         };
         self.settle((peer, Lane::MAIN));
         self.outcomes.push(match ends {

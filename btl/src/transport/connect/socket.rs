@@ -100,12 +100,12 @@ pub(super) fn dial(target: Target, peer_timeout: Duration) -> Result<OwnedFd> {
 }
 
 /// A TCP socket that is connected to itself, and so reads what it writes.
-pub(super) fn tcp_mirror() -> Result<OwnedFd> {
+pub(super) fn tcp_mirror(peer_timeout: Duration) -> Result<OwnedFd> {
     let socket = stream(AddressFamily::INET)?;
-    sockopt::set_tcp_nodelay(&socket, true)?;
     net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
     match net::connect(&socket, &local_address(&socket)?) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
+        // Only now, since the kernel starts no keepalive timer when two SYNs cross.
+        Ok(()) | Err(Errno::INPROGRESS) => tune(&socket, peer_timeout).map(|()| socket),
         Err(errno) => Err(errno),
     }
 }

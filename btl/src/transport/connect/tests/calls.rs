@@ -235,7 +235,7 @@ fn a_bad_address_is_an_error() {
 #[test]
 fn keepalive_gives_up_within_the_timeout() {
     use rustix::net::sockopt;
-    let socket = socket::tcp_mirror().unwrap();
+    let socket = socket::tcp_mirror(HOUR).unwrap();
     for timeout in [3, 4, 10, 30, 600, 86_400].map(Duration::from_secs) {
         keep_alive(&socket, timeout).unwrap();
         let idle = sockopt::tcp_keepidle(&socket).unwrap();
