@@ -9,7 +9,7 @@ use btl_tcp::Tcp;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::network::{Host, isolated};
-use crate::rank::{MIB, Rank, deliver, exchange, for_a_while, turn, until};
+use crate::rank::{MIB, Rank, deliver, exchange, turn, until};
 
 const REFUSE: &str = "meta l4proto tcp reject with tcp reset";
 
@@ -141,12 +141,14 @@ fn running_out_of_descriptors_names_the_limit_on_both_sides_and_spares_the_conne
         let host = Host::new();
         let [mut full, mut old, mut callee, mut caller] = [(); 4].map(|()| Rank::on(&host, &[]));
         let with_old = full.meet(&mut old);
-        exchange(&mut full, &mut old, with_old);
+        // One way only: the spare socket of crossing calls would free a descriptor later.
+        assert!(full.send(with_old.0, 8));
+        deliver(&mut full, &mut old, with_old);
         let (to_callee, _) = full.meet(&mut callee);
         let (to_caller, to_full) = full.meet(&mut caller);
 
         assert!(caller.send(to_full, 8));
-        for_a_while(Duration::from_millis(20), || turn([&mut caller]));
+        caller.step();
         let limit = out_of_descriptors(|| {
             assert!(full.send(to_callee, 8));
             until(|| {
