@@ -36,6 +36,8 @@ pub(crate) struct Host<V: Verbs> {
     pub(crate) counters: Counters,
     /// Counts flushes. A connection's first frame of a round is not part of a burst.
     pub(crate) round: u64,
+    /// How often the node has prepared to sleep.
+    pub(crate) sleeps: u64,
     /// Where an inline packet is put together.
     pub(crate) scratch: Vec<u8>,
     /// For packets that come before their turn.
@@ -44,8 +46,13 @@ pub(crate) struct Host<V: Verbs> {
 }
 
 impl<V: Verbs> Host<V> {
+    /// The reads that a queue pair serves at once; 0, so that the peer knows, if it can start none.
     pub(crate) fn reads_in(&self, device: usize) -> u8 {
-        (self.config.reads_in).min(self.devices[device].limits.max_reads_in)
+        let limits = &self.devices[device].limits;
+        match limits.max_reads_out {
+            0 => 0,
+            _ => self.config.reads_in.min(limits.max_reads_in),
+        }
     }
 
     /// Whether the device can reach the node's pool.

@@ -77,7 +77,7 @@ static EAGER_RDMA_THRESHOLD: Param<u32> = Param::count(
     "openib.eager_rdma_threshold",
     "16",
     1..=u32::MAX,
-    "Small packets after which a peer counts as hot.",
+    "Small packets, with no sleep between them, after which a peer counts as hot.",
 );
 static MAX_EAGER_RDMA: Param<u32> = Param::count(
     "openib.max_eager_rdma",

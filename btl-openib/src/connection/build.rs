@@ -217,10 +217,11 @@ impl<V: Verbs> Connection<V> {
             self.batch_limit = self.batch_limit.min(max_frame);
             self.batch.reserve_exact(self.batch_limit);
         }
-        self.one_sided = self.links.iter().zip(&hello.rails).all(|(link, theirs)| {
-            theirs.reads_in.min(host.reads_in(link.device)) > 0
-                && host.devices[link.device].limits.max_reads_out > 0
-        });
+        self.one_sided = self
+            .links
+            .iter()
+            .zip(&hello.rails)
+            .all(|(link, theirs)| theirs.reads_in.min(host.reads_in(link.device)) > 0);
         self.has_ring &= self.one_sided;
         self.peer_has_atomics = hello.atomics;
         self.peer_mailbox = RemoteMailbox(hello.mailbox);

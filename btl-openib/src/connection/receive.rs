@@ -112,7 +112,7 @@ impl<V: Verbs> Connection<V> {
         account.delivered(shared.unwrap_or(account.window()));
         self.unflushed |= account.needs_note();
         if source == Source::class(0) {
-            self.reader.warm();
+            self.reader.warm(host.sleeps);
         }
         self.expected_sequence = self.expected_sequence.wrapping_add(1);
         packet::for_each_frame(frames, |label, payload| {

@@ -26,7 +26,7 @@ use crate::verbs::{Operation, Piece, Remote, Verbs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    /// This many small packets have come by sends.
+    /// This many small packets have come by sends since the node last slept.
     Closed {
         heat: u32,
     },
@@ -40,6 +40,8 @@ enum State {
 /// This end's ring.
 pub(super) struct RingReader {
     state: State,
+    /// [`Host::sleeps`] when the last packet came.
+    sleeps: u64,
     next: usize,
     taken: u8,
     taken_since_tick: bool,
@@ -51,6 +53,7 @@ impl RingReader {
     pub(super) fn new(slots: u32) -> Self {
         Self {
             state: State::Closed { heat: 0 },
+            sleeps: 0,
             next: 0,
             taken: 0,
             taken_since_tick: false,
@@ -60,9 +63,11 @@ impl RingReader {
     }
 
     #[inline]
-    pub(super) fn warm(&mut self) {
+    pub(super) fn warm(&mut self, sleeps: u64) {
         if let State::Closed { heat } = &mut self.state {
-            *heat = heat.saturating_add(1);
+            // A ring costs a node that keeps sleeping more than it saves.
+            let slept = std::mem::replace(&mut self.sleeps, sleeps) != sleeps;
+            *heat = if slept { 1 } else { heat.saturating_add(1) };
         }
     }
 
@@ -161,17 +166,23 @@ impl<V: Verbs> Connection<V> {
             self.accept(host, Source::RING, packet, sink)?;
             count += 1;
         }
-        if self.reader.state == State::Draining {
-            let written = self.mailbox.signal(Signal::PeerWritten);
-            if written.load(Ordering::Acquire) == self.reader.taken {
-                self.reader.state = State::Closed { heat: 0 };
-            }
-        }
+        self.finish_closing();
         Ok(count > 0)
+    }
+
+    #[inline]
+    fn finish_closing(&mut self) {
+        let written = self.mailbox.signal(Signal::PeerWritten);
+        if self.reader.state == State::Draining
+            && written.load(Ordering::Acquire) == self.reader.taken
+        {
+            self.reader.state = State::Closed { heat: 0 };
+        }
     }
 
     /// Starts to close the ring. Answers whether a completion will come before it needs polling.
     pub(crate) fn close_ring(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
+        self.finish_closing();
         if matches!(self.reader.state, State::Open | State::Draining) {
             if !self.has_room(host, 0, 2) {
                 return Ok(false);

@@ -196,6 +196,8 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         self.read_events(now, sink);
         self.serve_control(now, sink);
         self.serve_dialling(now, sink);
+        // A node with no connection left calls no `progress`.
+        self.work_off_backlog(sink);
         self.tick(now);
         self.report_failures(sink);
     }

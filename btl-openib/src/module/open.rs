@@ -72,6 +72,7 @@ impl<V: Verbs> OpenIbModule<V> {
             reads: ReadLimit::new(config.max_reads),
             counters: Default::default(),
             round: 0,
+            sleeps: 0,
             scratch: Vec::with_capacity(2 * config.max_inline as usize),
             spare_copies: Vec::new(),
             warned_of_registration: false,

@@ -146,7 +146,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    fn work_off_backlog(&mut self, sink: &mut dyn Sink) {
+    pub(super) fn work_off_backlog(&mut self, sink: &mut dyn Sink) {
         let mut index = 0;
         while let Some(&(device, completion)) = self.backlog.get(index) {
             self.complete(device, completion, sink);
@@ -229,6 +229,7 @@ impl<V: Verbs> OpenIbModule<V> {
         } else if tag.queue == 0
             && self.hot.len() < self.host.config.max_rings
             && self.with_connection(peer, Connection::open_ring_if_hot) == Some(true)
+            && !self.hot.contains(&peer)
         {
             self.hot.push(peer);
         }
@@ -266,6 +267,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
+        self.host.sleeps += 1;
         // What left may have made room for a frame that was refused.
         let mut quiet = !self.flush_all() && !self.host.reads.has_turn();
         for index in 0..self.hot.len() {

@@ -1,5 +1,6 @@
 //! The conformance suite on several kinds of fabric, device and settings.
 
+use btl::help::Help;
 use btl::{Builder, Node};
 use btl_openib::verbs::sim::{Fabric, Network, PortProfile, Profile};
 use btl_openib::{OpenIbOver, Switchboard};
@@ -21,7 +22,8 @@ fn nodes(fabric: Fabric, devices: Vec<Profile>, params: &[(&str, &str)]) -> impl
     let (fabric, switchboard) = (Checked(fabric.with_descriptors()), Switchboard::default());
     move || {
         let fabric = &fabric;
-        let builder = Node::builder().with(OpenIbOver {
+        let builder = Node::builder().help(Help::callback(|_| {}));
+        let builder = builder.with(OpenIbOver {
             verbs: fabric.0.host_with(devices.clone()),
             switchboard: Some(switchboard.clone()),
         });

@@ -99,6 +99,7 @@ fn a_ring_is_closed_for_sleep_without_the_senders_help() {
         let mut fds = [PollFd::new(&job[1].node, PollFlags::IN)];
         poll(&mut fds, Some(&Timespec::default())) == Ok(1)
     };
+    // As an event loop would, with one `progress` for each `arm`.
     job.until(|job| job[1].node.arm() && !is_readable(job));
     job.clock.advance(STEP);
     job.send(0, 1, b"wake up");

@@ -1,0 +1,120 @@
+//! openib between two hosts, each a guest with a soft-RoCE device.
+//!
+//! The guests boot once and run all of `two_guests.sh`. Each test judges a part of what they left.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::process::Command;
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use btl_tests::harness_path;
+use serde_json::Value;
+
+/// By name.
+static FILES: LazyLock<HashMap<String, String>> = LazyLock::new(|| {
+    let package = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let out = env::temp_dir().join(format!("btl-two-guests-{}", std::process::id()));
+    let guests = Command::new(package.join("../scripts/rxe-guest"))
+        .args(["--two", "bash"])
+        .arg(package.join("tests/two_guests.sh"))
+        .arg(harness_path())
+        .env("RXE_OUT", &out)
+        .env("RXE_TIMEOUT", "600")
+        .status();
+    let entries = fs::read_dir(&out).into_iter().flatten().flatten();
+    let files: HashMap<_, _> = entries
+        .map(|entry| {
+            let text = fs::read_to_string(entry.path()).unwrap();
+            (entry.file_name().into_string().unwrap(), text)
+        })
+        .collect();
+    let _ = fs::remove_dir_all(&out);
+    assert!(guests.unwrap().success(), "the guests failed: {files:#?}");
+    files
+});
+
+#[derive(Debug)]
+struct Rank {
+    status: &'static str,
+    rows: Vec<Value>,
+    stderr: &'static str,
+}
+
+fn rank(job: &str, rank: usize) -> Rank {
+    let file = |kind| FILES[&format!("{job}.{rank}.{kind}")].trim();
+    let rows = file("stdout").lines();
+    Rank {
+        status: file("status"),
+        rows: rows.map(|row| serde_json::from_str(row).unwrap()).collect(),
+        stderr: file("stderr"),
+    }
+}
+
+fn pingpong_passed(job: &str) {
+    let ranks = [rank(job, 0), rank(job, 1)];
+    assert!(ranks.iter().all(|rank| rank.status == "0"), "{ranks:#?}");
+    let rows = &ranks[0].rows;
+    assert!(
+        rows.len() == 4 && rows.iter().all(|row| row["btl"] == "openib"),
+        "{rows:?}"
+    );
+}
+
+#[test]
+fn pingpong_with_each_method() {
+    pingpong_passed("socket");
+    pingpong_passed("rdmacm");
+}
+
+#[test]
+fn pingpong_with_each_method_under_packet_loss() {
+    pingpong_passed("socket-lossy");
+    pingpong_passed("rdmacm-lossy");
+    for statistics in [&FILES["netem.1"], &FILES["netem.2"]] {
+        assert!(
+            statistics.contains("dropped") && !statistics.contains("dropped 0,"),
+            "{statistics}"
+        );
+    }
+}
+
+#[test]
+fn an_address_error_is_named_at_both_ends() {
+    for rank in [rank("address-error", 0), rank("address-error", 1)] {
+        assert_eq!(rank.status, "1", "{rank:#?}");
+        assert!(
+            rank.stderr.contains("2 attempt(s)") && rank.stderr.contains("address error"),
+            "{rank:#?}"
+        );
+    }
+}
+
+/// Without the report, the run would go on for two minutes and then hang.
+fn the_rest_went_on(job: &str) -> [Rank; 3] {
+    let ranks = [0, 1, 2].map(|number| rank(job, number));
+    assert!(ranks.iter().all(|rank| rank.status == "1"), "{ranks:#?}");
+    let row = &ranks[0].rows[0];
+    let losses = row["losses"].as_array().unwrap();
+    assert!(
+        !losses.is_empty() && losses.iter().all(|loss| loss["rank"] == 2),
+        "{row}"
+    );
+    assert!(row["corrupt"] == 0 && row["reordered"] == 0, "{row}");
+    assert!(row["messages_after_loss"].as_u64() > Some(0), "{row}");
+    println!("{row}");
+    ranks
+}
+
+#[test]
+fn a_cut_link_is_reported_and_the_rest_go_on() {
+    let ranks = the_rest_went_on("link-cut");
+    assert!(ranks[2].stderr.contains("port down"), "{:#?}", ranks[2]);
+}
+
+#[test]
+fn a_cut_that_spares_the_control_socket_is_reported_too() {
+    let ranks = the_rest_went_on("rdma-cut");
+    let by_probe = |rank: &Rank| rank.stderr.contains("through rxe0:1");
+    assert!(ranks.iter().any(by_probe), "{ranks:#?}");
+}

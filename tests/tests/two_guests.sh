@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# What each of two guests does for two_guests.rs, which judges the files left in $RXE_OUT.
+# RDMA uses 10.77.0.0/24. Bootstrap and the control sockets use 10.77.1.0/24 on the same link,
+# so that RDMA alone can be cut.
+set -u
+harness=$1 me=$RXE_HOST other=$((3 - RXE_HOST)) job=0
+ip addr add "10.77.1.$me/24" dev roce0
+export BTL_KEY=two-guests BTL_OPENIB_CONTROL_IF_INCLUDE=10.77.1.0/24 BTL_OPENIB_GID_INDEX=1
+
+meet() {
+  touch "$RXE_OUT/$1.met.$me"
+  until [[ -e $RXE_OUT/$1.met.$other ]]; do sleep 0.1; done
+}
+
+# rank NAME RANK SIZE ARGUMENT...
+rank() {
+  local out=$RXE_OUT/$1.$2
+  BTL_RANK=$2 BTL_SIZE=$3 BTL_ROOT=10.77.1.1:$((7000 + job)) \
+    timeout 150 "$harness" "${@:4}" --btl openib --json >"$out.stdout" 2>"$out.stderr"
+  echo $? >"$out.status"
+}
+
+# pair NAME ARGUMENT...: one rank in each guest.
+pair() {
+  job=$((job + 1))
+  meet "$1"
+  rank "$1" $((me - 1)) 2 "${@:2}"
+}
+
+# cut NAME COMMAND...: ranks 0 and 1 here and rank 2 there, which COMMAND cuts off.
+cut() {
+  local stress=(stress -v --seconds 120 --mix "small,large" --param btl.peer_timeout=8s --param btl.close_timeout=1s)
+  job=$((job + 1))
+  meet "$1"
+  if ((me == 1)); then
+    rank "$1" 0 3 "${stress[@]}" &
+    rank "$1" 1 3 "${stress[@]}" &
+  else
+    rank "$1" 2 3 "${stress[@]}" &
+    until [[ -e $RXE_OUT/$1.2.status ]] ||
+      (($(cat "$RXE_OUT/$1".[012].stderr 2>/dev/null | grep -c 'has heard from every') == 3)); do
+      sleep 0.2
+    done
+    "${@:2}"
+  fi
+  wait
+  meet "$1-over"
+}
+
+pingpong=(pingpong --sizes "0,8,4k,256k" --seconds 0.2 --verify)
+for method in socket rdmacm; do
+  pair "$method" "${pingpong[@]}" --param "openib.cpc_include=$method"
+done
+
+meet loss
+tc qdisc add dev roce0 root netem loss 3%
+for method in socket rdmacm; do
+  pair "$method-lossy" "${pingpong[@]}" --param "openib.cpc_include=$method" --param openib.ib_timeout=13
+done
+meet loss-over
+tc -s qdisc show dev roce0 >"$RXE_OUT/netem.$me"
+tc qdisc del dev roce0 root
+
+# Nobody has the gateway's address.
+ip route add "10.77.0.$other" via 10.77.1.99
+pair address-error pingpong --sizes 8 --param openib.cpc_include=rdmacm --param btl.connect_attempts=2
+meet address-error-over
+ip route del "10.77.0.$other"
+
+cut rdma-cut ip route add "10.77.0.$other" via 10.77.1.99
+((me == 1)) || ip route del "10.77.0.$other"
+
+cut link-cut ip link set roce0 down
