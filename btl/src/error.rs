@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::params::ParamError;
 use crate::transport::Cause;
+use crate::transport::connect::Exhausted;
 use crate::{Access, AddressError, KeyError, Peer};
 
 /// A result whose error is this crate's [`Error`].
@@ -202,7 +203,8 @@ impl Error {
     }
 
     pub(crate) fn system(action: &'static str, error: impl Into<std::io::Error>) -> Self {
-        let cause = error.into().into();
+        let error = error.into();
+        let cause = Exhausted::of(&error).map_or_else(|| error.into(), Cause::from);
         Self::System { action, cause }
     }
 }
