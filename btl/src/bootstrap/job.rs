@@ -19,7 +19,7 @@ pub(super) trait Backend: Send {
     fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>>;
 
     /// Tells the launcher that this rank ends in good order.
-    fn finalize(&mut self) {}
+    fn finalize(self: Box<Self>) {}
 }
 
 /// This process's membership of a job: its rank, the job's size, and collectives for start-up.
@@ -130,7 +130,8 @@ impl Job {
 
     /// Leaves the job as a failure, so that a launcher stops the other ranks when this process ends.
     ///
-    /// Dropping the job tells the launcher that all is well, unless the thread is panicking.
+    /// Dropping the job tells the launcher that all is well, unless the thread is panicking. With
+    /// PMI-1 and glibc that word is held back until the process exits with status 0.
     pub fn abandon(mut self) {
         self.broken = Some(BootstrapError::Abandoned);
     }
@@ -170,7 +171,7 @@ const ASLEEP: Duration = Duration::from_secs(60);
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if let Some(backend) = &mut self.backend
+        if let Some(backend) = self.backend.take()
             && self.broken.is_none()
             && !std::thread::panicking()
         {

@@ -22,6 +22,7 @@
 
 mod detect;
 mod error;
+mod exit;
 mod in_process;
 mod job;
 mod link;

@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use super::exit::on_successful_exit;
 use super::job::{Backend, Gathered};
 use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
@@ -139,10 +140,11 @@ impl Backend for Pmi {
         gathered.map(Some)
     }
 
-    fn finalize(&mut self) {
-        if let Err(error) = self.request("cmd=finalize", "finalize_ack") {
-            tracing::debug!(%error, "could not take leave of the launcher");
-        }
+    /// Hydra ignores how a rank ends once it has finalized, and leaves the others in their barrier.
+    fn finalize(mut self: Box<Self>) {
+        on_successful_exit(Box::new(move || {
+            let _ = self.request("cmd=finalize", "finalize_ack");
+        }));
     }
 }
 

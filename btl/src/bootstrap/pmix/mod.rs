@@ -66,7 +66,7 @@ impl Backend for Pmix {
         (0..self.size).map(fetch).collect::<Result<_>>().map(Some)
     }
 
-    fn finalize(&mut self) {
+    fn finalize(self: Box<Self>) {
         if let Err(error) = self.client.finalize() {
             tracing::debug!(%error, "could not take leave of the launcher");
         }
