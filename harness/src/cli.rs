@@ -56,6 +56,8 @@ pub(crate) enum Command {
     Stress(Stress),
     /// Adds peers to one node in steps and shows how its completion queues grow
     Scale(Scale),
+    /// Shows what a number of openib peers will cost; needs no device
+    Plan(Plan),
     /// Lists transports, devices, and every parameter with its value and origin
     Info,
     /// Checks this host and says what to fix; as a job, shows the transport of each pair of ranks
@@ -177,6 +179,13 @@ pub(crate) struct Scale {
     #[arg(long, value_name = "LIST", value_delimiter = ',', required = true)]
     #[arg(value_parser = count(1, MOST_LOCAL_RANKS))]
     pub(crate) add: Vec<usize>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Plan {
+    /// Peers that one node holds over openib
+    #[arg(long, value_name = "N", value_parser = count(0, u32::MAX as usize))]
+    pub(crate) peers: usize,
 }
 
 #[derive(Debug, Args)]

@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod info;
+mod plan;
 mod scale;
 mod stress;
 
@@ -27,6 +28,7 @@ pub(crate) fn run(command: Command, options: Options) -> Result<()> {
         Command::Gather(args) => bench::gather(setup, args),
         Command::Stress(args) => stress::run(setup, args),
         Command::Scale(args) => launch::once(setup, || scale::run(setup, args)),
+        Command::Plan(args) => launch::once(setup, || plan::run(setup, args)),
         Command::Info => launch::once(setup, || info::run(setup)),
         Command::Doctor(ranks) => doctor::run(setup, *ranks),
         Command::Run(args) => run_program(setup, args),

@@ -80,8 +80,7 @@ pub(crate) fn on_each_rank(
 ) -> Result<()> {
     if Launcher::detect().is_some() {
         let job = bootstrap::from_params(setup.params())?;
-        shape.check(job.size())?;
-        return as_rank(job, &body);
+        return as_rank(job, &|job| shape.check(job.size()).and_then(|()| body(job)));
     }
     shape.check(shape.size())?;
     if setup.stays_in_process() {

@@ -117,10 +117,11 @@ impl<'a> Rank<'a> {
 /// Goes on only if every rank succeeded. Rank 0 shows each distinct warning and failure once.
 fn agree<T>(job: &mut Job, warnings: &Warnings, outcome: Result<T>) -> Result<T> {
     let failure = outcome.as_ref().err().map(Failure::to_string);
-    let all = gather(
-        job,
-        &json!({ "warnings": warnings.pending(), "failure": failure }),
-    )?;
+    let said = json!({ "warnings": warnings.pending(), "failure": failure });
+    let all = match gather(job, &said) {
+        Ok(all) => all,
+        Err(lost) => return outcome.and(Err(lost)),
+    };
     let shows = job.rank() == 0;
     warnings.settle(all.iter().map(|said| &said["warnings"]), shows);
 

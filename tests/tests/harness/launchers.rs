@@ -1,0 +1,99 @@
+//! MPICH's Hydra (PMI-1) and Open MPI's mpirun (PMIx), each in a network of its own.
+
+use btl::bootstrap::{self, BootstrapError, Job};
+use btl_tests::{Finished, Run, children_of, harness_path, in_private_network};
+use rustix::process::Signal;
+use rustix::thread::sched_getaffinity;
+
+use crate::scenarios::FLOWING;
+use crate::scenarios::Launcher::{self, Hydra, Mpirun};
+
+#[test]
+fn hydra_carries_a_job() {
+    Hydra.carries_a_job("sm", false);
+    Hydra.carries_a_job("tcp", false);
+}
+
+#[test]
+fn mpirun_carries_a_job() {
+    Mpirun.carries_a_job("sm", false);
+    Mpirun.carries_a_job("tcp", false);
+}
+
+/// Run alone it starts itself under both launchers.
+#[test]
+fn contributions_of_any_length_arrive() {
+    if let Some(launcher) = bootstrap::Launcher::detect() {
+        let mut job = bootstrap::from_env().unwrap();
+        assert!(matches!(
+            bootstrap::from_env(),
+            Err(BootstrapError::AlreadyJoined)
+        ));
+        let bytes = |rank: usize, length| {
+            Vec::from_iter((0..length).map(|at: usize| (at / 3 + rank) as u8))
+        };
+        for length in [0, 1, 316, 317, 4096, Job::MAX_CONTRIBUTION] {
+            let all = job.all_gather(&bytes(job.rank(), length)).unwrap();
+            assert!(all.into_iter().eq((0..3).map(|rank| bytes(rank, length))));
+            job.barrier().unwrap();
+        }
+        return println!("gathered by {launcher}");
+    }
+    for (launcher, protocol) in [(Hydra, "PMI-1"), (Mpirun, "PMIx")] {
+        let run = rerun(launcher, 3).success();
+        assert_eq!(
+            run.stdout
+                .matches(&format!("gathered by {protocol}"))
+                .count(),
+            3,
+            "{run}"
+        );
+    }
+}
+
+/// Rank 1 does what a `?` in `main` does, while rank 0 waits for it.
+#[test]
+fn a_failing_rank_ends_the_job() {
+    if bootstrap::Launcher::detect().is_some() {
+        let mut job = bootstrap::from_env().unwrap();
+        job.barrier().unwrap();
+        if job.rank() == 1 {
+            drop(job);
+            eprintln!("rank 1 fails");
+            std::process::exit(3);
+        }
+        return assert!(job.barrier().is_err());
+    }
+    for launcher in [Hydra, Mpirun] {
+        let run = rerun(launcher, 2).says("rank 1 fails");
+        assert!(!run.status.success(), "{run}");
+    }
+}
+
+/// Starts the calling test as the ranks of a job.
+fn rerun(launcher: Launcher, ranks: usize) -> Finished {
+    let mut command = launcher.command(ranks);
+    command.arg(std::env::current_exe().unwrap());
+    command.args([
+        std::thread::current().name().unwrap(),
+        "--exact",
+        "--nocapture",
+    ]);
+    in_private_network(&command).run()
+}
+
+#[test]
+fn a_launchers_binding_is_left_alone() {
+    let mut command = Hydra.command(2);
+    command.args(["-bind-to", "hwthread"]).arg(harness_path());
+    command.args("stress --btl sm --mix small --seconds 600 -v".split(' '));
+    let mut job = in_private_network(&command).start();
+    job.await_output(FLOWING, 2);
+    let ranks = children_of(job.pid()).into_iter().flat_map(children_of);
+    let bindings: Vec<_> = ranks
+        .map(|rank| sched_getaffinity(Some(rank)).unwrap().count())
+        .collect();
+    job.signal(Signal::TERM);
+    job.finish();
+    assert_eq!(bindings, [1, 1]);
+}

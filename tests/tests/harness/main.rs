@@ -1,0 +1,20 @@
+//! The harness, and through it the transports that need no device, across processes.
+
+mod bad_input;
+mod benchmarks;
+mod by_hand;
+mod diagnosis;
+mod launchers;
+mod local_launcher;
+#[path = "../scenarios/mod.rs"]
+mod scenarios;
+mod transports;
+
+use std::path::PathBuf;
+
+/// A path for one test's file, with nothing there.
+fn scratch(name: &str) -> PathBuf {
+    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let _ = std::fs::remove_file(&path);
+    path
+}
