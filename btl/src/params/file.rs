@@ -50,7 +50,7 @@ pub(super) fn read(path: &Path) -> Result<Vec<Setting>, ParamError> {
     let text = if DeTable::parse(&written).is_ok() {
         written.clone()
     } else {
-        quote_bare_values(&written)
+        repair(&written)
     };
     let newlines: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset).collect();
     let line_at = |offset| newlines.partition_point(|&newline| newline < offset) + 1;
@@ -113,26 +113,34 @@ fn decode(bytes: &[u8]) -> String {
     text.trim_start_matches('\u{feff}').to_owned()
 }
 
-/// Quotes values such as `64k` and `True`, which TOML refuses but which can mean only one thing.
-fn quote_bare_values(text: &str) -> String {
+/// Mends what TOML refuses but can mean only one thing, keeping every line in its place.
+fn repair(text: &str) -> String {
     if text.contains("\"\"\"") || text.contains("'''") {
         // Inside a string of several lines, `a = b` is not a setting.
         return text.to_owned();
     }
-    let quote = |line: &str| {
-        let (key, value) = line.split('#').next()?.split_once('=')?;
-        let value = value.trim();
-        let is_simple = |c: char| c.is_alphanumeric() || " .,:/_+-^".contains(c);
-        let is_bare = !value.is_empty()
-            && !key.contains('{')
-            && value.chars().all(is_simple)
-            && DeValue::parse(value).is_err();
-        is_bare.then(|| format!("{key}= '{value}'"))
+    let lines: Vec<_> = text.split('\n').map(repair_line).collect();
+    lines.join("\n")
+}
+
+/// Drops the no-break spaces that come with text pasted from a page, and quotes values such as
+/// `64k` and `True`.
+fn repair_line(line: &str) -> String {
+    let line = line.trim();
+    let is_key = |key: &str| {
+        !key.contains(['#', '[', '{']) && key.matches(['"', '\'']).count().is_multiple_of(2)
     };
-    let lines = text
-        .split('\n')
-        .map(|line| quote(line).unwrap_or_else(|| line.to_owned()));
-    lines.collect::<Vec<_>>().join("\n")
+    let Some((key, rest)) = line.split_once('=').filter(|(key, _)| is_key(key)) else {
+        return line.to_owned();
+    };
+    let (key, rest) = (key.trim(), rest.trim());
+    let value = rest.split_once('#').map_or(rest, |(value, _)| value.trim());
+    let is_simple = |c: char| c.is_alphanumeric() || c.is_whitespace() || ".,:/_+-^".contains(c);
+    if !value.is_empty() && value.chars().all(is_simple) && DeValue::parse(value).is_err() {
+        format!("{key} = '{value}'")
+    } else {
+        format!("{key} = {rest}")
+    }
 }
 
 struct Leaf<'a> {

@@ -219,7 +219,7 @@ fn files_as_people_save_them_read_alike() {
     let utf16 =
         |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect();
     let marked = format!("\u{feff}{clean}");
-    let variants: [Vec<u8>; 14] = [
+    let variants: [Vec<u8>; 15] = [
         clean.into(),
         marked.clone().into(),
         clean.replace('\n', "\r\n").into(),
@@ -229,6 +229,10 @@ fn files_as_people_save_them_read_alike() {
         utf16(clean, u16::to_le_bytes),
         clean.chars().map(|latin1| latin1 as u8).collect(),
         clean.to_uppercase().into(),
+        clean
+            .replace(" = ", "\u{a0}=\u{a0}")
+            .replace('\n', "\n\u{a0}")
+            .into(),
         clean
             .replace("1000", "\"1000\"")
             .replace("true", "'yes'")
