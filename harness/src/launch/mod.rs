@@ -11,7 +11,7 @@ use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use btl::bootstrap::{self, Job, Launcher, LocalJob};
+use btl::bootstrap::{self, Job, LocalJob};
 use rustix::process::Pid;
 
 use self::binding::Binding;
@@ -78,8 +78,8 @@ pub(crate) fn on_each_rank(
     shape: Shape,
     body: impl Fn(&mut Job) -> Result<()> + Sync,
 ) -> Result<()> {
-    if Launcher::detect().is_some() {
-        let job = bootstrap::from_params(setup.params())?;
+    let job = bootstrap::from_params(setup.params())?;
+    if job.launcher().is_some() {
         return as_rank(job, &|job| shape.check(job.size()).and_then(|()| body(job)));
     }
     shape.check(shape.size())?;
@@ -96,9 +96,6 @@ pub(crate) fn on_each_rank(
 
 /// Has `body` run once, also if a launcher started many of this process.
 pub(crate) fn once(setup: &Setup, body: impl FnOnce() -> Result<()>) -> Result<()> {
-    if Launcher::detect().is_none() {
-        return body();
-    }
     let mut job = bootstrap::from_params(setup.params())?;
     let outcome = if job.rank() == 0 { body() } else { Ok(()) };
     job.barrier()?;

@@ -55,7 +55,11 @@ impl Report {
         if self != form {
             return Ok(());
         }
-        writeln!(io::stdout(), "{line}").map_err(Failure::io("write to standard output"))
+        writeln!(io::stdout(), "{line}").map_err(|cause| match cause.kind() {
+            // A reader such as `head` has seen enough.
+            io::ErrorKind::BrokenPipe => Failure::Shown,
+            _ => Failure::io("write to standard output")(cause),
+        })
     }
 }
 

@@ -88,6 +88,11 @@ fn a_half_described_job_is_named() {
         .run()
         .exits(2)
         .says("PMI_FD is 900");
+    harness(PINGPONG)
+        .env("SLURM_STEP_NUM_TASKS", "2")
+        .run()
+        .exits(2)
+        .says("srun --mpi=pmi2");
     let mut without_library = harness("pingpong --param bootstrap.libpmix=/no/such/libpmix.so");
     without_library
         .env("PMIX_RANK", "0")
