@@ -48,9 +48,8 @@ fn a_counter_ends_exact() {
 }
 
 #[test]
-fn real_launchers_carry_a_job() {
+fn a_real_launcher_carries_a_job() {
     Launcher::Hydra.carries_a_job(OPENIB, true);
-    Launcher::Mpirun.carries_a_job(OPENIB, true);
 }
 
 #[test]

@@ -138,7 +138,6 @@ impl Plot {
             .configure_series_labels()
             .position(SeriesLabelPosition::UpperLeft)
             .label_font(("sans-serif", 16))
-            .background_style(WHITE)
             .draw()?;
         area.present()
     }

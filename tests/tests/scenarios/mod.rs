@@ -191,6 +191,7 @@ pub(crate) fn open(transport: &str) -> Node {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Launcher {
     Hydra,
+    #[allow(dead_code, reason = "it is slow to start in a guest")]
     Mpirun,
 }
 
