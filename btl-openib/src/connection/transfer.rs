@@ -29,7 +29,6 @@ pub(super) struct Transfers<V: Verbs> {
     pub(super) reads: u32,
     /// Send buffers that hold staged chunks.
     buffers: u32,
-    in_pool_line: bool,
 }
 
 struct Transfer<V: Verbs> {
@@ -72,7 +71,6 @@ impl<V: Verbs> Transfers<V> {
             waiting: VecDeque::new(),
             reads: 0,
             buffers: 0,
-            in_pool_line: false,
         }
     }
 
@@ -158,7 +156,6 @@ impl<V: Verbs> Connection<V> {
         if !self.transfers.any_waiting() {
             return Ok(());
         }
-        let was_in_pool_line = std::mem::take(&mut self.transfers.in_pool_line);
         while let Some(&key) = self.transfers.waiting.front() {
             if !self.issue_chunk(host, key)? {
                 break;
@@ -167,9 +164,6 @@ impl<V: Verbs> Connection<V> {
             if transfer.posted == transfer.len {
                 self.transfers.waiting.pop_front();
             }
-        }
-        if was_in_pool_line && !self.transfers.in_pool_line {
-            host.pool.leave_line(self.peer);
         }
         self.links.iter_mut().try_for_each(|link| {
             link.queue.signal_last();
@@ -294,11 +288,12 @@ impl<V: Verbs> Connection<V> {
         let device = self.device();
         let (class, room) = host.devices[device].stock.class_for(len);
         let small = len <= room.min(SMALL_STAGE);
+        // Never wait for the pool: the landings of transfers queued behind this one may hold it.
         if !small && host.register_pool(device) {
             let len = len.min(MAX_STAGE).min(host.pool.share());
-            let block = host.pool.take(self.peer, len);
-            self.transfers.in_pool_line = block.is_none();
-            return Ok(block.map(|block| (Stage::Block(block), len)));
+            if let Some(block) = host.pool.try_take(self.peer, len) {
+                return Ok(Some((Stage::Block(block), len)));
+            }
         }
         let stock = &mut host.devices[device].stock;
         if !stock.outgoing[class].can_lend(self.transfers.buffers) {

@@ -9,6 +9,7 @@ mod every_call;
 mod job;
 mod many_peers;
 mod rollback;
+mod staging;
 #[path = "../verbs_checks/station.rs"]
 mod station;
 
