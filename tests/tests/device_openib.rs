@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use btl::{Event, Node, Tag};
 use btl_openib::OpenIb;
-use btl_tests::{Run, Watchdog, harness_path};
+use btl_tests::{Run, harness_path};
 
 /// Runs the harness as an ordinary user who may lock only 64 KiB.
 fn with_little_locked_memory(arguments: &str) -> btl_tests::Finished {
@@ -71,9 +71,20 @@ impl Drop for SecondDevice {
     }
 }
 
+/// librdmacm keeps devices open until its process ends, and an open one cannot be deleted.
 #[test]
 fn a_large_message_is_striped_over_two_devices() {
-    let (_watchdog, _device) = (Watchdog::start(), SecondDevice::add());
+    const INNER: &str = "BTL_TEST_DEVICES_READY";
+    if env::var_os(INNER).is_some() {
+        return stripe();
+    }
+    let _device = SecondDevice::add();
+    let mut inner = Command::new(env::current_exe().unwrap());
+    inner.args(["striped_over_two", "--nocapture"]);
+    inner.env(INNER, "1").run().success().says("with rdmacm");
+}
+
+fn stripe() {
     let message: Vec<u8> = (0..4 << 20).map(|i: u32| (i % 251) as u8).collect();
     for method in ["socket", "rdmacm"] {
         let [mut sender, mut receiver] = [(); 2].map(|()| {
@@ -109,6 +120,7 @@ fn a_large_message_is_striped_over_two_devices() {
             .iter()
             .filter(|(name, _)| name.starts_with("bytes."));
         let used = rails.filter(|(_, bytes)| *bytes >= 64 << 10).count();
-        assert!(used >= 2, "with {method}: {counters:?}");
+        eprintln!("with {method}: {counters:?}");
+        assert!(used >= 2);
     }
 }

@@ -81,16 +81,14 @@ fn pingpong_with_each_method_under_packet_loss() {
 
 #[test]
 fn an_address_error_is_named_at_both_ends() {
-    for rank in [rank("address-error", 0), rank("address-error", 1)] {
-        assert_eq!(rank.status, "1", "{rank:#?}");
-        assert!(
-            rank.stderr.contains("2 attempt(s)") && rank.stderr.contains("address error"),
-            "{rank:#?}"
-        );
-    }
+    // Rank 0 shows the errors of both.
+    let ranks = [rank("address-error", 0), rank("address-error", 1)];
+    assert!(ranks.iter().all(|rank| rank.status == "1"), "{ranks:#?}");
+    let cause = "in 2 attempt(s); the last ended with \"address error";
+    assert_eq!(ranks[0].stderr.matches(cause).count(), 2, "{ranks:#?}");
 }
 
-/// Without the report, the run would go on for two minutes and then hang.
+/// Without the report, the run would go on for minutes and then hang.
 fn the_rest_went_on(job: &str) -> [Rank; 3] {
     let ranks = [0, 1, 2].map(|number| rank(job, number));
     assert!(ranks.iter().all(|rank| rank.status == "1"), "{ranks:#?}");

@@ -16,7 +16,7 @@ meet() {
 rank() {
   local out=$RXE_OUT/$1.$2
   BTL_RANK=$2 BTL_SIZE=$3 BTL_ROOT=10.77.1.1:$((7000 + job)) \
-    timeout 150 "$harness" "${@:4}" --btl openib --json >"$out.stdout" 2>"$out.stderr"
+    timeout 300 nice "$harness" "${@:4}" --btl openib --json >"$out.stdout" 2>"$out.stderr"
   echo $? >"$out.status"
 }
 
@@ -29,7 +29,7 @@ pair() {
 
 # cut NAME COMMAND...: ranks 0 and 1 here and rank 2 there, which COMMAND cuts off.
 cut() {
-  local stress=(stress -v --seconds 120 --mix "small,large" --param btl.peer_timeout=8s --param btl.close_timeout=1s)
+  local stress=(stress -v --seconds 240 --mix "small,large" --param btl.peer_timeout=8s --param btl.close_timeout=1s)
   job=$((job + 1))
   meet "$1"
   if ((me == 1)); then
@@ -37,8 +37,7 @@ cut() {
     rank "$1" 1 3 "${stress[@]}" &
   else
     rank "$1" 2 3 "${stress[@]}" &
-    until [[ -e $RXE_OUT/$1.2.status ]] ||
-      (($(cat "$RXE_OUT/$1".[012].stderr 2>/dev/null | grep -c 'has heard from every') == 3)); do
+    until [[ -e $RXE_OUT/$1.2.status ]] || grep -qs 'has heard from every' "$RXE_OUT/$1.2.stderr"; do
       sleep 0.2
     done
     "${@:2}"

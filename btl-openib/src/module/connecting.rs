@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use btl::Peer;
 use btl::transport::connect::{Backoff, ConnectError};
-use btl::transport::{Cause, Sink};
+use btl::transport::{Cause, HungUp, Sink};
 
 use super::{Endpoint, OpenIbModule};
 use crate::connection::Connection;
@@ -79,12 +79,20 @@ impl<V: Verbs> OpenIbModule<V> {
         for (peer, signal) in self.control.service(now, sink) {
             match signal {
                 Signal::Opened => self.advance(peer, Event::Opened, sink),
-                Signal::Closed(cause) => self.fail(peer, cause),
+                Signal::Closed(cause) => self.control_closed(peer, cause),
                 Signal::Message(bytes) => match Message::read(&bytes) {
                     Ok(message) => self.hear(peer, message, now, sink),
                     Err(violation) => self.abort(peer, violation.into()),
                 },
             }
+        }
+    }
+
+    fn control_closed(&mut self, peer: Peer, cause: Cause) {
+        let hung_up = matches!(cause.downcast_ref(), Some(Failure::HungUp));
+        match hung_up && self.handshake(peer).is_some() {
+            true => self.fail(peer, HungUp.into()),
+            false => self.fail(peer, cause),
         }
     }
 

@@ -1,6 +1,6 @@
 //! What devices and rdma_cm report outside completions, and the periodic look at connections.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use btl::Peer;
 use btl::help::show;
@@ -201,19 +201,24 @@ impl<V: Verbs> OpenIbModule<V> {
         endpoints.map(|(peer, _)| peer).collect()
     }
 
+    fn tick_interval(&self) -> Duration {
+        self.host.config.peer_timeout / TICKS_PER_TIMEOUT
+    }
+
     pub(super) fn start_ticking(&mut self) {
-        let interval = self.host.config.peer_timeout / TICKS_PER_TIMEOUT;
-        let now = self.host.clock.now();
-        self.next_tick = self.next_tick.or(now.checked_add(interval));
+        let first = self.host.clock.now().checked_add(self.tick_interval());
+        self.next_tick = self.next_tick.or(first);
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
-        if self.next_tick.take_if(|due| *due <= now).is_none() {
+        let Some(due) = self.next_tick.take_if(|due| *due <= now) else {
             return;
-        }
+        };
         let connected = self.peers_where(|endpoint| matches!(endpoint.state, State::Connected));
         if !connected.is_empty() {
-            self.start_ticking();
+            // A late tick does not put off the next, as long as that leaves time for an answer.
+            let interval = self.tick_interval();
+            self.next_tick = now.checked_add(interval - (now - due).min(interval / 2));
         }
         for peer in connected {
             self.with_connection(peer, Connection::tick);
