@@ -69,4 +69,5 @@ ip route del "10.77.0.$other"
 cut rdma-cut ip route add "10.77.0.$other" via 10.77.1.99
 ((me == 1)) || ip route del "10.77.0.$other"
 
-cut link-cut ip link set roce0 down
+# Taking the interface down would also stall the other guest's, whose packets QEMU then holds.
+cut link-cut tc qdisc add dev roce0 root netem loss 100%

@@ -15,7 +15,7 @@ use btl::transport::connect::Backoff;
 
 use self::caller::{Caller, Step};
 use crate::error::Failure;
-use crate::verbs::{self, CmEventKind, CmOffer, CmRoute, CmToken, QpNumber, Verbs};
+use crate::verbs::{self, Call, CmEventKind, CmOffer, CmRoute, CmToken, QpNumber, Verbs};
 
 /// How an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -51,8 +51,8 @@ impl Trouble {
     fn is_worth_a_retry(self) -> bool {
         match self {
             Self::Address(errno) | Self::Route(errno) => errno == libc::ETIMEDOUT,
-            // A request that was rejected or has lapsed can no longer be established.
-            Self::Call(error) => error.call() == verbs::Call::CmEstablish,
+            // A request that was rejected or has lapsed has no route, and cannot be established.
+            Self::Call(error) => matches!(error.call(), Call::CmInitQpAttr | Call::CmEstablish),
             Self::DeviceRemoval | Self::OutOfTurn => false,
             _ => true,
         }
