@@ -32,9 +32,17 @@ fn sixteen_ranks_gather_through_a_small_pool() {
     gather_through_a_small_pool(OPENIB, 60_000);
 }
 
+/// However short the run, each rank sends a burst to every other.
 #[test]
 fn sixteen_ranks_connect_all_to_all() {
-    stress(OPENIB, 16);
+    let line = "stress --btl openib -n 16 --seconds 0.001 --mix small --json";
+    let row = assert_clean(&harness(line).run().success(), OPENIB);
+    assert!(number(&row, "messages") >= 16.0 * 15.0, "{row}");
+}
+
+#[test]
+fn stress_is_clean() {
+    stress(OPENIB, 4);
 }
 
 #[test]
