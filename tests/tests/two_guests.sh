@@ -69,5 +69,5 @@ ip route del "10.77.0.$other"
 cut rdma-cut ip route add "10.77.0.$other" via 10.77.1.99
 ((me == 1)) || ip route del "10.77.0.$other"
 
-# Taking the interface down would also stall the other guest's, whose packets QEMU then holds.
+# As with a pulled cable further along: the ports stay up, and nothing comes back.
 cut link-cut tc qdisc add dev roce0 root netem loss 100%
