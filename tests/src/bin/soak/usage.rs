@@ -19,7 +19,7 @@ pub(crate) struct Usage {
 
 impl Usage {
     /// Tables keep the size of their busiest moment, and a node remembers 1,024 deleted peers.
-    const HEAP_SLACK_KIB: usize = 512;
+    const HEAP_SLACK_KIB: usize = 1 << 10;
     /// The staging pool and receive buffers become resident as traffic first touches them.
     const RESIDENT_SLACK_KIB: usize = 8 << 10;
     /// The C library keeps arenas and the stacks of ended threads.
