@@ -14,6 +14,8 @@ mod device;
 mod diagnose;
 mod error;
 mod footprint;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod host;
 mod module;
 mod params;

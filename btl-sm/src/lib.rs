@@ -20,6 +20,9 @@ use btl::help::Catalog;
 use btl::params::{Declaration, Params};
 use btl::transport::{Component, Context, Exclusivity, Finding, Module, OpenError};
 
+#[cfg(fuzzing)]
+pub use notes::fuzz_note;
+
 /// The help topics of this transport.
 pub static HELP: Catalog = Catalog::new("sm", include_str!("help.txt"));
 

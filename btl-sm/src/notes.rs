@@ -134,6 +134,14 @@ impl Note {
     }
 }
 
+/// Reads `bytes` as a note. What is accepted must survive being written and read again.
+#[cfg(fuzzing)]
+pub fn fuzz_note(bytes: &[u8]) {
+    if let Ok(note) = Note::decode(bytes) {
+        assert_eq!(Note::decode(&note.encode()).unwrap(), note);
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

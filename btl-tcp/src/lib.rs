@@ -6,6 +6,8 @@ mod bulk;
 mod diagnose;
 mod endpoint;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod inbox;
 mod link;
 mod liveness;

@@ -192,6 +192,10 @@ impl Control for Extension {
     }
 
     fn send(&mut self, peer: Peer, message: &[u8]) {
+        #[cfg(fuzzing)]
+        let message = &mut message.to_vec();
+        #[cfg(fuzzing)]
+        crate::fuzz::in_transit(message);
         if let Some(contact) = self.contacts.get(peer)
             && let State::Open(line) = contact.state
         {

@@ -23,6 +23,8 @@
 mod detect;
 mod error;
 mod exit;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod in_process;
 mod job;
 mod link;

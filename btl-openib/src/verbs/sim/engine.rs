@@ -326,14 +326,16 @@ impl State {
     fn gather(&mut self, key: Key, request: &SendRequest) {
         self.wire.clear();
         if request.inline {
-            return self
-                .wire
+            self.wire
                 .extend(self.qps[&key].inline.range(..total_len(request) as usize));
+        } else {
+            for piece in request.local {
+                // SAFETY: `carry_out` found the piece inside a live registration.
+                unsafe { load(&mut self.wire, piece.address, piece.len as usize) };
+            }
         }
-        for piece in request.local {
-            // SAFETY: `carry_out` found the piece inside a live registration.
-            unsafe { load(&mut self.wire, piece.address, piece.len as usize) };
-        }
+        #[cfg(fuzzing)]
+        crate::fuzz::in_transit(&mut self.wire);
     }
 }
 

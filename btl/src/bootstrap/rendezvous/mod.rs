@@ -6,6 +6,9 @@ mod root;
 mod tests;
 mod wire;
 
+#[cfg(fuzzing)]
+pub use wire::fuzz;
+
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;

@@ -177,3 +177,13 @@ fn number(body: &mut &[u8]) -> Option<usize> {
 fn repeated<T>(body: &mut &[u8], item: impl Fn(&mut &[u8]) -> Option<T>) -> Option<Vec<T>> {
     std::iter::from_fn(|| (!body.is_empty()).then(|| item(body))).collect()
 }
+
+/// Reads rendezvous messages from `bytes`. Each must survive being written and read again.
+#[cfg(fuzzing)]
+pub fn fuzz(bytes: &[u8]) {
+    let mut input = BytesMut::from(bytes);
+    while let Ok(Some(message)) = Message::take(&mut input, 1 << 20) {
+        let again = Message::take(&mut message.encode().into(), 1 << 20);
+        assert_eq!(again, Ok(Some(message)));
+    }
+}

@@ -17,6 +17,8 @@
 mod connector;
 mod dial;
 mod error;
+#[cfg(fuzzing)]
+pub mod fuzz;
 mod handshake;
 mod incoming;
 mod interfaces;

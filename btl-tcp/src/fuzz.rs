@@ -1,0 +1,85 @@
+//! The way in for fuzz targets. No other build has it.
+
+use std::io::{IoSliceMut, Read};
+
+use btl::transport::connect::Lane;
+use btl::transport::{Admission, Cause, Done, Label, Landing, Limits, NodeId, Round, Sink};
+use btl::{OpId, Peer};
+
+use crate::bulk::Bulk;
+use crate::inbox::{Buffers, Delivery, Inbox};
+use crate::record::{MAX_FRAME, OfferId};
+
+const FETCHES: [usize; 3] = [1, 100, 3000];
+
+#[derive(Debug, Default, PartialEq)]
+struct Heard {
+    frames: Vec<(Label, Vec<u8>)>,
+    fetched: Vec<Vec<u8>>,
+}
+
+impl Sink for Heard {
+    fn frame(&mut self, _: Peer, label: Label, payload: &[u8]) {
+        self.frames.push((label, payload.to_vec()));
+    }
+
+    fn finished(&mut self, _: Peer, _: OpId, done: Done) {
+        if let Done::Get(landing) = done {
+            self.fetched.push(landing.to_vec());
+        }
+    }
+
+    fn admit(&mut self, _: NodeId, _: Round) -> Admission {
+        Admission::Later
+    }
+
+    fn connected(&mut self, _: Peer, _: Limits) {}
+
+    fn failed(&mut self, _: Peer, _: Cause) {}
+}
+
+/// Receives a byte stream while offers and fetches are open. How it is cut into reads must not
+/// change what is heard.
+pub fn records(input: &[u8]) {
+    if let [lane, piece, wire @ ..] = input {
+        let lane = Lane(lane & 1);
+        assert_eq!(
+            receive(wire, lane, 1 + usize::from(*piece)),
+            receive(wire, lane, usize::MAX)
+        );
+    }
+}
+
+fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Heard {
+    let (mut bulk, mut heard) = (Bulk::default(), Heard::default());
+    for len in FETCHES {
+        let id = OpId::for_tests(len as u64);
+        bulk.offer(id, vec![0; len].into());
+        bulk.fetch(id, OfferId(1), 0, Landing::Heap(vec![0; len]));
+        bulk.next_request();
+    }
+    let (mut inbox, mut buffers) = (Inbox::default(), Buffers::default());
+    let mut to = Delivery {
+        peer: Peer::for_tests(0),
+        lane,
+        bulk: &mut bulk,
+        sink: &mut heard,
+    };
+    while !wire.is_empty() {
+        let read = inbox.receive(&mut buffers, &mut to, |first, second| {
+            assert!((1..2 * MAX_FRAME).contains(&second.len()));
+            let parts = &mut [first, second].map(IoSliceMut::new);
+            Ok((&wire[..piece.min(wire.len())])
+                .read_vectored(parts)
+                .unwrap())
+        });
+        let Ok(read) = read else { break };
+        wire = &wire[read.len..];
+    }
+    while bulk.next_chunk(1000).is_some() {}
+    assert_eq!(
+        heard.fetched.len() + bulk.into_landings().count(),
+        FETCHES.len()
+    );
+    heard
+}
