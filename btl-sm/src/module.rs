@@ -21,7 +21,7 @@ use crate::channel::{Channel, Greeting};
 use crate::error::{SmError, system};
 use crate::notes::Note;
 use crate::params::Config;
-use crate::ring::order;
+use crate::ring::{SHORT, order};
 use crate::segment::Segment;
 use crate::single_copy::{Fetched, Remains, Token};
 
@@ -180,6 +180,33 @@ impl SmModule {
         });
     }
 
+    #[inline(never)]
+    fn send_any(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        let Some(channel) = self.channels.get_mut(peer) else {
+            return false;
+        };
+        let in_burst = channel.written_in == self.round;
+        if !channel.writer.write(label, payload, in_burst) {
+            enlist(&mut self.refused, peer);
+            return false;
+        }
+        // Making sure that a parking reader sees a frame means waiting for the write to reach it.
+        // The first frame of a burst does so, and the others share one wait in `flush`.
+        if !in_burst {
+            channel.written_in = self.round;
+            channel.reader.stop_trailing();
+            order();
+        } else if !channel.unordered {
+            channel.unordered = true;
+            self.unordered.push(peer);
+        }
+        channel.notify();
+        if payload.len() <= SHORT {
+            channel.writer.clear_ahead();
+        }
+        true
+    }
+
     #[cold]
     fn order_bursts(&mut self) {
         order();
@@ -292,27 +319,16 @@ impl Module for SmModule {
     }
 
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
-        let Some(channel) = self.channels.get_mut(peer) else {
-            return false;
-        };
-        if !channel.writer.write(label, payload) {
-            enlist(&mut self.refused, peer);
-            return false;
+        // The middle of a burst of the shortest frames, which calls nothing and so saves nothing.
+        if let Some(channel) = self.channels.get_mut(peer)
+            && channel.unordered
+            && (8..=16).contains(&payload.len())
+            && channel.writer.is_ready_for_short()
+            && !channel.writer.is_reader_parked()
+        {
+            return channel.writer.write(label, payload, true);
         }
-        // Making sure that a parking reader sees a frame means waiting for the write to reach it.
-        // The first frame of a burst does so, and the others share one wait in `flush`.
-        if channel.written_in != self.round {
-            channel.written_in = self.round;
-            order();
-        } else {
-            channel.writer.prepare_for_more();
-            if !channel.unordered {
-                channel.unordered = true;
-                self.unordered.push(peer);
-            }
-        }
-        channel.notify();
-        true
+        self.send_any(peer, label, payload)
     }
 
     #[inline]
@@ -339,7 +355,12 @@ impl Module for SmModule {
             let Some(channel) = self.channels.get_mut(peer) else {
                 continue;
             };
+            channel.reader.keep_distance();
             if channel.reader.has_frame() {
+                if channel.reader.has_lone_frame() {
+                    // If the handler answers, the line will have come by the time it does.
+                    channel.writer.expect_frame();
+                }
                 (moved, channel.idle_polls) = (true, Some(0));
                 if let Err(error) =
                     channel.read_frames(|label, payload| sink.frame(peer, label, payload))

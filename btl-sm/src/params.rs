@@ -6,9 +6,10 @@ use crate::ring::RingSize;
 
 static RING_SIZE: Param<usize> = Param::size(
     "sm.ring_size",
-    "256k",
+    "2m",
     RingSize::MIN..=RingSize::MAX,
-    "The largest ring in which one peer's messages arrive, rounded down to a power of two.",
+    "The largest ring in which one peer's messages arrive, rounded down to a power of two. \
+     One larger than a core's own cache streams long messages about twice as fast.",
 );
 
 static RING_BUDGET: Param<usize> = Param::size(
@@ -82,7 +83,7 @@ mod tests {
     #[test]
     fn rings_shrink_as_peers_grow() {
         let config = Config::new(&Params::default());
-        let sizes = [1, 16, 17, 63, 1000].map(|peers| config.ring_size(peers).bytes() >> 10);
-        assert_eq!(sizes, [256, 256, 128, 64, 16]);
+        let sizes = [1, 3, 17, 63, 1000].map(|peers| config.ring_size(peers).bytes() >> 10);
+        assert_eq!(sizes, [2048, 1024, 128, 64, 16]);
     }
 }

@@ -75,6 +75,28 @@ mod real {
             }
         }
 
+        /// Like `write`, with stores that bypass the cache where the processor has them.
+        pub(crate) fn write_streaming(&self, offset: usize, bytes: &[u8]) {
+            #[cfg(target_arch = "x86_64")]
+            if offset.is_multiple_of(16) {
+                use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+                let (into, whole) = (self.at(offset, bytes.len()), bytes.len() & !15);
+                // SAFETY: both ranges are valid for `whole` bytes and apart, as in `write`, and `into`
+                // is aligned because `offset` is. The fence orders these stores like ordinary ones.
+                unsafe {
+                    for at in (0..whole).step_by(16) {
+                        _mm_stream_si128(
+                            into.add(at).cast(),
+                            _mm_loadu_si128(bytes.as_ptr().add(at).cast()),
+                        );
+                    }
+                    _mm_sfence();
+                }
+                return self.write(offset + whole, &bytes[whole..]);
+            }
+            self.write(offset, bytes);
+        }
+
         /// Lends bytes that the other side has published, and will not write until they are
         /// released.
         #[inline]
@@ -83,6 +105,17 @@ mod real {
             // side off it. A process that breaks the protocol can change what is read, as one
             // that may trace this process could anyway; no offset or length is read twice.
             borrower(unsafe { std::slice::from_raw_parts(self.at(offset, len), len) });
+        }
+
+        /// Starts fetching a cache line, ahead of a read.
+        #[inline]
+        pub(crate) fn prefetch(&self, offset: usize) {
+            let _line = self.start.wrapping_add(offset);
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch has no effect on memory and cannot fault.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T1);
+            }
         }
 
         /// Starts taking a cache line from the other side, ahead of a write.
@@ -137,6 +170,12 @@ mod model {
                 .flat_map(|word| word.load(Relaxed).to_ne_bytes());
             borrower(&words.take(len).collect::<Vec<_>>());
         }
+
+        pub(crate) fn write_streaming(&self, offset: usize, bytes: &[u8]) {
+            self.write(offset, bytes);
+        }
+
+        pub(crate) fn prefetch(&self, _offset: usize) {}
 
         pub(crate) fn prefetch_for_write(&self, _offset: usize) {}
     }

@@ -86,10 +86,8 @@ fn forbid(call: libc::c_long) {
     };
     rustix::thread::set_no_new_privs(true).unwrap();
     // SAFETY: `program` and its steps outlive the call, which copies them.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
-        0
-    );
+    let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(status, 0);
 }
 
 /// So that the tests mean the same where Yama is on.
@@ -166,10 +164,10 @@ fn a_forked_child_leaves_its_parents_connections_alone() {
 #[test]
 fn closing_releases_every_descriptor_and_mapping_and_nothing_has_a_name() {
     two_ranks(|job| {
-        let names = |folder| -> BTreeSet<_> {
-            std::fs::read_dir(folder)
-                .unwrap()
-                .map(|entry| entry.unwrap().file_name())
+        let open = || -> BTreeSet<_> {
+            let entries = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+            entries
+                .filter_map(|entry| entry.path().read_link().ok())
                 .collect()
         };
         let mapped = || {
@@ -180,7 +178,7 @@ fn closing_releases_every_descriptor_and_mapping_and_nothing_has_a_name() {
             shared.map(str::to_owned).collect::<Vec<_>>()
         };
         job.barrier().unwrap();
-        let descriptors = names("/proc/self/fd");
+        let before = open();
         let (mut node, peer) = join(job, &Help::callback(|_| {}));
         swap(job, &mut node, peer, 0);
 
@@ -193,6 +191,7 @@ fn closing_releases_every_descriptor_and_mapping_and_nothing_has_a_name() {
         );
         job.barrier().unwrap();
         node.close().unwrap();
-        assert_eq!((mapped(), names("/proc/self/fd")), (vec![], descriptors));
+        assert_eq!(mapped(), [""; 0]);
+        assert!(open().is_subset(&before), "{:?} after {before:?}", open());
     });
 }

@@ -28,8 +28,11 @@ fn frames_arrive_whole_across_a_wrap() {
         let (mut writer, mut reader) = ring();
         let writing = thread::spawn(move || {
             for number in 1..=3 {
-                while !writer.write(Label(number), &[number as u8; 25]) {
+                while !writer.write(Label(number), &[number as u8; 25], false) {
                     thread::yield_now();
+                }
+                if number == 2 {
+                    writer.clear_ahead();
                 }
             }
         });
@@ -57,7 +60,7 @@ fn a_reader_that_sleeps_is_woken() {
             reader.park();
         }
         let writing = thread::spawn(move || {
-            assert!(writer.write(Label(1), &[]));
+            assert!(writer.write(Label(1), &[], false));
             order();
             writer.unpark_reader() && clapper.ring()
         });
@@ -80,7 +83,7 @@ fn a_rung_bell_shows_the_frame() {
         let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
         reader.park();
         let writing = thread::spawn(move || {
-            writer.write(Label(1), &[]) && writer.unpark_reader() && clapper.ring()
+            writer.write(Label(1), &[], false) && writer.unpark_reader() && clapper.ring()
         });
         assert!(bell.take() == 0 || reader.has_frame());
         writing.join().unwrap();
@@ -91,7 +94,7 @@ fn a_rung_bell_shows_the_frame() {
 fn a_writer_that_sleeps_for_room_is_woken() {
     model(|| {
         let (mut writer, mut reader) = ring();
-        while writer.write(Label(1), &[0; 25]) {}
+        while writer.write(Label(1), &[0; 25], false) {}
         let reading = thread::spawn(move || {
             let mut woken = false;
             reader.read(|_, _| {}, || woken = true).unwrap();

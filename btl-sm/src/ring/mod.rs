@@ -2,28 +2,41 @@
 //!
 //! ```text
 //! segment: released | parked | wants room | single copy | ring of `size` bytes | slack
-//! record:  header:u64 = label:32 lap:12 length:20, then the payload
+//! record:  header:u64 = label:32 present:1 in-burst:1 length:30, then the payload
 //! ```
 //!
 //! The reader polls the next record's header itself, so that a short message costs one cache
-//! line's journey. A header counts if it names the current lap. Old payload could look like one,
-//! so before it publishes a record the writer checks the word where the next will start, and
-//! clears it if need be. That is a read of a line that both sides hold, where clearing every time
-//! would take the line from the reader.
+//! line's journey. Old bytes must not pass for a header, so the writer clears the place of the
+//! next before it publishes a record. After short frames it clears some lines ahead, which takes
+//! that work out of the next frame's way.
 //!
 //! A record never wraps: the last of a lap may run on into the slack.
 
+mod stores;
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Instant;
 
 use btl::transport::Label;
+use stores::{Chooser, Stores, WORTH_CHOOSING};
 
 use crate::segment::{Segment, fence};
 
 const LINE: usize = 64;
 const HEADER: usize = 8;
-const LEN_BITS: u32 = 20;
-const LEN_MASK: u64 = (1 << LEN_BITS) - 1;
-const LAP_MASK: u64 = 0xfff << LEN_BITS;
+const PRESENT: u64 = 1 << 31;
+/// Set on a frame that followed closely on another, so that more are likely.
+const IN_BURST: u64 = 1 << 30;
+const LEN_MASK: u64 = IN_BURST - 1;
+
+/// The longest payload that shares a cache line with its header.
+pub(crate) const SHORT: usize = LINE - HEADER;
+
+/// How far ahead the writer clears after short frames.
+const CLEAR_AHEAD: usize = 8 * LINE;
+
+/// How many pauses the reader makes when it has caught up with a burst.
+const DISTANCE: usize = 12;
 
 // The control words are two lines apart, because processors fetch lines in pairs.
 /// How far the reader has come.
@@ -62,102 +75,75 @@ impl RingSize {
     }
 }
 
-/// A place in the ring. Both sides step through the same ones.
-#[derive(Clone, Copy)]
-struct Cursor {
-    /// The bytes in all earlier laps.
-    lap_start: u64,
-    offset: usize,
-    /// The lap as headers name it; never 0.
-    lap: u64,
-}
+/// A place in the ring, as the bytes in all laps up to it. Both sides step through the same ones.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+struct Position(u64);
 
-impl Cursor {
-    const START: Self = Self {
-        lap_start: 0,
-        offset: 0,
-        lap: 1 << LEN_BITS,
-    };
-
+impl Position {
+    /// Where it is in the segment.
     #[inline]
-    fn position(self) -> u64 {
-        self.lap_start + self.offset as u64
+    fn offset(self, size: RingSize) -> usize {
+        DATA + (self.0 as usize & (size.0 - 1))
     }
 
     #[inline]
-    fn is_header(self, word: u64) -> bool {
-        word & LAP_MASK == self.lap
+    fn plus(self, bytes: usize) -> Self {
+        Self(self.0 + bytes as u64)
     }
 
-    /// Where the payload of a record of `len` bytes starts, and the cursor after that record.
+    /// How far into a record of `len` bytes its payload starts, and the position after it.
     #[inline]
     fn record(self, len: usize, size: RingSize) -> (usize, Self) {
-        let (payload, end);
-        if len <= LINE - HEADER {
+        let in_line = self.0 as usize % LINE;
+        if len <= 8 {
+            return (HEADER, self.plus(16));
+        }
+        let (payload, room);
+        if len <= SHORT {
             // If another record like this one would straddle two lines, it starts on the next.
-            let room = (HEADER + len + 15) & !15;
-            let after = self.offset + room;
-            payload = self.offset + HEADER;
-            end = if after % LINE + room > LINE {
-                after.next_multiple_of(LINE)
-            } else {
-                after
-            };
+            let own = (HEADER + len + 15) & !15;
+            let spare = (LINE - (in_line + own) % LINE) % LINE;
+            (payload, room) = (HEADER, if spare < own { own + spare } else { own });
         } else {
             // A long payload stays off the line that the reader is polling.
             payload = if len >= 4 * LINE {
-                (self.offset | (LINE - 1)) + 1
+                LINE - in_line
             } else {
-                self.offset + HEADER
+                HEADER
             };
-            end = (payload + len + LINE - 1) & !(LINE - 1);
+            room = (in_line + payload + len).next_multiple_of(LINE) - in_line;
         }
         (
             payload,
-            if end < size.0 {
-                Self {
-                    offset: end,
-                    ..self
-                }
-            } else {
-                self.next_lap(size)
-            },
+            self.plus(room.min(DATA + size.0 - self.offset(size))),
         )
-    }
-
-    #[cold]
-    fn next_lap(self, size: RingSize) -> Self {
-        let lap = if self.lap == LAP_MASK {
-            Self::START.lap
-        } else {
-            self.lap + (1 << LEN_BITS)
-        };
-        Self {
-            lap_start: self.lap_start + size.0 as u64,
-            offset: 0,
-            lap,
-        }
     }
 }
 
 pub(crate) struct Writer {
     segment: Segment,
     size: RingSize,
-    cursor: Cursor,
+    next: Position,
+    /// Every place for a header from `next` up to here is clear.
+    clear: Position,
     /// Records must end before this position, going by the last look at the reader.
-    limit: u64,
+    limit: Position,
     /// Where the last frame would have ended, if it found no room.
-    refused: Option<u64>,
+    refused: Option<Position>,
+    chooser: Chooser,
 }
 
 impl Writer {
     pub(crate) fn new(segment: Segment, size: RingSize) -> Self {
+        let (next, limit) = (Position(0), Position(size.0 as u64));
         Self {
             segment,
             size,
-            cursor: Cursor::START,
-            limit: size.0 as u64,
+            next,
+            clear: limit,
+            limit,
             refused: None,
+            chooser: Chooser::default(),
         }
     }
 
@@ -166,41 +152,82 @@ impl Writer {
     }
 
     /// Publishes a frame of at most `max_frame` bytes, if there is room.
-    #[inline]
-    pub(crate) fn write(&mut self, label: Label, payload: &[u8]) -> bool {
-        let (start, next) = self.cursor.record(payload.len(), self.size);
-        if next.position() >= self.limit && !self.look_for_room(next.position()) {
+    #[inline(always)]
+    pub(crate) fn write(&mut self, label: Label, payload: &[u8], in_burst: bool) -> bool {
+        let (start, end) = self.next.record(payload.len(), self.size);
+        if end >= self.clear && !self.clear_at(end) {
             return false;
         }
-        let following = self.segment.word(DATA + next.offset);
-        if next.is_header(following.load(Relaxed)) {
-            following.store(0, Relaxed);
+        let at = self.next.offset(self.size);
+        match payload.len() {
+            ..WORTH_CHOOSING => self.segment.write(at + start, payload),
+            _ => self.write_long(at + start, payload),
         }
-        self.segment.write(DATA + start, payload);
-        let header = u64::from(label.0) << 32 | self.cursor.lap | payload.len() as u64;
-        self.segment
-            .word(DATA + self.cursor.offset)
-            .store(header, Release);
-        self.cursor = next;
+        let flags = PRESENT | if in_burst { IN_BURST } else { 0 };
+        self.segment.word(at).store(
+            u64::from(label.0) << 32 | flags | payload.len() as u64,
+            Release,
+        );
+        self.next = end;
         true
     }
 
-    /// In a run of short frames, claims a line ahead so that its journey overlaps with the others'.
+    #[inline(never)]
+    fn write_long(&mut self, offset: usize, payload: &[u8]) {
+        let (stores, timed) = self.chooser.next();
+        let started = timed.then(Instant::now);
+        match stores {
+            Stores::Cached => self.segment.write(offset, payload),
+            Stores::Streaming => self.segment.write_streaming(offset, payload),
+        }
+        if let Some(started) = started {
+            // Stores that are still on their way belong to the cost.
+            order();
+            self.chooser
+                .record(stores, payload.len(), started.elapsed());
+        }
+    }
+
+    /// Whether a short frame can be written with no more ado.
     #[inline]
-    pub(crate) fn prepare_for_more(&self) {
-        self.segment
-            .prefetch_for_write(DATA + self.cursor.offset + 4 * LINE);
+    pub(crate) fn is_ready_for_short(&self) -> bool {
+        self.next.plus(2 * LINE) < self.clear
+    }
+
+    #[inline(never)]
+    fn clear_at(&mut self, end: Position) -> bool {
+        if end >= self.limit && !self.look_for_room(end) {
+            return false;
+        }
+        self.segment.word(end.offset(self.size)).store(0, Relaxed);
+        self.clear = end.plus(16);
+        true
+    }
+
+    /// Clears the way for more short frames, once half of what was cleared is used.
+    pub(crate) fn clear_ahead(&mut self) {
+        if self.next.plus(CLEAR_AHEAD / 2) < self.clear {
+            return;
+        }
+        while self.clear < self.next.plus(CLEAR_AHEAD) && self.clear < self.limit {
+            self.segment
+                .word(self.clear.offset(self.size))
+                .store(0, Relaxed);
+            self.clear = self.clear.plus(16);
+        }
+    }
+
+    /// Starts taking the line of the next frame from the reader, which is polling it.
+    #[inline]
+    pub(crate) fn expect_frame(&self) {
+        self.segment.prefetch_for_write(self.next.offset(self.size));
     }
 
     #[cold]
-    fn look_for_room(&mut self, end: u64) -> bool {
+    fn look_for_room(&mut self, end: Position) -> bool {
         // The reader cannot be ahead of the writer, whatever it claims.
-        let released = self
-            .segment
-            .word(RELEASED)
-            .load(Acquire)
-            .min(self.cursor.position());
-        self.limit = released + self.size.0 as u64;
+        let released = self.segment.word(RELEASED).load(Acquire).min(self.next.0);
+        self.limit = Position(released).plus(self.size.0);
         self.refused = (end >= self.limit).then_some(end);
         self.refused.is_none()
     }
@@ -209,13 +236,17 @@ impl Writer {
         self.refused.is_some()
     }
 
+    #[inline]
+    pub(crate) fn is_reader_parked(&self) -> bool {
+        self.segment.word(PARKED).load(Relaxed) != 0
+    }
+
     /// Whether the reader's bell is to be rung; `true` once for each time that it parked.
     ///
     /// Only after [`order`] is the answer sure to hold for the frames written before.
     #[inline]
     pub(crate) fn unpark_reader(&self) -> bool {
-        let parked = self.segment.word(PARKED);
-        parked.load(Relaxed) != 0 && parked.swap(0, Relaxed) != 0
+        self.is_reader_parked() && self.segment.word(PARKED).swap(0, Relaxed) != 0
     }
 
     /// Asks to be woken when the frame that was refused fits. `false` if it already does.
@@ -232,8 +263,10 @@ impl Writer {
 pub(crate) struct Reader {
     segment: Segment,
     size: RingSize,
-    cursor: Cursor,
-    released: u64,
+    next: Position,
+    released: Position,
+    /// Whether the last frame read was part of a burst.
+    trailing: bool,
 }
 
 /// A header that the writer cannot have written.
@@ -245,15 +278,38 @@ impl Reader {
         Self {
             segment,
             size,
-            cursor: Cursor::START,
-            released: 0,
+            next: Position(0),
+            released: Position(0),
+            trailing: false,
         }
     }
 
     #[inline]
     pub(crate) fn has_frame(&self) -> bool {
-        self.cursor
-            .is_header(self.segment.word(DATA + self.cursor.offset).load(Relaxed))
+        self.segment.word(self.next.offset(self.size)).load(Relaxed) != 0
+    }
+
+    /// Whether the frame that is waiting came on its own, as a request does.
+    #[inline]
+    pub(crate) fn has_lone_frame(&self) -> bool {
+        self.segment.word(self.next.offset(self.size)).load(Relaxed) & (PRESENT | IN_BURST)
+            == PRESENT
+    }
+
+    /// Leaves a writer in mid-burst alone for a moment. Each look at the line that it is filling
+    /// takes the line away, and costs it more than several frames do.
+    #[inline]
+    pub(crate) fn keep_distance(&mut self) {
+        if self.trailing {
+            self.trailing = false;
+            (0..DISTANCE).for_each(|_| std::hint::spin_loop());
+        }
+    }
+
+    /// The burst is answered, and so most likely over.
+    #[inline]
+    pub(crate) fn stop_trailing(&mut self) {
+        self.trailing = false;
     }
 
     /// Lends frames to `deliver` until there is none or a ringful has been read. Calls `wake_writer`
@@ -264,25 +320,34 @@ impl Reader {
         mut deliver: impl FnMut(Label, &[u8]),
         mut wake_writer: impl FnMut(),
     ) -> Result<(), Corrupt> {
-        let stop = self.released + self.size.0 as u64;
+        let (size, stop) = (self.size, self.released.plus(self.size.0));
         loop {
-            let header = self.segment.word(DATA + self.cursor.offset).load(Acquire);
-            if !self.cursor.is_header(header) {
-                return Ok(());
-            }
+            let at = self.next.offset(size);
+            let header = self.segment.word(at).load(Acquire);
             let len = (header & LEN_MASK) as usize;
-            if len > self.size.max_frame() {
+            if header == 0 {
+                return Ok(());
+            } else if header & PRESENT == 0 || len > size.max_frame() {
                 return Err(Corrupt);
             }
+            self.trailing = header & IN_BURST != 0 && len <= SHORT;
+            // Lines come from the writer far faster when they are asked for all at once. After a
+            // short frame, the one to fetch was cleared a while ago and will soon be polled.
+            match len {
+                ..=SHORT => self.segment.prefetch(at + 2 * LINE),
+                _ => (LINE..len + LINE)
+                    .step_by(LINE)
+                    .for_each(|line| self.segment.prefetch(at + line)),
+            }
             let start;
-            (start, self.cursor) = self.cursor.record(len, self.size);
-            self.segment.lend(DATA + start, len, |payload| {
+            (start, self.next) = self.next.record(len, size);
+            self.segment.lend(at + start, len, |payload| {
                 deliver(Label((header >> 32) as u32), payload)
             });
 
-            // Room goes back in batches. A writer that finds none has over half the ring
+            // Room goes back in batches. A writer that finds none has over a third of the ring
             // outstanding, so it never waits for less than a batch.
-            if self.cursor.position() - self.released >= self.size.0 as u64 / 8 {
+            if self.next >= self.released.plus(size.0 / 8) {
                 if self.release() {
                     wake_writer();
                 }
@@ -295,8 +360,8 @@ impl Reader {
 
     #[cold]
     fn release(&mut self) -> bool {
-        self.released = self.cursor.position();
-        self.segment.word(RELEASED).store(self.released, Release);
+        self.released = self.next;
+        self.segment.word(RELEASED).store(self.released.0, Release);
         order();
         let wants_room = self.segment.word(WANTS_ROOM);
         wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0

@@ -40,8 +40,8 @@ fn scribble(choices: &mut Choices<'_>) {
         choices.below(words.len()) >> choices.below(6),
         1 << choices.below(12),
     );
-    // A record's header has its lap at bit 20, and the kind of its frame in the top byte.
-    let header = (choices.below(3) << 20 | choices.below(18) << 56) as u64;
+    // A record's header has its two flags at bit 30, and the kind of its frame in the top byte.
+    let header = (choices.below(4) << 30 | choices.below(18) << 56) as u64;
     let (value, replace) = (header ^ choices.word(), choices.below(2) == 0);
     for word in words.iter().skip(first).take(count) {
         word.store(
