@@ -18,6 +18,11 @@ pub(crate) fn configure(socket: &OwnedFd, settings: &Settings) -> Result<()> {
     if settings.rcvbuf > 0 {
         sockopt::set_socket_recv_buffer_size(socket, settings.rcvbuf)?;
     }
+    if remote_address(socket).is_some_and(|address| address.is_loopback()) {
+        // There is no congestion to control, and algorithms that pace, such as BBR, only add delay.
+        // Reno is always there and always allowed.
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
+    }
     let limit = settings.unsent_limit as libc::c_int;
     // SAFETY: the pointer and length describe `limit`, which the kernel only reads. Where the
     // option is unknown, replies merely wait longer behind bulk data.
