@@ -92,6 +92,8 @@ impl<V: Verbs> OpenIbModule<V> {
             .devices
             .iter_mut()
             .for_each(|device| device.trim());
+        // They grew to suit the deleted peers' traffic, and may hold megabytes.
+        self.host.spare_copies.clear();
         landings
     }
 

@@ -10,7 +10,7 @@
 //! 4. A connection takes a [`Share`] of what was granted and posts no more work than that.
 //! 5. A connection that ends gives its share back.
 //!
-//! The arithmetic of shares, which is why a queue cannot overrun, is in [`ledger`].
+//! The arithmetic of shares, which is why a queue cannot overrun, is in `ledger.rs`.
 
 mod layout;
 mod ledger;
