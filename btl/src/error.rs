@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::bootstrap::BootstrapError;
 use crate::params::ParamError;
 use crate::transport::Cause;
 use crate::transport::connect::Exhausted;
@@ -186,6 +187,10 @@ pub enum Error {
     #[error(transparent)]
     Param(Arc<ParamError>),
 
+    /// The job could not be joined, or one of its collective calls failed.
+    #[error(transparent)]
+    Bootstrap(Arc<BootstrapError>),
+
     /// An address is malformed.
     #[error(transparent)]
     Address(#[from] AddressError),
@@ -206,6 +211,12 @@ impl Error {
         let error = error.into();
         let cause = Exhausted::of(&error).map_or_else(|| error.into(), Cause::from);
         Self::System { action, cause }
+    }
+}
+
+impl From<BootstrapError> for Error {
+    fn from(error: BootstrapError) -> Self {
+        Self::Bootstrap(Arc::new(error))
     }
 }
 

@@ -9,33 +9,37 @@ use super::progress::counting;
 use crate::protocol::POOL_PATIENCE;
 use crate::{Event, Result};
 
-/// How long to poll between two readings of the clock.
+/// How long to poll between two readings of the clock, where that is cheap to read.
 const BURST: Duration = Duration::from_micros(2);
 
-/// How long to poll before offering the core to other processes.
-const SELFISH: Duration = Duration::from_micros(20);
+/// For how many bursts to poll before offering the core to other processes.
+const SELFISH: u32 = 10;
 
 /// How often to ask a transport whether it has drained, which it need not signal.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
 
 /// What earlier waits have shown about how to wait.
 pub(super) struct Pace {
+    /// [`BURST`], or more on a host where reading the clock takes a system call.
+    burst: Duration,
     /// The polls in one burst; their cost ranges from nanoseconds to microseconds.
     polls: u32,
     /// What `sched_yield` costs when nobody takes the core.
     lone_yield: Duration,
-    /// Whether somebody took it the last time.
-    crowded: bool,
+    /// Until then, others are taken to want the core.
+    crowded_until: Option<Instant>,
     /// Whether the last wait slept to its end with nothing happening.
     dormant: bool,
 }
 
 impl Default for Pace {
     fn default() -> Self {
+        let reading = (0..8).map(|_| Instant::now().elapsed()).min();
         Self {
+            burst: BURST.max(reading.unwrap_or_default() * 32),
             polls: 16,
             lone_yield: Duration::from_micros(50),
-            crowded: false,
+            crowded_until: None,
             dormant: false,
         }
     }
@@ -43,9 +47,9 @@ impl Default for Pace {
 
 impl Pace {
     fn note_burst(&mut self, took: Duration) {
-        if took < BURST / 2 {
+        if took < self.burst / 2 {
             self.polls = (self.polls * 2).min(1024);
-        } else if took > BURST * 2 {
+        } else if took > self.burst * 2 {
             self.polls = (self.polls / 2).max(1);
         }
     }
@@ -54,9 +58,18 @@ impl Pace {
     fn offer_core(&mut self, before: Instant) -> Instant {
         std::thread::yield_now();
         let after = Instant::now();
-        self.lone_yield = self.lone_yield.min(after - before);
-        self.crowded = after - before > self.lone_yield * 4 + Duration::from_micros(3);
+        let took = after - before;
+        self.lone_yield = self.lone_yield.min(took);
+        if took > self.lone_yield * 4 + Duration::from_micros(3) {
+            // A yield can cost a whole time slice, where a sleeper gets the core back when woken.
+            // Sleeping instead for a multiple of that keeps the cost of finding out small.
+            self.crowded_until = Some(after + (took * 8).min(Duration::from_millis(100)));
+        }
         after
+    }
+
+    fn is_crowded(&self, now: Instant) -> bool {
+        self.crowded_until.is_some_and(|until| now < until)
     }
 }
 
@@ -110,10 +123,11 @@ impl Node {
                 (last_moved, self.pace.dormant) = (now, false);
             }
             let idle = now - last_moved;
-            let mut sleep = self.pace.dormant || idle >= self.engine.shared.config.spin_time;
-            if !sleep && !self.engine.shared.moved && (self.pace.crowded || idle >= SELFISH) {
+            let sleep = self.pace.dormant
+                || idle >= self.engine.shared.config.spin_time
+                || (idle >= self.pace.burst && self.pace.is_crowded(now));
+            if !sleep && idle >= self.pace.burst * SELFISH {
                 now = self.pace.offer_core(now);
-                sleep = self.pace.crowded;
             }
             self.round(handler);
             if events.get() > 0 {

@@ -25,6 +25,8 @@ pub(crate) struct Inbound {
     fetches: VecDeque<Fetch>,
     /// Set once this node is about to say goodbye, so that a busy sender cannot hold it.
     pub(crate) closed: bool,
+    /// Set once a message has been turned away for that. Later ones would follow a gap.
+    pub(crate) deaf: bool,
 }
 
 pub(crate) enum Stream {
@@ -227,6 +229,7 @@ impl Flow {
                 Verdict::Done(0)
             }
             Stage::Failed(verdict, error, buffer) => {
+                self.inbound.deaf |= verdict == Verdict::Leaving;
                 shared.emit(Event::Dropped {
                     peer,
                     tag,

@@ -85,7 +85,8 @@ impl Link {
             .flow
             .as_deref()
             .filter(|_| matches!(self.state, State::Up));
-        self.expects_message = flow.is_some_and(|flow| flow.inbound.is_idle());
+        self.expects_message =
+            flow.is_some_and(|flow| flow.inbound.is_idle() && !flow.inbound.deaf);
         self.direct_below = match flow {
             Some(flow) if self.leaving.is_none() && flow.is_clear() => flow.limits.eager_limit + 1,
             _ => 0,

@@ -91,6 +91,7 @@ impl Engine {
         match label {
             frame::BODY => flow.on_body(shared, traffic, payload)?,
             frame::DATA => flow.on_data(shared, payload)?,
+            _ if frame::message_tag(label).is_some() && flow.inbound.deaf => {}
             _ if frame::message_tag(label).is_some() => {
                 return Err(Violation::Unexpected("message"));
             }

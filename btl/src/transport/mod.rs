@@ -3,6 +3,9 @@
 //! A transport is a [`Component`] that opens into a [`Module`], which carries frames to peers and
 //! reports to a [`Sink`]. The node builds messages of any size, one-sided operations, bounded
 //! queues and clean shutdown on top, in the same way for all of them.
+//!
+//! [`Work`], [`Landing`] and [`Admission`] will not gain variants, since a module could do nothing
+//! sensible with one that it does not know. New abilities come as methods with defaults.
 
 mod cause;
 mod component;
