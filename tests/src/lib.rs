@@ -23,3 +23,7 @@ pub use watchdog::{PATIENCE, Watchdog, eventually};
 #[cfg(all(doctest, feature = "tokio"))]
 #[doc = include_str!("../../docs/embedding.md")]
 mod embedding_page {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+mod readme {}
