@@ -10,7 +10,7 @@ from pathlib import Path
 from contenders import MIB, Contenders
 from plot import draw, size_name
 
-PARTS = ["sm", "tcp", "openib", "scale", "sweep"]
+PARTS = ["sm", "tcp", "openib", "scale", "sm-plots", "tcp-plots"]
 SIZES = [8, 4096, 65536, MIB, 16 * MIB]
 UNITS = {"latency": "µs", "bandwidth": "MB/s", "rate": "M/s"}
 MPIS = ["Open MPI", "Open MPI on UCX"]
@@ -148,17 +148,16 @@ def print_all(figures):
            for test, size in floors])
 
 
-def sweep(contenders, folder):
+def sweep(contenders, rounds, transport, folder):
     figures, sizes = Figures(), [1 << bits for bits in range(25)]
     folder.mkdir(parents=True, exist_ok=True)
-    for transport in ("sm", "tcp"):
-        for _ in range(3):
-            race(contenders, figures, transport, transport, sizes, 0.015)
-        for test in ("latency", "bandwidth"):
-            series = {name: [(size, figures.medians(transport, test, size)[name]) for size in sizes]
-                      for name in ["btl", *MPIS]}
-            direction = "lower" if test == "latency" else "higher"
-            draw(folder / f"{transport}-{test}.svg", f"{transport}: {test} ({direction} is better)", UNITS[test], series)
+    for _ in range(rounds):
+        race(contenders, figures, transport, transport, sizes, 0.015)
+    for test in ("latency", "bandwidth"):
+        series = {name: [(size, figures.medians(transport, test, size)[name]) for size in sizes]
+                  for name in ["btl", *MPIS]}
+        direction = "lower" if test == "latency" else "higher"
+        draw(folder / f"{transport}-{test}.svg", f"{transport}: {test} ({direction} is better)", UNITS[test], series)
     print(f"compare: the plots are in {folder}", file=sys.stderr)
 
 
@@ -184,12 +183,14 @@ def main():
         print("compare: all rounds on soft-RoCE, which is emulated", file=sys.stderr)
         for name, rows in contenders.soft_roce(arguments.rounds):
             figures.add("openib", name, rows)
+    sys.stdout.reconfigure(line_buffering=True)
     print_targets(figures)
     if "scale" in parts:
         print_scale(contenders, figures)
     print_all(figures)
-    if "sweep" in parts:
-        sweep(contenders, arguments.plots or arguments.root / "docs/plots")
+    for transport in ("sm", "tcp"):
+        if f"{transport}-plots" in parts:
+            sweep(contenders, min(arguments.rounds, 3), transport, arguments.plots or arguments.root / "docs/plots")
 
 
 main()

@@ -29,9 +29,9 @@ struct Api {
 fn text(tokens: impl ToTokens) -> String {
     let spaced = tokens.to_token_stream().to_string();
     let tight = [" :: ", " < ", " >", " ,", " :", "& ", " (", "# [", " ;"];
-    let text = tight
-        .iter()
-        .fold(spaced, |text, from| text.replace(from, from.trim()));
+    let text = tight.iter().fold(spaced, |text, from| {
+        text.replace(from, &from.replace(' ', ""))
+    });
     text.replace(",)", ")")
 }
 
