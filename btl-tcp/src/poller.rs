@@ -1,8 +1,8 @@
 //! Which sockets to look at, and when.
 //!
 //! The few sockets with recent traffic are *hot*: every `progress` just reads them, which is one
-//! system call where asking first would be two. The rest are found by epoll, at a pace that costs
-//! a node busy on another transport about one percent.
+//! system call where asking first would be two. The rest are found by epoll, at a pace meant to
+//! cost a node busy on another transport little.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
