@@ -30,8 +30,7 @@ static LIBPMIX: Param<String> = Param::text(
     "The name or path of the library to load under a launcher that speaks PMIx.",
 );
 
-/// The parameters that [`from_params`] reads.
-pub static PARAMS: &[&dyn Declaration] = &[&TIMEOUT, &LIBPMIX];
+pub(crate) static PARAMS: &[&dyn Declaration] = &[&TIMEOUT, &LIBPMIX];
 
 /// How the ranks of a job find each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +82,8 @@ pub fn from_env() -> Result<Job> {
     from_params(&Settings::new().resolve(&crate::config::all_params())?)
 }
 
-/// [`from_env`], with values for [`PARAMS`] that the caller has resolved.
+/// [`from_env`], with the parameters of [`Builder::params`](crate::Builder::params) or
+/// [`Node::params`](crate::Node::params).
 pub fn from_params(params: &Params) -> Result<Job> {
     static JOINED: AtomicBool = AtomicBool::new(false);
     let Some(launcher) = Launcher::detect() else {

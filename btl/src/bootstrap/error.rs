@@ -5,6 +5,7 @@ use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::AddressError;
 use crate::transport::connect::Exhausted;
 
 /// Why a job could not be joined, or a collective could not finish.
@@ -30,7 +31,7 @@ pub enum BootstrapError {
     #[error(
         "rank 0 cannot listen at {root}: {}; \
          BTL_ROOT must name rank 0's host and a port that is free there",
-        name_cause(cause)
+        name_listen_cause(cause)
     )]
     #[non_exhaustive]
     Listen {
@@ -116,11 +117,11 @@ pub enum BootstrapError {
         cause: String,
     },
     /// A contribution is longer than [`Job::MAX_CONTRIBUTION`](super::Job::MAX_CONTRIBUTION).
-    #[error("{length} bytes are too many for a bootstrap collective (limit {limit})")]
+    #[error("{len} bytes are too many for a bootstrap collective (limit {limit})")]
     #[non_exhaustive]
     TooLong {
         /// The length offered.
-        length: usize,
+        len: usize,
         /// The most that is carried.
         limit: usize,
     },
@@ -131,7 +132,7 @@ pub enum BootstrapError {
         /// The sender.
         rank: usize,
         /// Why it was not accepted.
-        cause: Arc<dyn std::error::Error + Send + Sync>,
+        cause: AddressError,
     },
     /// This rank walked out of an earlier collective, so it is out of step with the others.
     #[error("an earlier collective was abandoned, so this rank is out of step with its job")]
@@ -201,4 +202,12 @@ fn name_refusals(refused: usize) -> String {
 
 fn name_cause(cause: &io::Error) -> String {
     Exhausted::of(cause).map_or_else(|| cause.to_string(), |limit| limit.to_string())
+}
+
+/// To a listener, `EADDRNOTAVAIL` does not mean that ports have run out.
+fn name_listen_cause(cause: &io::Error) -> String {
+    match cause.kind() {
+        io::ErrorKind::AddrNotAvailable => "that is no address of this host".into(),
+        _ => name_cause(cause),
+    }
 }

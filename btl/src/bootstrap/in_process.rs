@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::detect::{RANK, SIZE, check_place};
 use super::job::{Backend, Gathered};
 use super::{BootstrapError, Job, Launcher, Result};
 
@@ -13,12 +14,13 @@ impl Job {
     ///
     /// ```
     /// std::thread::scope(|scope| {
-    ///     for mut job in btl::bootstrap::Job::in_process(2) {
+    ///     for mut job in btl::bootstrap::Job::in_process(2).unwrap() {
     ///         scope.spawn(move || assert_eq!(job.all_gather(b"hi").unwrap(), [b"hi", b"hi"]));
     ///     }
     /// });
     /// ```
-    pub fn in_process(size: usize) -> Vec<Self> {
+    pub fn in_process(size: usize) -> Result<Vec<Self>> {
+        check_place((RANK, 0), (SIZE, size))?;
         let shared = Arc::new(Shared {
             table: Mutex::new(Table {
                 contributions: vec![None; size],
@@ -31,9 +33,8 @@ impl Job {
             rank,
             entered: 0,
         };
-        (0..size)
-            .map(|rank| Self::new(Launcher::InProcess, rank, size, member(rank)))
-            .collect()
+        let job = |rank| Self::new(Launcher::InProcess, rank, size, member(rank));
+        Ok((0..size).map(job).collect())
     }
 }
 

@@ -1,7 +1,6 @@
 //! A joined job and its collectives, whatever carries them.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::{BootstrapError, Launcher, Result};
@@ -26,13 +25,15 @@ pub(super) trait Backend: Send {
 ///
 /// Every rank must call the same collectives in the same order. They wait as long as the others
 /// live, and after one has failed every later one returns the same error. Dropping the job leaves
-/// it; that is safe as soon as this rank's last collective has returned.
+/// it; that is safe as soon as this rank's last collective has returned. Dropping a forked child's
+/// copy does nothing.
 pub struct Job {
     rank: usize,
     size: usize,
     launcher: Option<Launcher>,
     backend: Option<Box<dyn Backend>>,
     broken: Option<BootstrapError>,
+    process: u32,
 }
 
 impl Job {
@@ -54,6 +55,7 @@ impl Job {
             launcher: Some(launcher),
             backend: Some(Box::new(backend)),
             broken: None,
+            process: std::process::id(),
         }
     }
 
@@ -65,6 +67,7 @@ impl Job {
             launcher: None,
             backend: None,
             broken: None,
+            process: std::process::id(),
         }
     }
 
@@ -86,10 +89,7 @@ impl Job {
     /// Gives `address` to every rank and returns theirs, this one included, in rank order.
     pub fn exchange(&mut self, address: &Address) -> Result<Vec<Address>> {
         let parse = |(rank, bytes): (usize, &Vec<u8>)| {
-            Address::from_bytes(bytes).map_err(|cause| BootstrapError::BadAddress {
-                rank,
-                cause: Arc::new(cause),
-            })
+            Address::from_bytes(bytes).map_err(|cause| BootstrapError::BadAddress { rank, cause })
         };
         let gathered = self.all_gather(address.as_bytes())?;
         gathered.iter().enumerate().map(parse).collect()
@@ -146,9 +146,9 @@ impl Job {
             return Err(cause.clone().into());
         }
         let bytes = contribution.unwrap_or_default();
-        let (length, limit) = (bytes.len(), Self::MAX_CONTRIBUTION);
-        if length > limit {
-            return Err(BootstrapError::TooLong { length, limit }.into());
+        let (len, limit) = (bytes.len(), Self::MAX_CONTRIBUTION);
+        if len > limit {
+            return Err(BootstrapError::TooLong { len, limit }.into());
         }
         let Some(backend) = &mut self.backend else {
             return Ok(vec![bytes.to_vec()]);
@@ -171,10 +171,13 @@ const ASLEEP: Duration = Duration::from_secs(60);
 
 impl Drop for Job {
     fn drop(&mut self) {
-        if let Some(backend) = self.backend.take()
-            && self.broken.is_none()
-            && !std::thread::panicking()
-        {
+        let Some(backend) = self.backend.take() else {
+            return;
+        };
+        if self.process != std::process::id() {
+            // The parent of this forked child is still a rank, and has the backend's threads.
+            std::mem::forget(backend);
+        } else if self.broken.is_none() && !std::thread::panicking() {
             backend.finalize();
         }
     }

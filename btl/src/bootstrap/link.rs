@@ -3,17 +3,23 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
+
+/// So many bytes never shut the window of a reader that has read all before them.
+const FITS_ANY_WINDOW: usize = 16 * 1024;
 
 pub(super) struct Link {
     socket: OwnedFd,
     pub(super) input: BytesMut,
     output: VecDeque<Bytes>,
+    /// The socket's `TCP_USER_TIMEOUT`, from a long message until the answer to it. It would take
+    /// a reader that is only paused for a lost one.
+    lifted_timeout: Option<u32>,
 }
 
 impl Link {
@@ -22,11 +28,17 @@ impl Link {
             socket: socket.into(),
             input: BytesMut::new(),
             output: VecDeque::new(),
+            lifted_timeout: None,
         }
     }
 
     /// Sends what fits now and queues the rest.
     pub(super) fn send(&mut self, bytes: Bytes) {
+        if bytes.len() > FITS_ANY_WINDOW && self.lifted_timeout.is_none() {
+            // Both calls fail on a Unix socket, which has no such timeout.
+            self.lifted_timeout = sockopt::tcp_user_timeout(&self.socket).ok();
+            let _ = sockopt::set_tcp_user_timeout(&self.socket, 0);
+        }
         self.output.push_back(bytes);
         self.flush();
     }
@@ -49,7 +61,7 @@ impl Link {
         }
     }
 
-    pub(super) fn is_flushed(&self) -> bool {
+    fn is_flushed(&self) -> bool {
         self.output.is_empty()
     }
 
@@ -64,6 +76,9 @@ impl Link {
             )),
             Ok((length, _)) => {
                 self.input.extend_from_slice(&piece[..length]);
+                if let Some(timeout) = self.lifted_timeout.take() {
+                    let _ = sockopt::set_tcp_user_timeout(&self.socket, timeout);
+                }
                 Ok(())
             }
             Err(Errno::AGAIN | Errno::INTR) => Ok(()),
@@ -86,11 +101,53 @@ impl Link {
     }
 }
 
+/// Writes what the links still owe, to all at once, so that a slow reader costs the others nothing.
+pub(super) fn drain(mut links: Vec<Link>, deadline: Instant) {
+    loop {
+        links.retain_mut(|link| {
+            link.input.clear();
+            !link.is_flushed() && link.pump().is_ok() && !link.is_flushed()
+        });
+        let left = deadline.saturating_duration_since(Instant::now());
+        let mut watched: Vec<_> = links.iter().map(Link::interest).collect();
+        if links.is_empty() || left.is_zero() || sleep_on(&mut watched, left).is_err() {
+            return;
+        }
+    }
+}
+
 /// `poll`, for which a signal is just an early wake-up.
 pub(super) fn sleep_on(descriptors: &mut [PollFd<'_>], patience: Duration) -> io::Result<()> {
     let patience = Timespec::try_from(patience).ok();
     match poll(descriptors, patience.as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(()),
         Err(errno) => Err(errno.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+
+    #[test]
+    fn a_reader_that_pauses_does_not_keep_the_next_from_its_bytes() {
+        let owed = Bytes::from(vec![7; 4 << 20]);
+        let [(first, paused), (second, mut reader)] = [(); 2].map(|()| {
+            let (ours, theirs) = UnixStream::pair().unwrap();
+            let mut link = Link::new(ours);
+            link.send(owed.clone());
+            assert!(!link.is_flushed());
+            (link, theirs)
+        });
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let draining = std::thread::spawn(move || drain(vec![first, second], deadline));
+        let mut received = Vec::new();
+        reader.read_to_end(&mut received).unwrap();
+        assert!(received == owed);
+        drop(paused);
+        draining.join().unwrap();
     }
 }

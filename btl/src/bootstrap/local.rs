@@ -40,6 +40,7 @@ pub struct LocalJob {
     root: SocketAddrV4,
     key: String,
     running: Vec<Process>,
+    parent: Pid,
     /// Bound but not listening: rank 0 can bind the port, and the system gives it to nobody else.
     _reservation: OwnedFd,
     _tied_to_thread: PhantomData<*const ()>,
@@ -67,6 +68,7 @@ impl LocalJob {
             root,
             key: format!("{:032x}", u128::from_le_bytes(key)),
             running: Vec::new(),
+            parent: process::getpid(),
             _reservation: reservation,
             _tied_to_thread: PhantomData,
         })
@@ -135,6 +137,10 @@ impl LocalJob {
 
 impl Drop for LocalJob {
     fn drop(&mut self) {
+        if self.parent != process::getpid() {
+            // The ranks are not this forked child's to end.
+            return;
+        }
         for process in &mut self.running {
             let _ = process.child.kill();
         }

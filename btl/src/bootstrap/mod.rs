@@ -34,7 +34,8 @@ mod pmix;
 mod rendezvous;
 mod test_ranks;
 
-pub use detect::{Launcher, PARAMS, from_env, from_params};
+pub(crate) use detect::PARAMS;
+pub use detect::{Launcher, from_env, from_params};
 pub use error::BootstrapError;
 pub use job::Job;
 pub use local::LocalJob;

@@ -1,6 +1,7 @@
 //! The PMI-1 wire protocol: lines of `key=value` words, one answer to each request.
 
 use std::fmt::Write;
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -10,8 +11,11 @@ use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
 
 const LONGEST_REPLY: usize = 64 * 1024;
-/// Launchers read a request into 1024 bytes, whatever length of value they advertise.
+/// Launchers read a request into 1024 bytes, whatever lengths they advertise. These three leave
+/// room for the other words of a put.
 const LONGEST_VALUE: usize = 640;
+const LONGEST_SPACE: usize = 256;
+const LONGEST_KEY: usize = 64;
 /// Hex digits of the length that precedes a contribution.
 const LENGTH_DIGITS: usize = 8;
 
@@ -23,21 +27,29 @@ pub(super) fn join(socket: OwnedFd, rank: usize, size: usize, timeout: Duration)
         size,
         space: String::new(),
         piece: 0,
+        longest_key: 0,
         round: 0,
         gathering: false,
     };
-    pmi.request(
+    let welcome = pmi.request(
         "cmd=init pmi_version=1 pmi_subversion=1",
         "response_to_init",
     )?;
+    // The launcher has the last word on the version, and may leave it unsaid.
+    if welcome
+        .field("pmi_version")
+        .is_ok_and(|version| version != "1")
+    {
+        return Err(welcome.unexpected("pmi_version=1"));
+    }
     let limits = pmi.request("cmd=get_maxes", "maxes")?;
-    // The limit counts a terminating NUL.
-    pmi.piece = match limits.field("vallen_max")?.parse::<usize>() {
-        Ok(limit) if limit > LENGTH_DIGITS => LONGEST_VALUE.min(limit - 1),
-        _ => return Err(limits.unexpected("a usable vallen_max")),
-    };
+    pmi.piece = limits.longest("vallen_max", LENGTH_DIGITS..=LONGEST_VALUE)?;
+    pmi.longest_key = limits.longest("keylen_max", 1..=LONGEST_KEY)?;
     let name = pmi.request("cmd=get_my_kvsname", "my_kvsname")?;
     pmi.space = name.field("kvsname")?.to_owned();
+    if pmi.space.len() > LONGEST_SPACE {
+        return Err(name.unexpected(&format!("a kvsname of up to {LONGEST_SPACE} bytes")));
+    }
     Ok(Job::new(Launcher::Pmi1, rank, size, pmi))
 }
 
@@ -50,6 +62,7 @@ struct Pmi {
     space: String,
     /// Characters in each value.
     piece: usize,
+    longest_key: usize,
     /// A key can be put only once, so each collective has its own.
     round: u64,
     gathering: bool,
@@ -87,18 +100,25 @@ impl Pmi {
         }
     }
 
-    fn place(&self, rank: usize, piece: usize) -> String {
-        format!(
-            "kvsname={} key=btl-{}-{rank}-{piece}",
-            self.space, self.round
-        )
+    /// A launcher may cut a key that is too long, and two pieces would then share one.
+    fn place(&self, rank: usize, piece: usize) -> Result<String> {
+        let (key, longest) = (
+            format!("btl-{}-{rank}-{piece}", self.round),
+            self.longest_key,
+        );
+        if key.len() > longest {
+            return Err(fault(format!(
+                "the key {key} is longer than the {longest} bytes of the launcher's keylen_max"
+            )));
+        }
+        Ok(format!("kvsname={} key={key}", self.space))
     }
 
     fn publish(&mut self, bytes: &[u8]) -> Result<()> {
         let text = encode(bytes);
         for (index, start) in (0..text.len()).step_by(self.piece).enumerate() {
             let value = &text[start..text.len().min(start + self.piece)];
-            let put = format!("cmd=put {} value={value}", self.place(self.rank, index));
+            let put = format!("cmd=put {} value={value}", self.place(self.rank, index)?);
             self.request(&put, "put_result")?;
         }
         Ok(())
@@ -108,7 +128,7 @@ impl Pmi {
         let mut text = String::new();
         let mut index = 0;
         loop {
-            let get = format!("cmd=get {}", self.place(rank, index));
+            let get = format!("cmd=get {}", self.place(rank, index)?);
             let reply = self.request(&get, "get_result")?;
             text.push_str(reply.field("value")?);
             match decode(&text) {
@@ -173,6 +193,14 @@ impl Reply {
             .find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
             .filter(|value| !value.is_empty())
             .ok_or_else(|| self.unexpected(name))
+    }
+
+    /// The length to use within `wanted`, given a limit that counts a terminating NUL.
+    fn longest(&self, limit: &str, wanted: RangeInclusive<usize>) -> Result<usize> {
+        match self.field(limit)?.parse::<usize>() {
+            Ok(limit) if limit > *wanted.start() => Ok((limit - 1).min(*wanted.end())),
+            _ => Err(self.unexpected(&format!("a usable {limit}"))),
+        }
     }
 
     fn unexpected(&self, wanted: &str) -> BootstrapError {
@@ -256,6 +284,28 @@ mod tests {
         ] {
             let error = gather_against(script).unwrap_err().to_string();
             assert!(error.contains(named), "{error}");
+        }
+    }
+
+    #[test]
+    fn replies_may_have_any_order_more_space_and_more_words() {
+        let script = "rc=0  cmd=response_to_init\n\
+            vallen_max=1024\tkeylen_max=64 cmd=maxes novel=1\n\
+            cmd=my_kvsname rc=0 kvsname=7.0\ncmd=put_result msg=success\ncmd=barrier_out rc=0\n\
+            cmd=get_result value=000000030102ff found=TRUE \n";
+        assert_eq!(gather_against(script).unwrap(), [[1, 2, 255]]);
+    }
+
+    #[test]
+    fn terms_that_cannot_be_kept_are_refused() {
+        let long_name = format!("kvsname={}", "j".repeat(LONGEST_SPACE + 1));
+        for (usual, odd, named) in [
+            ("pmi_version=1", "pmi_version=2", "expected pmi_version=1"),
+            ("keylen_max=64", "keylen_max=9", "btl-1-0-0 is longer"),
+            ("kvsname=job", &long_name, "a kvsname of up to"),
+        ] {
+            let error = gather_against(&WELCOME.replace(usual, odd)).unwrap_err();
+            assert!(error.to_string().contains(named), "{error}");
         }
     }
 

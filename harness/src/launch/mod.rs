@@ -153,7 +153,7 @@ fn threads(shape: Shape, body: &(impl Fn(&mut Job) -> Result<()> + Sync)) -> Res
                 thread.spawn_scoped(scope, || as_rank(job, body))
             })
         };
-        let ranks: io::Result<Vec<_>> = Job::in_process(shape.size())
+        let ranks: io::Result<Vec<_>> = Job::in_process(shape.size())?
             .into_iter()
             .map(start)
             .collect();

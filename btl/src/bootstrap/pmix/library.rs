@@ -5,6 +5,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr;
+use std::sync::OnceLock;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
@@ -56,6 +57,15 @@ struct Info {
     flags: u32,
     value: Value,
 }
+
+// What a C compiler makes of the header.
+#[cfg(target_pointer_width = "64")]
+const _: () = {
+    use std::mem::offset_of;
+    assert!(size_of::<Proc>() == 260 && offset_of!(Proc, rank) == 256);
+    assert!(size_of::<Value>() == 32 && offset_of!(Value, data) == 8);
+    assert!(size_of::<Info>() == 552 && offset_of!(Info, value) == 520);
+};
 
 impl Value {
     fn empty(kind: u16) -> Self {
@@ -132,6 +142,12 @@ pub(super) struct Client {
 
 impl Client {
     pub(super) fn connect(path: &str) -> Result<Self> {
+        /// A `PMIx_Init` that finds no server fails, and yet leaves the library set up for a job of
+        /// one. The next call would succeed, in that job.
+        static FAILURE: OnceLock<BootstrapError> = OnceLock::new();
+        if let Some(failure) = FAILURE.get() {
+            return Err(failure.clone());
+        }
         let calls = Calls::load(path).map_err(|error| BootstrapError::NoPmixLibrary {
             cause: error.to_string(),
         })?;
@@ -142,8 +158,10 @@ impl Client {
         // SAFETY: `me` is writable, and an empty list of directives may be null.
         let status = unsafe { (calls.init)(&mut me, ptr::null_mut(), 0) };
         let client = Self { calls, me };
-        client.check("PMIx_Init", status)?;
-        Ok(client)
+        match client.check("PMIx_Init", status) {
+            Ok(()) => Ok(client),
+            Err(failure) => Err(FAILURE.get_or_init(|| failure).clone()),
+        }
     }
 
     pub(super) fn rank(&self) -> u32 {

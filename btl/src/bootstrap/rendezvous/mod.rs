@@ -191,16 +191,24 @@ impl Drop for RootThread {
 }
 
 impl Member {
-    fn receive(&mut self, patience: Duration) -> Result<Option<Message>> {
-        if let Some(message) = self.take()? {
-            return Ok(Some(message));
-        }
+    /// Reads all that has arrived, so that a long result does not come at the pace of `serve`.
+    fn receive(&mut self, mut patience: Duration) -> Result<Option<Message>> {
         let lost = |cause| {
             tracing::debug!(%cause, "lost the job's root");
             BootstrapError::RankLost { rank: 0 }
         };
-        self.link.pump_within(patience).map_err(lost)?;
-        self.take()
+        loop {
+            if let Some(message) = self.take()? {
+                return Ok(Some(message));
+            }
+            let had = self.link.input.len();
+            self.link
+                .pump_within(std::mem::take(&mut patience))
+                .map_err(lost)?;
+            if self.link.input.len() == had {
+                return Ok(None);
+            }
+        }
     }
 
     fn take(&mut self) -> Result<Option<Message>> {

@@ -15,7 +15,7 @@ use super::Rendezvous;
 use super::call::tune;
 use super::wire::{Fault, Garbled, LONGEST_HELLO, Message};
 use crate::bootstrap::Job;
-use crate::bootstrap::link::{Link, sleep_on};
+use crate::bootstrap::link::{Link, drain, sleep_on};
 
 /// Callers that have not shown the key. The oldest gives way; if it was a rank, it calls again.
 const MOST_CALLERS: usize = 128;
@@ -80,16 +80,11 @@ impl Root {
         if let Some(&rank) = self.gone.first() {
             self.fail(Fault::Lost { rank });
         }
-        let deadline = Instant::now() + TIME_TO_DRAIN;
-        for seat in &mut self.seats {
-            while let Seat::Taken(link) = seat
-                && !link.is_flushed()
-                && let Some(left) = deadline.checked_duration_since(Instant::now())
-                && link.pump_within(left).is_ok()
-            {
-                link.input.clear();
-            }
-        }
+        let links = self.seats.into_iter().filter_map(|seat| match seat {
+            Seat::Taken(link) => Some(link),
+            _ => None,
+        });
+        drain(links.collect(), Instant::now() + TIME_TO_DRAIN);
     }
 
     fn turn(&mut self) -> io::Result<()> {

@@ -70,7 +70,7 @@ fn on_each<T: Send + 'static>(jobs: Vec<Job>, body: fn(Job) -> T) -> Vec<T> {
 }
 
 fn both_kinds(size: usize) -> [Vec<Job>; 2] {
-    [Port::new().job(size), Job::in_process(size)]
+    [Port::new().job(size), Job::in_process(size).unwrap()]
 }
 
 #[test]
@@ -103,6 +103,34 @@ fn a_rank_in_a_barrier_serves_a_peer_that_has_not_arrived() {
         early.barrier_with(serve).unwrap();
         finish(late).unwrap();
     }
+}
+
+#[test]
+fn a_rank_that_leaves_a_long_result_unread_is_not_lost() {
+    const SIZE: usize = 8;
+    let port = Port::new();
+    let settings = crate::params::Settings::new().without_environment();
+    let settings = settings.set("btl.peer_timeout", "3s");
+    let params = settings.resolve(&crate::config::all_params()).unwrap();
+    let busy = std::sync::Barrier::new(SIZE);
+    let rank = |rank| {
+        let mut job = port.rank(rank, SIZE).params(&params).join().unwrap();
+        let (bytes, mut pauses) = (vec![1; Job::MAX_CONTRIBUTION], rank == 1);
+        if !pauses {
+            busy.wait();
+        }
+        let serve = || {
+            if std::mem::take(&mut pauses) {
+                busy.wait();
+                thread::sleep(Duration::from_secs(3));
+            }
+            thread::sleep(Duration::from_millis(1));
+            Ok::<_, BootstrapError>(())
+        };
+        assert_eq!(job.all_gather_with(&bytes, serve).unwrap().len(), SIZE);
+        job.barrier().unwrap();
+    };
+    thread::scope(|scope| (0..SIZE).for_each(|at| drop(scope.spawn(move || rank(at)))));
 }
 
 #[test]
@@ -239,12 +267,41 @@ fn senseless_settings_are_named() {
             Rendezvous::new(0, 2, "127.0.0.1:1", ""),
             "BTL_KEY has 0 bytes",
         ),
+        (
+            Rendezvous::new(0, 2, "127.0.0.1:1", [0; 1025]),
+            "BTL_KEY has 1025 bytes",
+        ),
         (Rendezvous::new(0, 2, "127.0.0.1", "k"), "host:port"),
         (Rendezvous::new(0, 2, "127.0.0.1:0", "k"), "port 0"),
     ] {
         let error = rendezvous.join().unwrap_err().to_string();
         assert!(error.contains(named), "{error}");
     }
+}
+
+#[test]
+fn every_kind_of_job_refuses_a_size_out_of_range() {
+    for size in [0, Job::MAX_SIZE + 1] {
+        for error in [
+            Rendezvous::new(0, size, "127.0.0.1:1", "k")
+                .join()
+                .unwrap_err(),
+            Job::in_process(size).unwrap_err(),
+            crate::bootstrap::LocalJob::new(size).unwrap_err(),
+        ] {
+            assert!(error.to_string().contains("1 to 1048576 ranks"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_root_address_of_another_host_is_not_blamed_on_ports() {
+    let cause = rustix::io::Errno::ADDRNOTAVAIL.into();
+    let error = Port::new().rank(0, 2).explain_busy_port(&[], cause);
+    assert!(
+        error.to_string().contains("no address of this host"),
+        "{error}"
+    );
 }
 
 #[test]

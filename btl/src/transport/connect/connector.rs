@@ -33,12 +33,17 @@ impl Lane {
 #[non_exhaustive]
 pub enum Outcome {
     /// The peer is connected, whichever side called.
+    #[non_exhaustive]
     Connected {
         /// The peer.
         peer: Peer,
-        /// Non-blocking and close-on-exec; write to it with `MSG_NOSIGNAL`. A TCP socket has
-        /// `TCP_NODELAY` and [`keep_alive`](super::keep_alive) set. One to this very node reads
-        /// what it writes.
+        /// Non-blocking and close-on-exec; write to it with `MSG_NOSIGNAL`. One to this very node
+        /// reads what it writes, unless there is an `other_end`.
+        ///
+        /// A TCP socket has `TCP_NODELAY`, and fails within `btl.peer_timeout` of losing the other
+        /// host. That takes `TCP_USER_TIMEOUT`, which also ends a connection whose paused reader
+        /// leaves the window shut. Whoever may fill the window must clear it, and watch
+        /// unacknowledged data itself.
         socket: OwnedFd,
         /// The other end, if `socket` is a Unix socket and the peer is this very node.
         other_end: Option<OwnedFd>,

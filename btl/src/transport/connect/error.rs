@@ -89,13 +89,13 @@ pub enum ConnectError {
         last: u16,
     },
     /// A system call failed.
-    #[error("cannot {action}: {error}")]
+    #[error("cannot {action}: {cause}")]
     #[non_exhaustive]
     System {
         /// What it was for.
         action: &'static str,
         /// Its error.
-        error: Arc<io::Error>,
+        cause: Arc<io::Error>,
     },
 }
 
@@ -107,7 +107,7 @@ impl ConnectError {
             Some(limit) => limit.into(),
             None => Self::System {
                 action,
-                error: Arc::new(error),
+                cause: Arc::new(error),
             },
         }
     }
@@ -179,8 +179,8 @@ pub enum Trouble {
     System(Arc<io::Error>),
 }
 
-impl From<Errno> for Trouble {
-    fn from(errno: Errno) -> Self {
+impl Trouble {
+    pub(super) fn of(errno: Errno) -> Self {
         let error = io::Error::from(errno);
         Setback::of(&error)
             .map(Self::Setback)
@@ -205,8 +205,11 @@ pub enum Exhausted {
     /// `fs.epoll.max_user_watches`.
     #[error("this user has too many epoll watches; raise the sysctl fs.epoll.max_user_watches")]
     Watches,
-    /// The kernel's memory for sockets.
-    #[error("the kernel has no memory for another socket; check the memory limit and tcp_mem")]
+    /// Memory or address space.
+    #[error(
+        "the kernel has no memory for it; check the size asked for, `ulimit -v`, the cgroup's \
+         memory limit and, for a socket, the sysctl net.ipv4.tcp_mem"
+    )]
     Memory,
     /// `net.ipv4.ip_local_port_range`.
     #[error(

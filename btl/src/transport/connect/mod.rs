@@ -34,8 +34,9 @@ pub use connector::{Connector, Lane, Outcome};
 pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
 pub use interfaces::{Interface, Interfaces};
 pub use retry::{Backoff, RetryPolicy, Setback};
-pub use settings::{PARAMS, PEER_TIMEOUT};
-pub use socket::keep_alive;
+pub(crate) use settings::PARAMS;
+pub use settings::PEER_TIMEOUT;
+pub(crate) use socket::keep_alive;
 
 use crate::help::Catalog;
 

@@ -137,7 +137,7 @@ impl Connector {
                 // On one host it has connected already.
                 self.step_call(socket, now);
             }
-            (Err(errno), _) => self.tell(id, route, Event::Broke(errno.into()), now),
+            (Err(errno), _) => self.tell(id, route, Event::Broke(Trouble::of(errno)), now),
             (Ok(socket), None) => drop(self.release(socket)),
         }
     }
@@ -148,7 +148,7 @@ impl Connector {
             || socket.is_some_and(|socket| socket::is_acknowledged(&self.sockets[socket.0].fd));
         let event = match delivered {
             true => Event::Delivered,
-            false => Event::Broke(Errno::TIMEDOUT.into()),
+            false => Event::Broke(Trouble::of(Errno::TIMEDOUT)),
         };
         self.tell(id, route, event, now);
     }
@@ -184,7 +184,7 @@ impl Connector {
                 Some(Event::Greeted)
             }
             Err(Errno::AGAIN | Errno::INTR) => None,
-            Err(errno) => Some(Event::Broke(errno.into())),
+            Err(errno) => Some(Event::Broke(Trouble::of(errno))),
         }
     }
 
@@ -192,7 +192,7 @@ impl Connector {
         let callee = self.peers.get(peer)?.identity.node();
         let socket = &mut self.sockets[id.0];
         if let Err(errno) = socket::receive(&socket.fd, &mut socket.inbox, Verdict::LEN) {
-            return Some(Event::Broke(errno.into()));
+            return Some(Event::Broke(Trouble::of(errno)));
         }
         match Verdict::decode(&socket.inbox, callee) {
             Ok(verdict) => verdict.map(Event::Answered),

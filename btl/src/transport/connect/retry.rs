@@ -26,7 +26,7 @@ pub enum Setback {
 
 impl Setback {
     /// The setback that an error of `connect` or of a handshake stands for, if it is one.
-    pub fn of(error: &io::Error) -> Option<Self> {
+    pub(crate) fn of(error: &io::Error) -> Option<Self> {
         use io::ErrorKind::*;
         match error.kind() {
             ConnectionRefused => Some(Self::Refused),

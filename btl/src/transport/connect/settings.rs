@@ -82,7 +82,7 @@ pub static PEER_TIMEOUT: Param<Duration> = Param::duration(
 );
 
 /// The parameters of connection set-up. Every node has them.
-pub static PARAMS: &[&dyn Declaration] = &[
+pub(crate) static PARAMS: &[&dyn Declaration] = &[
     &ATTEMPTS,
     &TIMEOUT,
     &ATTEMPT_TIMEOUT,

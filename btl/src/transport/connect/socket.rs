@@ -175,7 +175,7 @@ pub(super) fn tune(socket: impl AsFd, timeout: Duration) -> Result<()> {
 /// The other host's kernel answers the probes, so a paused process is not lost, with one exception:
 /// `TCP_USER_TIMEOUT`, which this sets, also ends a connection whose reader leaves the window shut
 /// for that long. Whoever may fill the window must clear it and watch unacknowledged data itself.
-pub fn keep_alive(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
+pub(crate) fn keep_alive(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
     Ok(watch(socket, timeout)?)
 }
 

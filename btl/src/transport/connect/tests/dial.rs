@@ -107,7 +107,7 @@ fn other_errors_are_not_retried() {
     for trouble in [
         unreachable,
         Trouble::Stranger,
-        rustix::io::Errno::MFILE.into(),
+        Trouble::of(rustix::io::Errno::MFILE),
     ] {
         let mut run = Run::new(2, RetryPolicy::default(), 0);
         run.play(|_, _| vec![Event::Broke(trouble.clone())]);
