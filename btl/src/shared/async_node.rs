@@ -13,7 +13,6 @@ use tokio::task::coop::consume_budget;
 
 use super::driver::{self, Driver, Next};
 use super::handle::{End, Handle};
-use super::state::Core;
 use super::{AsyncStream, Delivery};
 use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Tag};
 
@@ -46,6 +45,8 @@ pub struct AsyncNode(Arc<Handle>);
 impl AsyncNode {
     /// Spawns a task that drives `node` until it is closed or the last handle and stream are gone.
     ///
+    /// The notes on [`SharedNode::new`](super::SharedNode::new) hold here too.
+    ///
     /// # Errors
     ///
     /// [`Error::System`] outside a tokio runtime.
@@ -61,19 +62,13 @@ impl AsyncNode {
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
         let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
             .map_err(|error| Error::system("watch the node's descriptor", error))?;
-        let address = node.address().clone();
-        let core = Core::new(node);
-        let driver = Driver { core: core.clone() };
+        let (handle, driver) = Handle::new(node);
         runtime.spawn(async move {
             std::future::poll_fn(|cx| drive(&driver, &descriptor, cx)).await;
             // Closing blocks until the peers have taken what was accepted for them.
             tokio::task::spawn_blocking(move || drop(driver));
         });
-        Ok(Self(Arc::new(Handle {
-            core,
-            address,
-            thread: None,
-        })))
+        Ok(Self(Arc::new(handle)))
     }
 
     /// See [`Node::address`].
@@ -115,11 +110,7 @@ impl AsyncNode {
 
     /// [`Node::send_owned`], waiting for its completion. Keep a clone to use the bytes again.
     pub async fn send_owned(&self, peer: Peer, tag: Tag, data: impl Into<Bytes>) -> Result<()> {
-        let data = data.into();
-        self.0
-            .complete(peer, |node| Ok(node.send_owned(peer, tag, data.clone())?))
-            .await
-            .map(drop)
+        self.0.send_owned(peer, tag, data.into()).await
     }
 
     /// See [`SharedNode::recv`](super::SharedNode::recv).
@@ -152,13 +143,7 @@ impl AsyncNode {
         offset: u64,
         data: impl Into<Bytes>,
     ) -> Result<()> {
-        let data = data.into();
-        self.0
-            .complete(peer, |node| {
-                Ok(node.put(peer, key, offset, data.clone())?)
-            })
-            .await
-            .map(drop)
+        self.0.put(peer, key, offset, data.into()).await
     }
 
     /// [`Node::get`], waiting until all of `buffer` is filled.

@@ -6,6 +6,9 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::thread::JoinHandle;
 
+use bytes::Bytes;
+
+use super::driver::Driver;
 use super::inbox::Delivery;
 use super::pipe::PipeId;
 use super::state::{Core, Phase, State, Wait};
@@ -18,9 +21,28 @@ pub(super) struct Handle {
     pub(super) address: Address,
     /// The driver, if it is a thread.
     pub(super) thread: Option<JoinHandle<()>>,
+    process: u32,
 }
 
 impl Handle {
+    /// The caller must set the driver going.
+    pub(super) fn new(node: Node) -> (Self, Driver) {
+        let handle = Self {
+            address: node.address().clone(),
+            core: Core::new(node),
+            thread: None,
+            process: std::process::id(),
+        };
+        let core = handle.core.clone();
+        (handle, Driver { core })
+    }
+
+    /// Whether this is a forked child's copy. The child has no driver, and may have inherited the
+    /// lock while the driver held it.
+    fn is_inherited(&self) -> bool {
+        self.process != std::process::id()
+    }
+
     /// A call that never waits.
     pub(super) fn call<T>(&self, call: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
         self.core.with(|state| call(state.engine.node()?))
@@ -51,8 +73,24 @@ impl Handle {
             .await
     }
 
+    pub(super) async fn send_owned(&self, peer: Peer, tag: Tag, data: Bytes) -> Result<()> {
+        let start = |node: &mut Node| Ok(node.send_owned(peer, tag, data.clone())?);
+        self.complete(peer, start).await.map(drop)
+    }
+
+    pub(super) async fn put(
+        &self,
+        peer: Peer,
+        key: &RegionKey,
+        offset: u64,
+        data: Bytes,
+    ) -> Result<()> {
+        let start = |node: &mut Node| Ok(node.put(peer, key, offset, data.clone())?);
+        self.complete(peer, start).await.map(drop)
+    }
+
     /// Starts an operation as soon as there is room for it, and waits for it to succeed.
-    pub(super) async fn complete(
+    async fn complete(
         &self,
         peer: Peer,
         mut start: impl FnMut(&mut Node) -> Result<OpId>,
@@ -146,6 +184,9 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        if self.is_inherited() {
+            return std::mem::forget(self.thread.take());
+        }
         self.core.with(|state| state.engine.stop(Phase::Abandoned));
         // Without the join, a `main` that returns would cut off what is still being delivered.
         if let Some(driver) = self.thread.take()
@@ -232,6 +273,9 @@ impl End {
 
 impl Drop for End {
     fn drop(&mut self) {
+        if self.handle.is_inherited() {
+            return;
+        }
         self.handle.core.with(|State { engine, mail }| {
             mail.pipes.release(self.id);
             engine.disturb();

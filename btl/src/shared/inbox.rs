@@ -79,6 +79,7 @@ pub(super) struct Inbox {
     queue: VecDeque<Delivery>,
     loads: HashMap<Peer, Load>,
     limit: usize,
+    newly_full: Vec<Peer>,
 }
 
 #[derive(Default)]
@@ -93,9 +94,11 @@ impl Inbox {
             queue: VecDeque::new(),
             loads: HashMap::new(),
             limit,
+            newly_full: Vec::new(),
         }
     }
 
+    /// Throttles on the spot, so that the peer hears of it before it hears that the message came.
     pub(super) fn push_message(&mut self, message: Message<'_>) {
         let (peer, tag) = (message.peer(), message.tag());
         let load = self.loads.entry(peer).or_default();
@@ -110,9 +113,19 @@ impl Inbox {
         });
     }
 
+    /// News of messages that were dropped takes memory too, and counts like them.
     pub(super) fn push(&mut self, delivery: Delivery) {
-        self.loads.entry(delivery.peer()).or_default().bytes += delivery.weight();
+        let load = self.loads.entry(delivery.peer()).or_default();
+        load.bytes += delivery.weight();
+        if load.bytes >= self.limit && !std::mem::replace(&mut load.throttled, true) {
+            self.newly_full.push(delivery.peer());
+        }
         self.queue.push_back(delivery);
+    }
+
+    /// The peers that are to be throttled. Call it before the next [`Inbox::pop`].
+    pub(super) fn take_newly_full(&mut self) -> Vec<Peer> {
+        std::mem::take(&mut self.newly_full)
     }
 
     /// Takes the oldest delivery. Calls `release` if its peer is to be throttled no longer.

@@ -9,9 +9,8 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::block::{block_for, block_on};
-use super::driver::{self, Driver};
+use super::driver;
 use super::handle::{End, Handle};
-use super::state::Core;
 use super::{Delivery, Stream};
 use crate::{Access, Address, Node, Peer, Region, RegionKey, Result, Tag};
 
@@ -42,17 +41,16 @@ pub struct SharedNode(Arc<Handle>);
 impl SharedNode {
     /// Starts a thread that drives `node`, which may already have peers and regions.
     ///
+    /// If a peer may open a stream, call this before any `progress` or `wait`: a plain node takes
+    /// the opening for a message, and this end of that stream could never write.
+    ///
     /// The node's [`Help`](crate::help::Help) sink runs under the handle's lock, and so must not
     /// call the handle.
     pub fn new(node: Node) -> Result<Self> {
-        let (address, descriptor) = (node.address().clone(), driver::descriptor(&node)?);
-        let core = Core::new(node);
-        let thread = Some(Driver { core: core.clone() }.spawn_thread(descriptor)?);
-        Ok(Self(Arc::new(Handle {
-            core,
-            address,
-            thread,
-        })))
+        let descriptor = driver::descriptor(&node)?;
+        let (mut handle, driver) = Handle::new(node);
+        handle.thread = Some(driver.spawn_thread(descriptor)?);
+        Ok(Self(Arc::new(handle)))
     }
 
     /// See [`Node::address`].
@@ -116,12 +114,7 @@ impl SharedNode {
 
     /// [`Node::send_owned`], waiting for its completion. Keep a clone to use the bytes again.
     pub fn send_owned(&self, peer: Peer, tag: Tag, data: impl Into<Bytes>) -> Result<()> {
-        let data = data.into();
-        block_on(
-            self.0
-                .complete(peer, |node| Ok(node.send_owned(peer, tag, data.clone())?)),
-        )
-        .map(drop)
+        block_on(self.0.send_owned(peer, tag, data.into()))
     }
 
     /// Waits for the next delivery from any peer. Each goes to one caller.
@@ -138,7 +131,8 @@ impl SharedNode {
         block_for(Some(timeout), self.0.recv()).transpose()
     }
 
-    /// See [`Node::allocate_region`].
+    /// See [`Node::allocate_region`]. Dropping a region does not wake the driver, so an idle node
+    /// keeps the memory until its next turn; [`revoke`](Self::revoke) frees it at once.
     pub fn allocate_region(&self, len: usize, access: Access) -> Result<Region> {
         self.0.call(|node| node.allocate_region(len, access))
     }
@@ -162,11 +156,7 @@ impl SharedNode {
         offset: u64,
         data: impl Into<Bytes>,
     ) -> Result<()> {
-        let data = data.into();
-        block_on(self.0.complete(peer, |node| {
-            Ok(node.put(peer, key, offset, data.clone())?)
-        }))
-        .map(drop)
+        block_on(self.0.put(peer, key, offset, data.into()))
     }
 
     /// [`Node::get`], waiting until all of `buffer` is filled.

@@ -24,6 +24,8 @@ pub(super) const TAG: Tag = Tag::reserved(1);
 /// Long enough for a transport's bulk path, short enough that reading overlaps writing.
 const MAX_DATA: usize = 256 << 10;
 
+pub(super) const MAX_SEGMENT: usize = HEADER_LEN + MAX_DATA;
+
 const HEADER_LEN: usize = 11;
 const WRITES_NO_MORE: u8 = 1;
 const READS_NO_MORE: u8 = 2;

@@ -227,3 +227,27 @@ impl Pipes {
         self.pipes.values_mut().for_each(|pipe| pipe.fail(error));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_may_open_only_so_many_streams_ahead() {
+        let (peer, mut pipes) = (Peer::for_tests(0), Pipes::new(1));
+        let mut announce = |serial| {
+            let id = PipeId {
+                peer,
+                channel: 0,
+                serial: serial as u32,
+            };
+            let opening = Pipe::default().encode(id, &[]);
+            pipes.on_segment(peer, &opening, &mut Waiters::default());
+            (pipes.pipes.len(), pipes.peers[&peer].failure.is_some())
+        };
+        for serial in 0..MAX_UNOPENED {
+            assert_eq!(announce(serial), (serial + 1, false));
+        }
+        assert_eq!(announce(MAX_UNOPENED), (0, true));
+    }
+}

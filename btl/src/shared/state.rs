@@ -11,9 +11,11 @@ use std::task::{Context, Poll, Waker};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::inbox::{Delivery, Inbox};
+use super::pipe::MAX_SEGMENT;
 use super::pipes::Pipes;
 use super::waiters::{Interest, Seat, Waiters};
 use super::{INBOX_LIMIT, STREAM_WINDOW};
+use crate::config::Config;
 use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
 
 #[derive(Clone)]
@@ -52,6 +54,7 @@ pub(super) struct Mail {
     /// The caller holds the other reference, so one that is cancelled leaves nothing behind.
     pub(super) operations: HashMap<OpId, Arc<Mutex<Option<Completion>>>>,
     pub(super) deletions: HashMap<Peer, Arc<OnceLock<Result<()>>>>,
+    allocation_limit: usize,
 }
 
 impl Core {
@@ -62,6 +65,7 @@ impl Core {
             waiters: Waiters::default(),
             operations: HashMap::new(),
             deletions: HashMap::new(),
+            allocation_limit: Config::new(node.params()).allocation_limit,
         };
         let engine = Engine {
             node: Some(node),
@@ -143,6 +147,14 @@ impl Mail {
             Event::Message(message) => {
                 inbox.push_message(message);
                 return waiters.wake(Interest::Inbox);
+            }
+            // The window bounds a stream's memory, so the limit on messages must not break it.
+            Event::Incoming(segment)
+                if segment.tag().is_reserved()
+                    && (self.allocation_limit + 1..=MAX_SEGMENT).contains(&segment.len()) =>
+            {
+                let buffer = Vec::with_capacity(segment.len());
+                return segment.land_in(buffer);
             }
             Event::Incoming(_) => return,
             Event::Writable(peer) => return waiters.wake(Interest::Room(peer)),

@@ -17,6 +17,7 @@ crate::on_each_transport!(
     the_end_of_a_stream_reaches_both_directions,
     a_lost_peer_is_not_an_orderly_end,
     a_window_of_one_byte_works,
+    the_limit_on_allocating_messages_does_not_concern_streams,
 );
 
 fn read_all(mut stream: &Stream) -> Vec<u8> {
@@ -143,6 +144,15 @@ fn a_window_of_one_byte_works(transport: &str) {
         scope.spawn(move || near.write_all(&pattern(0, 300)).unwrap());
         assert_eq!(read_all(&far), pattern(0, 300));
     });
+}
+
+fn the_limit_on_allocating_messages_does_not_concern_streams(transport: &str) {
+    let frugal = builder(transport).param("btl.allocation_limit", 0);
+    let [(a, to_b), (b, to_a)] = plain_pair(builder(transport), frugal).map(share);
+    let (mut near, far) = (a.stream(to_b, 0).unwrap(), b.stream(to_a, 0).unwrap());
+    near.write_all(&pattern(0, 300_000)).unwrap();
+    drop(near);
+    assert!(read_all(&far) == pattern(0, 300_000));
 }
 
 #[test]

@@ -208,6 +208,30 @@ fn a_message_too_long_to_allocate_is_reported_on_both_sides(transport: &str) {
     ));
 }
 
+#[test]
+fn unread_news_of_dropped_messages_holds_the_sender_back_too() {
+    let _watchdog = btl_tests::Watchdog::start();
+    let frugal = builder("loopback").param("btl.allocation_limit", 0);
+    let [(mut a, to_b), b] = plain_pair(builder("loopback"), frugal);
+    let (b, _) = share(b);
+    let long = btl::Bytes::from(vec![0; 20_000]);
+    let mut sent = 0;
+    loop {
+        a.send_owned(to_b, TAG, long.clone()).unwrap();
+        sent += 1;
+        assert!(sent < 2000, "nothing holds the sender back");
+        if a.wait(Duration::from_millis(200), |_| {}).unwrap() == 0 {
+            break;
+        }
+    }
+    a.send(to_b, TAG, b"last").unwrap();
+    let (_a, _) = share((a, to_b));
+    for _ in 0..sent {
+        assert!(matches!(b.recv().unwrap(), Delivery::Dropped { .. }));
+    }
+    assert_eq!(data(b.recv().unwrap()), b"last");
+}
+
 /// In processes of its own, so that no other test's driver is counted.
 #[test]
 fn an_idle_driver_sleeps() {
