@@ -29,7 +29,7 @@ fn verified_streams() {
 
 #[test]
 fn sixteen_ranks_gather_through_a_small_pool() {
-    gather_through_a_small_pool(OPENIB, 60_000);
+    gather_through_a_small_pool(OPENIB, 64 << 10);
 }
 
 /// However short the run, each rank sends a burst to every other.

@@ -34,7 +34,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-fn connected(builder: impl Fn() -> Builder) -> ([Probe; 2], [btl::Peer; 2]) {
+pub(crate) fn connected(builder: impl Fn() -> Builder) -> ([Probe; 2], [btl::Peer; 2]) {
     let [mut a, mut b] = [(); 2].map(|()| Probe::new(builder()));
     let peers = [a.add(&b), b.add(&a)];
     a.node.send(peers[0], TAG, b"").unwrap();

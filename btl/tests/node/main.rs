@@ -1,6 +1,7 @@
 //! What the node does whatever its transports: choosing among them, and staying within bounds.
 
 mod bounds;
+mod limits;
 mod routing;
 mod support;
 

@@ -62,6 +62,20 @@ fn a_duplicate_rank_is_named() {
 }
 
 #[test]
+fn more_ranks_than_rank_0_has_descriptors_for_is_named() {
+    let job = HandJob::new(8);
+    let mut root = std::process::Command::new("sh");
+    root.args(["-c", r#"ulimit -n 8; exec "$@""#, "sh"]);
+    root.arg(btl_tests::harness_path())
+        .args(PINGPONG.split(' '));
+    let _others = Vec::from_iter((1..8).map(|rank| job.rank(rank, harness(PINGPONG)).start()));
+    job.rank(0, root)
+        .run()
+        .exits(1)
+        .says("limit of 8 open files");
+}
+
+#[test]
 fn a_half_described_job_is_named() {
     let job = HandJob::new(2);
     job.rank(1, harness(PINGPONG))

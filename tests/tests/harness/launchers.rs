@@ -70,8 +70,29 @@ fn a_failing_rank_ends_the_job() {
     }
 }
 
+/// Run alone it starts itself with a launcher's variables and no launcher.
+#[test]
+fn a_rank_without_its_pmix_server_never_becomes_a_job_of_one() {
+    if bootstrap::Launcher::detect().is_some() {
+        for _ in 0..2 {
+            eprintln!("{}", bootstrap::from_env().unwrap_err());
+        }
+        return;
+    }
+    let mut orphan = std::process::Command::new(std::env::current_exe().unwrap());
+    orphan.args([
+        std::thread::current().name().unwrap(),
+        "--exact",
+        "--nocapture",
+    ]);
+    orphan.env("PMIX_RANK", "0").env("PMIX_NAMESPACE", "gone");
+    orphan.env("TMPDIR", env!("CARGO_TARGET_TMPDIR"));
+    let run = in_private_network(&orphan).run().success();
+    assert_eq!(run.stderr.matches("PMIx_Init answered").count(), 2, "{run}");
+}
+
 /// Starts the calling test as the ranks of a job.
-fn rerun(launcher: Launcher, ranks: usize) -> Finished {
+pub(crate) fn rerun(launcher: Launcher, ranks: usize) -> Finished {
     let mut command = launcher.command(ranks);
     command.arg(std::env::current_exe().unwrap());
     command.args([

@@ -3,7 +3,9 @@
 mod bad_input;
 mod benchmarks;
 mod by_hand;
+mod confined;
 mod diagnosis;
+mod forks;
 mod launchers;
 mod local_launcher;
 #[path = "../scenarios/mod.rs"]

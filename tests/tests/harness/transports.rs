@@ -8,7 +8,7 @@ use btl::{Event, Tag};
 use crate::scenarios::*;
 
 macro_rules! on_any_transport {
-    ($transport:literal) => {
+    ($transport:literal, long: $long:expr) => {
         #[test]
         fn verified_pingpong() {
             pingpong($transport);
@@ -21,7 +21,7 @@ macro_rules! on_any_transport {
 
         #[test]
         fn sixteen_ranks_gather_through_a_small_pool() {
-            gather_through_a_small_pool($transport, 60_000);
+            gather_through_a_small_pool($transport, $long);
         }
 
         #[test]
@@ -53,12 +53,12 @@ macro_rules! between_processes {
 
 mod loopback {
     use super::*;
-    on_any_transport!("loopback");
+    on_any_transport!("loopback", long: 64 << 10);
 }
 
 mod sm {
     use super::*;
-    on_any_transport!("sm");
+    on_any_transport!("sm", long: 256 << 10);
     between_processes!("sm");
 
     #[test]
@@ -69,7 +69,7 @@ mod sm {
 
 mod tcp {
     use super::*;
-    on_any_transport!("tcp");
+    on_any_transport!("tcp", long: 384 << 10);
     between_processes!("tcp");
 }
 

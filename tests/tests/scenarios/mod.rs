@@ -60,20 +60,17 @@ pub(crate) fn streams(transport: &str, sizes: &[usize]) {
     }
 }
 
-/// Each round moves over a hundred times what the pool holds.
+/// The pool holds four messages of `size`, and 15 ranks send at once. Only a message that is
+/// fetched can wait for the pool, so `size` must be one that the transport fetches, if it has any.
 pub(crate) fn gather_through_a_small_pool(transport: &str, size: usize) {
-    let run = benchmark(
-        "gather -n 16 --param btl.pool_size=256k",
-        transport,
-        "gather",
-        &[8, size],
-    );
-    assert!(
-        run.rows()
-            .iter()
-            .all(|row| row["ranks"] == 16 && row["stalls"].is_u64()),
-        "{run}"
-    );
+    let pool = 4 * size;
+    // sm fetches only where its ranks may read each other's memory.
+    let command = format!("gather -n 16 --param btl.pool_size={pool} --param sm.allow_ptrace=true");
+    let run = benchmark(&command, transport, "gather", &[8, size]);
+    let rows = run.rows();
+    assert!(rows.iter().all(|row| row["ranks"] == 16), "{run}");
+    let stalled = Vec::from_iter(rows.iter().map(|row| number(row, "stalls") > 0.0));
+    assert_eq!(stalled, [false, transport != "loopback"], "{run}");
 }
 
 #[track_caller]
