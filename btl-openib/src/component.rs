@@ -39,6 +39,7 @@ impl Component for OpenIb {
 
 /// [`OpenIb`] over any provider of verbs, such as the simulator.
 #[cfg(feature = "sim")]
+#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct OpenIbOver<V> {
     /// The provider.

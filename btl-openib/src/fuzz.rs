@@ -1,4 +1,4 @@
-//! The way in for fuzz targets. No other build has it.
+//! Damages what the simulator and the switchboard carry, for fuzz targets and seeded tests.
 
 use std::cell::RefCell;
 

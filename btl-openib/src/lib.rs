@@ -14,25 +14,34 @@ mod device;
 mod diagnose;
 mod error;
 mod footprint;
-#[cfg(fuzzing)]
-pub mod fuzz;
 mod host;
 mod module;
 mod params;
 mod plan;
 mod poller;
 mod reads;
+mod receive_queues;
 mod setup;
+mod sizing;
 
-// Open to this crate's own device tests; not part of the stable interface.
+// The feature `sim` opens these to btl's own tests. They are no part of the stable interface.
+#[cfg(feature = "sim")]
+#[doc(hidden)]
+pub mod fuzz;
+#[cfg(feature = "sim")]
 #[doc(hidden)]
 pub mod ports;
+#[cfg(not(feature = "sim"))]
 #[doc(hidden)]
-pub mod receive_queues;
-#[doc(hidden)]
-pub mod sizing;
+#[allow(unreachable_pub, dead_code, reason = "the feature `sim` opens it")]
+mod ports;
+#[cfg(feature = "sim")]
 #[doc(hidden)]
 pub mod verbs;
+#[cfg(not(feature = "sim"))]
+#[doc(hidden)]
+#[allow(unreachable_pub, dead_code, reason = "the feature `sim` opens it")]
+mod verbs;
 
 use btl::help::Catalog;
 

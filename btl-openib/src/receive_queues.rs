@@ -12,27 +12,27 @@ use btl_help_text::printable;
 use crate::verbs::DeviceLimits;
 
 /// The most classes: each costs a queue pair per connection.
-pub const MAX_CLASSES: usize = 8;
+pub(crate) const MAX_CLASSES: usize = 8;
 const MAX_TEXT: usize = 1024;
 const MAX_SIZE: u32 = 1 << 30;
 const MAX_COUNT: u32 = 1 << 24;
 
 /// The receive buffers of one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Class {
+pub(crate) struct Class {
     /// Bytes in a buffer.
-    pub size: u32,
+    pub(crate) size: u32,
     /// `num`: buffers kept posted.
-    pub buffers: u32,
+    pub(crate) buffers: u32,
     /// Used buffers are posted again once only this many remain.
-    pub low: u32,
+    pub(crate) low: u32,
     /// Whose buffers they are.
-    pub kind: Kind,
+    pub(crate) kind: Kind,
 }
 
 /// Whose buffers a class describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     /// Every peer has its own, guarded by credits.
     PerPeer {
         /// Credits that gather before they are returned in a message of their own.
@@ -49,23 +49,23 @@ pub enum Kind {
 
 impl Class {
     /// Whether all peers use one shared receive queue.
-    pub fn is_shared(&self) -> bool {
+    pub(crate) fn is_shared(&self) -> bool {
         matches!(self.kind, Kind::Shared { .. })
     }
 }
 
 /// One to [`MAX_CLASSES`] classes, in rising size.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ReceiveQueues(Vec<Class>);
+pub(crate) struct ReceiveQueues(Vec<Class>);
 
 impl ReceiveQueues {
     /// The classes, smallest first.
-    pub fn classes(&self) -> &[Class] {
+    pub(crate) fn classes(&self) -> &[Class] {
         &self.0
     }
 
     /// Checks that a device can make the queues of every class.
-    pub fn check(&self, limits: &DeviceLimits) -> Result<(), Unsupported> {
+    pub(crate) fn check(&self, limits: &DeviceLimits) -> Result<(), Unsupported> {
         let mut shared = 0;
         for (class, number) in self.0.iter().zip(1..) {
             let at_most = |what, needed, limit_name, limit| match needed <= limit {
@@ -116,7 +116,7 @@ impl ReceiveQueues {
     "class {class} of openib.receive_queues needs {needed} {what}, but the device's {limit_name} \
      is {limit}; lower or remove that class"
 )]
-pub struct Unsupported {
+pub(crate) struct Unsupported {
     class: usize,
     what: &'static str,
     needed: u32,
@@ -174,7 +174,7 @@ impl FromStr for ReceiveQueues {
 /// A value is not in the notation. The message names the class and field and quotes the place.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct ParseError(String);
+pub(crate) struct ParseError(String);
 
 /// The spans of `text[within]` between separators.
 fn split(text: &str, within: Range<usize>, separator: char) -> impl Iterator<Item = Range<usize>> {

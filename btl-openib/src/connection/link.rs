@@ -66,7 +66,7 @@ impl<V: Verbs> Connection<V> {
         let probe = SendRequest {
             // A write of no bytes is not checked against its key, so this one suits every rail.
             operation: Operation::Write(self.peer_mailbox.signal(Signal::PeerPolls)),
-            local: [Piece::EMPTY; 2],
+            local: Piece::EMPTY,
             signalled: true,
             ..SendRequest::default()
         };

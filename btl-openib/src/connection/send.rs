@@ -280,7 +280,7 @@ impl<V: Verbs> Connection<V> {
             || matches!(holds, Holds::Buffer(_)) && buffers.wants_back(queue.unsignalled() + 1);
         let request = SendRequest {
             operation,
-            local: [local, Piece::EMPTY],
+            local,
             signalled,
             inline: matches!(holds, Holds::Inlined),
             ..SendRequest::default()

@@ -223,13 +223,10 @@ impl<V: Verbs> Connection<V> {
         };
         let request = SendRequest {
             operation: transfer.operation(transfer.remote.at(rail, offset)),
-            local: [
-                Piece {
-                    len: len as u32,
-                    ..local
-                },
-                Piece::EMPTY,
-            ],
+            local: Piece {
+                len: len as u32,
+                ..local
+            },
             signalled: link.queue.is_due_a_signal() || len >= REGISTER_FROM,
             inline,
             ..SendRequest::default()

@@ -15,6 +15,7 @@ use btl::transport::{Cause, Proc, Reach, Sink};
 
 pub(crate) use self::socket::Sockets;
 #[cfg(feature = "sim")]
+#[doc(hidden)]
 pub use self::switchboard::Switchboard;
 
 /// The longest message.

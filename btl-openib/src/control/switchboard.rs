@@ -15,6 +15,7 @@ use super::{Control, Signal};
 use crate::error::Failure;
 
 /// Joins the nodes of one simulated job. Clones are the same switchboard.
+#[doc(hidden)]
 #[derive(Clone, Debug, Default)]
 pub struct Switchboard(Arc<Mutex<Board>>);
 
@@ -192,14 +193,12 @@ impl Control for Extension {
     }
 
     fn send(&mut self, peer: Peer, message: &[u8]) {
-        #[cfg(fuzzing)]
-        let message = &mut message.to_vec();
-        #[cfg(fuzzing)]
-        crate::fuzz::in_transit(message);
+        let mut message = message.to_vec();
+        crate::fuzz::in_transit(&mut message);
         if let Some(contact) = self.contacts.get(peer)
             && let State::Open(line) = contact.state
         {
-            self.post(contact.node, line, Post::Message(message.to_vec()));
+            self.post(contact.node, line, Post::Message(message));
         }
     }
 

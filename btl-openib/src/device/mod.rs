@@ -155,7 +155,6 @@ impl<V: Verbs> Device<V> {
                 caps: QpCaps {
                     send_depth: send_depth.min(self.limits.max_qp_wr),
                     recv_depth,
-                    send_pieces: 1,
                     inline,
                 },
             };

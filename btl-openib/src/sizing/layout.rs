@@ -5,7 +5,7 @@ use crate::receive_queues::{Class, Kind, ReceiveQueues};
 
 /// The settings that decide the sizes of a device's completion queues.
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub(crate) struct Layout {
     queues: ReceiveQueues,
     eager_limit: u64,
     cq_size: u32,
@@ -13,17 +13,17 @@ pub struct Layout {
 
 /// What may be posted in one class: by one connection, or in a shared class by the whole device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
+pub(crate) struct Window {
     /// Receives for data, which in a per-peer class are the sender's credits. At least 1.
-    pub buffers: u32,
+    pub(crate) buffers: u32,
     /// Used receives are posted again once only this many remain. Below `buffers`.
-    pub low: u32,
+    pub(crate) low: u32,
     /// Credits that gather before they are sent on their own: 1 to `buffers`, or 0 if shared.
-    pub credit_batch: u32,
+    pub(crate) credit_batch: u32,
     /// Further receives, for messages that only return credits: at least 1, or 0 if shared.
-    pub reserve: u32,
+    pub(crate) reserve: u32,
     /// Send requests outstanding, signalled or not: a flush completes every one. At least 1.
-    pub sends: u32,
+    pub(crate) sends: u32,
 }
 
 /// How much of its configured size a window gets, in 65536ths.
@@ -50,7 +50,7 @@ pub(super) enum Part {
 
 impl Layout {
     /// From `openib.receive_queues`, `openib.eager_limit` and `openib.cq_size`.
-    pub fn new(queues: ReceiveQueues, eager_limit: u64, cq_size: u32) -> Self {
+    pub(crate) fn new(queues: ReceiveQueues, eager_limit: u64, cq_size: u32) -> Self {
         Self {
             queues,
             eager_limit,
@@ -59,7 +59,7 @@ impl Layout {
     }
 
     /// The size asked of each queue for this many peers.
-    pub fn asked(&self, peers: u64) -> PerQueue<u64> {
+    pub(crate) fn asked(&self, peers: u64) -> PerQueue<u64> {
         PerQueue::from_fn(|queue| {
             self.total(queue, peers, Scale::FULL)
                 .max(self.cq_size.into())
@@ -67,7 +67,7 @@ impl Layout {
     }
 
     /// The size below which each queue cannot hold this many peers even with the smallest windows.
-    pub fn least(&self, peers: u64) -> PerQueue<u64> {
+    pub(crate) fn least(&self, peers: u64) -> PerQueue<u64> {
         PerQueue::from_fn(|queue| self.total(queue, peers, Scale::SMALLEST))
     }
 
@@ -78,12 +78,12 @@ impl Layout {
     }
 
     /// The classes, smallest first.
-    pub fn classes(&self) -> &[Class] {
+    pub(crate) fn classes(&self) -> &[Class] {
         self.queues.classes()
     }
 
     /// The queue on which a class's receives complete. All sends complete on LP.
-    pub fn receive_queue(&self, class: usize) -> Queue {
+    pub(crate) fn receive_queue(&self, class: usize) -> Queue {
         let eager = class == 0 || u64::from(self.classes()[class].size) <= self.eager_limit;
         if eager { Queue::Hp } else { Queue::Lp }
     }

@@ -17,7 +17,7 @@ use super::{PerQueue, Queue};
 /// A connection's entries in both completion queues, to be given back when it ends.
 #[derive(Debug)]
 #[must_use = "a share that is dropped is lost to the other peers"]
-pub struct Share {
+pub(crate) struct Share {
     scales: PerQueue<Scale>,
     entries: PerQueue<u32>,
     sends: u32,
@@ -28,7 +28,7 @@ pub struct Share {
 impl Share {
     /// The send requests that the connection may have outstanding by its own right: the sum over
     /// its per-peer classes, which it may spend on any of its queue pairs.
-    pub fn sends(&self) -> u32 {
+    pub(crate) fn sends(&self) -> u32 {
         self.sends
     }
 

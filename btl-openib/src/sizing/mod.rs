@@ -6,7 +6,8 @@
 //! 1. [`Layout::asked`] gives the size *asked* for a number of peers.
 //! 2. [`CompletionQueues::add_peers`] grows both queues toward it. Where the device refuses,
 //!    `largest_accepted` finds what it will take: the size *granted*.
-//! 3. A failure ends in [`CompletionQueues::roll_back`].
+//! 3. A failure, here or in a later step of `add_procs` (`module/peers.rs`), ends in
+//!    [`CompletionQueues::roll_back`].
 //! 4. A connection takes a [`Share`] of what was granted and posts no more work than that.
 //! 5. A connection that ends gives its share back.
 //!
@@ -14,96 +15,35 @@
 
 mod layout;
 mod ledger;
+mod queue;
 #[cfg(test)]
 mod tests;
-
-use std::fmt;
-use std::ops::{Index, IndexMut};
 
 use btl_help_text::{Catalog, Help, show};
 use libc::{EINVAL, ENOMEM, ENOSYS, EOPNOTSUPP};
 
-pub use layout::{Layout, Window};
+pub(crate) use layout::{Layout, Window};
 use ledger::Ledger;
-pub use ledger::Share;
+pub(crate) use ledger::Share;
+pub(crate) use queue::{PerQueue, Queue};
 
-use crate::verbs::{self, Completion, CompletionQueue, CqTag, POLL_BATCH, Verbs};
+use crate::verbs::{self, Completion, CompletionQueue, POLL_BATCH, Verbs};
 
 /// The help topics about queue sizes.
-pub static HELP: Catalog = Catalog::new("openib queues", include_str!("help.txt"));
-
-/// One of a device's two completion queues.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Queue {
-    /// Receives of small messages.
-    Hp,
-    /// Other receives, and all sends.
-    Lp,
-}
-
-impl Queue {
-    /// Both, in the order they are grown and polled.
-    pub const BOTH: [Self; 2] = [Self::Hp, Self::Lp];
-
-    /// The queue that an asynchronous event names.
-    pub fn from_tag(tag: CqTag) -> Self {
-        if tag == Self::Hp.tag() {
-            Self::Hp
-        } else {
-            Self::Lp
-        }
-    }
-
-    fn tag(self) -> CqTag {
-        CqTag(self as u32)
-    }
-}
-
-impl fmt::Display for Queue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Hp => "high-priority (HP)",
-            Self::Lp => "low-priority (LP)",
-        })
-    }
-}
-
-/// A value for each [`Queue`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct PerQueue<T>([T; 2]);
-
-impl<T> PerQueue<T> {
-    fn from_fn(value: impl FnMut(Queue) -> T) -> Self {
-        Self(Queue::BOTH.map(value))
-    }
-}
-
-impl<T> Index<Queue> for PerQueue<T> {
-    type Output = T;
-
-    fn index(&self, queue: Queue) -> &T {
-        &self.0[queue as usize]
-    }
-}
-
-impl<T> IndexMut<Queue> for PerQueue<T> {
-    fn index_mut(&mut self, queue: Queue) -> &mut T {
-        &mut self.0[queue as usize]
-    }
-}
+pub(crate) static HELP: Catalog = Catalog::new("openib queues", include_str!("help.txt"));
 
 /// The stored sizes of a completion queue, in entries. Both are 0 until it is created.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Size {
+pub(crate) struct Size {
     /// What the peers now held need for full windows.
-    pub asked: u64,
+    pub(crate) asked: u64,
     /// What the device gave: more if it rounds up, less if the queue was resized lower.
-    pub granted: u32,
+    pub(crate) granted: u32,
 }
 
 /// Why peers could not be added.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Error {
+pub(crate) enum Error {
     /// The device failed in a way that a smaller size does not mend.
     #[error(
         "the {queue} completion queue of {device} could not go from {previous} to {asked} \
@@ -143,10 +83,10 @@ pub enum Error {
 
 /// The state to which a failed `add_procs` returns.
 #[derive(Clone, Copy, Debug)]
-pub struct Checkpoint(Ledger);
+pub(crate) struct Checkpoint(Ledger);
 
 /// A device's two completion queues, and the account of who may fill them.
-pub struct CompletionQueues<V: Verbs> {
+pub(crate) struct CompletionQueues<V: Verbs> {
     verbs: V,
     device: String,
     max_cqe: u32,
@@ -159,7 +99,13 @@ pub struct CompletionQueues<V: Verbs> {
 
 impl<V: Verbs> CompletionQueues<V> {
     /// Prepares queues that will notify through `channel`, on a device with this name and limit.
-    pub fn new(verbs: V, channel: V::Channel, device: &str, max_cqe: u32, layout: Layout) -> Self {
+    pub(crate) fn new(
+        verbs: V,
+        channel: V::Channel,
+        device: &str,
+        max_cqe: u32,
+        layout: Layout,
+    ) -> Self {
         Self {
             verbs,
             device: device.to_owned(),
@@ -174,7 +120,7 @@ impl<V: Verbs> CompletionQueues<V> {
     /// Makes room for `count` more peers, counted once for each port that reaches them.
     ///
     /// On failure everything is as it was before the call.
-    pub fn add_peers(&mut self, count: usize, help: &Help) -> Result<(), Error> {
+    pub(crate) fn add_peers(&mut self, count: usize, help: &Help) -> Result<(), Error> {
         if count == 0 {
             return Ok(());
         }
@@ -270,7 +216,7 @@ impl<V: Verbs> CompletionQueues<V> {
     }
 
     /// Notes the state before an `add_procs`.
-    pub fn checkpoint(&self) -> Checkpoint {
+    pub(crate) fn checkpoint(&self) -> Checkpoint {
         Checkpoint(self.ledger)
     }
 
@@ -278,7 +224,7 @@ impl<V: Verbs> CompletionQueues<V> {
     ///
     /// No share may have been taken or given back since. A queue that grew meanwhile is not shrunk
     /// on the device, where that could fail too; its further entries just go unused.
-    pub fn roll_back(&mut self, checkpoint: Checkpoint) {
+    pub(crate) fn roll_back(&mut self, checkpoint: Checkpoint) {
         self.ledger = checkpoint.0;
         for queue in Queue::BOTH {
             if self.ledger.granted[queue] == 0 {
@@ -291,12 +237,12 @@ impl<V: Verbs> CompletionQueues<V> {
     ///
     /// `None` means that there is no room until other shares are given back and both queues have
     /// been polled. An added peer that holds no share always gets one after a poll.
-    pub fn take_share(&mut self) -> Option<Share> {
+    pub(crate) fn take_share(&mut self) -> Option<Share> {
         self.ledger.take(&self.layout)
     }
 
     /// What the holder of `share` may post in a class.
-    pub fn window(&self, share: &Share, class: usize) -> Window {
+    pub(crate) fn window(&self, share: &Share, class: usize) -> Window {
         match self.layout.classes()[class].is_shared() {
             true => self.shared_window(class),
             false => self.layout.window(class, share.scales()),
@@ -304,23 +250,23 @@ impl<V: Verbs> CompletionQueues<V> {
     }
 
     /// What the whole device may post in a shared class. Fixed by the first `add_peers`.
-    pub fn shared_window(&self, class: usize) -> Window {
+    pub(crate) fn shared_window(&self, class: usize) -> Window {
         self.layout.window(class, self.ledger.shared_scales())
     }
 
     /// Stops counting a peer. If its connection still holds a share, pass that too.
-    pub fn remove_peer(&mut self, share: Option<&mut Share>) {
+    pub(crate) fn remove_peer(&mut self, share: Option<&mut Share>) {
         self.ledger.remove_peer(share);
     }
 
     /// Takes back the share of a connection whose queue pairs have been destroyed.
-    pub fn give_back(&mut self, share: Share) {
+    pub(crate) fn give_back(&mut self, share: Share) {
         self.ledger.give_back(share);
     }
 
     /// Polls a queue. Shares that were given back are free once their late completions are out.
     #[inline]
-    pub fn poll(&mut self, queue: Queue, out: &mut [Completion]) -> verbs::Result<usize> {
+    pub(crate) fn poll(&mut self, queue: Queue, out: &mut [Completion]) -> verbs::Result<usize> {
         let Some(cq) = &self.cqs[queue] else {
             return Ok(0);
         };
@@ -331,7 +277,7 @@ impl<V: Verbs> CompletionQueues<V> {
     }
 
     /// The stored sizes of a queue.
-    pub fn size(&self, queue: Queue) -> Size {
+    pub(crate) fn size(&self, queue: Queue) -> Size {
         match (self.ledger.peers(), self.ledger.granted[queue]) {
             (0, 0) => Size::default(),
             (peers, granted) => Size {
@@ -342,22 +288,22 @@ impl<V: Verbs> CompletionQueues<V> {
     }
 
     /// The peers held.
-    pub fn peers(&self) -> u64 {
+    pub(crate) fn peers(&self) -> u64 {
         self.ledger.peers()
     }
 
     /// A queue, once peers have been added.
-    pub fn cq(&self, queue: Queue) -> Option<&V::Cq> {
+    pub(crate) fn cq(&self, queue: Queue) -> Option<&V::Cq> {
         self.cqs[queue].as_ref()
     }
 
     /// The channel through which both queues notify.
-    pub fn channel(&self) -> &V::Channel {
+    pub(crate) fn channel(&self) -> &V::Channel {
         &self.channel
     }
 
     /// The classes, and the queue on which each receives.
-    pub fn layout(&self) -> &Layout {
+    pub(crate) fn layout(&self) -> &Layout {
         &self.layout
     }
 }

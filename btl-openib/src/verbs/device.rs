@@ -29,8 +29,6 @@ pub struct DeviceLimits {
     pub max_qp: u32,
     /// Work requests in one send or receive queue.
     pub max_qp_wr: u32,
-    /// Pieces in one work request.
-    pub max_sge: u32,
     /// Shared receive queues; 0 if it has none.
     pub max_srq: u32,
     /// Receives in one shared queue.

@@ -60,9 +60,7 @@ calls! {
     CmConnect => "rdma_connect",
     CmInitQpAttr => "rdma_init_qp_attr",
     CmAccept => "rdma_accept",
-    CmReject => "rdma_reject",
     CmEstablish => "rdma_establish",
-    CmDisconnect => "rdma_disconnect",
 }
 
 impl fmt::Display for Call {

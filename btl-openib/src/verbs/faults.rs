@@ -176,9 +176,7 @@ impl<V: Verbs> Verbs for Faulty<V> {
         CmConnect => fn cm_connect(id: &V::CmId, offer: &CmOffer<'_>) -> ();
         CmInitQpAttr => fn cm_route(id: &V::CmId) -> CmRoute;
         CmAccept => fn cm_accept(id: &V::CmId, offer: &CmOffer<'_>) -> ();
-        CmReject => fn cm_reject(id: &V::CmId, data: &[u8]) -> ();
         CmEstablish => fn cm_establish(id: &V::CmId) -> ();
-        CmDisconnect => fn cm_disconnect(id: &V::CmId) -> ();
     }
 
     forward_post! {
@@ -209,9 +207,5 @@ impl<V: Verbs> Verbs for Faulty<V> {
 
     fn writes_in_order(&self, qp: &V::Qp) -> bool {
         self.inner.writes_in_order(qp)
-    }
-
-    fn cm_set_token(&self, id: &V::CmId, token: CmToken) {
-        self.inner.cm_set_token(id, token);
     }
 }

@@ -172,10 +172,9 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     fn cm_channel(&self) -> Result<Self::CmChannel>;
     /// Takes and acknowledges the next event, if one waits. A system call.
     fn cm_next_event(&self, channel: &Self::CmChannel) -> Result<Option<CmEvent<Self::CmId>>>;
-    /// Creates an identifier whose events carry `token`. None arrives after it is dropped.
+    /// Creates an identifier whose events carry `token`. None arrives after it is dropped,
+    /// which refuses or ends its connection. A request's identifier has its listener's token.
     fn cm_create_id(&self, channel: &Self::CmChannel, token: CmToken) -> Result<Self::CmId>;
-    /// Changes the token of later events. A request's identifier starts with its listener's.
-    fn cm_set_token(&self, id: &Self::CmId, token: CmToken);
     /// Binds and listens, and returns the address bound: port 0 picks a free port.
     fn cm_listen(&self, id: &Self::CmId, address: SocketAddr, backlog: u32) -> Result<SocketAddr>;
     /// Starts to resolve an address: `AddressResolved` or `AddressError` follows.
@@ -198,10 +197,6 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     /// Accepts a request with at most [`CM_ACCEPT_DATA`] bytes. `Established` follows once the
     /// other side has called [`Verbs::cm_establish`].
     fn cm_accept(&self, id: &Self::CmId, offer: &CmOffer<'_>) -> Result<()>;
-    /// Refuses a request with at most [`CM_REJECT_DATA`] bytes.
-    fn cm_reject(&self, id: &Self::CmId, data: &[u8]) -> Result<()>;
     /// Completes a connection after `ConnectResponse`. No event follows on this side.
     fn cm_establish(&self, id: &Self::CmId) -> Result<()>;
-    /// Ends a connection: both sides get `Disconnected`. Dropping an identifier tells the peer too.
-    fn cm_disconnect(&self, id: &Self::CmId) -> Result<()>;
 }

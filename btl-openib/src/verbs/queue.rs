@@ -33,8 +33,6 @@ pub struct QpCaps {
     pub send_depth: u32,
     /// Outstanding receives; ignored with a shared receive queue.
     pub recv_depth: u32,
-    /// Pieces in one send request, 1 or 2.
-    pub send_pieces: u32,
     /// Bytes that an inline request may carry.
     pub inline: u32,
 }

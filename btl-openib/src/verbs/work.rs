@@ -109,9 +109,7 @@ pub enum Operation {
     SendWithImmediate(u32),
     /// Writes to the peer's memory; the peer sees no completion.
     Write(Remote),
-    /// As `Write`, and uses up a receive to put a value in the peer's completion.
-    WriteWithImmediate(Remote, u32),
-    /// Reads the peer's memory into the local pieces.
+    /// Reads the peer's memory into the local piece.
     Read(Remote),
     /// Adds to an aligned 64-bit word, and stores the old value in one local 8-byte piece.
     FetchAdd {
@@ -138,14 +136,12 @@ pub struct SendRequest {
     pub id: WorkId,
     /// What to do.
     pub operation: Operation,
-    /// The local memory, in order. Either piece may be [`Piece::EMPTY`].
-    pub local: [Piece; 2],
+    /// The local memory, which may be [`Piece::EMPTY`].
+    pub local: Piece,
     /// Whether success produces a completion.
     pub signalled: bool,
     /// Whether the data is copied while posting. For sends and writes only.
     pub inline: bool,
-    /// Whether it waits for this queue pair's earlier reads and atomics to finish.
-    pub fence: bool,
 }
 
 /// A buffer for a receive queue.

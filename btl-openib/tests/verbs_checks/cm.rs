@@ -8,7 +8,6 @@ use super::rig::*;
 
 const LISTENER: CmToken = CmToken(1);
 const CALLER: CmToken = CmToken(2);
-const CALLEE: CmToken = CmToken(3);
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Cm<'a, V: Verbs> {
@@ -77,7 +76,6 @@ impl<'a, V: Verbs> Cm<'a, V> {
             panic!("expected a request")
         };
         assert_eq!(data, [1; CM_REQUEST_DATA]);
-        self.rig.verbs.cm_set_token(&id, CALLEE);
         id
     }
 
@@ -100,7 +98,8 @@ impl<'a, V: Verbs> Cm<'a, V> {
 pub fn connects_carries_data_and_disconnects<V: Verbs>(rig: Rig<V>) {
     let (server, client, verbs) = (Cm::new(&rig), Cm::new(&rig), &rig.verbs);
     let (_listener, address) = server.listen();
-    for politely in [true, false] {
+    // The listener serves one request after another.
+    for _ in 0..2 {
         let (a, b) = (rig.qp(rig.spec()), rig.qp(rig.spec()));
         let caller = client.call(address, &a);
         let callee = server.take_request();
@@ -120,7 +119,7 @@ pub fn connects_carries_data_and_disconnects<V: Verbs>(rig: Rig<V>) {
         assert_eq!((&data[..4], data.len()), (&b"yes\0"[..], CM_ACCEPT_DATA));
         client.ready(&caller, &a, &b);
         verbs.cm_establish(&caller).unwrap();
-        assert!(matches!(server.next(CALLEE), Established));
+        assert!(matches!(server.next(LISTENER), Established));
 
         for (from, to) in [(&a, &b), (&b, &a)] {
             rig.receive(to, 1, 8).unwrap();
@@ -131,30 +130,17 @@ pub fn connects_carries_data_and_disconnects<V: Verbs>(rig: Rig<V>) {
             assert_eq!(rig.collect(&rig.recv_cq, 1)[0].qp, to.number());
         }
 
-        if politely {
-            verbs.cm_disconnect(&caller).unwrap();
-            assert!(matches!(server.next(CALLEE), Disconnected));
-            verbs.cm_disconnect(&callee).unwrap();
-            assert!(matches!(client.next(CALLER), Disconnected));
-        } else {
-            drop(caller);
-            assert!(matches!(server.next(CALLEE), Disconnected));
-        }
+        drop(caller);
+        assert!(matches!(server.next(LISTENER), Disconnected));
     }
 }
 
 pub fn refusals_say_who_refused<V: Verbs>(rig: Rig<V>) {
     let (server, client) = (Cm::new(&rig), Cm::new(&rig));
     let (listener, address) = server.listen();
-    let qps = [(); 3].map(|()| rig.qp(rig.spec()));
+    let qps = [(); 2].map(|()| rig.qp(rig.spec()));
 
-    let _rejected = client.call(address, &qps[0]);
-    rig.verbs.cm_reject(&server.take_request(), b"no").unwrap();
-    assert!(
-        matches!(client.next(CALLER), Rejected { reason: Rejection::ByPeer, data } if data.starts_with(b"no\0"))
-    );
-
-    let _dropped = client.call(address, &qps[1]);
+    let _dropped = client.call(address, &qps[0]);
     drop(server.take_request());
     assert!(matches!(
         client.next(CALLER),
@@ -165,7 +151,7 @@ pub fn refusals_say_who_refused<V: Verbs>(rig: Rig<V>) {
     ));
 
     drop(listener);
-    let _late = client.call(address, &qps[2]);
+    let _late = client.call(address, &qps[1]);
     assert!(matches!(
         client.next(CALLER),
         Rejected {
@@ -186,7 +172,6 @@ pub fn misuse_is_an_error<V: Verbs>(rig: Rig<V>) {
     assert!(verbs.cm_connect(&id, &offer).is_err());
     assert!(verbs.cm_accept(&id, &offer).is_err());
     assert!(verbs.cm_route(&id).is_err());
-    assert!(verbs.cm_disconnect(&id).is_err());
     assert_eq!(
         verbs.cm_listen(&id, address, 8).unwrap_err().errno(),
         libc::EADDRINUSE

@@ -10,7 +10,6 @@ pub const MEMORY: usize = 64 << 10;
 pub const CAPS: QpCaps = QpCaps {
     send_depth: 64,
     recv_depth: 64,
-    send_pieces: 2,
     inline: 64,
 };
 
@@ -237,7 +236,7 @@ pub fn request(id: u64, operation: Operation, local: Piece) -> SendRequest {
     SendRequest {
         id: WorkId(id),
         operation,
-        local: [local, Piece::EMPTY],
+        local,
         signalled: true,
         ..SendRequest::default()
     }

@@ -77,8 +77,7 @@ impl<V: Verbs> Station<V> {
     }
 
     pub fn resized_lower(&self) -> u64 {
-        self.help
-            .count(&btl_openib::sizing::HELP, "CQ resized lower")
+        self.help.count(btl_openib::CATALOGS[2], "CQ resized lower")
     }
 
     /// Adds each to the other, and gives this one's handle first.

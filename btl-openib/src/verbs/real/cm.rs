@@ -3,11 +3,10 @@
 //! librdmacm opens devices for itself, and could only manage queue pairs made on its own contexts.
 //! So it is told a queue pair's number and asked for the route, as rdma_establish(3) describes.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Duration;
 use std::{mem, ptr};
 
@@ -91,11 +90,7 @@ impl CmChannel {
         };
         // SAFETY: an identifier cannot be destroyed while it has an unacknowledged event. That of
         // a request inherits its listener's context.
-        let token = CmToken(
-            unsafe { context_of(event.id) }
-                .load(Ordering::Relaxed)
-                .addr(),
-        );
+        let token = CmToken(unsafe { (*event.id).context }.addr());
         let kind = match event.event {
             RDMA_CM_EVENT_ADDR_RESOLVED => CmEventKind::AddressResolved,
             RDMA_CM_EVENT_ADDR_ERROR => CmEventKind::AddressError { errno },
@@ -129,17 +124,6 @@ impl CmChannel {
         };
         Ok(CmEvent { token, kind })
     }
-}
-
-/// The field that holds the token: atomic, since an identifier and its channel may be on
-/// different threads.
-///
-/// # Safety
-///
-/// `id` must stay live while the result is used.
-unsafe fn context_of<'a>(id: *mut sys::rdma_cm_id) -> &'a AtomicPtr<c_void> {
-    // SAFETY: the field is an aligned pointer inside the live identifier.
-    unsafe { AtomicPtr::from_ptr(&raw mut (*id).context) }
 }
 
 /// An rdma_cm identifier.
@@ -183,12 +167,6 @@ impl CmId {
             )
         }
         .map(Self)
-    }
-
-    pub(super) fn set_token(&self, token: CmToken) {
-        // SAFETY: the identifier is live.
-        unsafe { context_of(self.0.raw()) }
-            .store(ptr::without_provenance_mut(token.0), Ordering::Relaxed);
     }
 
     pub(super) fn listen(&self, mut address: SocketAddr, backlog: u32) -> Result<SocketAddr> {
@@ -306,25 +284,10 @@ impl CmId {
         })
     }
 
-    pub(super) fn reject(&self, data: &[u8]) -> Result<()> {
-        let len = data_len(Call::CmReject, data, CM_REJECT_DATA)?;
-        // SAFETY: the identifier is live, and `data` holds `len` bytes.
-        check(Call::CmReject, unsafe {
-            sys::rdma_reject(self.0.raw(), data.as_ptr().cast(), len)
-        })
-    }
-
     pub(super) fn establish(&self) -> Result<()> {
         // SAFETY: the identifier is live and has no queue pair of its own.
         check(Call::CmEstablish, unsafe {
             sys::rdma_establish(self.0.raw())
-        })
-    }
-
-    pub(super) fn disconnect(&self) -> Result<()> {
-        // SAFETY: the identifier has a device.
-        check(Call::CmDisconnect, unsafe {
-            sys::rdma_disconnect(self.bound(Call::CmDisconnect)?)
         })
     }
 }

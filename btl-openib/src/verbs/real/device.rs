@@ -144,7 +144,6 @@ impl Context {
             max_cqe: count(attr.max_cqe),
             max_qp: count(attr.max_qp),
             max_qp_wr: count(attr.max_qp_wr),
-            max_sge: count(attr.max_sge),
             max_srq: count(attr.max_srq),
             max_srq_wr: count(attr.max_srq_wr),
             max_mr: count(attr.max_mr),

@@ -23,13 +23,6 @@ pub use queue::{Channel, Cq, Qp, Srq};
 
 use super::*;
 
-/// The name of the binding that was compiled in.
-pub const BINDING: &str = if cfg!(feature = "mummy") {
-    "rdma-mummy-sys"
-} else {
-    "rdma-sys"
-};
-
 /// libibverbs and librdmacm.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Real;
@@ -169,10 +162,6 @@ impl Verbs for Real {
         CmId::new(channel, token)
     }
 
-    fn cm_set_token(&self, id: &CmId, token: CmToken) {
-        id.set_token(token);
-    }
-
     fn cm_listen(&self, id: &CmId, address: SocketAddr, backlog: u32) -> Result<SocketAddr> {
         id.listen(address, backlog)
     }
@@ -203,15 +192,7 @@ impl Verbs for Real {
         id.accept(offer)
     }
 
-    fn cm_reject(&self, id: &CmId, data: &[u8]) -> Result<()> {
-        id.reject(data)
-    }
-
     fn cm_establish(&self, id: &CmId) -> Result<()> {
         id.establish()
-    }
-
-    fn cm_disconnect(&self, id: &CmId) -> Result<()> {
-        id.disconnect()
     }
 }

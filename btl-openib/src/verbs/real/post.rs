@@ -8,7 +8,7 @@ use super::handle::failure;
 use super::{Cq, sys};
 use crate::verbs::*;
 
-// The device reads a request's pieces where they are, as its scatter list.
+// The device reads a request's piece where it is, as its scatter list.
 const _: () = assert!(
     size_of::<Piece>() == size_of::<sys::ibv_sge>()
         && offset_of!(Piece, address) == offset_of!(sys::ibv_sge, addr)
@@ -98,9 +98,6 @@ fn send_wr(request: &SendRequest, next: *mut sys::ibv_send_wr) -> sys::ibv_send_
             (IBV_WR_SEND_WITH_IMM, rdma(Remote::default()), value)
         }
         Operation::Write(remote) => (IBV_WR_RDMA_WRITE, rdma(remote), 0),
-        Operation::WriteWithImmediate(remote, value) => {
-            (IBV_WR_RDMA_WRITE_WITH_IMM, rdma(remote), value)
-        }
         Operation::Read(remote) => (IBV_WR_RDMA_READ, rdma(remote), 0),
         Operation::FetchAdd { remote, add } => {
             (IBV_WR_ATOMIC_FETCH_AND_ADD, atomic(remote, add, 0), 0)
@@ -111,20 +108,15 @@ fn send_wr(request: &SendRequest, next: *mut sys::ibv_send_wr) -> sys::ibv_send_
             new,
         } => (IBV_WR_ATOMIC_CMP_AND_SWP, atomic(remote, expected, new), 0),
     };
-    let [has_first, has_second] = request.local.map(|piece| piece.len > 0);
     let flag = |wanted: bool, flag: Flags| if wanted { flag.0 } else { 0 };
     sys::ibv_send_wr {
         wr_id: request.id.0,
         next,
-        sg_list: request.local[usize::from(!has_first)..]
-            .as_ptr()
-            .cast_mut()
-            .cast(),
-        num_sge: c_int::from(has_first) + c_int::from(has_second),
+        sg_list: ptr::from_ref(&request.local).cast_mut().cast(),
+        num_sge: (request.local.len > 0).into(),
         opcode,
         send_flags: flag(request.signalled, Flags::IBV_SEND_SIGNALED)
-            | flag(request.inline, Flags::IBV_SEND_INLINE)
-            | flag(request.fence, Flags::IBV_SEND_FENCE),
+            | flag(request.inline, Flags::IBV_SEND_INLINE),
         imm_data_invalidated_rkey_union: sys::imm_data_invalidated_rkey_union_t {
             imm_data: immediate.to_be(),
         },

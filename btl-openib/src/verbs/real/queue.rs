@@ -173,7 +173,7 @@ impl Qp {
             cap: sys::ibv_qp_cap {
                 max_send_wr: spec.caps.send_depth,
                 max_recv_wr: spec.caps.recv_depth * own_receives,
-                max_send_sge: spec.caps.send_pieces,
+                max_send_sge: 1,
                 max_recv_sge: own_receives,
                 max_inline_data: spec.caps.inline,
             },
@@ -197,7 +197,6 @@ impl Qp {
         let caps = QpCaps {
             send_depth: init.cap.max_send_wr,
             recv_depth: init.cap.max_recv_wr,
-            send_pieces: init.cap.max_send_sge,
             inline: init.cap.max_inline_data,
         };
         Ok(Self {

@@ -359,10 +359,6 @@ impl Verbs for Sim {
         Ok(self.cm_id(channel, key))
     }
 
-    fn cm_set_token(&self, id: &CmId, token: CmToken) {
-        self.fabric.lock().cm_set_token(id.owner.key, token);
-    }
-
     fn cm_listen(&self, id: &CmId, address: SocketAddr, backlog: u32) -> Result<SocketAddr> {
         self.call(Call::CmListen, |state| {
             state.cm_listen(id.owner.key, address, backlog)
@@ -401,17 +397,7 @@ impl Verbs for Sim {
         self.call(Call::CmAccept, |state| state.cm_accept(id.owner.key, offer))
     }
 
-    fn cm_reject(&self, id: &CmId, data: &[u8]) -> Result<()> {
-        self.call(Call::CmReject, |state| state.cm_reject(id.owner.key, data))
-    }
-
     fn cm_establish(&self, id: &CmId) -> Result<()> {
         self.call(Call::CmEstablish, |state| state.cm_establish(id.owner.key))
-    }
-
-    fn cm_disconnect(&self, id: &CmId) -> Result<()> {
-        self.call(Call::CmDisconnect, |state| {
-            state.cm_disconnect(id.owner.key)
-        })
     }
 }

@@ -123,10 +123,6 @@ impl State {
         key
     }
 
-    pub(super) fn cm_set_token(&mut self, key: Key, token: CmToken) {
-        held(&mut self.cm.ids, key).token = token;
-    }
-
     pub(super) fn cm_next(&mut self, channel: Key) -> Option<(CmToken, CmEventKind<Key>)> {
         let (key, event) =
             held(&mut self.cm.channels, channel).edit(|events| events.pop_front())?;
@@ -343,45 +339,12 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn cm_reject(&mut self, key: Key, data: &[u8]) -> Errno<()> {
-        let data = padded(data, CM_REJECT_DATA)?;
-        let id = held(&mut self.cm.ids, key);
-        require(
-            matches!(id.state, CmState::Requested | CmState::Responded),
-            EINVAL,
-        )?;
-        id.state = CmState::Closed;
-        if let Some(other) = self.cm_other(key) {
-            self.cm_report(
-                other,
-                CmState::Closed,
-                CmEventKind::Rejected {
-                    reason: Rejection::ByPeer,
-                    data,
-                },
-            );
-        }
-        Ok(())
-    }
-
     pub(super) fn cm_establish(&mut self, key: Key) -> Errno<()> {
         self.cm_in(key, CmState::Responded)?.state = CmState::Established;
         if let Some(other) = self.cm_other(key) {
             self.cm_report(other, CmState::Established, CmEventKind::Established);
         }
         Ok(())
-    }
-
-    pub(super) fn cm_disconnect(&mut self, key: Key) -> Errno<()> {
-        match self.cm.ids[&key].state {
-            CmState::Closed => Ok(()),
-            CmState::Established => {
-                self.cm_close(key);
-                self.cm_report(key, CmState::Closed, CmEventKind::Disconnected);
-                Ok(())
-            }
-            _ => Err(EINVAL),
-        }
     }
 
     /// Ends whatever an identifier is doing, and tells the other end as the kernel would.

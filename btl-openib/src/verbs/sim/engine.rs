@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use super::Outage;
-use super::queues::{Phase, QpState, total_len};
+use super::queues::{Phase, QpState};
 use super::state::{Key, PortId, State, held};
 use crate::verbs::*;
 
@@ -143,7 +143,7 @@ impl State {
 
     fn carry_out(&mut self, key: Key, request: &SendRequest) -> std::result::Result<(), Stop> {
         use Operation::*;
-        let (qp, len) = (&self.qps[&key], total_len(request));
+        let (qp, len) = (&self.qps[&key], u64::from(request.local.len));
         let fetches = matches!(
             request.operation,
             Read(_) | FetchAdd { .. } | CompareSwap { .. }
@@ -153,12 +153,7 @@ impl State {
         } else {
             Access::NONE
         };
-        if !request.inline
-            && !request
-                .local
-                .iter()
-                .all(|&piece| self.allows_local(qp.pd, piece, needs))
-        {
+        if !request.inline && !self.allows_local(qp.pd, request.local, needs) {
             return Err(Stop::Fail(Status::LocalProtection));
         }
         if qp
@@ -174,12 +169,8 @@ impl State {
             return Err(self.refuse(peer, Status::RemoteInvalidRequest));
         }
         match request.operation {
-            Send => self.deliver(key, peer, request, None, None),
-            SendWithImmediate(value) => self.deliver(key, peer, request, None, Some(value)),
-            WriteWithImmediate(remote, value) => {
-                self.check_remote(peer, remote, len, Access::REMOTE_WRITE)?;
-                self.deliver(key, peer, request, Some(remote), Some(value))
-            }
+            Send => self.deliver(key, peer, request, None),
+            SendWithImmediate(value) => self.deliver(key, peer, request, Some(value)),
             Write(remote) => {
                 self.check_remote(peer, remote, len, Access::REMOTE_WRITE)?;
                 self.gather(key, request);
@@ -190,10 +181,10 @@ impl State {
             Read(remote) => {
                 self.check_remote(peer, remote, len, Access::REMOTE_READ)?;
                 self.wire.clear();
-                // SAFETY: the remote range and the local pieces are inside live registrations.
+                // SAFETY: the remote range and the local piece are inside live registrations.
                 unsafe {
                     load(&mut self.wire, remote.address, len as usize);
-                    scatter(request, &self.wire);
+                    store(request.local.address, &self.wire);
                 }
                 Ok(())
             }
@@ -226,18 +217,17 @@ impl State {
             AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(remote.address as usize))
         };
         let (Ok(old) | Err(old)) = word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, update);
-        // SAFETY: `carry_out` found the local pieces, 8 bytes in all, inside live registrations.
-        unsafe { scatter(request, &old.to_ne_bytes()) };
+        // SAFETY: `carry_out` found the local piece, of 8 bytes, inside a live registration.
+        unsafe { store(request.local.address, &old.to_ne_bytes()) };
         Ok(())
     }
 
-    /// Uses up a receive of `peer`. The data lands in it, or at `written` if that is given.
+    /// Uses up a receive of `peer`.
     fn deliver(
         &mut self,
         key: Key,
         peer: Key,
         request: &SendRequest,
-        written: Option<Remote>,
         immediate: Option<u32>,
     ) -> std::result::Result<(), Stop> {
         let Some((RecvRequest { id, buffer }, pd, frees)) = self.take_receive(peer) else {
@@ -251,24 +241,17 @@ impl State {
                 Stop::Fail(Status::RnrRetryExceeded)
             });
         };
-        self.count_users(&[buffer], -1);
-        let len = total_len(request) as u32;
-        let (theirs, ours) = match written {
-            None if len > buffer.len => (Status::LocalLength, Status::RemoteInvalidRequest),
-            None if !self.allows_local(pd, buffer, Access::LOCAL_WRITE) => {
-                (Status::LocalProtection, Status::RemoteOperation)
-            }
-            _ => {
-                self.gather(key, request);
-                // SAFETY: either place was found long enough and inside a live registration.
-                unsafe {
-                    store(
-                        written.map_or(buffer.address, |remote| remote.address),
-                        &self.wire,
-                    )
-                };
-                (Status::Success, Status::Success)
-            }
+        self.count_users(buffer, -1);
+        let len = request.local.len;
+        let (theirs, ours) = if len > buffer.len {
+            (Status::LocalLength, Status::RemoteInvalidRequest)
+        } else if !self.allows_local(pd, buffer, Access::LOCAL_WRITE) {
+            (Status::LocalProtection, Status::RemoteOperation)
+        } else {
+            self.gather(key, request);
+            // SAFETY: the buffer was found long enough and inside a live registration.
+            unsafe { store(buffer.address, &self.wire) };
+            (Status::Success, Status::Success)
         };
         let QpState {
             recv_cq, number, ..
@@ -327,14 +310,12 @@ impl State {
         self.wire.clear();
         if request.inline {
             self.wire
-                .extend(self.qps[&key].inline.range(..total_len(request) as usize));
+                .extend(self.qps[&key].inline.range(..request.local.len as usize));
         } else {
-            for piece in request.local {
-                // SAFETY: `carry_out` found the piece inside a live registration.
-                unsafe { load(&mut self.wire, piece.address, piece.len as usize) };
-            }
+            let Piece { address, len, .. } = request.local;
+            // SAFETY: `carry_out` found the piece inside a live registration.
+            unsafe { load(&mut self.wire, address, len as usize) };
         }
-        #[cfg(fuzzing)]
         crate::fuzz::in_transit(&mut self.wire);
     }
 }
@@ -366,17 +347,5 @@ unsafe fn store(address: u64, bytes: &[u8]) {
         for (offset, &byte) in bytes.iter().enumerate().skip(body) {
             AtomicU8::from_ptr(start.add(offset)).store(byte, Ordering::Release);
         }
-    }
-}
-
-/// # Safety
-///
-/// The request's local pieces must be writable.
-unsafe fn scatter(request: &SendRequest, mut bytes: &[u8]) {
-    for piece in request.local {
-        let (part, rest) = bytes.split_at(piece.len as usize);
-        // SAFETY: the caller vouches for the piece.
-        unsafe { store(piece.address, part) };
-        bytes = rest;
     }
 }

@@ -69,7 +69,6 @@ impl Profile {
                 max_cqe: (1 << 22) - 1,
                 max_qp: 1 << 18,
                 max_qp_wr: 1 << 15,
-                max_sge: 30,
                 max_srq: 1 << 16,
                 max_srq_wr: (1 << 15) - 1,
                 max_mr: 1 << 20,

@@ -88,10 +88,6 @@ pub(super) struct QpState {
     retired: u64,
 }
 
-pub(super) fn total_len(request: &SendRequest) -> u64 {
-    request.local.iter().map(|piece| u64::from(piece.len)).sum()
-}
-
 impl State {
     pub(super) fn create_cq(
         &mut self,
@@ -219,7 +215,7 @@ impl State {
             return;
         };
         for request in srq.receives.posted {
-            self.count_users(&[request.buffer], -1);
+            self.count_users(request.buffer, -1);
         }
         self.devices[srq.home.device.0].srqs -= 1;
         self.live(srq.home.host).srqs -= 1;
@@ -242,10 +238,7 @@ impl State {
         require(srq.is_none_or(|srq| self.srqs[&srq].home == home), EINVAL)?;
         let device = &mut self.devices[home.device.0];
         let limits = device.profile.limits;
-        require(
-            caps.send_depth <= limits.max_qp_wr && caps.send_pieces <= limits.max_sge,
-            EINVAL,
-        )?;
+        require(caps.send_depth <= limits.max_qp_wr, EINVAL)?;
         require(srq.is_some() || caps.recv_depth <= limits.max_qp_wr, EINVAL)?;
         require(caps.inline <= device.profile.max_inline, EINVAL)?;
         require(device.qps.len() < limits.max_qp as usize, ENOMEM)?;
@@ -288,10 +281,10 @@ impl State {
             return;
         };
         for request in qp.sends.iter().filter(|request| !request.inline) {
-            self.count_users(&request.local, -1);
+            self.count_users(request.local, -1);
         }
         for request in qp.receives.posted {
-            self.count_users(&[request.buffer], -1);
+            self.count_users(request.buffer, -1);
         }
         if qp.listed {
             self.ready.retain(|&other| other != key);
@@ -404,7 +397,7 @@ impl State {
             self.finish_send(key, Status::Flushed);
         }
         while let Some(request) = held(&mut self.qps, key).receives.posted.pop_front() {
-            self.count_users(&[request.buffer], -1);
+            self.count_users(request.buffer, -1);
             let flushed = Completion {
                 id: request.id,
                 status: Status::Flushed,
@@ -436,9 +429,9 @@ impl State {
             ..Completion::default()
         };
         if request.inline {
-            qp.inline.drain(..total_len(&request) as usize);
+            qp.inline.drain(..request.local.len as usize);
         } else {
-            self.count_users(&request.local, -1);
+            self.count_users(request.local, -1);
         }
         if request.signalled || status != Status::Success {
             self.complete(cq, completion, frees);
@@ -447,26 +440,18 @@ impl State {
 
     /// # Safety
     ///
-    /// The pieces of an inline request must be readable.
+    /// The piece of an inline request must be readable.
     pub(super) unsafe fn post_send(&mut self, key: Key, request: &SendRequest) -> Errno<()> {
         let has_atomics = self.profile(self.qps[&key].home).limits.atomics != Atomics::None;
-        let (qp, len) = (held(&mut self.qps, key), total_len(request));
-        let pieces = request.local.iter().filter(|piece| piece.len > 0);
+        let (qp, len) = (held(&mut self.qps, key), u64::from(request.local.len));
         let read = matches!(request.operation, Operation::Read(_));
-        let write = matches!(
-            request.operation,
-            Operation::Write(_) | Operation::WriteWithImmediate(..)
-        );
+        let write = matches!(request.operation, Operation::Write(_));
         let atomic = matches!(
             request.operation,
             Operation::FetchAdd { .. } | Operation::CompareSwap { .. }
         );
         require(
             matches!(qp.phase, Phase::ReadyToSend | Phase::Error),
-            EINVAL,
-        )?;
-        require(
-            pieces.clone().count() <= qp.caps.send_pieces as usize,
             EINVAL,
         )?;
         require(!atomic || (has_atomics && len == 8), EINVAL)?;
@@ -477,7 +462,8 @@ impl State {
         require(qp.posted - qp.retired < qp.caps.send_depth.into(), ENOMEM)?;
         qp.posted += 1;
         qp.sends.push_back(*request);
-        for piece in pieces.filter(|_| request.inline) {
+        if request.inline && len > 0 {
+            let piece = request.local;
             let start = std::ptr::with_exposed_provenance::<u8>(piece.address as usize);
             // SAFETY: the caller promises that inline data is readable.
             qp.inline
@@ -495,7 +481,7 @@ impl State {
         }
         let broken = qp.phase == Phase::Error;
         if !request.inline {
-            self.count_users(&request.local, 1);
+            self.count_users(request.local, 1);
         }
         if broken {
             self.enter_error(key);
@@ -508,7 +494,7 @@ impl State {
         require(qp.phase != Phase::Reset && qp.srq.is_none(), EINVAL)?;
         qp.receives.post(request)?;
         let broken = qp.phase == Phase::Error;
-        self.count_users(&[request.buffer], 1);
+        self.count_users(request.buffer, 1);
         if broken {
             self.enter_error(key);
         }
@@ -517,7 +503,7 @@ impl State {
 
     pub(super) fn post_srq_recv(&mut self, key: Key, request: &RecvRequest) -> Errno<()> {
         held(&mut self.srqs, key).receives.post(request)?;
-        self.count_users(&[request.buffer], 1);
+        self.count_users(request.buffer, 1);
         Ok(())
     }
 

@@ -361,12 +361,12 @@ impl State {
         self.live(home.host).registered_bytes -= len;
     }
 
-    /// Notes that a posted request starts (1) or stops (-1) naming these pieces.
-    pub(super) fn count_users(&mut self, pieces: &[Piece], change: isize) {
-        for piece in pieces.iter().filter(|piece| piece.len > 0) {
-            if let Some(mr) = self.mrs.get_mut(&Key(piece.key.0)) {
-                mr.users = mr.users.saturating_add_signed(change);
-            }
+    /// Notes that a posted request starts (1) or stops (-1) naming this piece.
+    pub(super) fn count_users(&mut self, piece: Piece, change: isize) {
+        if piece.len > 0
+            && let Some(mr) = self.mrs.get_mut(&Key(piece.key.0))
+        {
+            mr.users = mr.users.saturating_add_signed(change);
         }
     }
 

@@ -151,9 +151,7 @@ impl Member {
                 model.totals.adds_refused += 1;
             }
         }
-        let warnings = self
-            .help
-            .count(&btl_openib::sizing::HELP, "CQ resized lower");
+        let warnings = self.help.count(btl_openib::CATALOGS[2], "CQ resized lower");
         model.totals.resized_lower += warnings - std::mem::replace(&mut self.warnings, warnings);
     }
 
