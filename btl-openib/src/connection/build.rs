@@ -42,6 +42,7 @@ impl<V: Verbs> Connection<V> {
             peer,
             psn: Psn(host.random.u32(..1 << 24)),
             peer_mailbox: RemoteMailbox::default(),
+            activated: false,
             one_sided: false,
             peer_has_atomics: false,
             next_sequence: 0,
@@ -71,11 +72,9 @@ impl<V: Verbs> Connection<V> {
         let classes = host.config.layout.classes().len();
         (0..classes).try_for_each(|class| self.add_lane(host, class))?;
         self.early.resize_with(classes + 1, VecDeque::new);
-        let first = &self.lanes[0];
         self.has_ring = host.config.ring_slots > 0
-            && first.own.is_some()
-            && self.links[0].entries >= RING_ENTRIES
-            && (host.config.assume_write_order || host.verbs.writes_in_order(&first.queue.qp));
+            && self.lanes[0].own.is_some()
+            && self.links[0].entries >= RING_ENTRIES;
         Ok(())
     }
 
@@ -272,6 +271,11 @@ impl<V: Verbs> Connection<V> {
             host.verbs.modify_qp(qp, &receive)?;
             host.verbs.modify_qp(qp, &send)?;
         }
+        // The hello has offered the ring, which the peer leaves alone unless this end opens it.
+        self.has_ring = self.has_ring
+            && (host.config.assume_write_order
+                || host.verbs.writes_in_order(&self.lanes[0].queue.qp));
+        self.activated = true;
         Ok(())
     }
 }

@@ -58,7 +58,7 @@ impl Account {
     /// be withdrawn only while the receiver holds it.
     #[inline]
     pub(crate) fn delivered(&mut self, target: u32) {
-        self.owed += 1;
+        self.owed = self.owed.saturating_add(1);
         if self.window != target {
             let step = if self.window < target { 1 } else { -1 };
             self.window = self.window.saturating_add_signed(step);

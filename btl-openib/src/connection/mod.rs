@@ -54,6 +54,8 @@ pub(crate) struct Connection<V: Verbs> {
     peer: Peer,
     psn: Psn,
     peer_mailbox: RemoteMailbox,
+    /// Whether the peer may have been told to send.
+    activated: bool,
     /// Whether both devices can read on every rail.
     pub(crate) one_sided: bool,
     pub(crate) peer_has_atomics: bool,
@@ -100,7 +102,7 @@ struct OwnReceives<V: Verbs> {
 impl<V: Verbs> Connection<V> {
     /// The device of the first rail.
     #[inline]
-    fn device(&self) -> usize {
+    pub(crate) fn device(&self) -> usize {
         self.links[0].device
     }
 
@@ -135,6 +137,15 @@ impl<V: Verbs> Connection<V> {
         let links = self.links.iter().map(|link| &link.queue.qp).enumerate();
         let lanes = self.lanes.iter().map(|lane| (0, &lane.queue.qp));
         lanes.chain(links)
+    }
+
+    /// The queue pairs that may have taken buffers from the device's shared receive queues.
+    pub(crate) fn shared_receivers(&self) -> impl Iterator<Item = QpNumber> {
+        let shared = self
+            .lanes
+            .iter()
+            .filter(|lane| self.activated && lane.own.is_none());
+        shared.map(|lane| lane.queue.qp.number())
     }
 
     pub(crate) fn has_queue_pair(&self, device: usize, number: QpNumber) -> bool {
@@ -174,13 +185,16 @@ impl<V: Verbs> Connection<V> {
         host: &mut Host<V>,
     ) -> impl Iterator<Item = (OpId, Landing)> + use<V> {
         let mut buffers = Vec::new();
+        let first = self.links.first().map(|link| link.device);
         for lane in self.lanes {
+            if let Some(device) = first {
+                host.devices[device].flushed.remove(&lane.queue.qp.number());
+            }
             buffers.extend(lane.queue.destroy().into_iter().filter_map(|h| match h {
                 Holds::Buffer(buffer) => Some(buffer),
                 _ => None,
             }));
         }
-        let first = self.links.first().map(|link| link.device);
         for mut link in self.links {
             link.return_entries(host, link.used);
             let chunks = link.queue.destroy().into_iter().flatten();

@@ -247,6 +247,10 @@ impl<V: Verbs> Connection<V> {
         // SAFETY: a send buffer is the request's own until it is retired. Inline data is posted
         // by the doorbell just below, before anything else can touch the scratch space.
         unsafe { self.push(host, class, operation, piece, holds) };
+        if len >= CHAIN_BYTES {
+            // What announces it must not wait in a chain, or the receiver would have to copy it aside.
+            (0..class).try_for_each(|smaller| self.doorbell(host, smaller))?;
+        }
         let chained = self.lanes[class].queue.chained();
         if urgency == Urgency::Now || chained >= CHAIN_REQUESTS || len >= CHAIN_BYTES {
             self.doorbell(host, class)?;

@@ -3,7 +3,7 @@
 mod memory;
 mod stock;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Weak;
 
 use btl::help::Help;
@@ -15,7 +15,7 @@ use crate::error::Failure;
 use crate::params::Config;
 use crate::sizing::{CompletionQueues, Queue, Share};
 use crate::verbs::{
-    Access, DeviceLimits, LocalKey, MemoryRegion, QpCaps, QpSpec, QueuePair, Verbs,
+    Access, DeviceLimits, LocalKey, MemoryRegion, QpCaps, QpNumber, QpSpec, QueuePair, Verbs,
 };
 
 /// The node's pool, which is registered when it is first needed.
@@ -35,7 +35,11 @@ pub(crate) struct Device<V: Verbs> {
     pub(crate) context: V::Context,
     pub(crate) limits: DeviceLimits,
     /// The peers whose packets go through it.
-    stock_users: u32,
+    pub(crate) stock_users: u32,
+    /// Stopped queue pairs that it has reported to hold no shared buffer any more.
+    pub(crate) flushed: HashSet<QpNumber>,
+    /// Whether it makes such reports, once that has shown.
+    pub(crate) reports_flushes: Option<bool>,
     /// Send entries of shared classes that connections hold.
     pub(crate) lent_entries: u32,
     /// The most inline data that it has not refused.
@@ -70,6 +74,8 @@ impl<V: Verbs> Device<V> {
             context,
             limits,
             stock_users: 0,
+            flushed: HashSet::new(),
+            reports_flushes: None,
             lent_entries: 0,
             inline: config.max_inline,
             armed: false,

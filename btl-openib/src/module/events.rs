@@ -65,12 +65,17 @@ impl<V: Verbs> OpenIbModule<V> {
             self.host.devices[index].armed &= !notified;
         }
         if self.is_ready(&self.host.devices[index].context, Source::Device(index)) {
-            for _ in 0..EVENT_BATCH {
-                let context = &self.host.devices[index].context;
-                match self.host.verbs.next_async_event(context)? {
-                    Some(event) => self.device_event(index, event)?,
-                    None => break,
-                }
+            self.read_async_events(index)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn read_async_events(&mut self, index: usize) -> Result<(), Cause> {
+        for _ in 0..EVENT_BATCH {
+            let context = &self.host.devices[index].context;
+            match self.host.verbs.next_async_event(context)? {
+                Some(event) => self.device_event(index, event)?,
+                None => break,
             }
         }
         Ok(())
@@ -126,10 +131,14 @@ impl<V: Verbs> OpenIbModule<V> {
                 self.queue_pair_broke(index, qp, "an access violation")
             }
             AsyncEvent::SrqLimit(tag) => self.shared_queue_ran_dry(index, tag),
+            AsyncEvent::LastReceiveReached(qp) => {
+                let device = &mut self.host.devices[index];
+                device.flushed.insert(qp);
+                device.reports_flushes = Some(true);
+            }
             AsyncEvent::PortDown(_)
             | AsyncEvent::PortChanged(_)
             | AsyncEvent::PortActive(_)
-            | AsyncEvent::LastReceiveReached(_)
             | AsyncEvent::Other(_) => {}
         }
         Ok(())
@@ -152,12 +161,15 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    fn queue_pair_broke(&mut self, index: usize, qp: QpNumber, what: &'static str) {
-        let owns = |c: &Connection<V>| c.has_queue_pair(index, qp);
+    /// The peer that has this queue pair, by a search of them all.
+    pub(super) fn peer_with(&self, device: usize, qp: QpNumber) -> Option<Peer> {
+        let owns = |c: &Connection<V>| c.has_queue_pair(device, qp);
         let mut endpoints = self.endpoints.iter();
-        if let Some((peer, _)) = endpoints.find(|(_, e)| e.connection.as_deref().is_some_and(owns))
-        {
-            drop(endpoints);
+        endpoints.find_map(|(peer, e)| e.connection.as_deref().is_some_and(owns).then_some(peer))
+    }
+
+    fn queue_pair_broke(&mut self, index: usize, qp: QpNumber, what: &'static str) {
+        if let Some(peer) = self.peer_with(index, qp) {
             let device = self.host.devices[index].domain.name.clone();
             show!(self.host.help, HELP, "QP fatal", device, qp, what);
             self.fail(peer, Failure::Device { device, what }.into());

@@ -6,6 +6,8 @@ mod one_sided;
 mod open;
 mod peers;
 mod progress;
+mod sleep;
+mod teardown;
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, BorrowedFd};

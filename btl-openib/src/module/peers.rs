@@ -1,7 +1,6 @@
-//! `add_procs` as a transaction, and `del_procs`.
+//! `add_procs` as a transaction.
 
-use btl::transport::{Cause, Landing, Proc, Reach};
-use btl::{OpId, Peer};
+use btl::transport::{Cause, Proc, Reach};
 
 use super::{Endpoint, OpenIbModule};
 use crate::address::Address;
@@ -84,58 +83,5 @@ impl<V: Verbs> OpenIbModule<V> {
             device.stock_up()?;
         }
         Ok(())
-    }
-
-    pub(super) fn delete_peers(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
-        let landings = self.tear_down(peers);
-        self.host
-            .devices
-            .iter_mut()
-            .for_each(|device| device.trim());
-        // They grew to suit the deleted peers' traffic, and may hold megabytes.
-        self.host.spare_copies.clear();
-        landings
-    }
-
-    /// Stops the queue pairs, lets their flushed work out, destroys them, and frees their memory.
-    fn tear_down(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
-        let remove = |&peer| Some((peer, self.endpoints.remove(peer)?));
-        let leaving: Vec<_> = peers.iter().filter_map(remove).collect();
-        let mut had_queue_pairs = false;
-        for connection in leaving.iter().filter_map(|(_, e)| e.connection.as_ref()) {
-            connection.halt(&self.host.verbs);
-            had_queue_pairs = true;
-        }
-        // Some drivers discard a destroyed queue pair's completions, and shared buffers with them.
-        if had_queue_pairs {
-            self.poll_into_backlog();
-        }
-        let mut landings = Vec::new();
-        for (peer, endpoint) in leaving {
-            self.control.forget(peer);
-            landings.extend(self.release(endpoint));
-        }
-        if had_queue_pairs {
-            self.poll_into_backlog();
-        }
-        self.discard_late_completions();
-        for list in [&mut self.hot, &mut self.dialling, &mut self.failures] {
-            list.retain(|&peer| self.endpoints.get(peer).is_some());
-        }
-        landings
-    }
-
-    fn release(&mut self, mut endpoint: Endpoint<V>) -> Vec<(OpId, Landing)> {
-        endpoint.handshake = None;
-        for (position, &(rail, _)) in endpoint.rails.iter().enumerate() {
-            let device = &mut self.host.devices[self.host.rails[rail].port.device];
-            let connection = endpoint.connection.as_mut();
-            (device.queues).remove_peer(connection.and_then(|c| c.share_mut(position)));
-            if position == 0 {
-                device.remove_stock_user();
-            }
-        }
-        let connection = endpoint.connection.into_iter();
-        connection.flat_map(|c| c.destroy(&mut self.host)).collect()
     }
 }

@@ -1,4 +1,4 @@
-//! Polling, and getting ready to sleep.
+//! Polling: from completions to the connections they belong to.
 
 use btl::Peer;
 use btl::transport::{Cause, Sink};
@@ -7,7 +7,7 @@ use super::OpenIbModule;
 use crate::connection::Connection;
 use crate::connection::packet::Source;
 use crate::connection::tag::{Posted, WorkTag};
-use crate::error::Failure;
+use crate::error::{Failure, Violation};
 use crate::host::Host;
 use crate::setup::{Event, State};
 use crate::sizing::Queue;
@@ -199,7 +199,7 @@ impl<V: Verbs> OpenIbModule<V> {
         let tag = WorkTag::of(completion.id);
         let shared = self.spend_shared(device, tag, completion.len);
         let Some(peer) = self.owner(device, tag, &completion) else {
-            return;
+            return self.complete_unclaimed(device, tag, completion);
         };
         if completion.status != Status::Success {
             return self.fail_request(peer, tag, completion.status);
@@ -235,6 +235,20 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
+    /// A shared receive that failed, or that does not name its sender, has still lost a packet of
+    /// whoever has the queue pair.
+    #[cold]
+    fn complete_unclaimed(&mut self, device: usize, tag: WorkTag, completion: Completion) {
+        if tag.posted == Posted::SharedReceive
+            && let Some(peer) = self.peer_with(device, completion.qp)
+        {
+            match completion.status {
+                Status::Success => self.fail(peer, Violation::Field("sender").into()),
+                status => self.fail_request(peer, tag, status),
+            }
+        }
+    }
+
     #[cold]
     fn fail_request(&mut self, peer: Peer, tag: WorkTag, status: Status) {
         let endpoint = self.endpoints.get(peer);
@@ -263,29 +277,6 @@ impl<V: Verbs> OpenIbModule<V> {
                 endpoint.handshake = None;
                 sink.failed(peer, cause.clone());
             }
-        }
-    }
-
-    pub(super) fn prepare_to_sleep(&mut self) -> bool {
-        self.host.sleeps += 1;
-        // What left may have made room for a frame that was refused.
-        let mut quiet = !self.flush_all() && !self.host.reads.has_turn();
-        for index in 0..self.hot.len() {
-            quiet &= self.with_connection(self.hot[index], Connection::close_ring) == Some(true);
-        }
-        (0..self.host.devices.len()).for_each(|device| self.arm_device(device));
-        self.poll_into_backlog();
-        quiet && self.backlog.is_empty() && self.failures.is_empty()
-    }
-
-    fn arm_device(&mut self, index: usize) {
-        let device = &mut self.host.devices[index];
-        if device.fault.is_some() || std::mem::replace(&mut device.armed, true) {
-            return;
-        }
-        let mut queues = Queue::BOTH.into_iter().filter_map(|q| device.queues.cq(q));
-        if let Err(error) = queues.try_for_each(|cq| self.host.verbs.arm_cq(cq)) {
-            self.fail_device(index, error.into());
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Everything above this module is generic over [`Verbs`], so the same code drives a device and
 //! the simulator. Objects are released when dropped, and each keeps the objects it was made from
-//! alive, so they may be dropped in any order. No call blocks.
+//! alive, so they may be dropped in any order. No call waits for a peer.
 
 mod cm;
 mod device;
@@ -149,6 +149,8 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     fn modify_qp(&self, qp: &Self::Qp, transition: &Transition) -> Result<()>;
     /// Whether the device promises that an incoming RDMA write lands front to back, so that
     /// seeing its last byte in memory shows that all of it is there.
+    ///
+    /// Ask once the queue pair is ready to send: until then mlx5 always answers no.
     fn writes_in_order(&self, qp: &Self::Qp) -> bool;
     /// Posts sends as a chain: one doorbell for every [`POST_BATCH`] requests, and no allocation.
     ///

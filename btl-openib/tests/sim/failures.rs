@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use btl_openib::verbs::sim::{Outage, Profile};
-use btl_openib::verbs::{AsyncEvent, CqTag, PortNumber, PortState, SrqTag};
+use btl_openib::verbs::sim::{Outage, Profile, SharedFlush};
+use btl_openib::verbs::{AsyncEvent, Call, CqTag, PortNumber, PortState, SrqTag};
 
-use crate::job::{Job, STEP};
+use crate::job::{Job, STEP, pattern};
 
 fn triangle() -> Job {
     let mut job = Job::new(3, Profile::soft_roce(), &[("btl.peer_timeout", "4s")]);
@@ -97,4 +97,40 @@ fn a_port_that_flaps_is_reported_and_survived() {
         (job[0].shown("port down"), job[0].shown("port changed")),
         (1, 0)
     );
+}
+
+/// Rank 0 keeps rank 1, and connects to and deletes all others in turn. Gives the number of times
+/// that it looked for events during the last deletion.
+fn come_and_go(shared_flush: SharedFlush) -> u64 {
+    let device = Profile {
+        shared_flush,
+        ..Profile::infiniband()
+    };
+    let params = [("openib.receive_queues", "P,128,32:S,4096,4")];
+    let mut job = Job::new(7, device, &params);
+    job.ping(0, 1);
+    let looks = |job: &Job| job[0].host.faults().count(Call::GetAsyncEvent);
+    let mut before = 0;
+    for guest in 2..7 {
+        job.ping(0, guest);
+        let (peer, held) = (job[0].peers[guest], job[0].node.peers().count());
+        before = looks(&job);
+        job[0].node.begin_del_procs(&[peer]).unwrap();
+        job.until(|job| job[0].node.peers().count() < held);
+    }
+    let last = looks(&job) - before;
+    job.send(1, 0, &pattern(0, 4000));
+    job.expect(0, 1, &pattern(0, 4000));
+    last
+}
+
+#[test]
+fn peers_that_leave_take_no_shared_buffer_with_them() {
+    come_and_go(SharedFlush::Late);
+}
+
+#[test]
+fn a_device_that_reports_no_flush_is_waited_for_only_once() {
+    let looks = come_and_go(SharedFlush::Unreported);
+    assert!(looks < 20, "{looks}");
 }

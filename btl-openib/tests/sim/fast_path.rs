@@ -64,6 +64,17 @@ fn a_message_on_an_idle_connection_leaves_at_once() {
 }
 
 #[test]
+fn a_large_packet_takes_its_announcement_along() {
+    let mut job = connected(Profile::infiniband(), &[]);
+    job[0].busy = true;
+    let messages = [0, 1, 2].map(|number| pattern(number, 32 << 10));
+    messages.iter().for_each(|message| job.send(0, 1, message));
+    messages
+        .iter()
+        .for_each(|message| job.expect(1, 0, message));
+}
+
+#[test]
 fn in_ping_pong_credits_ride_on_data() {
     for device in [Profile::infiniband(), Profile::soft_roce()] {
         let ordered = device.writes_in_order;

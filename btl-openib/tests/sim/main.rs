@@ -3,6 +3,7 @@
 mod bulk;
 mod conformance;
 mod connecting;
+mod damage;
 mod failures;
 mod fast_path;
 mod job;

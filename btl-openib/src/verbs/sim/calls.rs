@@ -6,8 +6,9 @@ use std::time::Duration;
 use libc::{EIO, ENODEV};
 
 use super::objects::*;
+use super::queues::Phase;
 use super::state::{Errno, Home, Key, Mailbox, State, held};
-use super::{Counts, Sim, cm};
+use super::{Counts, SharedFlush, Sim, cm};
 use crate::verbs::*;
 
 impl Sim {
@@ -155,7 +156,12 @@ impl Verbs for Sim {
 
     fn next_async_event(&self, context: &Context) -> Result<Option<AsyncEvent>> {
         self.call(Call::GetAsyncEvent, |state| {
-            Ok(held(&mut state.contexts, context.owner.key).edit(|events| events.pop_front()))
+            let event =
+                held(&mut state.contexts, context.owner.key).edit(|events| events.pop_front());
+            if event.is_none() && state.profile(context.home).shared_flush == SharedFlush::Late {
+                state.finish_late_flush(context.owner.key);
+            }
+            Ok(event)
         })
     }
 
@@ -302,7 +308,9 @@ impl Verbs for Sim {
     }
 
     fn writes_in_order(&self, qp: &Qp) -> bool {
-        self.fabric.lock().profile(qp.home).writes_in_order
+        let state = self.fabric.lock();
+        state.profile(qp.home).writes_in_order
+            && state.qps[&qp.owner.key].phase == Phase::ReadyToSend
     }
 
     unsafe fn post_send(&self, qp: &Qp, requests: &[SendRequest]) -> PostResult {

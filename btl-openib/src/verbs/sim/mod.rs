@@ -19,7 +19,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub use cm::CmState;
 pub use objects::*;
-pub use profile::{Network, PortProfile, Profile};
+pub use profile::{Network, PortProfile, Profile, SharedFlush};
 use state::{HostId, State};
 
 use super::{AsyncEvent, CmEventKind, CmToken, Faults, PortNumber, PortState};

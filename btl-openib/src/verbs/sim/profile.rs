@@ -21,12 +21,26 @@ pub struct Profile {
     pub max_inline: u32,
     /// Bytes that can be registered at once, like the locked-memory limit.
     pub locked_memory: u64,
-    /// What [`Verbs::writes_in_order`] answers.
+    /// What [`Verbs::writes_in_order`] answers of a queue pair that is ready to send.
     pub writes_in_order: bool,
     /// Whether a retry count of 7 means without end, as on soft-RoCE.
     pub endless_retry: bool,
+    /// How a queue pair lets go of its shared receive queue.
+    pub shared_flush: SharedFlush,
     /// The cores nearest to it.
     pub near_cores: Vec<usize>,
+}
+
+/// What follows when a queue pair with a shared receive queue enters the error state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SharedFlush {
+    /// [`AsyncEvent::LastReceiveReached`].
+    AtOnce,
+    /// It turns out to have begun a receive. That is flushed, and the event raised, only after a
+    /// look for events has found none. Destroying the queue pair before then loses the buffer.
+    Late,
+    /// No event.
+    Unreported,
 }
 
 /// A port of a simulated device.
@@ -84,6 +98,7 @@ impl Profile {
             locked_memory: u64::MAX,
             writes_in_order: true,
             endless_retry: false,
+            shared_flush: SharedFlush::AtOnce,
             near_cores: Vec::new(),
         }
     }

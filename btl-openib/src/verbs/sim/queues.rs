@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use libc::{EINVAL, ENOMEM};
 
+use super::SharedFlush;
 use super::state::{Errno, Home, Key, PortId, State, held, require};
 use crate::verbs::*;
 
@@ -83,6 +84,8 @@ pub(super) struct QpState {
     pub(super) listed: bool,
     /// Whether the first of `sends` has already been counted as finding no receive.
     pub(super) waiting: bool,
+    /// A shared receive that is yet to be flushed.
+    begun: Option<(RecvRequest, Key, Frees)>,
     caps: QpCaps,
     posted: u64,
     retired: u64,
@@ -267,6 +270,7 @@ impl State {
                 inline: VecDeque::new(),
                 listed: false,
                 waiting: false,
+                begun: None,
                 caps,
                 posted: 0,
                 retired: 0,
@@ -284,6 +288,9 @@ impl State {
             self.count_users(request.local, -1);
         }
         for request in qp.receives.posted {
+            self.count_users(request.buffer, -1);
+        }
+        if let Some((request, ..)) = qp.begun {
             self.count_users(request.buffer, -1);
         }
         if qp.listed {
@@ -406,8 +413,39 @@ impl State {
             };
             self.complete(recv_cq, flushed, Frees::Receive(key));
         }
-        if newly && shared {
-            self.raise(context, AsyncEvent::LastReceiveReached(number));
+        if !(newly && shared) {
+            return;
+        }
+        match self.profile(self.qps[&key].home).shared_flush {
+            SharedFlush::Late if self.begin_receive(key) => {}
+            SharedFlush::Unreported => {}
+            _ => self.raise(context, AsyncEvent::LastReceiveReached(number)),
+        }
+    }
+
+    fn begin_receive(&mut self, key: Key) -> bool {
+        let begun = self.take_receive(key);
+        held(&mut self.qps, key).begun = begun;
+        begun.is_some()
+    }
+
+    /// Ends one of a context's [late](SharedFlush::Late) flushes, if it has any.
+    pub(super) fn finish_late_flush(&mut self, context: Key) {
+        let mut qps = self
+            .qps
+            .values_mut()
+            .filter(|qp| qp.home.context == context);
+        let late = qps.find_map(|qp| Some((qp.begun.take()?, qp.number, qp.recv_cq)));
+        if let Some(((request, _, frees), qp, cq)) = late {
+            self.count_users(request.buffer, -1);
+            let flushed = Completion {
+                id: request.id,
+                status: Status::Flushed,
+                qp,
+                ..Completion::default()
+            };
+            self.complete(cq, flushed, frees);
+            self.raise(context, AsyncEvent::LastReceiveReached(qp));
         }
     }
 
