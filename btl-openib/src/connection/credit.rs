@@ -72,15 +72,24 @@ impl Account {
         self.owed >= self.batch
     }
 
+    /// Whether enough is owed beyond `kept`.
+    ///
     /// Half a batch lets buffers be reposted in chains, and still comes before a note is due.
     #[inline]
-    pub(crate) fn is_worth_a_ride(&self) -> bool {
-        self.owed >= self.batch.div_ceil(2)
+    pub(crate) fn is_worth_a_ride(&self, kept: u32) -> bool {
+        self.owed.saturating_sub(kept) >= self.batch.div_ceil(2)
     }
 
     #[inline]
     pub(crate) fn refund(&mut self) -> u16 {
-        std::mem::take(&mut self.owed) as u16
+        self.refund_all_but(0)
+    }
+
+    #[inline]
+    pub(crate) fn refund_all_but(&mut self, kept: u32) -> u16 {
+        let credits = self.owed.saturating_sub(kept);
+        self.owed -= credits;
+        credits as u16
     }
 }
 

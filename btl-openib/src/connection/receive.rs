@@ -58,7 +58,7 @@ impl<V: Verbs> Connection<V> {
     }
 
     /// Takes in a packet, and says whether it was only a note.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn accept(
         &mut self,
         host: &mut Host<V>,
@@ -96,7 +96,7 @@ impl<V: Verbs> Connection<V> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn deliver(
         &mut self,
         host: &Host<V>,
@@ -128,6 +128,7 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
+    #[inline(never)]
     fn set_aside(
         &mut self,
         host: &mut Host<V>,
@@ -152,6 +153,7 @@ impl<V: Verbs> Connection<V> {
         Ok(())
     }
 
+    #[inline(never)]
     fn catch_up(&mut self, host: &mut Host<V>, sink: &mut dyn Sink) -> Result<(), Violation> {
         while let Some((source, packet)) = self.take_due() {
             self.deliver(host, source, &packet.frames, sink)?;

@@ -134,12 +134,15 @@ impl<V: Verbs> Connection<V> {
         !matches!(self.reader.state, State::Closed { .. })
     }
 
-    /// Opens the ring if the peer has earned it, and says whether it must be polled from now on.
+    /// Whether the ring is closed, and the peer has earned it.
     #[inline]
-    pub(crate) fn open_ring_if_hot(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
-        let threshold = host.config.ring_threshold;
-        let hot = matches!(self.reader.state, State::Closed { heat } if heat >= threshold);
-        if !hot || !self.has_ring || !self.has_room(host, 0, 1) {
+    pub(crate) fn is_hot(&self, threshold: u32) -> bool {
+        self.has_ring && matches!(self.reader.state, State::Closed { heat } if heat >= threshold)
+    }
+
+    /// Opens the ring if there is room to tell the peer, and says whether there was.
+    pub(crate) fn open_ring(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
+        if !self.has_room(host, 0, 1) {
             return Ok(false);
         }
         self.write_signal(host, Signal::PeerPolls, 1);

@@ -45,20 +45,29 @@ impl<V: Verbs> Connection<V> {
         payload: &[u8],
     ) -> Result<bool, Cause> {
         let head = packet::frame_header(label, payload);
-        let len = FRAME_HEADER + payload.len();
-        let small = len <= self.batch_limit / 4;
-        if !self.batch.is_empty() {
-            if small && self.batch.len() + len <= self.batch_limit {
-                self.join_batch(host, &head, payload);
-                return Ok(true);
-            }
-            if !self.send_batch(host, Urgency::Chained)? {
-                return Ok(self.stall(host));
-            }
-        } else if self.is_idle(host) && self.emit(host, [&head, payload], Urgency::Now)? {
+        if self.batch.is_empty()
+            && self.is_idle(host)
+            && self.emit(host, [&head, payload], Urgency::Now)?
+        {
             self.last_start = Some((host.round, host.clock.now()));
             host.counters.frames += 1;
             return Ok(true);
+        }
+        self.send_in_burst(host, head, payload)
+    }
+
+    #[inline(never)]
+    fn send_in_burst(
+        &mut self,
+        host: &mut Host<V>,
+        head: [u8; FRAME_HEADER],
+        payload: &[u8],
+    ) -> Result<bool, Cause> {
+        let len = FRAME_HEADER + payload.len();
+        let small = len <= self.batch_limit / 4;
+        let fits = small && self.batch.len() + len <= self.batch_limit;
+        if !fits && !self.batch.is_empty() && !self.send_batch(host, Urgency::Chained)? {
+            return Ok(self.stall(host));
         }
         if small {
             self.join_batch(host, &head, payload);
@@ -126,7 +135,7 @@ impl<V: Verbs> Connection<V> {
     }
 
     /// Sends frames as one packet, in the smallest class that holds them or through the ring.
-    #[inline]
+    #[inline(always)]
     fn emit(
         &mut self,
         host: &mut Host<V>,
@@ -158,44 +167,51 @@ impl<V: Verbs> Connection<V> {
         };
         let header = Header {
             sequence: Some(self.next_sequence),
-            refund: self.passenger(host)?,
+            refund: self.passenger(),
         };
         self.next_sequence = self.next_sequence.wrapping_add(1);
         self.stalled = false;
         host.counters.packets += 1;
         let parts = [&header.to_bytes(), frames[0], frames[1], trailer];
         self.post(host, class, operation, parts, urgency)?;
+        // Only now that the packet is on its way, so that their credits can ride on the next.
+        for class in 0..self.lanes.len() {
+            if self.lanes[class].account.is_worth_a_ride(0) {
+                self.repost(host, class)?;
+            }
+        }
         Ok(true)
     }
 
-    /// The credits that ride on the next packet.
+    /// The credits that ride on the next packet: only those whose buffers are posted again.
     #[inline]
-    fn passenger(&mut self, host: &mut Host<V>) -> Result<Refund, Cause> {
-        let worth_it = |lane: &Lane<V>| lane.account.is_worth_a_ride();
-        if let Some(class) = self.lanes.iter().position(worth_it) {
-            return self.refund(host, class);
+    fn passenger(&mut self) -> Refund {
+        for (class, lane) in self.lanes.iter_mut().enumerate() {
+            let unposted = lane.own.as_ref().map_or(0, |own| own.buffers.unposted());
+            if lane.account.is_worth_a_ride(unposted) {
+                return Refund {
+                    source: Source::class(class),
+                    credits: lane.account.refund_all_but(unposted),
+                };
+            }
         }
-        Ok(Refund {
+        Refund {
             source: Source::RING,
             credits: self.reader.account.refund(),
-        })
-    }
-
-    fn refund(&mut self, host: &mut Host<V>, class: usize) -> Result<Refund, Cause> {
-        self.repost(host, class)?;
-        Ok(Refund {
-            source: Source::class(class),
-            credits: self.lanes[class].account.refund(),
-        })
+        }
     }
 
     fn send_note(&mut self, host: &mut Host<V>, class: usize) -> Result<bool, Cause> {
         if !self.can_post(host, class, HEADER, Urgency::Now) {
             return Ok(false);
         }
+        self.repost(host, class)?;
         let header = Header {
             sequence: None,
-            refund: self.refund(host, class)?,
+            refund: Refund {
+                source: Source::class(class),
+                credits: self.lanes[class].account.refund(),
+            },
         };
         host.counters.notes += 1;
         let parts = [&header.to_bytes()[..], &[], &[], &[]];
@@ -203,7 +219,7 @@ impl<V: Verbs> Connection<V> {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn can_post(&self, host: &Host<V>, class: usize, len: usize, urgency: Urgency) -> bool {
         let lane = &self.lanes[class];
         let buffers = &host.devices[self.device()].stock.outgoing[class];
@@ -220,8 +236,9 @@ impl<V: Verbs> Connection<V> {
             && link.free_entries(host) >= count + u32::from(link.entries > 1)
     }
 
-    /// Posts a packet, which [`can_post`](Self::can_post) has allowed.
-    #[inline]
+    /// Posts a packet, which [`can_post`](Self::can_post) has allowed. Its last part is the ring's
+    /// length byte, or empty.
+    #[inline(always)]
     fn post(
         &mut self,
         host: &mut Host<V>,
@@ -234,7 +251,12 @@ impl<V: Verbs> Connection<V> {
         host.rails[self.links[0].rail].bytes += len as u64;
         let (piece, holds) = if self.lanes[class].inlines(len, urgency) {
             host.scratch.clear();
-            parts.iter().for_each(|p| host.scratch.extend_from_slice(p));
+            // Part by part, so that those of a known length are copied without a call.
+            let [header, head, payload, trailer] = parts;
+            host.scratch.extend_from_slice(header);
+            host.scratch.extend_from_slice(head);
+            host.scratch.extend_from_slice(payload);
+            host.scratch.extend(trailer.first());
             let piece = Piece::new(host.scratch.as_ptr(), len as u32, LocalKey::default());
             (piece, Holds::Inlined)
         } else {
@@ -266,7 +288,7 @@ impl<V: Verbs> Connection<V> {
     /// # Safety
     ///
     /// As for [`SendQueue::push`](super::send_queue::SendQueue::push).
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn push(
         &mut self,
         host: &mut Host<V>,
@@ -294,7 +316,7 @@ impl<V: Verbs> Connection<V> {
         unsafe { queue.push(request, holds) };
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn doorbell(&mut self, host: &mut Host<V>, class: usize) -> Result<(), Cause> {
         let queue = &mut self.lanes[class].queue;
         queue.doorbell(&host.verbs, &mut host.counters)

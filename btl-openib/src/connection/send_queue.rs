@@ -91,7 +91,7 @@ impl<V: Verbs, T> SendQueue<V, T> {
     }
 
     /// Posts the chain.
-    #[inline]
+    #[inline(always)]
     pub(super) fn doorbell(&mut self, verbs: &V, counters: &mut Counters) -> Result<(), Cause> {
         if self.chain.is_empty() {
             return Ok(());

@@ -54,7 +54,11 @@ impl<V: Verbs> ReceiveBuffers<V> {
     }
 
     pub(crate) fn posted(&self) -> u32 {
-        self.count.saturating_sub(self.spent.len() as u32)
+        self.count.saturating_sub(self.unposted())
+    }
+
+    pub(crate) fn unposted(&self) -> u32 {
+        self.spent.len() as u32
     }
 
     /// Notes a buffer's completion. Its packet may be read until the next `repost`.

@@ -21,7 +21,7 @@ impl<V: Verbs> OpenIbModule<V> {
             self.work_off_backlog(sink);
             worked = true;
         }
-        worked |= self.poll_rings(sink);
+        worked |= !self.hot.is_empty() && self.poll_rings(sink);
         for device in 0..self.host.devices.len() {
             let urgent = self.poll_queue(device, Queue::Hp, sink);
             let skipped = &mut self.host.devices[device].lp_skipped;
@@ -43,13 +43,15 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// Flushes every connection that holds something back, and says whether anything left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush_all(&mut self) -> bool {
         self.host.round += 1;
+        !self.unflushed.is_empty() && self.flush_listed()
+    }
+
+    #[inline(never)]
+    fn flush_listed(&mut self) -> bool {
         let (mut worked, count) = (false, self.unflushed.len());
-        if count == 0 {
-            return false;
-        }
         for index in 0..count {
             let peer = self.unflushed[index];
             if let Some(endpoint) = self.endpoints.get_mut(peer) {
@@ -99,21 +101,25 @@ impl<V: Verbs> OpenIbModule<V> {
         outcome.map_err(|cause| self.fail(peer, cause)).ok()
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_queue(&mut self, device: usize, queue: Queue, sink: &mut dyn Sink) -> bool {
         let count = self.fetch(device, queue);
         if count == 0 {
             return false;
         }
+        let mut shared = false;
         for index in 0..count {
+            shared |= WorkTag::of(self.polled[index].id).posted == Posted::SharedReceive;
             self.complete(device, self.polled[index], sink);
         }
-        self.repost_shared(device);
+        if shared {
+            self.repost_shared(device);
+        }
         true
     }
 
     /// Polls one batch into `self.polled`.
-    #[inline]
+    #[inline(always)]
     fn fetch(&mut self, index: usize, queue: Queue) -> usize {
         let device = &mut self.host.devices[index];
         if device.fault.is_some() {
@@ -208,7 +214,7 @@ impl<V: Verbs> OpenIbModule<V> {
         if (self.endpoints.get(peer)).is_some_and(|e| matches!(e.state, State::Confirming)) {
             self.advance(peer, Event::PeerReady, sink);
         }
-        self.deliver(peer, |connection, host| {
+        let hot = self.deliver(peer, |connection, host| {
             match (tag.posted, shared) {
                 (Posted::Packet, _) => connection.packets_sent(host, tag.queue, tag.item),
                 (Posted::Bulk, _) => connection.chunks_done(host, tag.queue, tag.item, sink),
@@ -222,13 +228,13 @@ impl<V: Verbs> OpenIbModule<V> {
                 }
                 (Posted::SharedReceive, None) => {}
             }
-            Ok(())
+            Ok(connection.is_hot(host.config.ring_threshold))
         });
         if matches!(tag.posted, Posted::Packet | Posted::Bulk) {
             self.host.counters.signalled_completions += 1;
-        } else if tag.queue == 0
+        } else if hot == Some(true)
             && self.hot.len() < self.host.config.max_rings
-            && self.with_connection(peer, Connection::open_ring_if_hot) == Some(true)
+            && self.with_connection(peer, Connection::open_ring) == Some(true)
             && !self.hot.contains(&peer)
         {
             self.hot.push(peer);

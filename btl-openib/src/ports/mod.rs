@@ -13,7 +13,7 @@ use btl::params::Params;
 use btl::transport::OpenError;
 use btl_help_text::{Catalog, Help, show};
 
-pub use address::{BadAddress, Mismatch, PortAddress, pair};
+pub use address::{PortAddress, pair};
 pub use choice::Unusable;
 use choice::{choose_gid, choose_pkey, listing};
 use wishes::Wishes;

@@ -265,7 +265,7 @@ impl<V: Verbs> CompletionQueues<V> {
     }
 
     /// Polls a queue. Shares that were given back are free once their late completions are out.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll(&mut self, queue: Queue, out: &mut [Completion]) -> verbs::Result<usize> {
         let Some(cq) = &self.cqs[queue] else {
             return Ok(0);

@@ -43,7 +43,7 @@ impl fmt::Display for Queue {
 
 /// A value for each [`Queue`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct PerQueue<T>([T; 2]);
+pub(crate) struct PerQueue<T>(pub(super) [T; 2]);
 
 impl<T> PerQueue<T> {
     pub(super) fn from_fn(value: impl FnMut(Queue) -> T) -> Self {

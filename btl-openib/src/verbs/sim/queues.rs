@@ -416,7 +416,8 @@ impl State {
         if !(newly && shared) {
             return;
         }
-        match self.profile(self.qps[&key].home).shared_flush {
+        let flush = self.profile(self.qps[&key].home).shared_flush;
+        match flush {
             SharedFlush::Late if self.begin_receive(key) => {}
             SharedFlush::Unreported => {}
             _ => self.raise(context, AsyncEvent::LastReceiveReached(number)),
