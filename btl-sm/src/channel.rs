@@ -11,7 +11,7 @@ use crate::bell::{Bell, Clapper};
 use crate::error::{SmError, system};
 use crate::notes::Note;
 use crate::params::Config;
-use crate::ring::{Reader, RingSize, Writer};
+use crate::ring::{Duplex, RingSize, Side};
 use crate::segment::Segment;
 use crate::single_copy::{Process, SingleCopy, Token};
 
@@ -26,8 +26,7 @@ pub(crate) struct Greeting {
 }
 
 pub(crate) struct Channel {
-    pub(crate) writer: Writer,
-    pub(crate) reader: Reader,
+    pub(crate) rings: Duplex,
     pub(crate) remote: Remote,
     /// The module's round in which a frame was last written.
     pub(crate) written_in: u64,
@@ -94,7 +93,11 @@ impl Greeting {
     }
 
     /// Reads the peer's hello, or hands the greeting back if it has not come.
-    pub(crate) fn finish(self, config: &Config) -> Result<Result<Channel, Self>, Cause> {
+    pub(crate) fn finish(
+        self,
+        side: Side,
+        config: &Config,
+    ) -> Result<Result<Channel, Self>, Cause> {
         let received = Note::receive(&self.socket).map_err(|cause| match cause.downcast_ref() {
             Some(SmError::Closed) => HungUp.into(),
             _ => cause,
@@ -126,8 +129,7 @@ impl Greeting {
                 clapper: Clapper::new(map(bell, Bell::LEN)?, group),
             },
             single_copy: SingleCopy::new(process, outgoing.clone(), self.incoming.clone()),
-            writer: Writer::new(outgoing, ring_size),
-            reader: Reader::new(self.incoming, self.size),
+            rings: Duplex::new(side, (outgoing, ring_size), (self.incoming, self.size)),
             written_in: 0,
             unordered: false,
             idle_polls: None,
@@ -139,22 +141,23 @@ impl Greeting {
 
 impl Channel {
     pub(crate) fn limits(&self, config: &Config) -> Limits {
-        let mut limits = Limits::new(self.writer.size().max_frame());
+        let mut limits = Limits::new(self.rings.writer.size().max_frame());
         limits.fetch_from = config.single_copy_from.unwrap_or(usize::MAX);
+        limits.batch_size = config.batch_size;
         limits
     }
 
     /// Rings the peer's bell if it is not polling this node's ring.
     #[inline]
     pub(crate) fn notify(&self) {
-        if self.writer.unpark_reader() {
+        if self.rings.writer.unpark_reader() {
             self.remote.ring();
         }
     }
 
     #[inline]
     pub(crate) fn read_frames(&mut self, deliver: impl FnMut(Label, &[u8])) -> Result<(), SmError> {
-        self.reader
+        self.rings
             .read(deliver, || self.remote.ring())
             .map_err(|_| SmError::Corrupt)
     }

@@ -21,7 +21,7 @@ use crate::channel::{Channel, Greeting};
 use crate::error::{SmError, system};
 use crate::notes::Note;
 use crate::params::Config;
-use crate::ring::{SHORT, order};
+use crate::ring::{SHORT, Side, order};
 use crate::segment::Segment;
 use crate::single_copy::{Fetched, Remains, Token};
 
@@ -47,7 +47,7 @@ pub(crate) struct SmModule {
     groups: [Vec<Peer>; Bell::GROUPS],
     /// Peers whose rings have refused a frame.
     refused: Vec<Peer>,
-    held: PeerMap<()>,
+    held: PeerMap<Side>,
     greetings: PeerMap<Greeting>,
     /// Each with the socket whose end shows that the peer is done with it.
     remains: Vec<(Remains, OwnedFd)>,
@@ -129,8 +129,8 @@ impl SmModule {
     }
 
     fn on_readable(&mut self, peer: Peer, sink: &mut dyn Sink) -> Result<(), Cause> {
-        if let Some(greeting) = self.greetings.remove(peer) {
-            match greeting.finish(&self.config)? {
+        if let Some((greeting, &side)) = self.greetings.remove(peer).zip(self.held.get(peer)) {
+            match greeting.finish(side, &self.config)? {
                 Err(greeting) => self.greetings.insert(peer, greeting),
                 Ok(channel) => {
                     let limits = channel.limits(&self.config);
@@ -172,29 +172,27 @@ impl SmModule {
                 return false;
             };
             if channel.idle_polls >= Some(idle) {
-                channel.reader.park();
+                channel.rings.reader.park();
                 order();
-                channel.idle_polls = channel.reader.has_frame().then_some(0);
+                channel.idle_polls = channel.rings.has_frame().then_some(0);
             }
             channel.idle_polls.is_some()
         });
     }
 
     #[inline(never)]
-    fn send_any(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+    fn send_in_ring(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
         let Some(channel) = self.channels.get_mut(peer) else {
             return false;
         };
-        let in_burst = channel.written_in == self.round;
-        if !channel.writer.write(label, payload, in_burst) {
+        if !channel.rings.write(label, payload) {
             enlist(&mut self.refused, peer);
             return false;
         }
         // Making sure that a parking reader sees a frame means waiting for the write to reach it.
         // The first frame of a burst does so, and the others share one wait in `flush`.
-        if !in_burst {
+        if channel.written_in != self.round {
             channel.written_in = self.round;
-            channel.reader.stop_trailing();
             order();
         } else if !channel.unordered {
             channel.unordered = true;
@@ -202,7 +200,7 @@ impl SmModule {
         }
         channel.notify();
         if payload.len() <= SHORT {
-            channel.writer.clear_ahead();
+            channel.rings.writer.clear_ahead();
         }
         true
     }
@@ -277,7 +275,11 @@ impl Module for SmModule {
             }
             self.connector
                 .add(proc.peer, proc.identity, proc.address, proc.round)?;
-            self.held.insert(proc.peer, ());
+            let side = match self.node < proc.identity.node() {
+                true => Side::First,
+                false => Side::Second,
+            };
+            self.held.insert(proc.peer, side);
             Ok(())
         };
         Ok(procs.iter().map(reach).collect())
@@ -319,16 +321,16 @@ impl Module for SmModule {
     }
 
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
-        // The middle of a burst of the shortest frames, which calls nothing and so saves nothing.
         if let Some(channel) = self.channels.get_mut(peer)
-            && channel.unordered
-            && (8..=16).contains(&payload.len())
-            && channel.writer.is_ready_for_short()
-            && !channel.writer.is_reader_parked()
+            && channel.written_in != self.round
+            && channel.rings.post(label, payload)
         {
-            return channel.writer.write(label, payload, true);
+            channel.written_in = self.round;
+            order();
+            channel.notify();
+            return true;
         }
-        self.send_any(peer, label, payload)
+        self.send_in_ring(peer, label, payload)
     }
 
     #[inline]
@@ -355,12 +357,7 @@ impl Module for SmModule {
             let Some(channel) = self.channels.get_mut(peer) else {
                 continue;
             };
-            channel.reader.keep_distance();
-            if channel.reader.has_frame() {
-                if channel.reader.has_lone_frame() {
-                    // If the handler answers, the line will have come by the time it does.
-                    channel.writer.expect_frame();
-                }
+            if channel.rings.has_frame() {
                 (moved, channel.idle_polls) = (true, Some(0));
                 if let Err(error) =
                     channel.read_frames(|label, payload| sink.frame(peer, label, payload))
@@ -426,7 +423,7 @@ impl Module for SmModule {
             let writer = self
                 .channels
                 .get_mut(peer)
-                .map(|channel| &mut channel.writer);
+                .map(|channel| &mut channel.rings.writer);
             writer.is_some_and(|writer| {
                 quiet &= writer.await_room();
                 writer.was_refused()
@@ -512,7 +509,7 @@ impl Module for SmModule {
 
 impl Drop for SmModule {
     fn drop(&mut self) {
-        let peers: Vec<Peer> = self.held.iter().map(|(peer, ())| peer).collect();
+        let peers: Vec<Peer> = self.held.iter().map(|(peer, _)| peer).collect();
         self.del_procs(&peers);
         // Nothing will be left to see the paused peers finish, so their memory is never freed.
         self.remains

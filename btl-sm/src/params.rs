@@ -20,6 +20,14 @@ static RING_BUDGET: Param<usize> = Param::size(
      this size. None is smaller than 16 KiB.",
 );
 
+static BATCH_SIZE: Param<usize> = Param::size(
+    "sm.batch_size",
+    "256",
+    0..=1024,
+    "How many bytes of tiny messages are gathered into one frame while over five million a second \
+     are sent. The last of them then wait for the next progress; 0 holds nothing back.",
+);
+
 static SINGLE_COPY: Param<bool> = Param::flag(
     "sm.single_copy",
     "true",
@@ -44,6 +52,7 @@ static ALLOW_PTRACE: Param<bool> = Param::flag(
 pub(crate) static PARAMS: &[&dyn Declaration] = &[
     &RING_SIZE,
     &RING_BUDGET,
+    &BATCH_SIZE,
     &SINGLE_COPY,
     &SINGLE_COPY_FROM,
     &ALLOW_PTRACE,
@@ -53,6 +62,7 @@ pub(crate) static PARAMS: &[&dyn Declaration] = &[
 pub(crate) struct Config {
     ring_size: usize,
     ring_budget: usize,
+    pub(crate) batch_size: usize,
     /// `None` if single copy is turned off.
     pub(crate) single_copy_from: Option<usize>,
     pub(crate) allow_ptrace: bool,
@@ -63,6 +73,7 @@ impl Config {
         Self {
             ring_size: params.get(&RING_SIZE),
             ring_budget: params.get(&RING_BUDGET),
+            batch_size: params.get(&BATCH_SIZE),
             single_copy_from: params
                 .get(&SINGLE_COPY)
                 .then(|| params.get(&SINGLE_COPY_FROM)),

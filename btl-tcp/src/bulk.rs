@@ -16,11 +16,19 @@ pub(crate) const MAX_REQUESTS: usize = 32;
 #[derive(Debug, Default)]
 pub(crate) struct Bulk {
     serial: u64,
-    offers: VecDeque<(OpId, OfferId, Bytes)>,
+    offers: VecDeque<Offer>,
     serving: VecDeque<Serving>,
     /// The first `requested` of them have been asked for.
     fetches: VecDeque<Fetch>,
     requested: usize,
+}
+
+#[derive(Debug)]
+struct Offer {
+    op: OpId,
+    id: OfferId,
+    source: Bytes,
+    requested: bool,
 }
 
 #[derive(Debug)]
@@ -64,22 +72,39 @@ impl Bulk {
         self.offers.is_empty() && self.fetches.is_empty()
     }
 
-    pub(crate) fn offer(&mut self, id: OpId, source: Bytes) -> OfferId {
+    pub(crate) fn offer(&mut self, op: OpId, source: Bytes) -> OfferId {
         self.serial += 1;
-        self.offers.push_back((id, OfferId(self.serial), source));
+        self.offers.push_back(Offer {
+            op,
+            id: OfferId(self.serial),
+            source,
+            requested: false,
+        });
         OfferId(self.serial)
     }
 
-    pub(crate) fn withdraw(&mut self, id: OpId) {
-        self.offers.retain(|&(other, ..)| other != id);
+    pub(crate) fn withdraw(&mut self, op: OpId) {
+        self.offers.retain(|offer| offer.op != op);
+    }
+
+    /// The messages of which a socket may hold some part.
+    pub(crate) fn sources_in_use(&self) -> Vec<Bytes> {
+        let requested = self.offers.iter().filter(|offer| offer.requested);
+        requested.map(|offer| offer.source.clone()).collect()
     }
 
     pub(crate) fn requested(&mut self, request: Request) -> Result<(), Nonsense> {
         if self.serving.len() >= MAX_REQUESTS {
             return Err(Nonsense::TooManyRequests);
         }
-        let offer = self.offers.iter().find(|(_, id, _)| *id == request.offer);
-        let (.., source) = offer.ok_or(Nonsense::NotOffered)?;
+        let offer = self
+            .offers
+            .iter_mut()
+            .find(|offer| offer.id == request.offer);
+        let Offer {
+            source, requested, ..
+        } = offer.ok_or(Nonsense::NotOffered)?;
+        *requested = true;
         let range = span(request.offset, request.len, source.len()).ok_or(Nonsense::NotOffered)?;
         self.serving.push_back(Serving {
             fetch: request.fetch,

@@ -12,6 +12,7 @@ use crate::inbox::Delivery;
 use crate::link::{Link, Shared};
 use crate::socket::{self, Info};
 use crate::stripe::{self, Load};
+use crate::zero_copy::Remains;
 
 /// The most reads of one socket in one `progress`.
 const READS_PER_TURN: usize = 4;
@@ -212,6 +213,24 @@ impl Endpoint {
             self.can_serve = self.bulk.is_serving();
         }
         Ok(())
+    }
+
+    /// Closes every link.
+    pub(crate) fn hang_up(&mut self, shared: &mut Shared) {
+        let lent = self.links.iter().any(|link| link.lends);
+        let sockets = self
+            .links
+            .drain(..)
+            .map(|link| link.close(shared))
+            .collect();
+        let sources = self.bulk.sources_in_use();
+        if lent && !sources.is_empty() {
+            let mut remains = Remains { sources, sockets };
+            shared
+                .remains
+                .extend(remains.is_in_use().then_some(remains));
+        }
+        shared.splicer.rest();
     }
 
     /// Marks the links whose other host has been silent for most of `timeout`.

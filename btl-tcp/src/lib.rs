@@ -21,6 +21,7 @@ mod stripe;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod zero_copy;
 
 use btl::help::Catalog;
 use btl::params::{Declaration, Params};

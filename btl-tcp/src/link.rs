@@ -13,6 +13,7 @@ use crate::settings::Settings;
 use crate::socket;
 use crate::stripe::Standing;
 use crate::traffic::{RailId, Traffic};
+use crate::zero_copy::{Remains, Splicer, WORTHWHILE};
 
 /// A record that follows a write within this time, with no `progress` between, is part of a burst.
 const BURST: Duration = Duration::from_micros(50);
@@ -38,6 +39,8 @@ pub(crate) struct Shared {
     pub(crate) poller: Poller,
     pub(crate) buffers: Buffers,
     pub(crate) traffic: Traffic,
+    pub(crate) splicer: Splicer,
+    pub(crate) remains: Vec<Remains>,
     pub(crate) turn: Turn,
     /// A blocked link has written something since the last `arm`.
     pub(crate) made_room: bool,
@@ -60,6 +63,8 @@ pub(crate) struct Link {
     last_write: Option<(Turn, Instant)>,
     /// The next record is known not to be the last.
     pub(crate) corked: bool,
+    /// Chunks may go by reference.
+    pub(crate) lends: bool,
 }
 
 impl Link {
@@ -77,6 +82,7 @@ impl Link {
             broken: configured.err().map(|errno| TcpError::Broken(errno.into())),
             last_write: None,
             corked: false,
+            lends: false,
         };
         link.rewatch(shared);
         link
@@ -122,7 +128,11 @@ impl Link {
     }
 
     fn write(&mut self, extra: [&[u8]; 2], shared: &mut Shared) -> bool {
-        let written = (self.outbox).write(extra, |parts| socket::write(&self.socket, parts));
+        let lent = (self.outbox.place_of_chunk(WORTHWHILE)).filter(|_| self.lends);
+        let written = self.outbox.write(extra, |parts| match lent {
+            Some(lent) => shared.splicer.write(&self.socket, parts, lent),
+            None => socket::write(&self.socket, parts),
+        });
         let written = written.unwrap_or_else(|errno| {
             self.broken = Some(TcpError::of(errno, shared.peer_timeout));
             0
@@ -167,9 +177,11 @@ impl Link {
         }
     }
 
-    pub(crate) fn close(mut self, shared: &mut Shared) {
+    /// Shuts the socket for writing. Dropping it does the rest.
+    pub(crate) fn close(mut self, shared: &mut Shared) -> OwnedFd {
         shared.poller.remove(&mut self.watch, &self.socket);
         // The peer must hear of it even while a forked child holds a copy of the socket.
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
+        self.socket
     }
 }

@@ -17,12 +17,12 @@ use btl::transport::{
 use btl::{OpId, Peer};
 use bytes::{BufMut, Bytes};
 
-use crate::TcpError;
 use crate::endpoint::Endpoint;
 use crate::link::Shared;
 use crate::poller::Poller;
 use crate::record::{self, MAX_FRAME, OfferId};
 use crate::settings::{self, Settings};
+use crate::{TcpError, zero_copy};
 
 /// The version of the address and of the records.
 const VERSION: u8 = 1;
@@ -34,6 +34,8 @@ struct Held {
     timeout: Duration,
     /// It is for this side to open the further rails, and it has not yet.
     owes_rails: bool,
+    /// Chunks for it may go by reference.
+    zero_copy: bool,
     /// The peer is lost, and its endpoint is kept only for the landings in it.
     lost: bool,
     endpoint: Option<Box<Endpoint>>,
@@ -81,6 +83,8 @@ impl TcpModule {
                 poller,
                 buffers: Default::default(),
                 traffic: Default::default(),
+                splicer: Default::default(),
+                remains: Vec::new(),
                 turn: Default::default(),
                 made_room: false,
             },
@@ -101,6 +105,8 @@ impl TcpModule {
             timeout: timeout.max(self.shared.peer_timeout),
             owes_rails: self.identity.node() < proc.identity.node()
                 && !self.identity.same_network(proc.identity),
+            zero_copy: self.shared.settings.zero_copy
+                && zero_copy::suits(&self.identity, proc.identity),
             lost: false,
             endpoint: None,
         };
@@ -125,10 +131,8 @@ impl Module for TcpModule {
         let mut landings = Vec::new();
         for &peer in peers {
             self.connector.forget(peer);
-            if let Some(endpoint) = self.peers.0.remove(peer).and_then(|held| held.endpoint) {
-                for link in endpoint.links {
-                    link.close(&mut self.shared);
-                }
+            if let Some(mut endpoint) = self.peers.0.remove(peer).and_then(|held| held.endpoint) {
+                endpoint.hang_up(&mut self.shared);
                 landings.extend(endpoint.bulk.into_landings());
             }
         }
@@ -262,6 +266,24 @@ impl Module for TcpModule {
 
     fn counters(&self) -> Vec<(String, u64)> {
         let retries = ("retries".to_owned(), self.connector.retries());
-        self.shared.traffic.counters().chain([retries]).collect()
+        let by_reference = ("zero_copy_bytes".to_owned(), self.shared.splicer.bytes);
+        self.shared
+            .traffic
+            .counters()
+            .chain([by_reference, retries])
+            .collect()
+    }
+}
+
+impl Drop for TcpModule {
+    fn drop(&mut self) {
+        let peers: Vec<Peer> = self.peers.0.iter().map(|(peer, _)| peer).collect();
+        self.del_procs(&peers);
+        for mut remains in self.shared.remains.drain(..) {
+            // Nothing will be left to see the peer finish, so these messages are never freed.
+            if remains.is_in_use() {
+                std::mem::forget(remains.sources);
+            }
+        }
     }
 }

@@ -46,6 +46,11 @@ impl Outbox {
         self.chunk_at = self.copied.len();
     }
 
+    /// Which of the parts that [`Outbox::write`] offers is the chunk, if it has `len` bytes left.
+    pub(crate) fn place_of_chunk(&self, len: usize) -> Option<usize> {
+        (self.chunk.len() >= len).then_some(usize::from(self.written < self.chunk_at))
+    }
+
     /// Offers `write` all that waits and then `extra`, and keeps a copy of what it leaves.
     #[inline]
     pub(crate) fn write<E>(

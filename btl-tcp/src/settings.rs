@@ -34,6 +34,12 @@ static FETCH_FROM: Param<usize> = Param::size(
      over the rails, at the price of one round trip.",
 );
 
+static ZERO_COPY: Param<bool> = Param::flag(
+    "tcp.zero_copy",
+    "true",
+    "Hand the pages of a fetched message to the socket with splice, rather than copy them.",
+);
+
 static CHUNK_SIZE: Param<usize> = Param::size(
     "tcp.chunk_size",
     "512k",
@@ -81,6 +87,7 @@ pub(crate) static PARAMS: &[&dyn Declaration] = &[
     &IF_EXCLUDE,
     &EAGER_LIMIT,
     &FETCH_FROM,
+    &ZERO_COPY,
     &CHUNK_SIZE,
     &BATCH_SIZE,
     &UNSENT_LIMIT,
@@ -97,6 +104,7 @@ pub(crate) fn interfaces(params: &Params) -> Result<Interfaces, ConnectError> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub(crate) limits: Limits,
+    pub(crate) zero_copy: bool,
     pub(crate) chunk_size: usize,
     pub(crate) batch_size: usize,
     pub(crate) unsent_limit: usize,
@@ -113,6 +121,7 @@ impl Settings {
         limits.fetches = 3;
         Self {
             limits,
+            zero_copy: params.get(&ZERO_COPY),
             chunk_size: params.get(&CHUNK_SIZE),
             batch_size: params.get(&BATCH_SIZE),
             unsent_limit: params.get(&UNSENT_LIMIT),

@@ -46,9 +46,20 @@ pub(crate) fn remote_address(socket: &OwnedFd) -> Option<IpAddr> {
 /// Writes what the socket takes of `parts`, which may be nothing.
 #[inline]
 pub(crate) fn write(socket: &OwnedFd, parts: &[IoSlice<'_>]) -> Result<usize> {
+    send(socket, parts, SendFlags::NOSIGNAL)
+}
+
+/// The same for bytes that others follow at once.
+pub(crate) fn write_ahead(socket: &OwnedFd, parts: &[IoSlice<'_>]) -> Result<usize> {
+    send(socket, parts, SendFlags::NOSIGNAL | SendFlags::MORE)
+}
+
+#[inline]
+fn send(socket: &OwnedFd, parts: &[IoSlice<'_>], flags: SendFlags) -> Result<usize> {
     let result = match parts {
-        [whole] => net::send(socket, whole, SendFlags::NOSIGNAL),
-        _ => net::sendmsg(socket, parts, &mut Default::default(), SendFlags::NOSIGNAL),
+        [] => Ok(0),
+        [whole] => net::send(socket, whole, flags),
+        _ => net::sendmsg(socket, parts, &mut Default::default(), flags),
     };
     match result {
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
@@ -71,6 +82,18 @@ pub(crate) fn read(socket: &OwnedFd, first: &mut [u8], second: &mut [u8]) -> Res
         Err(Errno::AGAIN | Errno::INTR) => Ok(0),
         result => result,
     }
+}
+
+/// Throws away what has arrived. It fails if the stream ends there.
+pub(crate) fn discard(socket: &OwnedFd) -> Result<()> {
+    let (mut left, scrap) = (unread(socket), &mut [0; 16 << 10]);
+    // One read goes past what was there, to meet the end.
+    while let len @ 1.. = read(socket, &mut [], scrap)?
+        && len <= left
+    {
+        left -= len;
+    }
+    Ok(())
 }
 
 /// The bytes that have arrived and wait to be read.

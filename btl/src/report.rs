@@ -50,6 +50,7 @@ impl Traffic {
 }
 
 impl AddAssign for Traffic {
+    #[inline]
     fn add_assign(&mut self, other: Self) {
         self.messages_sent += other.messages_sent;
         self.bytes_sent += other.bytes_sent;

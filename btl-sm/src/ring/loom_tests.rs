@@ -28,7 +28,7 @@ fn frames_arrive_whole_across_a_wrap() {
         let (mut writer, mut reader) = ring();
         let writing = thread::spawn(move || {
             for number in 1..=3 {
-                while !writer.write(Label(number), &[number as u8; 25], false) {
+                while !writer.write(Label(number), &[number as u8; 25]) {
                     thread::yield_now();
                 }
                 if number == 2 {
@@ -50,29 +50,63 @@ fn frames_arrive_whole_across_a_wrap() {
 }
 
 #[test]
+fn mail_keeps_its_place_among_the_frames_of_the_ring() {
+    model(|| {
+        let [mut a, mut b] = Duplex::pair(SIZE);
+        let writing = thread::spawn(move || {
+            assert!(a.write(Label(1), &[1]) && a.post(Label(2), &[2]) && a.write(Label(3), &[3]));
+        });
+        let mut count = 0;
+        while count < 3 {
+            let check = |label: Label, payload: &[u8]| {
+                count += 1;
+                assert_eq!((label.0, payload), (count, &[count as u8][..]));
+            };
+            b.read(check, || {}).unwrap();
+            thread::yield_now();
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn mail_is_not_overwritten_while_it_is_read() {
+    model(|| {
+        let [mut a, mut b] = Duplex::pair(SIZE);
+        assert!(a.post(Label(1), &[1]));
+        let writing = thread::spawn(move || a.post(Label(2), &[2]));
+        b.read(|_, payload| assert_eq!(payload, [1]), || {})
+            .unwrap();
+        assert!(b.post(Label(9), &[]));
+        writing.join().unwrap();
+    });
+}
+
+#[test]
 fn a_reader_that_sleeps_is_woken() {
     // The reader either parks as it goes to sleep, or parked this ring long before.
-    fn check(parked_before: bool) {
-        let (mut writer, reader) = ring();
+    fn check(parked_before: bool, send: fn(&mut Duplex, Label, &[u8]) -> bool) {
+        let [mut a, b] = Duplex::pair(SIZE);
         let page = Segment::for_tests(Bell::LEN);
         let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
         if parked_before {
-            reader.park();
+            b.reader.park();
         }
         let writing = thread::spawn(move || {
-            assert!(writer.write(Label(1), &[], false));
+            assert!(send(&mut a, Label(1), &[]));
             order();
-            writer.unpark_reader() && clapper.ring()
+            a.writer.unpark_reader() && clapper.ring()
         });
         if !parked_before {
-            reader.park();
+            b.reader.park();
         }
-        let sleeps = bell.fall_asleep() && (parked_before || !reader.has_frame());
+        let sleeps = bell.fall_asleep() && (parked_before || !b.has_frame());
         let woken = writing.join().unwrap();
         assert!(woken || !sleeps);
     }
-    model(|| check(false));
-    model(|| check(true));
+    model(|| check(false, Duplex::write));
+    model(|| check(false, Duplex::post));
+    model(|| check(true, Duplex::write));
 }
 
 #[test]
@@ -83,7 +117,7 @@ fn a_rung_bell_shows_the_frame() {
         let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
         reader.park();
         let writing = thread::spawn(move || {
-            writer.write(Label(1), &[], false) && writer.unpark_reader() && clapper.ring()
+            writer.write(Label(1), &[]) && writer.unpark_reader() && clapper.ring()
         });
         assert!(bell.take() == 0 || reader.has_frame());
         writing.join().unwrap();
@@ -94,7 +128,7 @@ fn a_rung_bell_shows_the_frame() {
 fn a_writer_that_sleeps_for_room_is_woken() {
     model(|| {
         let (mut writer, mut reader) = ring();
-        while writer.write(Label(1), &[0; 25], false) {}
+        while writer.write(Label(1), &[0; 25]) {}
         let reading = thread::spawn(move || {
             let mut woken = false;
             reader.read(|_, _| {}, || woken = true).unwrap();

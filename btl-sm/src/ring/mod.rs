@@ -1,8 +1,8 @@
 //! A ring of frames from one process to another.
 //!
 //! ```text
-//! segment: released | parked | wants room | single copy | ring of `size` bytes | slack
-//! record:  header:u64 = label:32 present:1 in-burst:1 length:30, then the payload
+//! segment: released | parked | wants room | single copy | mailbox | ring of `size` bytes | slack
+//! record:  header:u64 = label:32 present:1 odd-mail:1 length:30, then the payload
 //! ```
 //!
 //! The reader polls the next record's header itself, so that a short message costs one cache
@@ -12,12 +12,16 @@
 //!
 //! A record never wraps: the last of a lap may run on into the slack.
 
+mod duplex;
+mod mailbox;
 mod stores;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Instant;
 
 use btl::transport::Label;
+pub(crate) use duplex::Duplex;
+pub(crate) use mailbox::Side;
 use stores::{Chooser, Stores, WORTH_CHOOSING};
 
 use crate::segment::{Segment, fence};
@@ -25,18 +29,15 @@ use crate::segment::{Segment, fence};
 const LINE: usize = 64;
 const HEADER: usize = 8;
 const PRESENT: u64 = 1 << 31;
-/// Set on a frame that followed closely on another, so that more are likely.
-const IN_BURST: u64 = 1 << 30;
-const LEN_MASK: u64 = IN_BURST - 1;
+/// Set if an odd number of frames went by the mailbox before this one.
+const ODD_MAIL: u64 = 1 << 30;
+const LEN_MASK: u64 = ODD_MAIL - 1;
 
 /// The longest payload that shares a cache line with its header.
 pub(crate) const SHORT: usize = LINE - HEADER;
 
 /// How far ahead the writer clears after short frames.
 const CLEAR_AHEAD: usize = 8 * LINE;
-
-/// How many pauses the reader makes when it has caught up with a burst.
-const DISTANCE: usize = 12;
 
 // The control words are two lines apart, because processors fetch lines in pairs.
 /// How far the reader has come.
@@ -47,7 +48,9 @@ const PARKED: usize = 2 * LINE;
 const WANTS_ROOM: usize = 4 * LINE;
 /// Where the words of [`crate::single_copy`] start.
 pub(crate) const SINGLE_COPY: usize = 6 * LINE;
-const DATA: usize = 8 * LINE;
+/// The line of the [`mailbox`], in one segment of the two.
+const MAILBOX: usize = 8 * LINE;
+const DATA: usize = 10 * LINE;
 
 /// A power of two between [`RingSize::MIN`] and [`RingSize::MAX`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -130,6 +133,8 @@ pub(crate) struct Writer {
     limit: Position,
     /// Where the last frame would have ended, if it found no room.
     refused: Option<Position>,
+    /// The bits that the next header has besides label and length.
+    flags: u64,
     chooser: Chooser,
 }
 
@@ -143,6 +148,7 @@ impl Writer {
             clear: limit,
             limit,
             refused: None,
+            flags: PRESENT,
             chooser: Chooser::default(),
         }
     }
@@ -153,7 +159,7 @@ impl Writer {
 
     /// Publishes a frame of at most `max_frame` bytes, if there is room.
     #[inline(always)]
-    pub(crate) fn write(&mut self, label: Label, payload: &[u8], in_burst: bool) -> bool {
+    fn write(&mut self, label: Label, payload: &[u8]) -> bool {
         let (start, end) = self.next.record(payload.len(), self.size);
         if end >= self.clear && !self.clear_at(end) {
             return false;
@@ -163,9 +169,9 @@ impl Writer {
             ..WORTH_CHOOSING => self.segment.write(at + start, payload),
             _ => self.write_long(at + start, payload),
         }
-        let flags = PRESENT | if in_burst { IN_BURST } else { 0 };
+
         self.segment.word(at).store(
-            u64::from(label.0) << 32 | flags | payload.len() as u64,
+            u64::from(label.0) << 32 | self.flags | payload.len() as u64,
             Release,
         );
         self.next = end;
@@ -188,10 +194,10 @@ impl Writer {
         }
     }
 
-    /// Whether a short frame can be written with no more ado.
+    /// A frame has gone by the mailbox.
     #[inline]
-    pub(crate) fn is_ready_for_short(&self) -> bool {
-        self.next.plus(2 * LINE) < self.clear
+    fn note_mail(&mut self) {
+        self.flags ^= ODD_MAIL;
     }
 
     #[inline(never)]
@@ -219,7 +225,7 @@ impl Writer {
 
     /// Starts taking the line of the next frame from the reader, which is polling it.
     #[inline]
-    pub(crate) fn expect_frame(&self) {
+    fn expect_frame(&self) {
         self.segment.prefetch_for_write(self.next.offset(self.size));
     }
 
@@ -237,7 +243,7 @@ impl Writer {
     }
 
     #[inline]
-    pub(crate) fn is_reader_parked(&self) -> bool {
+    fn is_reader_parked(&self) -> bool {
         self.segment.word(PARKED).load(Relaxed) != 0
     }
 
@@ -265,8 +271,17 @@ pub(crate) struct Reader {
     size: RingSize,
     next: Position,
     released: Position,
-    /// Whether the last frame read was part of a burst.
-    trailing: bool,
+    /// The bits that the next header has besides label and length, unless mail comes first.
+    flags: u64,
+}
+
+/// Why [`Reader::read`] went no further.
+#[derive(Debug, PartialEq)]
+enum Stop {
+    Empty,
+    Ringful,
+    /// The next frame is in the mailbox.
+    Mail,
 }
 
 /// A header that the writer cannot have written.
@@ -280,57 +295,41 @@ impl Reader {
             size,
             next: Position(0),
             released: Position(0),
-            trailing: false,
+            flags: PRESENT,
         }
     }
 
     #[inline]
-    pub(crate) fn has_frame(&self) -> bool {
+    fn has_frame(&self) -> bool {
         self.segment.word(self.next.offset(self.size)).load(Relaxed) != 0
     }
 
-    /// Whether the frame that is waiting came on its own, as a request does.
+    /// A frame has been read from the mailbox.
     #[inline]
-    pub(crate) fn has_lone_frame(&self) -> bool {
-        self.segment.word(self.next.offset(self.size)).load(Relaxed) & (PRESENT | IN_BURST)
-            == PRESENT
-    }
-
-    /// Leaves a writer in mid-burst alone for a moment. Each look at the line that it is filling
-    /// takes the line away, and costs it more than several frames do.
-    #[inline]
-    pub(crate) fn keep_distance(&mut self) {
-        if self.trailing {
-            self.trailing = false;
-            (0..DISTANCE).for_each(|_| std::hint::spin_loop());
-        }
-    }
-
-    /// The burst is answered, and so most likely over.
-    #[inline]
-    pub(crate) fn stop_trailing(&mut self) {
-        self.trailing = false;
+    fn note_mail(&mut self) {
+        self.flags ^= ODD_MAIL;
     }
 
     /// Lends frames to `deliver` until there is none or a ringful has been read. Calls `wake_writer`
     /// if it sleeps and there is now more room.
     #[inline]
-    pub(crate) fn read(
+    fn read(
         &mut self,
         mut deliver: impl FnMut(Label, &[u8]),
         mut wake_writer: impl FnMut(),
-    ) -> Result<(), Corrupt> {
+    ) -> Result<Stop, Corrupt> {
         let (size, stop) = (self.size, self.released.plus(self.size.0));
         loop {
             let at = self.next.offset(size);
             let header = self.segment.word(at).load(Acquire);
             let len = (header & LEN_MASK) as usize;
             if header == 0 {
-                return Ok(());
+                return Ok(Stop::Empty);
             } else if header & PRESENT == 0 || len > size.max_frame() {
                 return Err(Corrupt);
+            } else if (header ^ self.flags) & ODD_MAIL != 0 {
+                return Ok(Stop::Mail);
             }
-            self.trailing = header & IN_BURST != 0 && len <= SHORT;
             // Lines come from the writer far faster when they are asked for all at once. After a
             // short frame, the one to fetch was cleared a while ago and will soon be polled.
             match len {
@@ -352,7 +351,7 @@ impl Reader {
                     wake_writer();
                 }
                 if self.released >= stop {
-                    return Ok(());
+                    return Ok(Stop::Ringful);
                 }
             }
         }
@@ -368,7 +367,7 @@ impl Reader {
     }
 
     /// Asks the writer to ring the bell for its next frame. Call [`order`] and then
-    /// [`Reader::has_frame`] before relying on that.
+    /// [`Duplex::has_frame`] before relying on that.
     pub(crate) fn park(&self) {
         self.segment.word(PARKED).store(1, Relaxed);
     }

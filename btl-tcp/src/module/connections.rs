@@ -12,6 +12,7 @@ use super::TcpModule;
 use crate::endpoint::Endpoint;
 use crate::link::Link;
 use crate::poller::Watch;
+use crate::zero_copy::Remains;
 use crate::{HELP, TcpError, liveness, socket};
 
 impl TcpModule {
@@ -29,7 +30,7 @@ impl TcpModule {
     fn establish(&mut self, peer: Peer, socket: OwnedFd, now: Instant, sink: &mut dyn Sink) {
         let main = self.link(peer, Lane::MAIN, socket);
         let Some(held) = self.peers.0.get_mut(peer) else {
-            return main.close(&mut self.shared);
+            return drop(main.close(&mut self.shared));
         };
         let endpoint = held.endpoint.insert(Box::new(Endpoint::new(peer, main)));
         endpoint.enlist(&mut self.listed);
@@ -41,7 +42,7 @@ impl TcpModule {
     fn add_rail(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) {
         let link = self.link(peer, lane, socket);
         let Some(endpoint) = self.peers.connected(peer) else {
-            return link.close(&mut self.shared);
+            return drop(link.close(&mut self.shared));
         };
         tracing::debug!(%peer, interface = self.shared.traffic.interface(link.rail), "rail added");
         endpoint.links.push(link);
@@ -57,7 +58,9 @@ impl TcpModule {
         };
         let rail = self.shared.traffic.rail(interface);
         let watch = Watch::new(peer, lane, Instant::now());
-        Link::new(socket, rail, watch, &mut self.shared)
+        let mut link = Link::new(socket, rail, watch, &mut self.shared);
+        link.lends = self.peers.0.get(peer).is_some_and(|held| held.zero_copy);
+        link
     }
 
     /// Calls the peer over each further interface that shares a subnet with it. This waits for the
@@ -85,6 +88,9 @@ impl TcpModule {
 
     pub(super) fn take_pulses(&mut self, now: Instant) {
         let next = now + liveness::period(self.shared.peer_timeout);
+        self.shared.splicer.rest();
+        self.shared.remains.retain_mut(Remains::is_in_use);
+        self.next_pulse = (!self.shared.remains.is_empty()).then_some(next);
         // The kernel's probes go by real time, even if the node's clock is a manual one.
         let now = Instant::now();
         for (_, held) in self.peers.0.iter_mut() {
@@ -124,8 +130,8 @@ impl TcpModule {
         self.connector.forget(peer);
         if let Some(held) = self.peers.0.get_mut(peer) {
             held.lost = true;
-            for link in held.endpoint.iter_mut().flat_map(|it| it.links.drain(..)) {
-                link.close(&mut self.shared);
+            if let Some(endpoint) = &mut held.endpoint {
+                endpoint.hang_up(&mut self.shared);
             }
         }
         sink.failed(peer, error.into());

@@ -6,6 +6,7 @@ mod failure;
 mod network;
 mod rails;
 mod rank;
+mod zero_copy;
 
 fn on_loopback() -> btl::Builder {
     let builder = btl::Node::builder().with(btl_tcp::Tcp);

@@ -107,9 +107,13 @@ impl Rank {
     }
 
     pub(crate) fn send_owned(&mut self, peer: Peer, len: usize) {
+        self.send_bytes(peer, pattern(self.log(peer).sent, len).into());
+    }
+
+    pub(crate) fn send_bytes(&mut self, peer: Peer, data: btl::Bytes) {
         self.host.as_ref().inspect(|host| host.enter());
         let log = self.logs.get_mut(&peer).unwrap();
-        let (tag, data) = (Tag::new(log.sent as u16), pattern(log.sent, len));
+        let tag = Tag::new(log.sent as u16);
         self.node.send_owned(peer, tag, data).unwrap();
         log.sent += 1;
         log.in_flight += 1;

@@ -228,6 +228,7 @@ impl Builder {
             pace: Default::default(),
             leaving: Vec::new(),
             tick: Default::default(),
+            batch: Default::default(),
             look_now: true,
             waits_for_pool: false,
             in_handler: false,

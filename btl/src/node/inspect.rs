@@ -35,7 +35,9 @@ impl Node {
 
     /// The running totals for a peer.
     pub fn traffic(&self, peer: Peer) -> Result<Traffic> {
-        Ok(self.engine.links.checked(peer)?.traffic)
+        let mut traffic = self.engine.links.checked(peer)?.traffic;
+        traffic += self.batch.traffic(peer);
+        Ok(traffic)
     }
 
     /// How full the staging pool is, and how often transfers have had to wait for it.
@@ -63,6 +65,7 @@ impl Node {
         for link in self.engine.links.iter() {
             reports[link.transport.0].peers += usize::from(link.held);
             reports[link.transport.0].traffic += link.traffic;
+            reports[link.transport.0].traffic += self.batch.traffic(link.peer);
         }
         for closed in self.closed.iter().rev() {
             reports.insert(closed.rank, blank(closed.name, Some(closed.cause.clone())));

@@ -18,7 +18,7 @@ pub use builder::Builder;
 use crate::clock::Tick;
 use crate::help::Help;
 use crate::params::Params;
-use crate::protocol::Engine;
+use crate::protocol::{Batch, Engine};
 use crate::transport::{Cause, Module};
 use crate::{Address, Peer, Traffic};
 
@@ -41,6 +41,7 @@ pub struct Node {
     /// devices may use.
     transports: Vec<Transport>,
     engine: Engine,
+    batch: Batch,
     closed: Vec<Closed>,
     poller: poller::Poller,
     pace: wait::Pace,

@@ -35,6 +35,8 @@ impl Node {
     /// [`Node::poll`], and a look at the descriptors if the last was a while ago.
     #[inline]
     pub(super) fn round(&mut self, handler: &mut impl FnMut(Event<'_>)) {
+        self.end_batch();
+        self.batch.note_progress();
         self.engine.shared.moved = false;
         // What was put aside is older than anything that the transports have.
         self.engine.deliver(handler);

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::Node;
-use crate::protocol::{Cursor, Source, Task, message_label};
+use crate::protocol::{Batch, Cursor, Source, Task, message_label};
 use crate::{OpId, Peer, Rejected, Result, Tag};
 
 impl Node {
@@ -18,8 +18,15 @@ impl Node {
     ///
     /// [`Error::WouldBlock`](crate::Error::WouldBlock) if the queue is full;
     /// [`Error::MessageTooLarge`](crate::Error::MessageTooLarge); or why the peer is gone.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
+        if self.batch.follows(peer) {
+            if self.batch.push(tag, data) || self.push_to_new_batch(peer, tag, data) {
+                return Ok(());
+            }
+        } else {
+            self.end_batch();
+        }
         if let Some(link) = self.engine.links.get_mut(peer)
             && data.len() < link.direct_below
             && self.transports[link.transport.0]
@@ -27,9 +34,51 @@ impl Node {
                 .send(peer, message_label(tag), data)
         {
             link.traffic.count_sent(data.len());
+            self.batch.note_sent(peer);
             return Ok(());
         }
         self.send_through_queue(peer, tag, data)
+    }
+
+    /// Passes on what has been gathered, and starts anew with this message if that is worth it.
+    #[inline(never)]
+    fn push_to_new_batch(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> bool {
+        let was_open = self.batch.is_open();
+        self.end_batch();
+        if data.len() <= Batch::MAX_MESSAGE
+            && let Some(link) = self.engine.links.get(peer)
+            && data.len() < link.direct_below
+            && let Some(flow) = &link.flow
+        {
+            let clock = &self.engine.shared.clock;
+            self.batch
+                .open(flow.limits.batch_size, was_open, || clock.now());
+        }
+        let pushed = self.batch.push(tag, data);
+        if !pushed {
+            self.end_batch();
+        }
+        pushed
+    }
+
+    /// Passes on the messages that have been gathered. It comes before anything that must follow
+    /// them, or that changes whether their peer takes more.
+    #[inline]
+    pub(super) fn end_batch(&mut self) {
+        if self.batch.is_open() {
+            self.send_batch();
+        }
+    }
+
+    #[inline(never)]
+    fn send_batch(&mut self) {
+        if let Some((peer, traffic, frame)) = self.batch.close()
+            && let Some(link) = self.engine.links.get_mut(peer)
+        {
+            link.traffic += traffic;
+            let module = &mut *self.transports[link.transport.0].module;
+            self.engine.send_batch(peer, frame, module);
+        }
     }
 
     #[inline(never)]
@@ -126,6 +175,7 @@ impl Node {
         buffer: B,
         task: impl FnOnce(B) -> Task,
     ) -> Result<OpId, Rejected<B>> {
+        self.end_batch();
         if let Err(error) = allowed.and_then(|()| self.engine.claim_room(peer)) {
             return Err(Rejected { error, buffer });
         }

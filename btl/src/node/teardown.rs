@@ -62,6 +62,7 @@ impl Node {
         peers
             .iter()
             .try_for_each(|&peer| self.engine.links.checked(peer).map(drop))?;
+        self.end_batch();
         let shared = &mut self.engine.shared;
         let deadline = shared.clock.now() + shared.config.close_timeout;
         for &peer in peers {
@@ -215,6 +216,7 @@ impl Drop for Node {
             std::mem::forget(std::mem::take(&mut self.transports));
             return;
         }
+        self.end_batch();
         // After a panic the peers are better told of a loss than of an orderly leave.
         if !self.in_handler
             && !std::thread::panicking()

@@ -178,6 +178,8 @@ impl Node {
 
     /// `None` if there is work; else how long the node may sleep if no descriptor wakes it.
     fn prepare_to_sleep(&mut self) -> Option<Option<Duration>> {
+        self.end_batch();
+        self.batch.note_progress();
         self.engine.revoke_dropped();
         self.pump_listed();
         let shared = &self.engine.shared;

@@ -33,6 +33,7 @@ mod kind {
     pub(super) const PUT: u8 = 14;
     pub(super) const GET: u8 = 15;
     pub(super) const ATOMIC: u8 = 16;
+    pub(super) const BATCH: u8 = 17;
 }
 
 const fn label(kind: u8) -> Label {
@@ -44,6 +45,9 @@ pub(crate) const BODY: Label = label(kind::BODY);
 
 /// The next bytes of the answer to the oldest unanswered [`Frame::Get`].
 pub(crate) const DATA: Label = label(kind::DATA);
+
+/// Several whole messages, from a [`Batch`](super::Batch).
+pub(crate) const BATCH: Label = label(kind::BATCH);
 
 /// The label of a whole message in one frame.
 #[inline]

@@ -4,6 +4,7 @@
 //! state here and leaves notes: a peer in `listed`, a [`Chore`], an event in `ready`. The node
 //! works those off as soon as the transport returns.
 
+mod batch;
 mod flow;
 mod frame;
 mod frame_queue;
@@ -20,6 +21,7 @@ mod window;
 use std::collections::VecDeque;
 use std::time::Instant;
 
+pub(crate) use batch::Batch;
 pub(crate) use frame::{Atomic, Frame, message as message_label};
 pub(crate) use inbound::{Fetching, POOL_PATIENCE};
 pub(crate) use link::{Leaving, Link, Links, State, TransportId};

@@ -1,5 +1,6 @@
 //! The node's side of [`Sink`]: sorting what transports report, and running the handler.
 
+use super::batch;
 use super::frame::{self, Frame};
 use super::link::{State, TransportId};
 use super::{Chore, Ending, Engine, MAX_OPS, Violation};
@@ -7,7 +8,7 @@ use crate::event::{Body, Pending};
 use crate::transport::{
     Admission, Cause, Done, HungUp, Label, Limits, NodeId, Refusal, Round, Sink,
 };
-use crate::{Error, Event, Message, OpId, Peer};
+use crate::{Error, Event, Message, OpId, Peer, Traffic};
 
 /// Far more than the answers to all that an honest peer can have in flight.
 const MAX_CONTROL_BYTES: usize = MAX_OPS * 1024;
@@ -132,6 +133,36 @@ impl<H: FnMut(Event<'_>)> Receiver<'_, H> {
         }
         self.engine.deliver(self.handler);
     }
+
+    #[inline(never)]
+    fn batch(&mut self, peer: Peer, payload: &[u8]) {
+        let link = self.engine.links.get(peer);
+        let mut traffic = Traffic::default();
+        // Nothing that a handler can do changes what is expected.
+        let unpacked = if link.is_some_and(|link| link.expects_message) {
+            let (engine, handler) = (&mut *self.engine, &mut *self.handler);
+            batch::unpack(payload, |tag, data| {
+                traffic.count_received(data.len());
+                handler(Event::Message(Message::new(
+                    peer,
+                    tag,
+                    Body::Lent(data),
+                    engine,
+                )));
+            })
+        } else {
+            batch::unpack(payload, |tag, data| {
+                self.other_frame(peer, frame::message(tag), data)
+            })
+        };
+        if let Some(link) = self.engine.links.get_mut(peer) {
+            link.traffic += traffic;
+        }
+        if let Err(violation) = unpacked {
+            self.engine
+                .break_link(peer, Ending::Failed(violation.into()));
+        }
+    }
 }
 
 impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
@@ -143,6 +174,8 @@ impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
             link.traffic.count_received(payload.len());
             let message = Message::new(peer, tag, Body::Lent(payload), self.engine);
             (self.handler)(Event::Message(message));
+        } else if label == frame::BATCH {
+            self.batch(peer, payload);
         } else {
             self.other_frame(peer, label, payload);
         }
@@ -194,6 +227,7 @@ impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
             .clamp(Limits::MIN_FRAME, limits.max_frame);
         limits.fetch_from = limits.fetch_from.max(limits.eager_limit + 1);
         limits.fetches = limits.fetches.max(1);
+        limits.batch_size = limits.batch_size.min(limits.max_frame);
         link.state = State::Greeting(limits);
         let hello = Frame::Hello(link.round);
         let flow = link.flow();

@@ -5,7 +5,7 @@ use super::frame::{self, Frame, Header};
 use super::link::{Link, State};
 use super::op::{Source, Stage, Task};
 use super::outbound::Wire;
-use super::{Engine, Shared};
+use super::{Engine, Shared, batch};
 use crate::transport::Module;
 use crate::{Error, OpId, Peer, Result, Tag};
 
@@ -145,6 +145,20 @@ impl Engine {
         }
         link.traffic.count_sent(data.len());
         Ok(())
+    }
+
+    /// Passes on the frame of a batch. Its messages have been accepted, so they join the queue if
+    /// the transport has no room, whatever the queue's limit.
+    pub(crate) fn send_batch(&mut self, peer: Peer, frame: &[u8], module: &mut dyn Module) {
+        if let Some(link) = self.links.get_mut(peer)
+            && !(link.direct_below > 0 && module.send(peer, frame::BATCH, frame))
+        {
+            let flow = link.flow();
+            batch::unpack(frame, |tag, data| flow.enqueue_short(tag, data))
+                .expect("this node packed the batch");
+            flow.list(&mut self.shared);
+            link.refresh();
+        }
     }
 
     /// Whether [`Engine::submit`] may be called. It is apart so that a caller who is turned away

@@ -229,6 +229,9 @@ pub struct Limits {
     /// How many of the peer's messages are fetched at a time. More than one hides the round trip
     /// between them, and asks as many buffers of the receiver.
     pub fetches: usize,
+    /// If above 0, the node gathers tiny messages that are sent at a very high rate into frames of
+    /// up to this length. It suits a transport whose `send` takes nanoseconds.
+    pub batch_size: usize,
 }
 
 impl Limits {
@@ -242,6 +245,7 @@ impl Limits {
             eager_limit: max_frame,
             fetch_from: usize::MAX,
             fetches: 1,
+            batch_size: 0,
         }
     }
 }

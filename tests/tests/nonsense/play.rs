@@ -124,7 +124,12 @@ impl Side {
         let (action, len) = (choices.below(64), choices.len());
         let (data, offset) = (vec![7; len], len as u64 & 0x1f8);
         let id = match action {
-            0..10 => node.send(peer, tag, &data).ok().and(None),
+            0..7 => node.send(peer, tag, &data).ok().and(None),
+            7..10 => {
+                // Enough of them, and short enough, to be gathered into batches.
+                (0..24).for_each(|_| drop(node.send(peer, tag, &data[..len % 20])));
+                None
+            }
             10..20 => node.send_owned(peer, tag, data).ok(),
             20..24 => node.send_vectored(peer, tag, vec![data.into(); 2]).ok(),
             24..32 => node.put(peer, key, offset, data).ok(),

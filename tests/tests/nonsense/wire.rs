@@ -154,6 +154,7 @@ impl Module for End {
         if !std::mem::replace(&mut self.connected, true) {
             let mut limits = Limits::new(4096);
             (limits.eager_limit, limits.fetch_from, limits.fetches) = (256, 16 << 10, 2);
+            limits.batch_size = 64;
             sink.connected(peer, limits);
         }
         let (frames, fail) = {

@@ -1,0 +1,111 @@
+//! Both directions of a connection: two rings and the mailbox, joined into one order each way.
+//!
+//! At most one frame waits in the mailbox, and each record of a ring says whether an odd or an even
+//! number went by the mailbox before it. That is enough to tell where the waiting one belongs.
+
+use btl::transport::Label;
+
+use super::mailbox::{Mailbox, Side};
+use super::{Corrupt, Reader, RingSize, SHORT, Stop, Writer};
+use crate::segment::Segment;
+
+pub(crate) struct Duplex {
+    mailbox: Mailbox,
+    pub(crate) reader: Reader,
+    pub(crate) writer: Writer,
+    /// Whether the ring was written more lately than it was read, as in a conversation.
+    spoke_last: bool,
+}
+
+impl Duplex {
+    pub(crate) fn new(
+        side: Side,
+        (outgoing, outgoing_size): (Segment, RingSize),
+        (incoming, incoming_size): (Segment, RingSize),
+    ) -> Self {
+        let with_mailbox = match side {
+            Side::First => outgoing.clone(),
+            Side::Second => incoming.clone(),
+        };
+        Self {
+            mailbox: Mailbox::new(with_mailbox, side),
+            reader: Reader::new(incoming, incoming_size),
+            writer: Writer::new(outgoing, outgoing_size),
+            spoke_last: false,
+        }
+    }
+
+    #[cfg(test)]
+    pub(super) fn pair(size: RingSize) -> [Self; 2] {
+        let [one, other] = [(); 2].map(|()| (Segment::for_tests(size.segment_len()), size));
+        [
+            Self::new(Side::First, one.clone(), other.clone()),
+            Self::new(Side::Second, other, one),
+        ]
+    }
+
+    /// Publishes a frame by the mailbox, if it fits and the mailbox is free.
+    #[inline(always)]
+    pub(crate) fn post(&mut self, label: Label, payload: &[u8]) -> bool {
+        let posted = payload.len() <= Mailbox::MAX_FRAME && self.mailbox.post(label, payload);
+        if posted {
+            self.writer.note_mail();
+        }
+        posted
+    }
+
+    /// Publishes a frame in the ring, if there is room.
+    #[inline(always)]
+    pub(crate) fn write(&mut self, label: Label, payload: &[u8]) -> bool {
+        self.spoke_last = payload.len() <= SHORT;
+        self.writer.write(label, payload)
+    }
+
+    #[inline]
+    pub(crate) fn has_frame(&self) -> bool {
+        self.mailbox.peek().is_some() || self.reader.has_frame()
+    }
+
+    /// Lends frames to `deliver` until there is none, or a ringful has been read on one side of the
+    /// mailbox's. Calls `wake_writer` if the other end sleeps and there is now more room.
+    #[inline]
+    pub(crate) fn read(
+        &mut self,
+        mut deliver: impl FnMut(Label, &[u8]),
+        wake_writer: impl FnMut(),
+    ) -> Result<(), Corrupt> {
+        // Once the mail is seen, so are the records that were written before it.
+        match self.mailbox.peek() {
+            Some(mail) if !self.reader.has_frame() => {
+                self.reader.note_mail();
+                self.mailbox.take(mail, deliver)
+            }
+            _ => self.read_ring(&mut deliver, wake_writer),
+        }
+    }
+
+    #[inline(never)]
+    fn read_ring(
+        &mut self,
+        deliver: &mut impl FnMut(Label, &[u8]),
+        mut wake_writer: impl FnMut(),
+    ) -> Result<(), Corrupt> {
+        if std::mem::take(&mut self.spoke_last) {
+            // If the handler answers, the line will have come by the time it does.
+            self.writer.expect_frame();
+        }
+        let seen = self.mailbox.peek();
+        let mail = match (self.reader.read(&mut *deliver, &mut wake_writer)?, seen) {
+            (Stop::Ringful, _) | (Stop::Empty, None) => return Ok(()),
+            (Stop::Empty, Some(mail)) => mail,
+            (Stop::Mail, _) => self.mailbox.peek().ok_or(Corrupt)?,
+        };
+        self.reader.note_mail();
+        self.mailbox.take(mail, &mut *deliver)?;
+        // The mailbox is not free again before this end has written.
+        match self.reader.read(deliver, wake_writer)? {
+            Stop::Mail => Err(Corrupt),
+            Stop::Empty | Stop::Ringful => Ok(()),
+        }
+    }
+}

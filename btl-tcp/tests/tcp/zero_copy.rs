@@ -1,0 +1,64 @@
+//! Long messages whose pages the socket holds.
+
+use btl::{Bytes, Event};
+
+use crate::network::{Host, isolated};
+use crate::rank::{MIB, Rank, deliver, exchange, turn, until};
+
+fn by_reference(mut a: Rank, mut b: Rank) -> u64 {
+    let peers = a.meet(&mut b);
+    a.send_owned(peers.0, 8 * MIB + 1);
+    deliver(&mut a, &mut b, peers);
+    a.counter("zero_copy_bytes")
+}
+
+#[test]
+fn pages_are_lent_unless_that_is_turned_off_or_their_return_could_go_unseen() {
+    let pair = |params| by_reference(Rank::on_loopback(params), Rank::on_loopback(params));
+    assert!(pair(&[]) > 4 * MIB as u64);
+    assert_eq!(pair(&[("tcp.zero_copy", "false")]), 0);
+    isolated(|| {
+        let (here, there) = Host::pair();
+        assert_eq!(by_reference(Rank::on(&here, &[]), Rank::on(&there, &[])), 0);
+    });
+}
+
+#[test]
+fn a_message_that_is_given_up_stays_unchanged_until_the_paused_peer_is_done_with_it() {
+    let params = &[
+        ("tcp.fetch_from", "1"),
+        ("tcp.eager_limit", "1k"),
+        ("btl.peer_timeout", "3s"),
+    ];
+    let (mut a, mut b) = (Rank::on_loopback(params), Rank::on_loopback(params));
+    let peers = a.meet(&mut b);
+    exchange(&mut a, &mut b, peers);
+
+    // It is short enough to fit in the receiver's socket.
+    let data = Bytes::from(vec![1; 40_000]);
+    a.send_bytes(peers.0, data.clone());
+    a.node.progress(|_| {}).unwrap();
+    let mut asked = false;
+    until(|| {
+        b.node
+            .progress(|event| asked |= matches!(event, Event::Incoming(_)))
+            .unwrap();
+        asked
+    });
+    until(|| {
+        turn([&mut a]);
+        a.counter("zero_copy_bytes") == 40_000
+    });
+    assert!(a.node.del_procs(&[peers.0]).is_err());
+    until(|| {
+        turn([&mut a]);
+        a.log(peers.0).failed == 1
+    });
+    assert!(!data.is_unique(), "the caller could change it");
+
+    drop(b);
+    until(|| {
+        turn([&mut a]);
+        data.is_unique()
+    });
+}
