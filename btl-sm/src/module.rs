@@ -1,32 +1,29 @@
-//! A node's shared-memory connections: which rings it polls, and when it rings and sleeps.
+//! The open transport, as the node sees it.
 
-use std::mem::MaybeUninit;
+mod connections;
+mod polling;
+
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use btl::help::{Help, show};
-use btl::transport::connect::{Connector, Outcome};
+use btl::transport::connect::Connector;
 use btl::transport::{
     Atomics, Cause, Context, Export, Import, Label, Landing, Memory, Module, NodeId, PeerMap, Proc,
     Reach, RegionId, Sink, Ticket, Work,
 };
 use btl::{Access, Bytes, OpId, Peer};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::net::Shutdown;
 use rustix::process::PTracer;
 
 use crate::HELP;
 use crate::bell::Bell;
 use crate::channel::{Channel, Greeting};
 use crate::error::{SmError, system};
-use crate::notes::Note;
 use crate::params::Config;
-use crate::ring::{SHORT, Side, order};
+use crate::ring::{Side, order};
 use crate::segment::Segment;
-use crate::single_copy::{Fetched, Remains, Token};
-
-/// A ring that was empty for this many polls is parked, so that idle peers cost nothing.
-const PARK_AFTER: u32 = 2048;
+use crate::single_copy::Remains;
 
 /// The epoll token of the connector; those of sockets are their peers' indices.
 const CONNECTOR: u64 = u64::MAX;
@@ -110,157 +107,6 @@ impl SmModule {
             single_copies: 0,
         })
     }
-
-    fn greet(&mut self, peer: Peer, socket: OwnedFd) -> Result<(), Cause> {
-        let (size, token) = (
-            self.config.ring_size(self.held.len()),
-            Token::of(&self.token),
-        );
-        let greeting = Greeting::send(socket, size, &self.bell_memory, group(peer) as u8, token)?;
-        epoll::add(
-            &self.epoll,
-            &greeting.socket,
-            EventData::new_u64(peer.index() as u64),
-            EventFlags::IN,
-        )
-        .map_err(system("watch the peer's socket"))?;
-        self.greetings.insert(peer, greeting);
-        Ok(())
-    }
-
-    fn on_readable(&mut self, peer: Peer, sink: &mut dyn Sink) -> Result<(), Cause> {
-        if let Some((greeting, &side)) = self.greetings.remove(peer).zip(self.held.get(peer)) {
-            match greeting.finish(side, &self.config)? {
-                Err(greeting) => self.greetings.insert(peer, greeting),
-                Ok(channel) => {
-                    let limits = channel.limits(&self.config);
-                    self.channels.insert(peer, Box::new(channel));
-                    self.groups[group(peer)].push(peer);
-                    self.start_polling(1 << group(peer));
-                    sink.connected(peer, limits);
-                }
-            }
-        } else if let Some(channel) = self.channels.get_mut(peer)
-            && let Err(cause) = channel.read_notes()
-        {
-            // What the peer wrote before it went is still in the ring, and no more than a ringful.
-            channel.read_frames(|label, payload| sink.frame(peer, label, payload))?;
-            return Err(cause);
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn start_polling(&mut self, mut groups: u64) {
-        while groups != 0 {
-            for &peer in &self.groups[groups.trailing_zeros() as usize] {
-                if let Some(channel) = self.channels.get_mut(peer)
-                    && channel.idle_polls.replace(0).is_none()
-                {
-                    self.polled.push(peer);
-                }
-            }
-            groups &= groups - 1;
-        }
-    }
-
-    /// Stops polling the rings that have been empty for `idle` polls, and still are.
-    #[cold]
-    fn park(&mut self, idle: u32) {
-        self.polled.retain(|&peer| {
-            let Some(channel) = self.channels.get_mut(peer) else {
-                return false;
-            };
-            if channel.idle_polls >= Some(idle) {
-                channel.rings.reader.park();
-                order();
-                channel.idle_polls = channel.rings.has_frame().then_some(0);
-            }
-            channel.idle_polls.is_some()
-        });
-    }
-
-    #[inline(never)]
-    fn send_in_ring(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
-        let Some(channel) = self.channels.get_mut(peer) else {
-            return false;
-        };
-        if !channel.rings.write(label, payload) {
-            enlist(&mut self.refused, peer);
-            return false;
-        }
-        // Making sure that a parking reader sees a frame means waiting for the write to reach it.
-        // The first frame of a burst does so, and the others share one wait in `flush`.
-        if channel.written_in != self.round {
-            channel.written_in = self.round;
-            order();
-        } else if !channel.unordered {
-            channel.unordered = true;
-            self.unordered.push(peer);
-        }
-        channel.notify();
-        if payload.len() <= SHORT {
-            channel.rings.writer.clear_ahead();
-        }
-        true
-    }
-
-    #[cold]
-    fn order_bursts(&mut self) {
-        order();
-        for peer in self.unordered.drain(..) {
-            if let Some(channel) = self.channels.get_mut(peer) {
-                channel.unordered = false;
-                channel.notify();
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn copy(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut moved = false;
-        self.copying.retain(|&peer| {
-            let Some(channel) = self.channels.get_mut(peer) else {
-                return false;
-            };
-            match channel.single_copy.fetch() {
-                Ok(Fetched::Nothing) => {}
-                Ok(Fetched::Piece) => moved = true,
-                Ok(Fetched::Over(id, done)) => {
-                    self.single_copies += 1;
-                    moved = true;
-                    sink.finished(peer, id, done);
-                }
-                Err(error) => sink.failed(peer, error.into()),
-            }
-            // With a message coming in as well, each side reads its own and both cores are busy.
-            if !channel.single_copy.has_work() && channel.single_copy.help() {
-                moved = true;
-                order();
-                channel.notify();
-            }
-            channel.single_copy.is_busy()
-        });
-        moved
-    }
-
-    /// Closes a peer's socket for the peer too, even if a forked child has a copy of it.
-    fn hang_up(&self, socket: &OwnedFd) {
-        let _ = epoll::delete(&self.epoll, socket);
-        let _ = rustix::net::shutdown(socket, Shutdown::Write);
-    }
-
-    fn sweep_remains(&mut self) {
-        let is_open = |socket: &OwnedFd| loop {
-            match Note::receive(socket) {
-                Ok(Some(_)) => {}
-                Ok(None) => break true,
-                Err(cause) => break !matches!(cause.downcast_ref(), Some(SmError::Closed)),
-            }
-        };
-        self.remains
-            .retain(|(remains, socket)| remains.is_in_use() && is_open(socket));
-    }
 }
 
 impl Module for SmModule {
@@ -286,34 +132,7 @@ impl Module for SmModule {
     }
 
     fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
-        self.flush();
-        let mut returned = Vec::new();
-        for &peer in peers {
-            self.held.remove(peer);
-            self.connector.forget(peer);
-            if let Some(greeting) = self.greetings.remove(peer) {
-                self.hang_up(&greeting.socket);
-            }
-            if let Some(channel) = self.channels.remove(peer) {
-                self.groups[group(peer)].retain(|&other| other != peer);
-                let Channel {
-                    single_copy,
-                    remote,
-                    ..
-                } = *channel;
-                let (landing, remains) = single_copy.close();
-                self.hang_up(&remote.socket);
-                returned.extend(landing);
-                self.remains
-                    .extend(remains.map(|remains| (remains, remote.socket)));
-            }
-        }
-        self.polled
-            .retain(|&peer| self.channels.get(peer).is_some());
-        self.refused
-            .retain(|&peer| self.channels.get(peer).is_some());
-        self.sweep_remains();
-        returned
+        self.disconnect(peers)
     }
 
     fn connect(&mut self, peer: Peer) {
@@ -347,61 +166,11 @@ impl Module for SmModule {
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {
-        self.flush();
-        let rung = self.bell.take();
-        if rung != 0 {
-            self.start_polling(rung);
-        }
-        let (mut moved, mut stale) = (false, false);
-        for &peer in &self.polled {
-            let Some(channel) = self.channels.get_mut(peer) else {
-                continue;
-            };
-            if channel.rings.has_frame() {
-                (moved, channel.idle_polls) = (true, Some(0));
-                if let Err(error) =
-                    channel.read_frames(|label, payload| sink.frame(peer, label, payload))
-                {
-                    sink.failed(peer, error.into());
-                }
-            } else if self.polled.len() > 1
-                && let Some(idle) = &mut channel.idle_polls
-            {
-                *idle += 1;
-                stale |= *idle >= PARK_AFTER;
-            }
-        }
-        if stale {
-            self.park(PARK_AFTER);
-        }
-        if !self.copying.is_empty() {
-            moved |= self.copy(sink);
-        }
-        moved
+        self.poll_rings(sink)
     }
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
-        // Ends of old connections come first, so that a peer's new call finds the old one over.
-        let mut events = [MaybeUninit::uninit(); 128];
-        let ready = epoll::wait(&self.epoll, &mut events, Some(&Default::default()));
-        for event in ready.into_iter().flat_map(|(events, _)| events) {
-            if let Some(peer) = self.held.peer_at(event.data.u64() as usize)
-                && let Err(cause) = self.on_readable(peer, sink)
-            {
-                sink.failed(peer, cause);
-            }
-        }
-        for outcome in self.connector.service(now, sink) {
-            let (peer, result) = match outcome {
-                Outcome::Connected { peer, socket, .. } => (peer, self.greet(peer, socket)),
-                Outcome::Failed { peer, cause } => (peer, Err(cause)),
-                _ => continue,
-            };
-            if let Err(cause) = result {
-                sink.failed(peer, cause);
-            }
-        }
-        self.sweep_remains();
+        self.serve_sockets(now, sink);
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -413,28 +182,7 @@ impl Module for SmModule {
     }
 
     fn arm(&mut self) -> bool {
-        if self.channels.is_empty() {
-            return true;
-        }
-        self.flush();
-        self.park(0);
-        let mut quiet = self.bell.fall_asleep() && self.polled.is_empty();
-        self.refused.retain(|&peer| {
-            let writer = self
-                .channels
-                .get_mut(peer)
-                .map(|channel| &mut channel.rings.writer);
-            writer.is_some_and(|writer| {
-                quiet &= writer.await_room();
-                writer.was_refused()
-            })
-        });
-        let copies = |&peer: &Peer| {
-            self.channels
-                .get(peer)
-                .is_some_and(|c| c.single_copy.has_work())
-        };
-        quiet && !self.copying.iter().any(copies)
+        self.fall_asleep()
     }
 
     fn offer(&mut self, peer: Peer, id: OpId, source: &Bytes) -> Option<Ticket> {

@@ -134,12 +134,12 @@ fn holding_back_ends_with_the_burst() {
         assert_eq!(pair.missing(), 0);
     }
 
-    // With no progress at all, it ends once the batch is full.
+    // With no progress at all, it ends within a few batches.
     let mut pair = Pair::holding();
-    for number in 0..100 {
+    for number in 0..200 {
         pair.clock.advance(Duration::from_millis(1));
         pair.burst(1);
-        assert!(number < 32 || pair.missing() == 0);
+        assert!(number < 100 || pair.missing() == 0);
     }
 }
 

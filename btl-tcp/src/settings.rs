@@ -28,7 +28,7 @@ static EAGER_LIMIT: Param<usize> = Param::size(
 
 static FETCH_FROM: Param<usize> = Param::size(
     "tcp.fetch_from",
-    "384k",
+    "192k",
     1..=usize::MAX,
     "Owned messages from this length on are read straight into the receiver's buffer and striped \
      over the rails, at the price of one round trip.",

@@ -80,9 +80,10 @@ pub struct Message<'a> {
     engine: RefCell<&'a mut Engine>,
 }
 
+/// It owns nothing, so that a message has no destructor and can stay in registers.
 pub(crate) enum Body<'a> {
     Lent(&'a [u8]),
-    Landed(Landing),
+    Landed(&'a mut Landing),
 }
 
 impl<'a> Message<'a> {
@@ -122,7 +123,7 @@ impl<'a> Message<'a> {
     #[inline]
     pub fn into_vec(self) -> Vec<u8> {
         match self.body {
-            Body::Landed(Landing::Heap(buffer)) => buffer,
+            Body::Landed(Landing::Heap(buffer)) => std::mem::take(buffer),
             _ => self.data().to_vec(),
         }
     }

@@ -215,8 +215,13 @@ pub(super) fn counting(
     events: &Cell<usize>,
     mut handler: impl FnMut(Event<'_>),
 ) -> impl FnMut(Event<'_>) {
-    move |event| {
-        events.set(events.get() + 1);
-        handler(event);
-    }
+    // An event that is built in memory and read back costs more than the rest of its delivery.
+    // The call is there because only an argument may have an attribute.
+    std::convert::identity(
+        #[inline(always)]
+        move |event: Event<'_>| {
+            events.set(events.get() + 1);
+            handler(event);
+        },
+    )
 }

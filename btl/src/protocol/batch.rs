@@ -20,6 +20,9 @@ const MEMORY: u32 = 128;
 /// The fewest messages between two looks at the clock.
 const STRIDE: u32 = 8;
 
+/// The same while a burst is being gathered. A look costs as much as ten messages.
+const STRIDE_IN_BURST: u32 = 64;
+
 pub(crate) struct Batch {
     /// Whom the last message went to, unless the node has made progress since.
     last: Option<Peer>,
@@ -78,7 +81,8 @@ impl Batch {
     /// Starts gathering up to `room` bytes for the last peer, if messages have been coming fast.
     #[inline]
     pub(crate) fn open(&mut self, room: usize, was_open: bool, now: impl FnOnce() -> Instant) {
-        let is_fast = if room > 0 && self.since >= STRIDE {
+        let stride = if was_open { STRIDE_IN_BURST } else { STRIDE };
+        let is_fast = if room > 0 && self.since >= stride {
             let (now, allowed) = (now(), GAP * std::mem::take(&mut self.since).min(MEMORY));
             self.judged
                 .replace(now)

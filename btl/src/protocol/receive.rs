@@ -29,11 +29,11 @@ impl Engine {
     pub(crate) fn deliver(&mut self, handler: &mut impl FnMut(Event<'_>)) {
         while let Some(pending) = self.shared.ready.pop_front() {
             match pending {
-                Pending::Message(peer, tag, landing) => {
+                Pending::Message(peer, tag, mut landing) => {
                     handler(Event::Message(Message::new(
                         peer,
                         tag,
-                        Body::Landed(landing),
+                        Body::Landed(&mut landing),
                         self,
                     )));
                 }
@@ -141,15 +141,19 @@ impl<H: FnMut(Event<'_>)> Receiver<'_, H> {
         // Nothing that a handler can do changes what is expected.
         let unpacked = if link.is_some_and(|link| link.expects_message) {
             let (engine, handler) = (&mut *self.engine, &mut *self.handler);
-            batch::unpack(payload, |tag, data| {
-                traffic.count_received(data.len());
-                handler(Event::Message(Message::new(
-                    peer,
-                    tag,
-                    Body::Lent(data),
-                    engine,
-                )));
-            })
+            batch::unpack(
+                payload,
+                #[inline(always)]
+                |tag, data| {
+                    traffic.count_received(data.len());
+                    handler(Event::Message(Message::new(
+                        peer,
+                        tag,
+                        Body::Lent(data),
+                        engine,
+                    )));
+                },
+            )
         } else {
             batch::unpack(payload, |tag, data| {
                 self.other_frame(peer, frame::message(tag), data)

@@ -75,10 +75,10 @@ class Contenders:
         return [self.paths.harness, command, *allowed, "--json", "--seconds", seconds,
                 "--sizes", ",".join(map(str, sizes)), *flags]
 
-    def btl(self, transport, sizes, seconds, touch=False):
+    def btl(self, transport, sizes, seconds, touch=False, commands=("pingpong", "stream")):
         flags = ["--touch"] if touch else []
-        commands = (self.harness(command, transport, sizes, seconds, *flags) for command in ("pingpong", "stream"))
-        return [row for command in commands for row in json_rows(run(command))]
+        lines = (self.harness(command, transport, sizes, seconds, *flags) for command in commands)
+        return [row for line in lines for row in json_rows(run(line))]
 
     def btl_latency(self, transport, *flags):
         return json_rows(run(self.harness("pingpong", transport, [8], 0.3, *flags)))
@@ -103,12 +103,11 @@ class Contenders:
         command = f"{shlex.quote(str(self.paths.ucx / 'ucx_perftest'))} -p 13337 -s 8 -f -v {options}"
         return both_ends(command, f"{command} 127.0.0.1")
 
-    def raw_ucx(self, transport):
+    def raw_ucx(self, transport, test):
         """UCX's transport layer, which like a BTL does no tag matching."""
         where = {"sm": "-x posix -d memory -n 2000000", "tcp": "-x tcp -d lo -n 20000"}[transport]
-        latency, _ = ucx_figures(run(["bash", "-c", self._ucx_line(f"-t am_lat {where}")]))
-        _, rate = ucx_figures(run(["bash", "-c", self._ucx_line(f"-t am_bw {where}")]))
-        return [("latency", 8, latency), ("rate", 8, rate)]
+        name, field = {"latency": ("am_lat", 0), "rate": ("am_bw", 1)}[test]
+        return [(test, 8, ucx_figures(run(["bash", "-c", self._ucx_line(f"-t {name} {where}")]))[field])]
 
     def floor(self):
         return csv_rows(run([self.paths.programs / "floor"]))

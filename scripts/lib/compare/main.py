@@ -15,10 +15,10 @@ SIZES = [8, 4096, 65536, MIB, 16 * MIB]
 UNITS = {"latency": "µs", "bandwidth": "MB/s", "rate": "M/s"}
 MPIS = ["Open MPI", "Open MPI on UCX"]
 
-# Transport, test, bytes, the peer to beat (None for the best), and the bound on btl / peer.
+# Group, test, bytes, the peer to beat (None for the best), and the bound on btl / peer.
 TARGETS = [
-    ("sm", "latency", 8, "raw UCX", 0.9),
-    ("sm", "rate", 8, "raw UCX", 2.5),
+    ("sm, paired", "latency", 8, "raw UCX", 0.9),
+    ("sm, paired", "rate", 8, "raw UCX", 2.5),
     *[("sm", "bandwidth", size, None, 1.3) for size in (4096, 65536)],
     *[("sm", "bandwidth", size, None, 1.5) for size in (MIB, 16 * MIB)],
     *[("sm", "latency", size, None, 1) for size in (4096, 65536, MIB)],
@@ -83,9 +83,14 @@ def race(contenders, figures, group, transport, sizes, seconds, touch=False):
 def one_round(contenders, figures, parts):
     for transport in sorted({"sm", "tcp"}.intersection(parts)):
         sizes = SIZES if transport == "sm" else SIZES[:-1]
-        figures.add(transport, "raw UCX", contenders.raw_ucx(transport))
+        for test in ("latency", "rate"):
+            figures.add(transport, "raw UCX", contenders.raw_ucx(transport, test))
         race(contenders, figures, transport, transport, sizes, 0.1)
         race(contenders, figures, f"{transport}, touched", transport, sizes, 0.05, touch=True)
+    # These two follow the distance between the cores, which a hypervisor changes within seconds.
+    for test, command in [("latency", "pingpong"), ("rate", "stream")] * 3 * ("sm" in parts):
+        figures.add("sm, paired", "raw UCX", contenders.raw_ucx("sm", test))
+        figures.add("sm, paired", "btl", contenders.btl("sm", [8], 0.1, commands=[command]))
     figures.add("machine", "floor", contenders.floor())
     if "scale" in parts:
         for transport in ("sm", "tcp"):
@@ -104,7 +109,7 @@ def print_targets(figures):
         if medians := figures.medians(transport, test, size):
             peer = peer or best(test, medians)
             name = "put" if (transport, test) == ("openib", "bandwidth") else test
-            rows.append([transport, f"{size_name(size)} {name}, {UNITS[test]}", figure(medians["btl"]),
+            rows.append([transport.split(",")[0], f"{size_name(size)} {name}, {UNITS[test]}", figure(medians["btl"]),
                          f"{figure(medians[peer])} ({peer})",
                          *judged(figures.ratios(transport, test, size, "btl", peer), bound, test == "latency")])
     table("Against the peers", ["Transport", "Test", "btl", "Peer", "Ratio (range)", "Target", ""], rows)

@@ -69,7 +69,7 @@ mod sm {
 
 mod tcp {
     use super::*;
-    on_any_transport!("tcp", long: 384 << 10);
+    on_any_transport!("tcp", long: 192 << 10);
     between_processes!("tcp");
 }
 

@@ -201,7 +201,11 @@ impl<'a> Endpoint<'a> {
     #[inline]
     fn wait(&mut self) -> Result<()> {
         let inbox = &mut self.inbox;
-        self.node.wait(None, |event| inbox.handle(event))?;
+        self.node.wait(
+            None,
+            #[inline(always)]
+            |event| inbox.handle(event),
+        )?;
         if inbox.failure.is_some() {
             return inbox.failure.take().map_or(Ok(()), Err);
         }

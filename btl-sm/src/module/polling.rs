@@ -1,0 +1,167 @@
+//! Which rings are polled, when a peer's bell is rung, and when this node may sleep.
+
+use btl::Peer;
+use btl::transport::{Label, Module, Sink};
+
+use super::{SmModule, enlist};
+use crate::ring::{SHORT, order};
+use crate::single_copy::Fetched;
+
+/// A ring that was empty for this many polls is parked, so that idle peers cost nothing.
+const PARK_AFTER: u32 = 2048;
+
+impl SmModule {
+    #[inline(always)]
+    pub(super) fn poll_rings(&mut self, sink: &mut dyn Sink) -> bool {
+        self.flush();
+        let rung = self.bell.take();
+        if rung != 0 {
+            self.start_polling(rung);
+        }
+        let (mut moved, mut stale) = (false, false);
+        for &peer in &self.polled {
+            let Some(channel) = self.channels.get_mut(peer) else {
+                continue;
+            };
+            if channel.rings.has_frame() {
+                (moved, channel.idle_polls) = (true, Some(0));
+                if let Err(error) =
+                    channel.read_frames(|label, payload| sink.frame(peer, label, payload))
+                {
+                    sink.failed(peer, error.into());
+                }
+            } else if self.polled.len() > 1
+                && let Some(idle) = &mut channel.idle_polls
+            {
+                *idle += 1;
+                stale |= *idle >= PARK_AFTER;
+            }
+        }
+        if stale {
+            self.park(PARK_AFTER);
+        }
+        if !self.copying.is_empty() {
+            moved |= self.copy(sink);
+        }
+        moved
+    }
+
+    pub(super) fn fall_asleep(&mut self) -> bool {
+        if self.channels.is_empty() {
+            return true;
+        }
+        self.flush();
+        self.park(0);
+        let mut quiet = self.bell.fall_asleep() && self.polled.is_empty();
+        self.refused.retain(|&peer| {
+            let writer = self
+                .channels
+                .get_mut(peer)
+                .map(|channel| &mut channel.rings.writer);
+            writer.is_some_and(|writer| {
+                quiet &= writer.await_room();
+                writer.was_refused()
+            })
+        });
+        let copies = |&peer: &Peer| {
+            self.channels
+                .get(peer)
+                .is_some_and(|c| c.single_copy.has_work())
+        };
+        quiet && !self.copying.iter().any(copies)
+    }
+
+    #[cold]
+    pub(super) fn start_polling(&mut self, mut groups: u64) {
+        while groups != 0 {
+            for &peer in &self.groups[groups.trailing_zeros() as usize] {
+                if let Some(channel) = self.channels.get_mut(peer)
+                    && channel.idle_polls.replace(0).is_none()
+                {
+                    self.polled.push(peer);
+                }
+            }
+            groups &= groups - 1;
+        }
+    }
+
+    /// Stops polling the rings that have been empty for `idle` polls, and still are.
+    #[cold]
+    fn park(&mut self, idle: u32) {
+        self.polled.retain(|&peer| {
+            let Some(channel) = self.channels.get_mut(peer) else {
+                return false;
+            };
+            if channel.idle_polls >= Some(idle) {
+                channel.rings.reader.park();
+                order();
+                channel.idle_polls = channel.rings.has_frame().then_some(0);
+            }
+            channel.idle_polls.is_some()
+        });
+    }
+
+    #[inline(never)]
+    pub(super) fn send_in_ring(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        let Some(channel) = self.channels.get_mut(peer) else {
+            return false;
+        };
+        if !channel.rings.write(label, payload) {
+            enlist(&mut self.refused, peer);
+            return false;
+        }
+        // Making sure that a parking reader sees a frame means waiting for the write to reach it.
+        // The first frame of a burst does so, and the others share one wait in `flush`.
+        if channel.written_in != self.round {
+            channel.written_in = self.round;
+            order();
+        } else if !channel.unordered {
+            channel.unordered = true;
+            self.unordered.push(peer);
+        }
+        channel.notify();
+        if payload.len() <= SHORT {
+            channel.rings.writer.clear_ahead();
+        }
+        true
+    }
+
+    #[cold]
+    pub(super) fn order_bursts(&mut self) {
+        order();
+        for peer in self.unordered.drain(..) {
+            if let Some(channel) = self.channels.get_mut(peer) {
+                channel.unordered = false;
+                channel.notify();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn copy(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut moved = false;
+        self.copying.retain(|&peer| {
+            let Some(channel) = self.channels.get_mut(peer) else {
+                return false;
+            };
+            match channel.single_copy.fetch() {
+                Ok(Fetched::Nothing) => {}
+                Ok(Fetched::Piece) => moved = true,
+                Ok(Fetched::Over(id, done)) => {
+                    self.single_copies += 1;
+                    moved = true;
+                    sink.finished(peer, id, done);
+                }
+                Err(error) => sink.failed(peer, error.into()),
+            }
+            // With a message coming in as well, each side reads its own and both cores are busy.
+            if !channel.single_copy.has_work() && channel.single_copy.help() {
+                moved = true;
+                order();
+                channel.notify();
+            }
+            channel.single_copy.is_busy()
+        });
+        moved
+    }
+}
