@@ -63,7 +63,7 @@ fn sizes_round_every_threshold_arrive_in_order_both_ways_at_once() {
         ("tcp.unsent_limit", "4k"),
         ("tcp.sndbuf", "4k"),
     ];
-    let kib = [2, 8, 32, 64, 128, 256, 384, 512, 1024].map(|kib| kib << 10);
+    let kib = [2, 8, 32, 64, 128, 192, 256, 512, 1024].map(|kib| kib << 10);
     let cases = [(&[][..], &kib[..]), (&tiny, &[300, 600, 2000, 3000, 6000])];
     for (params, thresholds) in cases {
         let (mut a, mut b, peers) = connected(params);

@@ -13,10 +13,14 @@ fn by_reference(mut a: Rank, mut b: Rank) -> u64 {
 }
 
 #[test]
-fn pages_are_lent_unless_that_is_turned_off_or_their_return_could_go_unseen() {
+fn pages_are_lent_unless_that_is_turned_off() {
     let pair = |params| by_reference(Rank::on_loopback(params), Rank::on_loopback(params));
     assert!(pair(&[]) > 4 * MIB as u64);
     assert_eq!(pair(&[("tcp.zero_copy", "false")]), 0);
+}
+
+#[test]
+fn pages_are_not_lent_where_their_return_could_go_unseen() {
     isolated(|| {
         let (here, there) = Host::pair();
         assert_eq!(by_reference(Rank::on(&here, &[]), Rank::on(&there, &[])), 0);
