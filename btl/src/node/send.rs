@@ -12,7 +12,7 @@ impl Node {
     /// What cannot go out on the spot is copied into the peer's queue and goes during later calls
     /// of [`Node::progress`] or [`Node::wait`]. To avoid copying long messages, use
     /// [`Node::send_owned`]. A message on an idle connection leaves at once; one that follows
-    /// closely on another may wait for the next `progress` or `wait`.
+    /// closely on another, or finds such a one waiting, may wait for the next `progress` or `wait`.
     ///
     /// # Errors
     ///
