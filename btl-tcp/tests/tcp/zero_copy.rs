@@ -66,3 +66,44 @@ fn a_message_that_is_given_up_stays_unchanged_until_the_paused_peer_is_done_with
         data.is_unique()
     });
 }
+
+#[test]
+fn a_message_is_let_go_when_its_answer_comes_along_with_a_goodbye() {
+    let params = &[
+        ("tcp.fetch_from", "1"),
+        ("tcp.eager_limit", "1k"),
+        ("btl.close_timeout", "2s"),
+    ];
+    let (mut a, mut b) = (Rank::on_loopback(params), Rank::on_loopback(params));
+    let peers = a.meet(&mut b);
+    exchange(&mut a, &mut b, peers);
+
+    let data = Bytes::from(vec![1; 40_000]);
+    a.send_bytes(peers.0, data.clone());
+    until(|| {
+        b.node.progress(|_| {}).unwrap();
+        turn([&mut a]);
+        a.counter("zero_copy_bytes") == 40_000
+    });
+    let mut arrived = false;
+    until(|| {
+        b.node
+            .progress(|event| arrived |= matches!(event, Event::Message(_)))
+            .unwrap();
+        arrived
+    });
+    b.node.begin_del_procs(&[peers.1]).unwrap();
+    // One call queues the goodbye, and the next writes it.
+    for _ in 0..2 {
+        b.node.progress(|_| {}).unwrap();
+    }
+
+    let mut left = false;
+    until(|| {
+        a.node
+            .progress(|event| left |= matches!(event, Event::Left(_)))
+            .unwrap();
+        left
+    });
+    assert!(data.is_unique());
+}

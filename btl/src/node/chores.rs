@@ -41,6 +41,10 @@ impl Node {
         for &peer in peers {
             if let Some(link) = self.engine.links.get_mut(peer).filter(|link| link.held) {
                 held[link.transport.0].push(peer);
+                // The transport would take these for being read still, and keep their memory.
+                for &(id, _) in link.flow.iter().flat_map(|flow| &flow.answered_offers) {
+                    self.transports[link.transport.0].module.withdraw(peer, id);
+                }
                 let state = std::mem::replace(&mut link.state, State::Idle);
                 self.engine.active[link.transport.0] -= usize::from(!matches!(state, State::Idle));
                 link.held = false;
