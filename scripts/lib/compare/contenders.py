@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("BTL_")}
 ENVIRONMENT.update(OMPI_ALLOW_RUN_AS_ROOT="1", OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1")
@@ -135,6 +136,13 @@ class Contenders:
             ("ib_write_bw", perftest("ib_write_bw", f"-s {MIB} -n 128 -t 64 -N"),
              lambda text: [("bandwidth", MIB, perftest_row(text, MIB)[3] * MIB / 1e6)]),
         ] * rounds
+        # Once only: 65 ranks take a minute to start here.
+        idle = [sys.executable, "-B", __file__, self.paths.harness]
+        steps += [
+            ("plain", btl("pingpong", 8), json_rows),
+            ("63 idle peers", btl("pingpong", 8, "--idle-peers", 63), json_rows),
+            ("at rest", shlex.join(map(str, idle)), csv_rows),
+        ]
         script = "\n".join(f"({line}); echo '=====' " for _, line, _ in steps)
         output = run([self.paths.root / "scripts/rxe-guest", script], timeout=3600, RXE_TIMEOUT="3000")
         results = []
@@ -177,14 +185,14 @@ class Contenders:
         launcher.wait()
         return most / MIB
 
-    def idle_load(self, transport):
+    def idle_load(self, transport, start_up=0.1):
         """The percentage of a core that a rank uses in `wait` while its partner is paused."""
         def cpu_seconds(pid):
             tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
             return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
         command = self.harness("pingpong", transport, [8], 60)
-        launcher, (waiting, paused) = self._launch(command, 2, lambda pid: cpu_seconds(pid) > 0.1)
+        launcher, (waiting, paused) = self._launch(command, 2, lambda pid: cpu_seconds(pid) > start_up)
         os.kill(paused, signal.SIGSTOP)
         before, seconds = cpu_seconds(waiting), 2
         time.sleep(seconds)
@@ -193,3 +201,8 @@ class Contenders:
         launcher.terminate()
         launcher.wait()
         return 100 * used / seconds
+
+
+if __name__ == "__main__":
+    # How soft_roce measures a node at rest inside its guest.
+    print(f"load,0,{Contenders(SimpleNamespace(harness=sys.argv[1])).idle_load('openib', start_up=3)}")

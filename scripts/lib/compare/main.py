@@ -117,7 +117,7 @@ def print_targets(figures):
 
 def print_scale(contenders, figures):
     rows = []
-    for transport in ("sm", "tcp"):
+    for transport in ("sm", "tcp", "openib"):
         group = f"{transport} scale", "latency", 8
         medians = figures.medians(*group)
         for name in sorted(medians.keys() - {"plain"}):
@@ -128,8 +128,9 @@ def print_scale(contenders, figures):
     rows.append(["sm", "`stress` on 2 cores, 8 ranks against 2", f"{figure(rates[8])} / {figure(rates[2])} M/s",
                  *judged(figures.ratios("stress", "rate", 0, 8, 2), 0.25, False)])
     limits = [("sm", "shared memory mapped per rank, 64 ranks all-to-all", contenders.shared_memory(64), 16, "MiB")]
-    limits += [(transport, "a node idle in `wait`", contenders.idle_load(transport), 1, "% of a core")
-               for transport in ("sm", "tcp")]
+    loads = [(transport, contenders.idle_load(transport)) for transport in ("sm", "tcp")]
+    loads += [("openib", load) for load in figures.medians("openib scale", "load", 0).values()]
+    limits += [(transport, "a node idle in `wait`", load, 1, "% of a core") for transport, load in loads]
     for transport, test, value, limit, unit in limits:
         rows.append([transport, test, f"{value:.2f} {unit}", "", f"≤ {limit}", "met" if value <= limit else "**missed**"])
     table("At scale and at rest", ["Transport", "Test", "btl", "Ratio (range)", "Target", ""], rows)
@@ -187,7 +188,8 @@ def main():
     if "openib" in parts:
         print("compare: all rounds on soft-RoCE, which is emulated", file=sys.stderr)
         for name, rows in contenders.soft_roce(arguments.rounds):
-            figures.add("openib", name, rows)
+            at_scale = name in ("plain", "63 idle peers", "at rest")
+            figures.add("openib scale" if at_scale else "openib", name, rows)
     sys.stdout.reconfigure(line_buffering=True)
     print_targets(figures)
     if "scale" in parts:
