@@ -396,6 +396,7 @@ impl Books {
                 let other = self.rank_of(peer);
                 self.assert_nothing_pending(other);
                 let contact = self.contacts.remove(&other).unwrap();
+                model.hang_up(self.rank, other);
                 if result.is_err() {
                     model.excuse(contact.stream);
                 }

@@ -242,6 +242,11 @@ fn never_overruns_a_queue_that_was_resized_lower() {
 }
 
 #[test]
+fn a_message_may_cross_its_receivers_deletion() {
+    assert!(run(79_471, |_| {}).is_some());
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     for seed in 0..10 {
         assert_eq!(
