@@ -161,7 +161,9 @@ impl Member {
             if other == self.books.rank || model.will_never_add(self.books.rank, other) {
                 continue;
             }
-            self.add(&[other], model);
+            if !model.has_tried_enough(self.books.rank, other) {
+                self.add(&[other], model);
+            }
             if self
                 .books
                 .contacts

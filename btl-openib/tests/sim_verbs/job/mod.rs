@@ -135,7 +135,7 @@ impl Job {
     /// Drives everyone until `done`. Time passes only when nothing else happens, so that nothing
     /// but a real stall can run into a timeout.
     fn settle(&mut self, what: &str, done: impl Fn(&mut Self) -> Option<String>) {
-        let (start, mut quiet) = (self.clock.now(), 0);
+        let (start, mut quiet, mut rounds) = (self.clock.now(), 0, 0);
         while let Some(missing) = done(self) {
             let before = self.activity();
             self.members
@@ -150,8 +150,9 @@ impl Job {
                 self.clock
                     .advance(Duration::from_millis(10 * quiet).min(Duration::from_secs(1)));
             }
+            rounds += 1;
             assert!(
-                self.clock.now() - start < Duration::from_secs(1200),
+                self.clock.now() - start < Duration::from_secs(1200) && rounds < 1_000_000,
                 "stuck while {what}: {missing}"
             );
         }
@@ -244,6 +245,11 @@ fn never_overruns_a_queue_that_was_resized_lower() {
 #[test]
 fn a_message_may_cross_its_receivers_deletion() {
     assert!(run(79_471, |_| {}).is_some());
+}
+
+#[test]
+fn a_job_ends_though_two_members_can_never_reconnect() {
+    assert!(run(61_731, |_| {}).is_some());
 }
 
 #[test]

@@ -122,6 +122,13 @@ impl Model {
         self.afflict_pair(member, other);
     }
 
+    /// Whether a member has opened so many handles across a mishap that it should stop. Over a
+    /// cut link, two that add each other again on every loss would go on for ever.
+    pub fn has_tried_enough(&self, member: usize, other: usize) -> bool {
+        let opened = |stream: &&Stream| (stream.from, stream.to) == (member, other);
+        self.is_afflicted(member, other) && self.streams.iter().filter(opened).count() > 200
+    }
+
     pub fn will_never_add(&self, member: usize, other: usize) -> bool {
         self.ignored.contains(&(member, other))
     }
