@@ -398,7 +398,8 @@ impl Books {
                 let other = self.rank_of(peer);
                 self.assert_nothing_pending(other);
                 let contact = self.contacts.remove(&other).unwrap();
-                model.hang_up(self.rank, other);
+                // The other may have connected only after the deletion began.
+                model.stop_listening(self.rank, other);
                 if result.is_err() {
                     model.excuse(contact.stream);
                 }

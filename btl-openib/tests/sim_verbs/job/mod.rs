@@ -244,7 +244,9 @@ fn never_overruns_a_queue_that_was_resized_lower() {
 
 #[test]
 fn a_message_may_cross_its_receivers_deletion() {
-    assert!(run(79_471, |_| {}).is_some());
+    for seed in [47_693, 79_471] {
+        assert!(run(seed, |_| {}).is_some());
+    }
 }
 
 #[test]

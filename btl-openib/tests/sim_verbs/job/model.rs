@@ -186,13 +186,6 @@ impl Model {
         between.for_each(|stream| stream.excused = true);
     }
 
-    /// That deletion is over. The sender may have connected only after it began.
-    pub fn hang_up(&mut self, to: usize, from: usize) {
-        if let Some(&stream) = self.latest.get(&(from, to)) {
-            self.excuse(stream);
-        }
-    }
-
     pub fn sent(&mut self, stream: u16, len: usize, seed: u8) {
         self.streams[usize::from(stream)].due.push_back((len, seed));
     }
