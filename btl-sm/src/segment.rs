@@ -63,7 +63,7 @@ mod real {
             let (from, into, len) = (bytes.as_ptr(), self.at(offset, bytes.len()), bytes.len());
             // SAFETY: both ranges are valid for `len` bytes. They are apart, since the only
             // references into a segment are `lend`'s, and a node writes to one ring of a pair and
-            // lends from the other.
+            // one half of its mailbox, and lends from the others.
             unsafe {
                 if (8..=16).contains(&len) {
                     // Two overlapping words cost less than the call to memcpy.

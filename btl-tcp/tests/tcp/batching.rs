@@ -2,14 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::rank::{MIB, Rank, deliver, exchange, for_a_while, turn, until};
-
-fn connected(params: &[(&str, &str)]) -> (Rank, Rank, (btl::Peer, btl::Peer)) {
-    let (mut a, mut b) = (Rank::on_loopback(params), Rank::on_loopback(params));
-    let peers = a.meet(&mut b);
-    exchange(&mut a, &mut b, peers);
-    (a, b, peers)
-}
+use crate::rank::{MIB, Rank, connected, deliver, for_a_while, turn, until};
 
 #[test]
 fn a_message_on_an_idle_connection_needs_no_further_call() {

@@ -228,3 +228,11 @@ pub(crate) fn exchange(a: &mut Rank, b: &mut Rank, peers: (Peer, Peer)) {
     assert!(a.send(peers.0, 100) && b.send(peers.1, 100));
     deliver(a, b, peers);
 }
+
+/// Two ranks on loopback that have exchanged messages.
+pub(crate) fn connected(params: &[(&str, &str)]) -> (Rank, Rank, (Peer, Peer)) {
+    let (mut a, mut b) = (Rank::on_loopback(params), Rank::on_loopback(params));
+    let peers = a.meet(&mut b);
+    exchange(&mut a, &mut b, peers);
+    (a, b, peers)
+}

@@ -3,13 +3,24 @@
 use btl::{Bytes, Event};
 
 use crate::network::{Host, isolated};
-use crate::rank::{MIB, Rank, deliver, exchange, turn, until};
+use crate::rank::{MIB, Rank, connected, deliver, turn, until};
 
 fn by_reference(mut a: Rank, mut b: Rank) -> u64 {
     let peers = a.meet(&mut b);
     a.send_owned(peers.0, 8 * MIB + 1);
     deliver(&mut a, &mut b, peers);
     a.counter("zero_copy_bytes")
+}
+
+/// Drives this rank alone until it has had such an event.
+fn drive_until(rank: &mut Rank, is_awaited: impl Fn(Event<'_>) -> bool) {
+    let mut seen = false;
+    until(|| {
+        rank.node
+            .progress(|event| seen |= is_awaited(event))
+            .unwrap();
+        seen
+    });
 }
 
 #[test]
@@ -34,21 +45,13 @@ fn a_message_that_is_given_up_stays_unchanged_until_the_paused_peer_is_done_with
         ("tcp.eager_limit", "1k"),
         ("btl.peer_timeout", "3s"),
     ];
-    let (mut a, mut b) = (Rank::on_loopback(params), Rank::on_loopback(params));
-    let peers = a.meet(&mut b);
-    exchange(&mut a, &mut b, peers);
+    let (mut a, mut b, peers) = connected(params);
 
     // It is short enough to fit in the receiver's socket.
     let data = Bytes::from(vec![1; 40_000]);
     a.send_bytes(peers.0, data.clone());
     a.node.progress(|_| {}).unwrap();
-    let mut asked = false;
-    until(|| {
-        b.node
-            .progress(|event| asked |= matches!(event, Event::Incoming(_)))
-            .unwrap();
-        asked
-    });
+    drive_until(&mut b, |event| matches!(event, Event::Incoming(_)));
     until(|| {
         turn([&mut a]);
         a.counter("zero_copy_bytes") == 40_000
@@ -74,9 +77,7 @@ fn a_message_is_let_go_when_its_answer_comes_along_with_a_goodbye() {
         ("tcp.eager_limit", "1k"),
         ("btl.close_timeout", "2s"),
     ];
-    let (mut a, mut b) = (Rank::on_loopback(params), Rank::on_loopback(params));
-    let peers = a.meet(&mut b);
-    exchange(&mut a, &mut b, peers);
+    let (mut a, mut b, peers) = connected(params);
 
     let data = Bytes::from(vec![1; 40_000]);
     a.send_bytes(peers.0, data.clone());
@@ -85,25 +86,13 @@ fn a_message_is_let_go_when_its_answer_comes_along_with_a_goodbye() {
         turn([&mut a]);
         a.counter("zero_copy_bytes") == 40_000
     });
-    let mut arrived = false;
-    until(|| {
-        b.node
-            .progress(|event| arrived |= matches!(event, Event::Message(_)))
-            .unwrap();
-        arrived
-    });
+    drive_until(&mut b, |event| matches!(event, Event::Message(_)));
     b.node.begin_del_procs(&[peers.1]).unwrap();
     // One call queues the goodbye, and the next writes it.
     for _ in 0..2 {
         b.node.progress(|_| {}).unwrap();
     }
 
-    let mut left = false;
-    until(|| {
-        a.node
-            .progress(|event| left |= matches!(event, Event::Left(_)))
-            .unwrap();
-        left
-    });
+    drive_until(&mut a, |event| matches!(event, Event::Left(_)));
     assert!(data.is_unique());
 }
