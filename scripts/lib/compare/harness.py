@@ -1,0 +1,44 @@
+"""Runs one build of btl-harness: btl itself, or the baseline."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from process import run, version_in
+from rows import ALL_OPEN, EIGHT_RANKS, IDLE_PEERS, Row
+
+FLAGS = {"touched": ["--touch"], "no-batch": ["--no-batch"], "put": ["--op", "put"]}
+
+
+def read_figure(row: Row, output: str) -> float:
+    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    if row.variant == "stress":
+        return float(lines[-1]["rate"])
+    line = [line for line in lines if line["test"] == row.test][-1]
+    if row.variant == "no-batch" and line.get("batch") is not False:
+        raise ValueError(f'the harness did not report "batch":false in {line}')
+    return float(line["value"])
+
+
+@dataclass(frozen=True)
+class Harness:
+    path: Path
+
+    def version(self) -> str:
+        return version_in(run([self.path, "--version"]))
+
+    def has_no_batch(self) -> bool:
+        return "--no-batch" in run([self.path, "stream", "--help"])
+
+    def command(self, row: Row, side: str, seconds: float) -> list[object]:
+        transports = [] if side == ALL_OPEN else ["--btl", row.transport]
+        common = [*transports, "--json", "--seconds", seconds]
+        if row.variant == "stress":
+            ranks = 8 if side == EIGHT_RANKS else 2
+            return [self.path, "stress", *common, "-n", ranks, "--mix", "small"]
+        name = "pingpong" if row.test == "latency" else "stream"
+        flags = ["--idle-peers", "63"] if side == IDLE_PEERS else FLAGS.get(row.variant, [])
+        return [self.path, name, *common, "--sizes", row.size, *flags]
+
+    def measure(self, row: Row, side: str) -> float:
+        return read_figure(row, run(self.command(row, side, row.seconds)))

@@ -1,0 +1,86 @@
+"""Keeps a job of mpi-bench.c asleep between runs, so that no run includes MPI's slow start."""
+
+import os
+import select
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from process import ENVIRONMENT, run, version_in, words
+from rows import OPEN_MPI, Row
+
+TIMEOUT = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: list[int]
+    answers: int
+    launcher: subprocess.Popen[bytes]
+    log: Path
+
+    def answer(self) -> str:
+        for _ in range(TIMEOUT):
+            if select.select([self.answers], [], [], 1)[0]:
+                return os.read(self.answers, select.PIPE_BUF).decode()
+            if self.launcher.poll() is not None:
+                break
+        sys.exit(f"compare: Open MPI gave no answer:\n{self.log.read_text()}")
+
+    def measure(self, row: Row) -> float:
+        request = f"{row.test} {row.size} {row.seconds} {int(row.variant == 'touched')}\n"
+        for pipe in self.requests:
+            os.write(pipe, request.encode())
+        return float(self.answer())
+
+
+@dataclass(frozen=True)
+class OpenMpi:
+    mpirun: Path
+    program: Path
+    cpus: tuple[int, int]
+
+    def version(self) -> str:
+        return version_in(run([self.mpirun, "--version"]))
+
+    def _options(self, side: str, transport: str) -> str:
+        if side == OPEN_MPI:
+            shared = "vader" if self.version().startswith("4.") else "sm"
+            choice = {"sm": shared, "tcp": "tcp --mca btl_tcp_if_include lo"}[transport]
+            return f"--mca pml ob1 --mca btl self,{choice}"
+        choice = {"sm": "sm,self", "tcp": "tcp,self -x UCX_NET_DEVICES=lo"}[transport]
+        ucx = "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any"
+        return f"{ucx} -x UCX_TLS={choice}"
+
+    @contextmanager
+    def job(self, side: str, transport: str) -> Iterator[Job]:
+        with tempfile.TemporaryDirectory() as name, ExitStack() as open_pipes:
+            folder, pipes = Path(name), []
+            for pipe in ("0", "1", "answers"):
+                os.mkfifo(folder / pipe)
+                # Opening both ends never blocks, even if the job fails to start.
+                pipes.append(os.open(folder / pipe, os.O_RDWR))
+                open_pipes.callback(os.close, pipes[-1])
+            options = ["-n", "2", "--bind-to", "none", *self._options(side, transport).split()]
+            with (folder / "log").open("w") as log:
+                launcher = subprocess.Popen(
+                    words([self.mpirun, *options, self.program, folder, *self.cpus]),
+                    env=ENVIRONMENT,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                )
+            try:
+                job = Job(pipes[:2], pipes[2], launcher, folder / "log")
+                job.answer()
+                yield job
+                # The ranks finalize when their pipes close.
+                open_pipes.close()
+                launcher.wait(TIMEOUT)
+            finally:
+                launcher.terminate()
+                launcher.wait()

@@ -1,0 +1,153 @@
+"""What is measured: the rows of each part, who runs in them, and btl's targets."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+KIB, MIB = 1 << 10, 1 << 20
+SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
+PLOT_SIZES = [1 << bits for bits in range(25)]
+UNITS = {"latency": "µs", "bandwidth": "MB/s", "rate": "M/s"}
+PARTS = ["sm", "tcp", "openib", "scale", "machine", "sm-plots", "tcp-plots"]
+
+BTL, BASELINE, BARE_C = "btl", "baseline", "bare C"
+OPEN_MPI, OPEN_MPI_ON_UCX, RAW_UCX = "Open MPI", "Open MPI on UCX", "raw UCX"
+UCX, PERFTEST = "UCX", "perftest"
+MPIS = (OPEN_MPI, OPEN_MPI_ON_UCX)
+PEERS = (*MPIS, RAW_UCX, UCX, PERFTEST)
+# By their names on the command line.
+CONTENDERS = {
+    "btl": (BTL,),
+    "baseline": (BASELINE,),
+    "ompi": (OPEN_MPI,),
+    "ompi-ucx": (OPEN_MPI_ON_UCX,),
+    "ucx": (RAW_UCX, UCX),
+    "perftest": (PERFTEST,),
+}
+# In the part `scale`, btl runs against itself.
+PLAIN, IDLE_PEERS, ALL_OPEN = "plain", "63 idle peers", "all transports open"
+TWO_RANKS, EIGHT_RANKS = "2 ranks", "8 ranks"
+
+
+def size_name(size: int) -> str:
+    for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
+        if size >= unit:
+            return f"{size // unit} {name}"
+    return f"{size} B"
+
+
+@dataclass(frozen=True)
+class Row:
+    part: str
+    transport: str
+    test: str
+    size: int
+    variant: str = ""
+
+    @property
+    def name(self) -> str:
+        """The name on the command line, such as sm/bandwidth/64k/touched."""
+        size = size_name(self.size).replace(" KiB", "k").replace(" MiB", "m").removesuffix(" B")
+        transport = "" if self.part.startswith(self.transport) else self.transport
+        fields = [self.part, transport, self.test, size if self.size else "", self.variant]
+        return "/".join(filter(None, fields))
+
+    @property
+    def title(self) -> str:
+        variant = {"": "", "no-batch": " with `--no-batch`"}.get(self.variant, f" ({self.variant})")
+        return f"{size_name(self.size)} {self.test}{variant}, {UNITS[self.test]}"
+
+    @property
+    def is_plotted(self) -> bool:
+        return self.part.endswith("-plots")
+
+    @property
+    def seconds(self) -> float:
+        """How long a run measures. The shorter it is, the less often the cores move during it."""
+        if self.part == "scale":
+            # Many ranks on two cores need many time slices to settle.
+            return 0.3
+        return 0.015 if self.is_plotted else 0.05
+
+    @property
+    def sides(self) -> tuple[str, ...]:
+        """Everyone who can run in this row."""
+        if self.part == "machine":
+            return (BARE_C,)
+        if self.variant == "stress":
+            return TWO_RANKS, EIGHT_RANKS
+        if self.variant == "idle-peers":
+            return PLAIN, IDLE_PEERS
+        if self.variant == "all-open":
+            return PLAIN, ALL_OPEN
+        if self.part == "scale":
+            return (BTL,)
+        if self.part == "openib":
+            return BTL, BASELINE, PERFTEST, *([UCX] if self.test == "latency" else [])
+        has_raw_ucx = self.size == 8 and self.variant != "touched" and not self.is_plotted
+        return BTL, BASELINE, *MPIS, *([RAW_UCX] if has_raw_ucx else [])
+
+
+def all_rows() -> Iterator[Row]:
+    for transport, sizes in (("sm", SIZES), ("tcp", SIZES[:-1])):
+        for variant in ("", "touched"):
+            yield from (Row(transport, transport, "latency", size, variant) for size in sizes)
+            yield Row(transport, transport, "rate", 8, variant)
+            if not variant:
+                yield Row(transport, transport, "rate", 8, "no-batch")
+            yield from (Row(transport, transport, "bandwidth", size, variant) for size in sizes[1:])
+    yield Row("openib", "openib", "latency", 8)
+    yield Row("openib", "openib", "rate", 8)
+    yield Row("openib", "openib", "rate", 8, "no-batch")
+    yield Row("openib", "openib", "bandwidth", MIB, "put")
+    for transport in ("sm", "tcp", "openib"):
+        yield Row("scale", transport, "latency", 8, "idle-peers")
+    yield Row("scale", "sm", "latency", 8, "all-open")
+    yield Row("scale", "sm", "rate", 0, "stress")
+    yield Row("scale", "sm", "memory", 0)
+    yield from (Row("scale", transport, "load", 0) for transport in ("sm", "tcp", "openib"))
+    yield Row("machine", "cache-line", "latency", 8)
+    yield Row("machine", "tcp", "latency", 8)
+    yield Row("machine", "memcpy", "bandwidth", MIB)
+    for transport in ("sm", "tcp"):
+        for test in ("latency", "bandwidth"):
+            yield from (Row(f"{transport}-plots", transport, test, size) for size in PLOT_SIZES)
+
+
+def matching(pattern: str) -> list[Row]:
+    """The rows of the part of this name, or those whose names match this shell pattern."""
+    return [row for row in all_rows() if row.part == pattern or fnmatchcase(row.name, pattern)]
+
+
+# Who runs in each chosen row.
+Plan = dict[Row, list[str]]
+
+
+def plan(patterns: Sequence[str], contenders: Sequence[str]) -> Plan:
+    chosen = {row for pattern in patterns for row in matching(pattern)}
+    wanted = {BARE_C, *(side for name in contenders for side in CONTENDERS[name])}
+    if BTL in wanted:
+        wanted |= {PLAIN, IDLE_PEERS, ALL_OPEN, TWO_RANKS, EIGHT_RANKS}
+    sides = {row: [side for side in row.sides if side in wanted] for row in all_rows()}
+    return {row: names for row, names in sides.items() if row in chosen and names}
+
+
+# A row's name, the peer to beat (None for the best), and the bound on btl / peer.
+TARGETS: list[tuple[str, str | None, float]] = [
+    ("sm/latency/8", RAW_UCX, 0.9),
+    ("sm/rate/8", RAW_UCX, 2.5),
+    ("sm/bandwidth/4k", None, 1.3),
+    ("sm/bandwidth/64k", None, 1.3),
+    ("sm/bandwidth/1m", None, 1.5),
+    ("sm/bandwidth/16m", None, 1.5),
+    ("sm/latency/4k", None, 1),
+    ("sm/latency/64k", None, 1),
+    ("sm/latency/1m", None, 1),
+    ("tcp/latency/8", None, 0.8),
+    ("tcp/rate/8", None, 10),
+    ("tcp/bandwidth/1m", None, 1.1),
+    ("openib/latency/8", PERFTEST, 1.15),
+    ("openib/latency/8", UCX, 1),
+    ("openib/rate/8", PERFTEST, 5),
+    ("openib/bandwidth/1m/put", PERFTEST, 0.95),
+]
