@@ -190,6 +190,10 @@ impl Module for LoopbackModule {
             .is_some_and(|pipe| pipe.send(label, payload))
     }
 
+    fn flush(&mut self, _peer: Peer) -> bool {
+        true
+    }
+
     fn is_drained(&mut self, peer: Peer) -> bool {
         // Frames outlive their sender in the ring, unless the sender is also their receiver.
         let to_self = self
@@ -197,6 +201,22 @@ impl Module for LoopbackModule {
             .get(peer)
             .is_some_and(|e| e.node == self.identity.node());
         !to_self || self.pipe(peer).is_none_or(|pipe| pipe.is_empty())
+    }
+
+    fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        if let Some(Endpoint {
+            state: State::Connected(pipe),
+            ..
+        }) = self.endpoints.get_mut(peer)
+        {
+            pipe.receive(&mut self.scratch, |label, data| {
+                sink.frame(peer, label, data)
+            });
+        }
+    }
+
+    fn is_alive(&mut self, peer: Peer) -> bool {
+        self.pipe(peer).is_some_and(|pipe| !pipe.is_closed())
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {

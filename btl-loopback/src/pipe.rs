@@ -78,11 +78,15 @@ impl Pipe {
     }
 
     pub(crate) fn send(&mut self, label: Label, payload: &[u8]) -> bool {
-        self.wanted = Some(HEADER + payload.len()).filter(|&room| self.outgoing.slots() < room);
+        // The padding keeps the next payload aligned.
+        let padding = &[0; HEADER][..payload.len().wrapping_neg() % HEADER];
+        let len = HEADER + payload.len() + padding.len();
+        self.wanted = Some(len).filter(|&room| self.outgoing.slots() < room);
         let header = u64::from(label.0) << 32 | payload.len() as u64;
         let sent = self.wanted.is_none()
             && self.outgoing.write_all(&header.to_ne_bytes()).is_ok()
-            && self.outgoing.write_all(payload).is_ok();
+            && self.outgoing.write_all(payload).is_ok()
+            && self.outgoing.write_all(padding).is_ok();
         self.other.wake();
         sent
     }
@@ -101,11 +105,13 @@ impl Pipe {
         while let Some(header) = contiguous(chunk.as_slices(), used, HEADER, scratch) {
             let header = u64::from_ne_bytes(std::array::from_fn(|at| header[at]));
             let (label, len) = (Label((header >> 32) as u32), header as u32 as usize);
-            let Some(payload) = contiguous(chunk.as_slices(), used + HEADER, len, scratch) else {
+            let padded = len.next_multiple_of(HEADER);
+            let Some(payload) = contiguous(chunk.as_slices(), used + HEADER, padded, scratch)
+            else {
                 break;
             };
-            deliver(label, payload);
-            used += HEADER + len;
+            deliver(label, &payload[..len]);
+            used += HEADER + padded;
         }
         if used > 0 {
             chunk.commit(used);

@@ -34,8 +34,6 @@ pub(crate) struct Host<V: Verbs> {
     pub(crate) random: fastrand::Rng,
     pub(crate) reads: ReadLimit,
     pub(crate) counters: Counters,
-    /// Counts flushes. A connection's first frame of a round is not part of a burst.
-    pub(crate) round: u64,
     /// How often the node has prepared to sleep.
     pub(crate) sleeps: u64,
     /// Where an inline packet is put together.

@@ -53,7 +53,7 @@ static MAX_INLINE_DATA: Param<u32> = Param::count(
 static USE_MESSAGE_COALESCING: Param<bool> = Param::flag(
     "openib.use_message_coalescing",
     "true",
-    "Whether small messages share a packet in bursts and under back-pressure.",
+    "Whether small messages share a packet inside a batching scope and under back-pressure.",
 );
 static USE_EAGER_RDMA: Param<bool> = Param::flag(
     "openib.use_eager_rdma",

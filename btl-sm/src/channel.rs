@@ -28,10 +28,8 @@ pub(crate) struct Greeting {
 pub(crate) struct Channel {
     pub(crate) rings: Duplex,
     pub(crate) remote: Remote,
-    /// The module's round in which a frame was last written.
-    pub(crate) written_in: u64,
     /// Whether frames were written that the peer may have parked too early to see.
-    pub(crate) unordered: bool,
+    pub(crate) unpublished: bool,
     /// How many polls in a row have found nothing; `None` while the ring is parked.
     pub(crate) idle_polls: Option<u32>,
     pub(crate) single_copy: SingleCopy,
@@ -130,8 +128,7 @@ impl Greeting {
             },
             single_copy: SingleCopy::new(process, outgoing.clone(), self.incoming.clone()),
             rings: Duplex::new(side, (outgoing, ring_size), (self.incoming, self.size)),
-            written_in: 0,
-            unordered: false,
+            unpublished: false,
             idle_polls: None,
             exported: 0,
             imported: None,
@@ -147,7 +144,17 @@ impl Channel {
         limits
     }
 
-    /// Rings the peer's bell if it is not polling this node's ring.
+    /// Sees to it that the peer will find the frames written so far, asleep or not.
+    #[inline]
+    pub(crate) fn publish(&mut self) {
+        self.unpublished = false;
+        if self.rings.publish() {
+            self.remote.ring();
+        }
+    }
+
+    /// Rings the peer's bell if it is known not to be polling this node's ring. Unlike
+    /// [`Channel::publish`] it does not wait for earlier writes, and so may miss a peer that parks.
     #[inline]
     pub(crate) fn notify(&self) {
         if self.rings.writer.unpark_reader() {

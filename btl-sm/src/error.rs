@@ -20,7 +20,7 @@ pub(crate) enum SmError {
     BadNote,
     #[error("the peer has corrupted the shared memory")]
     Corrupt,
-    #[error("cannot read the sender's memory: {0}; later messages go through shared memory")]
+    #[error("cannot read the sender's memory: {0}")]
     Unreadable(io::Error),
 }
 

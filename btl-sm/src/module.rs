@@ -30,12 +30,8 @@ const CONNECTOR: u64 = u64::MAX;
 
 pub(crate) struct SmModule {
     channels: PeerMap<Box<Channel>>,
-    /// Counts the calls of `flush`, to tell the first frame of a burst from the rest.
-    round: u64,
     /// The peers whose rings are polled.
     polled: Vec<Peer>,
-    /// The peers with `Channel::unordered` set.
-    unordered: Vec<Peer>,
     /// The peers with a long message on its way in or out.
     copying: Vec<Peer>,
     bell: Bell,
@@ -87,9 +83,7 @@ impl SmModule {
             Memory::shareable("btl-sm-bell", Bell::LEN).map_err(system("make shared memory"))?;
         Ok(Self {
             channels: PeerMap::default(),
-            round: 1,
             polled: Vec::new(),
-            unordered: Vec::new(),
             copying: Vec::new(),
             bell: Bell::new(Segment::new(bell_memory.clone())),
             bell_memory,
@@ -141,23 +135,51 @@ impl Module for SmModule {
 
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
         if let Some(channel) = self.channels.get_mut(peer)
-            && channel.written_in != self.round
             && channel.rings.post(label, payload)
         {
-            channel.written_in = self.round;
-            order();
-            channel.notify();
+            channel.publish();
             return true;
         }
-        self.send_in_ring(peer, label, payload)
+        self.send_in_ring(peer, label, payload, true)
     }
 
-    #[inline]
-    fn flush(&mut self) {
-        self.round += 1;
-        if !self.unordered.is_empty() {
-            self.order_bursts();
+    fn send_more(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        if let Some(channel) = self.channels.get_mut(peer)
+            && !channel.unpublished
+            && channel.rings.post(label, payload)
+        {
+            channel.unpublished = true;
+            return true;
         }
+        self.send_in_ring(peer, label, payload, false)
+    }
+
+    fn flush(&mut self, peer: Peer) -> bool {
+        if let Some(channel) = self.channels.get_mut(peer).filter(|it| it.unpublished) {
+            channel.publish();
+        }
+        true
+    }
+
+    fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        if let Some(channel) = self.channels.get_mut(peer) {
+            // The peer must have seen this node's goodbye, or this read sees the peer's.
+            order();
+            if let Err(error) = channel.read_frames(|label, data| sink.frame(peer, label, data)) {
+                sink.failed(peer, error.into());
+            }
+        }
+    }
+
+    fn is_alive(&mut self, peer: Peer) -> bool {
+        // A closed socket stays closed, so `service` will come across that too.
+        let channel = self.channels.get_mut(peer);
+        channel.is_some_and(|it| !it.rings.writer.is_closed() && it.read_notes().is_ok())
+    }
+
+    fn has_deleted(&self, peer: Peer) -> bool {
+        let channel = self.channels.get(peer);
+        channel.is_none_or(|channel| channel.rings.writer.is_closed())
     }
 
     fn is_drained(&mut self, _peer: Peer) -> bool {

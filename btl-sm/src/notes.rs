@@ -21,7 +21,7 @@ use crate::error::{SmError, system};
 use crate::ring::RingSize;
 use crate::single_copy::Token;
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 const LEN: usize = 24;
 const MAX_FILES: usize = 2;
 
@@ -168,8 +168,8 @@ mod tests {
         odd_ring[4] = 1;
         assert!(matches!(Note::decode(&odd_ring), Err(SmError::BadNote)));
         assert!(matches!(
-            Note::decode(&[2]),
-            Err(SmError::Version { theirs: 2, ours: 1 })
+            Note::decode(&[3]),
+            Err(SmError::Version { theirs: 3, ours: 2 })
         ));
     }
 }

@@ -24,8 +24,8 @@ static BATCH_SIZE: Param<usize> = Param::size(
     "sm.batch_size",
     "256",
     0..=1024,
-    "How many bytes of tiny messages are gathered into one frame while over five million a second \
-     are sent. The last of them then wait for the next progress; 0 holds nothing back.",
+    "How many bytes of tiny messages are gathered into one frame inside a batching scope; 0 gathers \
+     none.",
 );
 
 static SINGLE_COPY: Param<bool> = Param::flag(

@@ -120,7 +120,7 @@ impl Endpoint {
     pub(crate) fn request(&mut self, shared: &mut Shared) {
         while let Some(request) = self.bulk.next_request() {
             let (header, fields) = request.encode();
-            self.main().send(header, &fields, shared);
+            self.main().send(header, &fields, false, shared);
         }
     }
 
@@ -133,13 +133,30 @@ impl Endpoint {
         moved
     }
 
-    /// Writes what it can, and answers whether the other host has every frame.
-    pub(crate) fn drain(&mut self, shared: &mut Shared) -> bool {
-        self.main().flush(shared);
-        self.can_serve = self.bulk.is_serving();
-        // Closing with unread input resets the connection, which discards all that the other host
-        // has not acknowledged.
+    /// Writes what it can, and answers whether the kernel has every frame.
+    #[inline]
+    pub(crate) fn flush(&mut self, shared: &mut Shared) -> bool {
+        if self.main().flush(shared) {
+            self.can_serve = self.bulk.is_serving();
+        }
+        self.main().outbox.is_empty()
+    }
+
+    /// Whether the other host has every frame. Closing with unread input resets the connection,
+    /// which discards all that the other host has not acknowledged.
+    pub(crate) fn is_drained(&mut self) -> bool {
         self.main().outbox.is_empty() && socket::unacknowledged(&self.main().socket) == 0
+    }
+
+    /// Reads all that has arrived on the main link, and once more to meet its end.
+    pub(crate) fn read_all(&mut self, shared: &mut Shared, sink: &mut dyn Sink) {
+        let mut waiting = socket::unread(&self.main().socket);
+        while let (len @ 1.., _) = self.read(0, shared, sink)
+            && len <= waiting
+        {
+            waiting -= len;
+        }
+        self.can_serve = self.bulk.is_serving();
     }
 
     /// Answers whether any rail took one. If none did, one that is blocked is the one to wait for.
@@ -195,12 +212,7 @@ impl Endpoint {
     ) -> Result<(), TcpError> {
         while let Some(place) = self.links.iter().position(|link| link.broken.is_some()) {
             // What is waiting on the main link may also show that nothing was lost with a rail.
-            let mut waiting = socket::unread(&self.main().socket);
-            while waiting > 0
-                && let (len @ 1.., _) = self.read(0, shared, sink)
-            {
-                waiting = waiting.saturating_sub(len);
-            }
+            self.read_all(shared, sink);
             let Some(error) = self.links[place].broken.take() else {
                 continue;
             };

@@ -15,21 +15,8 @@ use crate::stripe::Standing;
 use crate::traffic::{RailId, Traffic};
 use crate::zero_copy::{Remains, Splicer, WORTHWHILE};
 
-/// A record that follows a write within this time, with no `progress` between, is part of a burst.
-const BURST: Duration = Duration::from_micros(50);
 /// Up to this length, joining header and payload is cheaper than a vectored write.
 const JOIN: usize = 2 << 10;
-
-/// Counts the calls that end a burst: `progress`, `flush` and `arm`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Turn(u64);
-
-impl Turn {
-    #[inline]
-    pub(crate) fn advance(&mut self) {
-        self.0 += 1;
-    }
-}
 
 /// What all links of a module share.
 #[derive(Debug)]
@@ -41,7 +28,6 @@ pub(crate) struct Shared {
     pub(crate) traffic: Traffic,
     pub(crate) splicer: Splicer,
     pub(crate) remains: Vec<Remains>,
-    pub(crate) turn: Turn,
     /// A blocked link has written something since the last `arm`.
     pub(crate) made_room: bool,
 }
@@ -59,10 +45,6 @@ pub(crate) struct Link {
     pub(crate) blocked: bool,
     /// Why nothing more can be written. What has arrived may still be read.
     pub(crate) broken: Option<TcpError>,
-    /// When the last record that was not held back went out.
-    last_write: Option<(Turn, Instant)>,
-    /// The next record is known not to be the last.
-    pub(crate) corked: bool,
     /// Chunks may go by reference.
     pub(crate) lends: bool,
 }
@@ -80,8 +62,6 @@ impl Link {
             inbox: Inbox::default(),
             blocked: false,
             broken: configured.err().map(|errno| TcpError::Broken(errno.into())),
-            last_write: None,
-            corked: false,
             lends: false,
         };
         link.rewatch(shared);
@@ -102,13 +82,17 @@ impl Link {
             && !(self.blocked && self.outbox.copied() >= shared.settings.batch_size)
     }
 
-    /// Writes a record, or holds it back if it is part of a burst.
+    /// Writes a record. If `more` follow and it fits in a batch, it waits for them.
     #[inline]
-    pub(crate) fn send(&mut self, header: [u8; HEADER], payload: &[u8], shared: &mut Shared) {
+    pub(crate) fn send(
+        &mut self,
+        header: [u8; HEADER],
+        payload: &[u8],
+        more: bool,
+        shared: &mut Shared,
+    ) {
         let fits = self.outbox.copied() + HEADER + payload.len() <= shared.settings.batch_size;
-        let corked = std::mem::take(&mut self.corked);
-        let in_burst = |(turn, at): (Turn, Instant)| turn == shared.turn && at.elapsed() < BURST;
-        let hold = self.blocked || (fits && (corked || self.last_write.is_some_and(in_burst)));
+        let hold = more && (fits || self.blocked);
         let mut extra = [&header[..], payload];
         if hold || payload.len() <= JOIN {
             self.outbox.push(&header);
@@ -117,7 +101,6 @@ impl Link {
         }
         if !hold {
             self.write(extra, shared);
-            self.last_write = Some((shared.turn, Instant::now()));
         }
     }
 

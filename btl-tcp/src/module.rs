@@ -85,7 +85,6 @@ impl TcpModule {
                 traffic: Default::default(),
                 splicer: Default::default(),
                 remains: Vec::new(),
-                turn: Default::default(),
                 made_room: false,
             },
             listed: Vec::new(),
@@ -112,6 +111,27 @@ impl TcpModule {
         };
         self.peers.0.insert(proc.peer, held);
         Ok(())
+    }
+
+    #[inline]
+    fn send_frame(&mut self, peer: Peer, label: Label, payload: &[u8], more: bool) -> bool {
+        let Some(endpoint) = self.peers.connected(peer) else {
+            return false;
+        };
+        if !endpoint.main().has_room(&self.shared) {
+            // The socket may have made room since it last refused bytes.
+            endpoint.flush(&mut self.shared);
+        }
+        let link = endpoint.main();
+        let fits = link.has_room(&self.shared) && payload.len() <= MAX_FRAME;
+        if fits {
+            let header = record::frame_header(label, payload.len());
+            link.send(header, payload, more, &mut self.shared);
+        } else {
+            self.shared.traffic.stalls += 1;
+        }
+        endpoint.enlist(&mut self.listed);
+        fits
     }
 }
 
@@ -143,39 +163,32 @@ impl Module for TcpModule {
         self.connector.connect(peer);
     }
 
-    #[inline]
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
-        let Some(endpoint) = self.peers.connected(peer) else {
-            return false;
-        };
-        let link = endpoint.main();
-        if !link.has_room(&self.shared) || payload.len() > MAX_FRAME {
-            self.shared.traffic.stalls += 1;
-            return false;
-        }
-        let header = record::frame_header(label, payload.len());
-        link.send(header, payload, &mut self.shared);
-        endpoint.enlist(&mut self.listed);
-        true
+        self.send_frame(peer, label, payload, false)
     }
 
-    fn more_follows(&mut self, peer: Peer) {
-        if let Some(endpoint) = self.peers.connected(peer) {
-            endpoint.main().corked = true;
-        }
+    fn send_more(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        self.send_frame(peer, label, payload, true)
     }
 
-    fn flush(&mut self) {
-        self.pump();
+    fn flush(&mut self, peer: Peer) -> bool {
+        self.peers.connected(peer).is_some_and(|endpoint| {
+            let flushed = endpoint.flush(&mut self.shared);
+            endpoint.enlist(&mut self.listed);
+            flushed
+        })
     }
 
     fn is_drained(&mut self, peer: Peer) -> bool {
-        let Some(endpoint) = self.peers.connected(peer) else {
-            return true;
-        };
-        let drained = endpoint.drain(&mut self.shared);
-        endpoint.enlist(&mut self.listed);
-        drained
+        self.peers.connected(peer).is_some_and(Endpoint::is_drained)
+    }
+
+    fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        if let Some(endpoint) = self.peers.connected(peer) {
+            endpoint.read_all(&mut self.shared, sink);
+            endpoint.enlist(&mut self.listed);
+            self.check_peer(peer, sink);
+        }
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {

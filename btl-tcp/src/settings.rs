@@ -51,7 +51,8 @@ static BATCH_SIZE: Param<usize> = Param::size(
     "tcp.batch_size",
     "64k",
     1..=1 << 24,
-    "How many bytes of a burst of messages are gathered into one write.",
+    "How many bytes of messages are gathered into one write, inside a batching scope or while the \
+     socket is full.",
 );
 
 static UNSENT_LIMIT: Param<usize> = Param::size(

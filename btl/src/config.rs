@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::params::{Declaration, Param, Params};
-use crate::protocol::MAX_OPS;
+
+/// The highest value of `btl.max_operations`.
+pub(crate) const MAX_OPERATIONS: usize = 4096;
 
 pub(crate) static TRANSPORTS: Param<Vec<String>> = Param::list(
     "btl.transports",
@@ -18,7 +20,7 @@ static MESSAGE_LIMIT: Param<usize> = Param::size(
     "The longest message that is sent or received.",
 );
 
-static ALLOCATION_LIMIT: Param<usize> = Param::size(
+pub(crate) static ALLOCATION_LIMIT: Param<usize> = Param::size(
     "btl.allocation_limit",
     "1g",
     0..=1 << 46,
@@ -33,12 +35,27 @@ static QUEUE_LIMIT: Param<usize> = Param::size(
      An empty queue takes one message of any size.",
 );
 
-static MAX_OPERATIONS: Param<u32> = Param::count(
+static OPERATIONS: Param<u32> = Param::count(
     "btl.max_operations",
     "1024",
-    1..=MAX_OPS as u32,
-    "The long messages and one-sided operations in flight to one peer before the next one \
-     answers would-block.",
+    1..=MAX_OPERATIONS as u32,
+    "The long or owned messages in flight to one peer before the next one answers would-block. \
+     As many one-sided operations may be in flight besides.",
+);
+
+static INBOX_LIMIT: Param<usize> = Param::size(
+    "btl.inbox_limit",
+    "1m",
+    1..=1 << 40,
+    "The credit that each peer gets: the bytes of its messages that may be on their way or waiting \
+     to be received, besides one message of any size. Each message counts 64 bytes more.",
+);
+
+pub(crate) static STREAM_WINDOW: Param<usize> = Param::size(
+    "btl.stream_window",
+    "1m",
+    1..=1 << 30,
+    "The unread bytes that a stream holds before its writer waits.",
 );
 
 static POOL_SIZE: Param<usize> = Param::size(
@@ -53,6 +70,20 @@ static CLOSE_TIMEOUT: Param<Duration> = Param::duration(
     "10s",
     Duration::ZERO..=Duration::from_secs(86_400),
     "How long del_procs and close wait for a peer to take what was accepted for it.",
+);
+
+static LINGER: Param<Duration> = Param::duration(
+    "btl.linger",
+    "100ms",
+    Duration::ZERO..=Duration::from_secs(86_400),
+    "How long del_procs and close go on receiving from a peer that has not answered their goodbye.",
+);
+
+static CONNECT_WARNING: Param<Duration> = Param::duration(
+    "btl.connect_warning",
+    "10s",
+    Duration::from_millis(1)..=Duration::from_secs(86_400),
+    "How long a connection may wait for one side's add_procs before both sides warn of it.",
 );
 
 static SPIN_TIME: Param<Duration> = Param::duration(
@@ -75,7 +106,6 @@ pub(crate) fn all_params() -> Vec<&'static dyn Declaration> {
         PARAMS,
         crate::transport::connect::PARAMS,
         crate::bootstrap::PARAMS,
-        crate::shared::PARAMS,
     ]
     .concat()
 }
@@ -85,9 +115,13 @@ static PARAMS: &[&dyn Declaration] = &[
     &MESSAGE_LIMIT,
     &ALLOCATION_LIMIT,
     &QUEUE_LIMIT,
-    &MAX_OPERATIONS,
+    &OPERATIONS,
+    &INBOX_LIMIT,
+    &STREAM_WINDOW,
     &POOL_SIZE,
     &CLOSE_TIMEOUT,
+    &LINGER,
+    &CONNECT_WARNING,
     &SPIN_TIME,
     &DEVICE_ATOMICS,
 ];
@@ -99,8 +133,11 @@ pub(crate) struct Config {
     pub(crate) allocation_limit: usize,
     pub(crate) queue_limit: usize,
     pub(crate) max_operations: usize,
+    pub(crate) inbox_limit: usize,
     pub(crate) pool_size: usize,
     pub(crate) close_timeout: Duration,
+    pub(crate) linger: Duration,
+    pub(crate) connect_warning: Duration,
     pub(crate) spin_time: Duration,
     pub(crate) device_atomics: bool,
 }
@@ -111,7 +148,10 @@ impl Config {
             message_limit: params.get(&MESSAGE_LIMIT),
             allocation_limit: params.get(&ALLOCATION_LIMIT),
             queue_limit: params.get(&QUEUE_LIMIT),
-            max_operations: params.get(&MAX_OPERATIONS) as usize,
+            max_operations: params.get(&OPERATIONS) as usize,
+            inbox_limit: params.get(&INBOX_LIMIT),
+            linger: params.get(&LINGER),
+            connect_warning: params.get(&CONNECT_WARNING),
             pool_size: params.get(&POOL_SIZE),
             close_timeout: params.get(&CLOSE_TIMEOUT),
             spin_time: params.get(&SPIN_TIME),

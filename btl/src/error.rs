@@ -29,7 +29,7 @@ pub enum Error {
     StalePeer { peer: Peer },
 
     /// The peer is being deleted.
-    #[error("{peer} is being deleted; add it again after its Deleted event")]
+    #[error("{peer} is being deleted; add it again to start anew")]
     #[non_exhaustive]
     Deleting { peer: Peer },
 
@@ -65,7 +65,7 @@ pub enum Error {
     /// A peer that was being deleted did not take all that had been accepted for it.
     #[error(
         "{peer} did not take everything within {timeout:?}, and {unsent} messages and operations \
-         were dropped; the peer must keep calling progress or wait, or raise btl.close_timeout"
+         were dropped; the peer must keep receiving, or raise btl.close_timeout"
     )]
     #[non_exhaustive]
     CloseTimeout {
@@ -73,6 +73,22 @@ pub enum Error {
         timeout: Duration,
         unsent: usize,
     },
+
+    /// The peer left without messages that had been accepted for it.
+    #[error(
+        "{peer} left without the last {messages} messages that were accepted for it; it must not \
+         close before it has received them"
+    )]
+    #[non_exhaustive]
+    Undelivered { peer: Peer, messages: u64 },
+
+    /// Messages had arrived that `close` had no handler for.
+    #[error(
+        "the node closed with {messages} messages unreceived, the first from {peer}; receive them \
+         before closing, or give `close_with` a handler"
+    )]
+    #[non_exhaustive]
+    Unreceived { peer: Peer, messages: u64 },
 
     /// The message is above the sender's or the receiver's limit.
     #[error(

@@ -29,11 +29,11 @@
 mod address;
 pub mod bootstrap;
 mod clock;
+mod completion;
 mod config;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
-mod event;
 mod node;
 pub mod params;
 mod peer;
@@ -48,9 +48,9 @@ pub mod transport;
 pub use address::{Address, AddressError};
 pub use btl_help_text as help;
 pub use bytes::Bytes;
+pub use completion::{Buffer, Completion};
 pub use error::{Error, Reasons, Rejected, Result};
-pub use event::{Buffer, Completion, Event, Incoming, Message};
-pub use node::{Builder, Node};
+pub use node::{Builder, Event, Incoming, Message, Node};
 pub use peer::{OpId, Peer, Tag};
 pub use region::{Access, KeyError, Region, RegionKey};
 pub use report::{Route, Status, Traffic, TransportReport};

@@ -70,6 +70,13 @@ impl Tag {
         Self(Self::RESERVED | number as u32)
     }
 
+    /// For messages of those layers that nobody misses if the receiver has left.
+    pub(crate) const ADVISORY: Self = Self::reserved(0);
+
+    pub(crate) const fn is_advisory(self) -> bool {
+        self.0 == Self::ADVISORY.0
+    }
+
     pub(crate) const fn is_reserved(self) -> bool {
         self.0 & Self::RESERVED != 0
     }

@@ -129,6 +129,9 @@ pub(crate) struct Stream {
     /// What rank 0 does to rank 1
     #[arg(long, value_enum, default_value_t = Op::Send)]
     pub(crate) op: Op,
+    /// Start each operation on its own, and not inside a batching scope
+    #[arg(long)]
+    pub(crate) no_batch: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

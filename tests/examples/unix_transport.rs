@@ -60,6 +60,17 @@ impl Sockets {
         })
     }
 
+    /// Reads once, and answers whether bytes came.
+    fn receive(&mut self, peer: Peer, sink: &mut dyn Sink) -> bool {
+        let stream = self.streams.get_mut(peer);
+        let read = stream.map_or(Ok(false), |stream| stream.receive(peer, sink));
+        read.unwrap_or_else(|error| {
+            self.close(peer);
+            sink.failed(peer, error.into());
+            false
+        })
+    }
+
     fn close(&mut self, peer: Peer) {
         if let Some(stream) = self.streams.remove(peer) {
             let _ = epoll::delete(&self.epoll, &stream.socket);
@@ -99,23 +110,27 @@ impl Module for Sockets {
         stream.is_some_and(|stream| stream.send(label, payload))
     }
 
-    fn is_drained(&mut self, peer: Peer) -> bool {
+    fn flush(&mut self, peer: Peer) -> bool {
+        self.streams.get_mut(peer).is_some_and(|stream| {
+            stream.flush();
+            stream.unsent.is_empty()
+        })
+    }
+
+    fn is_drained(&mut self, _: Peer) -> bool {
         // What a Unix socket has taken is in the reader's queue, and outlives the writer.
-        (self.streams.get(peer)).is_none_or(|stream| stream.unsent.is_empty())
+        true
+    }
+
+    fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        while self.receive(peer, sink) {}
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {
-        let (mut moved, mut broken) = (false, Vec::new());
-        for (peer, stream) in self.streams.iter_mut() {
-            moved |= stream.flush();
-            match stream.receive(peer, sink) {
-                Ok(any) => moved |= any,
-                Err(error) => broken.push((peer, error)),
-            }
-        }
-        for (peer, error) in broken {
-            self.close(peer);
-            sink.failed(peer, error.into());
+        let mut moved = false;
+        for peer in Vec::from_iter(self.streams.iter().map(|(peer, _)| peer)) {
+            moved |= self.streams.get_mut(peer).is_some_and(Stream::flush);
+            moved |= self.receive(peer, sink);
         }
         moved
     }
@@ -166,14 +181,16 @@ struct Stream {
 
 impl Stream {
     fn new(socket: OwnedFd) -> Self {
+        let (socket, unsent, received) = (socket.into(), Vec::new(), Vec::new());
         Self {
-            socket: socket.into(),
-            unsent: Vec::new(),
-            received: Vec::new(),
+            socket,
+            unsent,
+            received,
         }
     }
 
     fn send(&mut self, label: Label, payload: &[u8]) -> bool {
+        self.flush();
         if !self.unsent.is_empty() {
             return false;
         }

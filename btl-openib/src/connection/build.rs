@@ -48,7 +48,6 @@ impl<V: Verbs> Connection<V> {
             next_sequence: 0,
             batch: Vec::new(),
             batch_limit: 0,
-            last_start: None,
             unflushed: false,
             stalled: false,
             writer: RingWriter::default(),

@@ -18,7 +18,6 @@ mod transfer;
 pub(crate) mod watch;
 
 use std::collections::{HashMap, VecDeque};
-use std::time::Instant;
 
 use btl::transport::{Landing, Limits};
 use btl::{OpId, Peer};
@@ -64,8 +63,6 @@ pub(crate) struct Connection<V: Verbs> {
     /// Frames that wait to leave as one packet.
     batch: Vec<u8>,
     batch_limit: usize,
-    /// The round and the moment in which the last burst began.
-    last_start: Option<(u64, Instant)>,
     /// Whether [`Connection::flush`] has work.
     pub(crate) unflushed: bool,
     stalled: bool,

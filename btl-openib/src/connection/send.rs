@@ -1,7 +1,5 @@
 //! From frames to posted packets.
 
-use std::time::Duration;
-
 use btl::transport::{Cause, Label};
 
 use super::mailbox::{SLOT, Signal};
@@ -11,8 +9,6 @@ use crate::device::SendBuffer;
 use crate::host::Host;
 use crate::verbs::{LocalKey, Operation, Piece, SendRequest, Verbs};
 
-/// A frame this long after the last, with no `progress` between them, is not part of a burst.
-const BURST_GAP: Duration = Duration::from_micros(100);
 /// A chain is posted when it is this long, or at once for a packet this large, so that the device
 /// works while the rest of a burst is being copied.
 const CHAIN_REQUESTS: usize = 8;
@@ -36,7 +32,7 @@ enum Urgency {
 }
 
 impl<V: Verbs> Connection<V> {
-    /// Takes a frame, if there is room.
+    /// Posts a frame, and all that was held back before it, if there is room.
     #[inline]
     pub(crate) fn send(
         &mut self,
@@ -45,24 +41,25 @@ impl<V: Verbs> Connection<V> {
         payload: &[u8],
     ) -> Result<bool, Cause> {
         let head = packet::frame_header(label, payload);
-        if self.batch.is_empty()
-            && self.is_idle(host)
-            && self.emit(host, [&head, payload], Urgency::Now)?
-        {
-            self.last_start = Some((host.round, host.clock.now()));
-            host.counters.frames += 1;
-            return Ok(true);
+        if self.unflushed {
+            self.flush(host)?;
         }
-        self.send_in_burst(host, head, payload)
+        if !(self.batch.is_empty() && self.emit(host, [&head, payload], Urgency::Now)?) {
+            return Ok(self.stall(host));
+        }
+        host.counters.frames += 1;
+        Ok(true)
     }
 
+    /// Takes a frame that may wait for others, to share their packet or their doorbell.
     #[inline(never)]
-    fn send_in_burst(
+    pub(crate) fn send_more(
         &mut self,
         host: &mut Host<V>,
-        head: [u8; FRAME_HEADER],
+        label: Label,
         payload: &[u8],
     ) -> Result<bool, Cause> {
+        let head = packet::frame_header(label, payload);
         let len = FRAME_HEADER + payload.len();
         let small = len <= self.batch_limit / 4;
         let fits = small && self.batch.len() + len <= self.batch_limit;
@@ -78,16 +75,6 @@ impl<V: Verbs> Connection<V> {
             return Ok(self.stall(host));
         }
         Ok(true)
-    }
-
-    #[inline]
-    pub(super) fn is_idle(&self, host: &Host<V>) -> bool {
-        match self.last_start {
-            Some((round, at)) if round == host.round => {
-                !self.unflushed && host.clock.now() - at > BURST_GAP
-            }
-            _ => true,
-        }
     }
 
     #[inline]
@@ -122,15 +109,15 @@ impl<V: Verbs> Connection<V> {
             self.send_batch(host, Urgency::Now)?;
         }
         self.refund_slots(host);
-        let mut owes_a_note = false;
+        let mut owes_credits = false;
         for class in 0..self.lanes.len() {
             if self.lanes[class].account.needs_note() {
-                owes_a_note |= !self.send_note(host, class)?;
+                owes_credits |= !self.send_credit_update(host, class)?;
             }
             self.doorbell(host, class)?;
         }
         self.issue_transfers(host)?;
-        self.unflushed = owes_a_note || !self.batch.is_empty() || self.transfers.any_waiting();
+        self.unflushed = owes_credits || !self.batch.is_empty() || self.transfers.any_waiting();
         Ok(host.counters.work_requests != before)
     }
 
@@ -167,7 +154,7 @@ impl<V: Verbs> Connection<V> {
         };
         let header = Header {
             sequence: Some(self.next_sequence),
-            refund: self.passenger(),
+            refund: self.piggyback_credits(),
         };
         self.next_sequence = self.next_sequence.wrapping_add(1);
         self.stalled = false;
@@ -185,7 +172,7 @@ impl<V: Verbs> Connection<V> {
 
     /// The credits that ride on the next packet: only those whose buffers are posted again.
     #[inline]
-    fn passenger(&mut self) -> Refund {
+    fn piggyback_credits(&mut self) -> Refund {
         for (class, lane) in self.lanes.iter_mut().enumerate() {
             let unposted = lane.own.as_ref().map_or(0, |own| own.buffers.unposted());
             if lane.account.is_worth_a_ride(unposted) {
@@ -201,7 +188,7 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    fn send_note(&mut self, host: &mut Host<V>, class: usize) -> Result<bool, Cause> {
+    fn send_credit_update(&mut self, host: &mut Host<V>, class: usize) -> Result<bool, Cause> {
         if !self.can_post(host, class, HEADER, Urgency::Now) {
             return Ok(false);
         }
@@ -351,6 +338,11 @@ impl<V: Verbs> Connection<V> {
             }
         }
         Ok(())
+    }
+
+    /// Whether every frame taken has been posted. It follows a [`flush`](Self::flush).
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.batch.is_empty()
     }
 
     /// Whether the peer's device has acknowledged every frame taken.

@@ -139,13 +139,11 @@ impl<V: Verbs> Connection<V> {
         self.transfers.waiting.push_back(key);
     }
 
-    /// Starts queued work at once, unless it is part of a burst and can share a doorbell.
+    /// Starts large work at once. Small work waits for the flush, and so can share a doorbell.
     pub(crate) fn start_transfers(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
         let last = self.transfers.waiting.back();
-        let large = last.is_some_and(|&key| self.transfers.all[key].len >= REGISTER_FROM);
-        if large || self.is_idle(host) {
+        if last.is_some_and(|&key| self.transfers.all[key].len >= REGISTER_FROM) {
             self.issue_transfers(host)?;
-            self.last_start = Some((host.round, host.clock.now()));
         }
         self.unflushed |= self.transfers.any_waiting();
         Ok(())
@@ -288,7 +286,7 @@ impl<V: Verbs> Connection<V> {
         // Never wait for the pool: the landings of transfers queued behind this one may hold it.
         if !small && host.register_pool(device) {
             let len = len.min(MAX_STAGE).min(host.pool.share());
-            if let Some(block) = host.pool.try_take(self.peer, len) {
+            if let Some(block) = host.pool.take(self.peer, len) {
                 return Ok(Some((Stage::Block(block), len)));
             }
         }

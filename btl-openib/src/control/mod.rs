@@ -36,6 +36,8 @@ pub(crate) trait Control: Send {
     fn connect(&mut self, peer: Peer);
     /// Sends on an open channel. If that has ended, `service` says so.
     fn send(&mut self, peer: Peer, message: &[u8]);
+    /// Whether the other end is there now. If not, `service` will say so.
+    fn is_open(&self, peer: Peer) -> bool;
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, Signal)>;
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 

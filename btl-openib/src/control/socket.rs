@@ -6,6 +6,7 @@ use std::time::Instant;
 use btl::Peer;
 use btl::transport::connect::{Connector, Interfaces, Outcome};
 use btl::transport::{Cause, Context, PeerMap, Proc, Reach, Sink};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
@@ -110,6 +111,13 @@ impl Control for Sockets {
         if rustix::net::send(&stream.socket, &bytes, flags) != Ok(bytes.len()) {
             stream.hang_up();
         }
+    }
+
+    fn is_open(&self, peer: Peer) -> bool {
+        self.streams.get(peer).is_some_and(|stream| {
+            let mut ended = [PollFd::new(&stream.socket, PollFlags::RDHUP)];
+            rustix::event::poll(&mut ended, Some(&Timespec::default())) == Ok(0)
+        })
     }
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, Signal)> {

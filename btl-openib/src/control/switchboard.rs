@@ -202,6 +202,19 @@ impl Control for Extension {
         }
     }
 
+    fn is_open(&self, peer: Peer) -> bool {
+        let Some(State::Open(line)) = self.contacts.get(peer).map(|contact| contact.state) else {
+            return false;
+        };
+        let board = self.board.0.lock();
+        let mut unread = board
+            .phones
+            .get(&self.node)
+            .into_iter()
+            .flat_map(|it| &it.inbox);
+        !unread.any(|(_, on, post)| *on == line && matches!(post, Post::HangUp))
+    }
+
     fn service(&mut self, _: Instant, sink: &mut dyn Sink) -> Vec<(Peer, Signal)> {
         let inbox = self.take_inbox().into_iter();
         let mut signals: Vec<_> = inbox

@@ -177,17 +177,37 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         .unwrap_or(false)
     }
 
-    fn flush(&mut self) {
-        self.flush_all();
+    fn send_more(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        self.with_connection(peer, |connection, host| {
+            connection.send_more(host, label, payload)
+        })
+        .unwrap_or(false)
+    }
+
+    fn flush(&mut self, peer: Peer) -> bool {
+        self.with_connection(peer, |connection, host| {
+            connection.flush(host)?;
+            Ok(connection.is_flushed())
+        })
+        .unwrap_or(false)
     }
 
     fn is_drained(&mut self, peer: Peer) -> bool {
         self.with_connection(peer, |connection, host| {
-            connection.flush(host)?;
             connection.chase_completions(host)?;
             Ok(connection.is_drained())
         })
         .unwrap_or(false)
+    }
+
+    fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        self.poll_one(peer, sink);
+    }
+
+    fn is_alive(&mut self, peer: Peer) -> bool {
+        let endpoint = self.endpoints.get(peer);
+        endpoint.is_some_and(|it| matches!(it.state, State::Connected))
+            && self.control.is_open(peer)
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {

@@ -71,7 +71,6 @@ impl<V: Verbs> OpenIbModule<V> {
             random: fastrand::Rng::with_seed(seed),
             reads: ReadLimit::new(config.max_reads),
             counters: Default::default(),
-            round: 0,
             sleeps: 0,
             scratch: Vec::with_capacity(2 * config.max_inline as usize),
             spare_copies: Vec::new(),

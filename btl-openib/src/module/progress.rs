@@ -45,7 +45,6 @@ impl<V: Verbs> OpenIbModule<V> {
     /// Flushes every connection that holds something back, and says whether anything left.
     #[inline(always)]
     pub(super) fn flush_all(&mut self) -> bool {
-        self.host.round += 1;
         !self.unflushed.is_empty() && self.flush_listed()
     }
 
@@ -149,6 +148,21 @@ impl<V: Verbs> OpenIbModule<V> {
                     (self.backlog).extend(self.polled[..count].iter().map(|&c| (device, c)));
                 }
             }
+        }
+    }
+
+    /// Delivers all that has arrived from one peer. The other peers' completions stay in the backlog.
+    pub(super) fn poll_one(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        self.poll_into_backlog();
+        for (device, completion) in std::mem::take(&mut self.backlog) {
+            match self.owner(device, WorkTag::of(completion.id), &completion) == Some(peer) {
+                true => self.complete(device, completion, sink),
+                false => self.backlog.push((device, completion)),
+            }
+        }
+        (0..self.host.devices.len()).for_each(|device| self.repost_shared(device));
+        if self.hot.contains(&peer) {
+            self.deliver(peer, |connection, host| connection.poll_ring(host, sink));
         }
     }
 

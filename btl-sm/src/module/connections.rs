@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use btl::transport::connect::Outcome;
-use btl::transport::{Cause, Landing, Module, Sink};
+use btl::transport::{Cause, Landing, Sink};
 use btl::{OpId, Peer};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::Shutdown;
@@ -81,7 +81,6 @@ impl SmModule {
     }
 
     pub(super) fn disconnect(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
-        self.flush();
         let mut returned = Vec::new();
         for &peer in peers {
             self.held.remove(peer);
@@ -91,6 +90,7 @@ impl SmModule {
             }
             if let Some(channel) = self.channels.remove(peer) {
                 self.groups[group(peer)].retain(|&other| other != peer);
+                channel.rings.reader.close();
                 let Channel {
                     single_copy,
                     remote,

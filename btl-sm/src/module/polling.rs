@@ -1,10 +1,10 @@
 //! Which rings are polled, when a peer's bell is rung, and when this node may sleep.
 
 use btl::Peer;
-use btl::transport::{Label, Module, Sink};
+use btl::transport::{Label, Sink};
 
 use super::{SmModule, enlist};
-use crate::ring::{SHORT, order};
+use crate::ring::SHORT;
 use crate::single_copy::Fetched;
 
 /// A ring that was empty for this many polls is parked, so that idle peers cost nothing.
@@ -13,7 +13,6 @@ const PARK_AFTER: u32 = 2048;
 impl SmModule {
     #[inline(always)]
     pub(super) fn poll_rings(&mut self, sink: &mut dyn Sink) -> bool {
-        self.flush();
         let rung = self.bell.take();
         if rung != 0 {
             self.start_polling(rung);
@@ -50,7 +49,6 @@ impl SmModule {
         if self.channels.is_empty() {
             return true;
         }
-        self.flush();
         self.park(0);
         let mut quiet = self.bell.fall_asleep() && self.polled.is_empty();
         self.refused.retain(|&peer| {
@@ -93,48 +91,39 @@ impl SmModule {
                 return false;
             };
             if channel.idle_polls >= Some(idle) {
-                channel.rings.reader.park();
-                order();
-                channel.idle_polls = channel.rings.has_frame().then_some(0);
+                channel.idle_polls = (!channel.rings.park()).then_some(0);
             }
             channel.idle_polls.is_some()
         });
     }
 
+    /// Writes a frame. Unless it is the `last`, a later frame or a flush must publish it.
     #[inline(never)]
-    pub(super) fn send_in_ring(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+    pub(super) fn send_in_ring(
+        &mut self,
+        peer: Peer,
+        label: Label,
+        data: &[u8],
+        last: bool,
+    ) -> bool {
         let Some(channel) = self.channels.get_mut(peer) else {
             return false;
         };
-        if !channel.rings.write(label, payload) {
+        if !channel.rings.write(label, data) {
             enlist(&mut self.refused, peer);
             return false;
         }
-        // Making sure that a parking reader sees a frame means waiting for the write to reach it.
-        // The first frame of a burst does so, and the others share one wait in `flush`.
-        if channel.written_in != self.round {
-            channel.written_in = self.round;
-            order();
-        } else if !channel.unordered {
-            channel.unordered = true;
-            self.unordered.push(peer);
+        if last {
+            channel.publish();
+        } else {
+            // A reader that parked a while ago can start while the rest is written.
+            channel.unpublished = true;
+            channel.notify();
         }
-        channel.notify();
-        if payload.len() <= SHORT {
+        if data.len() <= SHORT {
             channel.rings.writer.clear_ahead();
         }
         true
-    }
-
-    #[cold]
-    pub(super) fn order_bursts(&mut self) {
-        order();
-        for peer in self.unordered.drain(..) {
-            if let Some(channel) = self.channels.get_mut(peer) {
-                channel.unordered = false;
-                channel.notify();
-            }
-        }
     }
 
     #[inline(never)]
@@ -157,8 +146,7 @@ impl SmModule {
             // With a message coming in as well, each side reads its own and both cores are busy.
             if !channel.single_copy.has_work() && channel.single_copy.help() {
                 moved = true;
-                order();
-                channel.notify();
+                channel.publish();
             }
             channel.single_copy.is_busy()
         });

@@ -6,7 +6,7 @@
 use btl::transport::Label;
 
 use super::mailbox::{Mailbox, Side};
-use super::{Corrupt, Reader, RingSize, SHORT, Stop, Writer};
+use super::{Corrupt, Reader, RingSize, SHORT, Stop, Writer, order};
 use crate::segment::Segment;
 
 pub(crate) struct Duplex {
@@ -59,6 +59,22 @@ impl Duplex {
     pub(crate) fn write(&mut self, label: Label, payload: &[u8]) -> bool {
         self.spoke_last = payload.len() <= SHORT;
         self.writer.write(label, payload)
+    }
+
+    /// Follows the last of some frames, and answers whether the reader's bell is to be rung.
+    ///
+    /// Either this sees that the reader has [parked](Self::park), or the reader sees the frames.
+    #[inline(always)]
+    pub(crate) fn publish(&self) -> bool {
+        order();
+        self.writer.unpark_reader()
+    }
+
+    /// Asks the writer to ring the bell for its next frame. `false` if there is a frame already.
+    pub(crate) fn park(&self) -> bool {
+        self.reader.park();
+        order();
+        !self.has_frame()
     }
 
     #[inline]

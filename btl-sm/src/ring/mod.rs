@@ -1,7 +1,7 @@
 //! A ring of frames from one process to another.
 //!
 //! ```text
-//! segment: released | parked | wants room | single copy | mailbox | ring of `size` bytes | slack
+//! segment: released | parked, closed | wants room | single copy | mailbox | ring of `size` bytes | slack
 //! record:  header:u64 = label:32 present:1 odd-mail:1 length:30, then the payload
 //! ```
 //!
@@ -44,6 +44,8 @@ const CLEAR_AHEAD: usize = 8 * LINE;
 const RELEASED: usize = 0;
 /// Set while the reader is not polling this ring, and wants its bell rung.
 const PARKED: usize = 2 * LINE;
+/// Set once the reader has deleted the writer.
+const CLOSED: usize = PARKED + 8;
 /// Set while the writer sleeps for want of room.
 const WANTS_ROOM: usize = 4 * LINE;
 /// Where the words of [`crate::single_copy`] start.
@@ -243,6 +245,11 @@ impl Writer {
     }
 
     #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.segment.word(CLOSED).load(SeqCst) != 0
+    }
+
+    #[inline]
     fn is_reader_parked(&self) -> bool {
         self.segment.word(PARKED).load(Relaxed) != 0
     }
@@ -366,10 +373,13 @@ impl Reader {
         wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0
     }
 
-    /// Asks the writer to ring the bell for its next frame. Call [`order`] and then
-    /// [`Duplex::has_frame`] before relying on that.
-    pub(crate) fn park(&self) {
+    fn park(&self) {
         self.segment.word(PARKED).store(1, Relaxed);
+    }
+
+    /// Tells the writer, before this returns, that it has been deleted.
+    pub(crate) fn close(&self) {
+        self.segment.word(CLOSED).store(1, SeqCst);
     }
 }
 

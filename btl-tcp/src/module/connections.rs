@@ -107,22 +107,26 @@ impl TcpModule {
     pub(super) fn check(&mut self, sink: &mut dyn Sink) -> bool {
         let mut any = false;
         for place in 0..self.listed.len() {
-            let peer = self.listed[place];
-            let Some(endpoint) = self.peers.connected(peer) else {
-                continue;
-            };
-            let checked = endpoint.check(&mut self.shared, sink, |interface, cause| {
-                // A peer that leaves closes its rails too.
-                if !matches!(cause, TcpError::Closed) {
-                    show!(self.help, HELP, "rail lost", peer, interface, cause);
-                }
-            });
-            if let Err(error) = checked {
-                self.lose(peer, error, sink);
-                any = true;
-            }
+            any |= self.check_peer(self.listed[place], sink);
         }
         any
+    }
+
+    /// Reports the peer if it is lost, and answers whether it is.
+    #[inline]
+    pub(super) fn check_peer(&mut self, peer: Peer, sink: &mut dyn Sink) -> bool {
+        let Some(endpoint) = self.peers.connected(peer) else {
+            return false;
+        };
+        let checked = endpoint.check(&mut self.shared, sink, |interface, cause| {
+            // A peer that leaves closes its rails too.
+            if !matches!(cause, TcpError::Closed) {
+                show!(self.help, HELP, "rail lost", peer, interface, cause);
+            }
+        });
+        checked
+            .map_err(|error| self.lose(peer, error, sink))
+            .is_err()
     }
 
     fn lose(&mut self, peer: Peer, error: TcpError, sink: &mut dyn Sink) {

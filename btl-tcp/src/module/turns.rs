@@ -29,10 +29,9 @@ impl TcpModule {
         self.check(sink) | moved
     }
 
-    /// Ends the burst, and gives each listed peer a turn at writing.
+    /// Gives each listed peer a turn at writing.
     #[inline]
     pub(super) fn pump(&mut self) -> bool {
-        self.shared.turn.advance();
         let mut moved = false;
         let waiting = self.listed.len();
         for place in 0..waiting {

@@ -3,46 +3,36 @@
 use std::any::Any;
 
 use super::Node;
-use crate::protocol::State;
 use crate::transport::{Module, PoolUsage};
-use crate::{Peer, Result, Route, Status, Traffic, TransportReport};
+use crate::{Peer, Result, Route, Traffic, TransportReport};
 
 impl Node {
     /// All peers that have been added and not deleted, in order of [`Peer::index`].
     pub fn peers(&self) -> impl Iterator<Item = Peer> {
-        self.engine.links.iter().map(|link| link.peer)
+        self.engine.peers()
     }
 
     /// Which transport serves a peer, and why each better one does not.
     pub fn route(&self, peer: Peer) -> Result<Route> {
-        let link = self.engine.links.checked(peer)?;
+        let path = self.path(peer)?;
         Ok(Route {
-            transport: self.transports.get(link.passed_over.len()).map(|t| t.name),
-            passed_over: self.passed_over(link),
-            host: link.address.identity().host().to_owned(),
-            status: match (&link.state, &link.flow) {
-                (State::Idle, _) => Status::Unused,
-                (State::Ended(error), _) => Status::Ended(*error.clone()),
-                (State::Up, Some(flow)) => Status::Connected {
-                    eager_limit: flow.limits.eager_limit,
-                    fetch_from: Some(flow.limits.fetch_from).filter(|&len| len < usize::MAX),
-                    frame_size: flow.limits.max_frame,
-                },
-                _ => Status::Connecting,
-            },
+            transport: self.transports.get(path.passed_over.len()).map(|t| t.name),
+            passed_over: path.reasons(&self.transports, &self.closed),
+            host: path.address.identity().host().to_owned(),
+            status: self.engine.status(peer)?,
         })
     }
 
     /// The running totals for a peer.
     pub fn traffic(&self, peer: Peer) -> Result<Traffic> {
-        let mut traffic = self.engine.links.checked(peer)?.traffic;
+        let mut traffic = self.engine.traffic(peer)?;
         traffic += self.batch.traffic(peer);
         Ok(traffic)
     }
 
-    /// How full the staging pool is, and how often transfers have had to wait for it.
+    /// How full the staging pool is, and how often it has had no room.
     pub fn pool_usage(&self) -> PoolUsage {
-        self.engine.shared.pool.usage()
+        self.engine.pool_usage()
     }
 
     /// Every transport that the node was given, open or not, best first.
@@ -62,10 +52,11 @@ impl Node {
             ..blank(transport.name, None)
         });
         let mut reports: Vec<TransportReport> = open.collect();
-        for link in self.engine.links.iter() {
-            reports[link.transport.0].peers += usize::from(link.held);
-            reports[link.transport.0].traffic += link.traffic;
-            reports[link.transport.0].traffic += self.batch.traffic(link.peer);
+        for (peer, path) in self.paths.iter() {
+            if let (Some(id), Ok(traffic)) = (self.engine.transport(peer), self.traffic(peer)) {
+                reports[id.0].peers += usize::from(path.held);
+                reports[id.0].traffic += traffic;
+            }
         }
         for closed in self.closed.iter().rev() {
             reports.insert(closed.rank, blank(closed.name, Some(closed.cause.clone())));

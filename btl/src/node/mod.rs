@@ -1,26 +1,33 @@
 //! The node: the engine of the protocol joined to its transports.
 
+mod batching;
 mod builder;
-mod chores;
+mod deferred;
+mod event;
 mod inspect;
 mod one_sided;
 mod poller;
 mod procs;
 mod progress;
 mod send;
+mod sink;
 mod teardown;
+mod unanswered;
 mod wait;
+mod wire;
 
+use std::collections::VecDeque;
 use std::fmt;
 
 pub use builder::Builder;
+pub use event::{Event, Incoming, Message};
 
 use crate::clock::Tick;
 use crate::help::Help;
 use crate::params::Params;
 use crate::protocol::{Batch, Engine};
-use crate::transport::{Cause, Module};
-use crate::{Address, Peer, Traffic};
+use crate::transport::{Cause, Clock, Module, PeerMap};
+use crate::{Address, Traffic};
 
 /// One end of all of a process's transfers.
 ///
@@ -30,7 +37,7 @@ use crate::{Address, Peer, Traffic};
 /// | To | Call |
 /// |---|---|
 /// | start | [`builder`](Node::builder), [`address`](Node::address), [`add_procs`](Node::add_procs) |
-/// | send | [`send`](Node::send), [`send_owned`](Node::send_owned), [`send_vectored`](Node::send_vectored) |
+/// | send | [`send`](Node::send), [`send_owned`](Node::send_owned), [`send_vectored`](Node::send_vectored), [`batch`](Node::batch), [`wait_sent`](Node::wait_sent) |
 /// | receive, and see operations end | [`progress`](Node::progress), [`wait`](Node::wait) |
 /// | open memory to peers | [`allocate_region`](Node::allocate_region), [`register_region`](Node::register_region), [`revoke`](Node::revoke) |
 /// | reach theirs | [`put`](Node::put), [`get`](Node::get), [`fetch_add`](Node::fetch_add), [`compare_swap`](Node::compare_swap), [`flush`](Node::flush) |
@@ -41,18 +48,21 @@ pub struct Node {
     /// devices may use.
     transports: Vec<Transport>,
     engine: Engine,
+    /// Whether a batching scope is open.
+    batching: bool,
     batch: Batch,
+    /// The events that came up during a blocking deletion.
+    kept: VecDeque<event::Kept>,
+    paths: PeerMap<procs::Path>,
+    unanswered: unanswered::Unanswered,
     closed: Vec<Closed>,
     poller: poller::Poller,
     pace: wait::Pace,
-    /// Peers that are being deleted.
-    leaving: Vec<Peer>,
+    clock: Clock,
     /// When the descriptors were last looked at.
     tick: Tick,
     /// Whether to look at them in the next `progress`, whatever the time.
-    look_now: bool,
-    /// Whether some fetch waits for the pool.
-    waits_for_pool: bool,
+    service_now: bool,
     /// Set while a handler may run, and so left set by one that panics.
     in_handler: bool,
     address: Address,
@@ -67,8 +77,6 @@ struct Transport {
     name: &'static str,
     /// Whether `service` is to be called at the next look.
     due: bool,
-    /// Whether frames were handed to it since it was last flushed.
-    unflushed: bool,
     /// The totals of the peers that it no longer holds.
     past_traffic: Traffic,
 }
@@ -100,12 +108,16 @@ impl Node {
         &self.params
     }
 
+    pub(crate) fn help(&self) -> &Help {
+        &self.help
+    }
+
     /// Has every transport serviced soon, since whom they may admit has changed.
     fn reconsider_callers(&mut self) {
         self.transports
             .iter_mut()
             .for_each(|transport| transport.due = true);
-        self.look_now = true;
+        self.service_now = true;
     }
 }
 
@@ -115,7 +127,7 @@ impl fmt::Debug for Node {
         f.debug_struct("Node")
             .field("id", &self.address.identity().node())
             .field("transports", &transports)
-            .field("peers", &self.engine.links.len())
+            .field("peers", &self.engine.peer_count())
             .finish_non_exhaustive()
     }
 }

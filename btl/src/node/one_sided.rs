@@ -50,7 +50,7 @@ impl Node {
 
     fn add_region(&mut self, secret: u64, memory: Memory, access: Access) -> Region {
         let owner = self.address.identity().node();
-        self.engine.regions.add(owner, secret, memory, access)
+        self.engine.add_region(owner, secret, memory, access)
     }
 
     /// Closes a region to peers. Their later operations on it fail with [`Error::RegionRevoked`].
@@ -73,10 +73,11 @@ impl Node {
                 buffer: region,
             });
         }
-        let id = self.engine.shared.serial.next();
-        self.engine.revoke(region.key.region, Some(id));
+        self.end_batch();
+        let id = self.engine.revoke_region(region.key.region);
         drop(region);
         self.pump_listed();
+        self.finish_call();
         Ok(id)
     }
 
@@ -205,14 +206,32 @@ impl Node {
         buffer: B,
         task: impl FnOnce(Target, B) -> Task,
     ) -> Result<OpId, Rejected<B>> {
-        let allowed = self.engine.links.checked(peer).and_then(|link| {
-            match link.address.identity().node() == key.owner {
-                true => span.check(key.len, key.access),
-                false => Err(Error::NotRegistered { peer }),
-            }
-        });
+        let allowed =
+            self.path(peer)
+                .and_then(|path| match path.address.identity().node() == key.owner {
+                    true => span.check(key.len, key.access),
+                    false => Err(Error::NotRegistered { peer }),
+                });
         self.submit(peer, allowed, buffer, |buffer| {
             task(Target::new(key, span), buffer)
         })
+    }
+
+    /// Accepts an operation on `buffer` and starts it, or hands the buffer back.
+    fn submit<B>(
+        &mut self,
+        peer: Peer,
+        allowed: Result<()>,
+        buffer: B,
+        task: impl FnOnce(B) -> Task,
+    ) -> Result<OpId, Rejected<B>> {
+        self.end_batch();
+        if let Err(error) = allowed.and_then(|()| self.engine.claim_room(peer, None)) {
+            return Err(Rejected { error, buffer });
+        }
+        let id = self.engine.submit(peer, task(buffer));
+        self.pump(peer);
+        self.finish_call();
+        Ok(id)
     }
 }

@@ -1,10 +1,12 @@
 //! Adding peers, and choosing the transport for each.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
-use super::Node;
+use super::sink::ToBacklog;
+use super::{Closed, Node, Transport};
 use crate::help::show;
-use crate::protocol::{Link, State, TransportId};
+use crate::protocol::TransportId;
 use crate::transport::{Cause, Proc};
 use crate::{Address, Error, HELP, Peer, Reasons, Result};
 
@@ -14,6 +16,31 @@ enum NoReach {
     NotInAddress,
     #[error("the transport gave no answer about the peer")]
     NoAnswer,
+}
+
+/// Which transport reaches a peer, and why the better ones do not.
+pub(super) struct Path {
+    pub(super) address: Address,
+    /// A reason for each transport before the one that serves the peer.
+    pub(super) passed_over: Vec<Cause>,
+    /// Whether that transport holds the peer now.
+    pub(super) held: bool,
+    /// The last transport that held the peer and could not connect.
+    pub(super) gave_up_on: Option<TransportId>,
+}
+
+impl Path {
+    /// `passed_over` by name, with the transports that did not open in their places.
+    pub(super) fn reasons(&self, transports: &[Transport], closed: &[Closed]) -> Reasons {
+        let mut reasons = Vec::new();
+        for rank in 0..=self.passed_over.len() {
+            let closed = closed.iter().filter(|closed| closed.rank == rank);
+            reasons.extend(closed.map(|closed| (closed.name, closed.cause.clone())));
+            let open = transports.get(rank).zip(self.passed_over.get(rank));
+            reasons.extend(open.map(|(transport, cause)| (transport.name, cause.clone())));
+        }
+        Reasons(reasons.into())
+    }
 }
 
 /// A transport's `add_procs` that failed as a whole.
@@ -29,90 +56,111 @@ impl Node {
     /// Each gets the best transport that reaches it; the connection opens on first use, once both
     /// sides have added each other. This node's own address may be among them.
     ///
-    /// It can be called at any time. A node that is already a peer keeps its handle; one that has
-    /// left or is lost starts anew under a new handle. A node that no transport reaches still gets
-    /// a handle, and [`Node::route`] or the first send says why.
+    /// It can be called at any time. A node that is already a peer keeps its handle. One that has
+    /// left, is lost or is being deleted starts anew under a new handle, also if its goodbye has
+    /// arrived and has not been polled; the old handle gets its last events and is then stale. A
+    /// node that no transport reaches still gets a handle, and [`Node::route`] or the first send
+    /// says why.
     ///
     /// # Errors
     ///
     /// [`Error::AddProcs`] if a transport fails and no other can serve its peers. After any error
     /// the node is exactly as it was, and the call can be made again.
     pub fn add_procs(&mut self, addresses: &[Address]) -> Result<Vec<Peer>> {
-        let links = &mut self.engine.links;
-        let known = |address: &Address| links.of_node(address.identity().node());
-        let mut asked = links.len();
-        for link in addresses.iter().map(known) {
-            match link {
-                Some(link) if link.leaving.is_some() => {
-                    return Err(Error::Deleting { peer: link.peer });
-                }
-                Some(_) => {}
-                None if asked < Self::MAX_PEERS => asked += 1,
-                None => {
-                    let asked = links.len() + addresses.len();
-                    return Err(Error::TooManyPeers {
-                        asked,
-                        limit: Self::MAX_PEERS,
-                    });
-                }
-            }
+        let latest = |address: &Address| self.engine.latest(address.identity().node());
+        let mut known: Vec<Peer> = addresses.iter().filter_map(latest).collect();
+        if self.engine.peer_count() + addresses.len() - known.len() > Self::MAX_PEERS {
+            return Err(Error::TooManyPeers {
+                asked: self.engine.peer_count() + addresses.len(),
+                limit: Self::MAX_PEERS,
+            });
         }
+        self.look_for_departures(&known);
+        known.retain(|&peer| !self.engine.is_departing(peer));
 
         let (mut drafts, mut drafted) = (Vec::new(), HashMap::new());
-        let peers = addresses.iter().map(|address| {
+        let mut handle = |address: &Address| {
             let node = address.identity().node();
-            match links.of_node(node) {
-                Some(link) if !matches!(link.state, State::Ended(_)) => link.peer,
-                _ => *drafted.entry(node).or_insert_with(|| {
-                    drafts.push(links.draft(address));
-                    drafts[drafts.len() - 1]
-                }),
+            match self.engine.latest(node) {
+                Some(peer) if !self.engine.is_departing(peer) => peer,
+                _ => *drafted
+                    .entry(node)
+                    .or_insert_with(|| self.draft(address, &mut drafts)),
             }
-        });
-        let peers: Vec<Peer> = peers.collect();
+        };
+        let peers: Vec<Peer> = addresses.iter().map(&mut handle).collect();
 
-        let failures = self.assign(drafts.clone(), TransportId(0));
-        let is_held = |peer: &Peer| self.engine.links.get(*peer).is_some_and(|link| link.held);
-        if let Some(fatal) = failures
-            .iter()
-            .find(|failure| !failure.peers.iter().all(is_held))
-        {
+        let unoccupied = drafts.iter().filter(|draft| !draft.1);
+        let routed: Vec<Peer> = unoccupied.map(|draft| draft.0).collect();
+        if let Err(error) = self.assign_or_roll_back(&routed) {
+            for &(draft, _) in drafts.iter().rev() {
+                self.engine.discard(draft);
+                self.paths.remove(draft);
+            }
+            return Err(error);
+        }
+        drafts.iter().for_each(|draft| self.engine.commit(draft.0));
+        routed.iter().for_each(|&peer| self.report_route(peer));
+        known.iter().for_each(|&peer| self.engine.added_again(peer));
+        self.reconsider_callers();
+        self.finish_call();
+        Ok(peers)
+    }
+
+    /// Reads what these peers have sent, since a goodbye in it means that they start anew.
+    fn look_for_departures(&mut self, peers: &[Peer]) {
+        self.end_batch();
+        // The other side may have connected and left while this one was a step from connecting.
+        if peers.iter().any(|&peer| self.engine.is_connecting(peer)) {
+            self.service(Some(Duration::ZERO), &mut ToBacklog);
+        }
+        for &peer in peers {
+            if self.engine.is_connected(peer) && !self.engine.is_departing(peer) {
+                self.poll_peer(peer, &mut ToBacklog);
+            }
+        }
+    }
+
+    /// Makes a handle, and lists it with whether it must wait for the end of an earlier one.
+    fn draft(&mut self, address: &Address, drafts: &mut Vec<(Peer, bool)>) -> Peer {
+        let node = address.identity().node();
+        let waits = self.engine.is_occupied(node);
+        // Until it is routed, the earlier handle's transport is the best guess.
+        let earlier = self.engine.latest(node).filter(|_| waits);
+        let earlier = earlier.and_then(|peer| self.paths.get(peer));
+        let path = Path {
+            address: address.clone(),
+            passed_over: earlier.map_or(Vec::new(), |path| path.passed_over.clone()),
+            held: false,
+            gave_up_on: None,
+        };
+        let peer = self.engine.draft(node);
+        self.paths.insert(peer, path);
+        drafts.push((peer, waits));
+        peer
+    }
+
+    /// Has transports take on new peers. If one fails and no other stands in, none holds any.
+    fn assign_or_roll_back(&mut self, peers: &[Peer]) -> Result<()> {
+        let failures = self.assign(peers.to_vec(), TransportId(0));
+        let is_held = |peer: &Peer| self.paths.get(*peer).is_some_and(|path| path.held);
+        if let Some(fatal) = failures.iter().find(|it| !it.peers.iter().all(is_held)) {
             let (transport, cause) = (self.transports[fatal.transport.0].name, fatal.cause.clone());
             tracing::debug!(transport, %cause, "add_procs failed and is rolled back");
-            self.release(&drafts);
-            drafts
-                .iter()
-                .rev()
-                .for_each(|&draft| self.engine.links.discard(draft));
+            self.take_from_transports(peers);
             return Err(Error::AddProcs { transport, cause });
         }
-        for Failure {
-            transport,
-            peers,
-            cause,
-        } in failures
-        {
-            let (transport, count) = (self.transports[transport.0].name, peers.len());
+        for failure in failures {
             show!(
                 &self.help,
                 HELP,
                 "transport could not add peers",
-                transport,
-                count,
-                cause
+                transport = self.transports[failure.transport.0].name,
+                count = failure.peers.len(),
+                cause = failure.cause,
             );
         }
-        for peer in drafts {
-            if let Some(ended) = self.engine.links.commit(peer) {
-                self.transports[ended.transport.0].past_traffic += ended.traffic;
-            }
-            if let Some(link) = self.engine.links.get(peer).filter(|link| !link.held) {
-                let ended = State::Ended(Box::new(self.unreachable(link)));
-                self.link_mut(peer).state = ended;
-            }
-        }
-        self.reconsider_callers();
-        Ok(peers)
+        Ok(())
     }
 
     /// Opens the connection to a peer now, rather than on first use.
@@ -120,35 +168,23 @@ impl Node {
     /// A peer's death is noticed through its connection. Call this for a peer that you only mean
     /// to receive from, to hear of it even if it dies before its first message.
     pub fn connect(&mut self, peer: Peer) -> Result<()> {
-        self.engine.links.open(peer)?;
-        self.start_connecting(peer);
+        self.engine.connect(peer)?;
+        self.finish_call();
         Ok(())
     }
 
-    pub(super) fn start_connecting(&mut self, peer: Peer) {
-        if self.engine.mark_connecting(peer) {
-            let id = self.link_mut(peer).transport;
-            let transport = &mut self.transports[id.0];
-            tracing::debug!(%peer, transport = transport.name, "connecting");
-            transport.module.connect(peer);
-            transport.due = true;
-            self.look_now = true;
-        }
-    }
-
     /// Offers peers that no transport holds to each transport from `first` on, until one takes them.
-    pub(super) fn assign(&mut self, mut homeless: Vec<Peer>, first: TransportId) -> Vec<Failure> {
-        let (links, mut failures) = (&mut self.engine.links, Vec::new());
+    pub(super) fn assign(&mut self, mut unheld: Vec<Peer>, first: TransportId) -> Vec<Failure> {
+        let (paths, mut failures) = (&mut self.paths, Vec::new());
         let not_in_address = Cause::from(NoReach::NotInAddress);
         for (id, transport) in self.transports.iter_mut().enumerate().skip(first.0) {
-            let procs = homeless.iter().filter_map(|&peer| {
-                let Link { address, round, .. } = links.get(peer)?;
-                let (identity, address) = (address.identity(), address.entry(transport.name)?);
+            let procs = unheld.iter().filter_map(|&peer| {
+                let address = &paths.get(peer)?.address;
                 Some(Proc {
                     peer,
-                    identity,
-                    address,
-                    round: *round,
+                    identity: address.identity(),
+                    address: address.entry(transport.name)?,
+                    round: self.engine.round(peer)?,
                 })
             });
             let procs: Vec<Proc<'_>> = procs.collect();
@@ -171,48 +207,37 @@ impl Node {
                 .into_iter();
 
             let mut asked = asked.into_iter().peekable();
-            homeless.retain(|&peer| {
+            unheld.retain(|&peer| {
                 let reach = match asked.next_if_eq(&peer) {
                     Some(_) => reaches
                         .next()
                         .unwrap_or_else(|| Err(NoReach::NoAnswer.into())),
                     None => Err(not_in_address.clone()),
                 };
-                let link = links.get_mut(peer).expect("the peers are in the table");
+                let path = paths.get_mut(peer).expect("every peer has a path");
                 tracing::trace!(%peer, transport = transport.name, ?reach);
-                link.transport = TransportId(id);
-                link.held = reach.is_ok();
-                link.passed_over.extend(reach.err());
-                !link.held
+                path.held = reach.is_ok();
+                path.passed_over.extend(reach.err());
+                !path.held
             });
         }
         failures
     }
 
-    pub(super) fn link_mut(&mut self, peer: Peer) -> &mut Link {
-        self.engine
-            .links
-            .get_mut(peer)
-            .expect("the peer is in the table")
+    /// Tells the engine what [`Node::assign`] came to.
+    pub(super) fn report_route(&mut self, peer: Peer) {
+        let path = self.path_mut(peer);
+        let transport = path.held.then_some(TransportId(path.passed_over.len()));
+        self.engine.routed(peer, transport);
     }
 
-    /// Why each transport that is better than the link's does not serve it.
-    pub(super) fn passed_over(&self, link: &Link) -> Reasons {
-        let mut reasons = Vec::new();
-        for rank in 0..=link.passed_over.len() {
-            let closed = self.closed.iter().filter(|closed| closed.rank == rank);
-            reasons.extend(closed.map(|closed| (closed.name, closed.cause.clone())));
-            let open = self.transports.get(rank).zip(link.passed_over.get(rank));
-            reasons.extend(open.map(|(transport, cause)| (transport.name, cause.clone())));
-        }
-        Reasons(reasons.into())
+    /// The path of a handle that the application passed in.
+    pub(super) fn path(&self, peer: Peer) -> Result<&Path> {
+        self.engine.check(peer)?;
+        self.paths.get(peer).ok_or(Error::StalePeer { peer })
     }
 
-    pub(super) fn unreachable(&self, link: &Link) -> Error {
-        Error::Unreachable {
-            peer: link.peer,
-            node: link.address.identity().to_string().into(),
-            reasons: self.passed_over(link),
-        }
+    pub(super) fn path_mut(&mut self, peer: Peer) -> &mut Path {
+        self.paths.get_mut(peer).expect("every peer has a path")
     }
 }

@@ -1,12 +1,15 @@
-//! One round of work: poll the transports, then act on what they reported.
+//! One pass of work: poll the transports, then act on what they reported.
 
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::Node;
+use super::event::{ask, deliver};
+use super::sink::{NodeSink, Receiver};
+use super::wire::PeerWire;
+use super::{Event, Node};
 use crate::clock::Tick;
-use crate::protocol::{Ending, Fetching, Receiver, State, Step, TransportId, Wire};
-use crate::{Error, Event, Peer, Result};
+use crate::protocol::TransportId;
+use crate::{Error, Peer, Result};
 
 impl Node {
     /// Does whatever can be done without waiting, and returns how many events `handler` was given.
@@ -19,7 +22,7 @@ impl Node {
         let events = Cell::new(0);
         let handler = &mut counting(&events, handler);
         self.enter_handler()?;
-        self.round(handler);
+        self.pass(handler);
         self.in_handler = false;
         Ok(events.get())
     }
@@ -32,180 +35,137 @@ impl Node {
         }
     }
 
-    /// [`Node::poll`], and a look at the descriptors if the last was a while ago.
+    /// [`Node::poll`], after a [`Node::service`] if the last was a while ago.
     #[inline]
-    pub(super) fn round(&mut self, handler: &mut impl FnMut(Event<'_>)) {
+    pub(super) fn pass(&mut self, handler: &mut impl FnMut(Event<'_>)) {
         self.end_batch();
-        self.batch.note_progress();
-        self.engine.shared.moved = false;
-        // What was put aside is older than anything that the transports have.
-        self.engine.deliver(handler);
+        self.engine.set_moved(false);
+        if self.has_older_events() {
+            self.catch_up(handler);
+        }
         let tick = Tick::now();
-        if tick != self.tick || self.look_now {
+        if tick != self.tick || self.service_now {
             self.tick = tick;
-            self.look(Some(Duration::ZERO), handler);
+            self.service(Some(Duration::ZERO), handler);
         }
         self.poll(handler);
+    }
+
+    /// Whether calls that had no handler have left something for one.
+    #[inline]
+    pub(super) fn has_older_events(&self) -> bool {
+        !self.kept.is_empty() || self.engine.has_output() || self.engine.has_backlog()
+    }
+
+    /// Delivers what is older than anything that the transports have.
+    #[inline(never)]
+    fn catch_up(&mut self, handler: &mut impl FnMut(Event<'_>)) {
+        while let Some(event) = self.kept.pop_front() {
+            event.deliver(&mut self.engine, handler);
+        }
+        deliver(&mut self.engine, handler);
+        while let Some((peer, backlog)) = self.engine.next_backlog() {
+            let engine = &mut self.engine;
+            let failure = backlog.replay(|label, data| handler.frame(engine, peer, label, data));
+            if let Some(cause) = failure {
+                engine.failed(peer, cause);
+            }
+        }
     }
 
     /// The fast path, which makes no system call of its own.
     #[inline]
     pub(super) fn poll(&mut self, handler: &mut impl FnMut(Event<'_>)) {
         for (id, transport) in self.transports.iter_mut().enumerate() {
-            if self.engine.active[id] > 0 {
-                let engine = &mut self.engine;
-                let sink = &mut Receiver {
-                    engine,
+            if self.engine.is_active(TransportId(id))
+                && transport.module.progress(&mut NodeSink {
+                    engine: &mut self.engine,
+                    unanswered: &mut self.unanswered,
                     transport: TransportId(id),
-                    handler,
-                };
-                let moved = transport.module.progress(sink);
-                self.engine.shared.moved |= moved;
+                    receiver: handler,
+                })
+            {
+                self.engine.set_moved(true);
             }
         }
-        if self.engine.shared.has_notes() || !self.leaving.is_empty() {
+        if self.engine.has_pending_work() {
             self.work_off(handler);
         }
     }
 
     /// Waits up to `timeout` for a descriptor, then services the transports that are due.
     #[inline(never)]
-    pub(super) fn look(&mut self, timeout: Option<Duration>, handler: &mut impl FnMut(Event<'_>)) {
-        let simulated = self.engine.shared.clock.is_manual();
-        self.look_now = simulated;
+    pub(super) fn service(&mut self, timeout: Option<Duration>, receiver: &mut impl Receiver) {
+        let simulated = self.clock.is_manual();
+        self.service_now = simulated;
         if !simulated {
             self.poller
                 .wait(timeout, |id| self.transports[id.0].due = true);
         }
-        let now = self.engine.shared.clock.now();
+        let now = self.clock.now();
         for (id, transport) in self.transports.iter_mut().enumerate() {
             let due = std::mem::take(&mut transport.due);
             if due || simulated || transport.module.deadline().is_some_and(|at| at <= now) {
-                let engine = &mut self.engine;
-                let sink = &mut Receiver {
-                    engine,
+                let sink = &mut NodeSink {
+                    engine: &mut self.engine,
+                    unanswered: &mut self.unanswered,
                     transport: TransportId(id),
-                    handler,
+                    receiver,
                 };
                 transport.module.service(now, sink);
             }
         }
         self.engine.revoke_dropped();
+        self.check_unanswered(now);
+    }
+
+    /// Hands `receiver` all that has arrived from one connected peer.
+    pub(super) fn poll_peer(&mut self, peer: Peer, receiver: &mut impl Receiver) {
+        if let Some(transport) = self.engine.transport(peer) {
+            let sink = &mut NodeSink {
+                engine: &mut self.engine,
+                unanswered: &mut self.unanswered,
+                transport,
+                receiver,
+            };
+            self.transports[transport.0].module.poll_peer(peer, sink);
+        }
     }
 
     #[inline(never)]
     fn work_off(&mut self, handler: &mut impl FnMut(Event<'_>)) {
         loop {
-            self.do_chores();
-            self.waits_for_pool = false;
-            for _ in 0..self.engine.shared.listed.len() {
-                if let Some(peer) = self.engine.shared.listed.pop_front() {
-                    self.serve(peer, handler);
+            self.run_deferred();
+            for _ in 0..self.engine.listed_count() {
+                if let Some(peer) = self.engine.next_listed() {
+                    self.take_turn(peer, handler);
                 }
             }
-            for transport in self.transports.iter_mut().filter(|t| t.unflushed) {
-                transport.unflushed = false;
-                transport.module.flush();
+            while let Some(peer) = self.engine.next_unflushed() {
+                self.flush_peer(peer);
             }
-            self.advance_deletions();
-            let shared = &mut self.engine.shared;
-            if shared.ready.is_empty() && shared.chores.is_empty() {
+            if !self.engine.has_output() {
                 return;
             }
-            shared.moved = true;
-            self.engine.deliver(handler);
+            self.engine.set_moved(true);
+            deliver(&mut self.engine, handler);
         }
     }
 
-    /// Gives a listed peer its turn, and lists it again if it waits for something that nobody
-    /// will report.
-    fn serve(&mut self, peer: Peer, handler: &mut impl FnMut(Event<'_>)) {
-        let mut again = false;
-        let (links, shared) = (&mut self.engine.links, &mut self.engine.shared);
-        if let Some(link) = links
-            .get_mut(peer)
-            .filter(|link| matches!(link.state, State::Up))
-            && let Some(flow) = link.flow.as_mut().filter(|flow| flow.inbound.is_fetching())
-        {
-            self.transports[link.transport.0].unflushed = true;
-            let module = &mut *self.transports[link.transport.0].module;
-            match flow.advance_fetches(shared, &mut link.traffic, module, handler) {
-                Ok(Fetching::Idle) => {}
-                Ok(Fetching::Delivered) => again = true,
-                Ok(Fetching::WaitsForPool) => (again, self.waits_for_pool) = (true, true),
-                Err(violation) => self
-                    .engine
-                    .break_link(peer, Ending::Failed(violation.into())),
-            }
+    fn take_turn(&mut self, peer: Peer, handler: &mut impl FnMut(Event<'_>)) {
+        if let Some(mut wire) = PeerWire::new(&self.engine, &mut self.transports, peer) {
+            self.engine.turn(peer, &mut wire, &mut ask(handler));
         }
-        again |= self.pump(peer);
-        if let Some(flow) = self
-            .engine
-            .links
-            .get_mut(peer)
-            .and_then(|link| link.flow.as_mut())
-        {
-            flow.listed = false;
-            if again {
-                flow.list(&mut self.engine.shared);
-            }
+        if self.engine.is_leaving(peer) {
+            self.advance_goodbye(peer, handler);
         }
     }
 
-    /// Moves what it can of a peer's queue into its transport, and answers whether to try again
-    /// in the next round. The peer stays listed if it was.
-    pub(super) fn pump(&mut self, peer: Peer) -> bool {
-        self.connect_if_needed(peer);
-        let (links, shared) = (&mut self.engine.links, &mut self.engine.shared);
-        let Some(link) = links.get_mut(peer) else {
-            return false;
-        };
-        let Some(flow) = link.flow.as_deref_mut() else {
-            return false;
-        };
-        let transport = &mut self.transports[link.transport.0];
-        let wire = &mut Wire::new(&mut *transport.module, peer);
-        let step = match link.state {
-            State::Up => flow.pump(shared, wire, link.leaving.is_some()),
-            State::Greeting(_) => Ok(flow.pump_control(wire)),
-            State::Idle | State::Connecting => Ok(Step::Idle),
-            State::Broken | State::Ended(_) => return false,
-        };
-        shared.moved |= wire.has_moved();
-        transport.unflushed |= wire.has_moved();
-        if flow.is_writable_again(shared) {
-            flow.blocked = None;
-            shared.emit(Event::Writable(peer));
-        }
-        let waits_for_handler = flow.blocked.is_some() && !shared.ready.is_empty();
-        link.refresh();
-        match step {
-            Ok(step) => step != Step::Idle || waits_for_handler,
-            Err(violation) => {
-                self.engine
-                    .break_link(peer, Ending::Failed(violation.into()));
-                false
-            }
-        }
-    }
-
-    /// Pumps every listed peer, from a call that has no handler.
-    pub(super) fn pump_listed(&mut self) {
-        for at in 0..self.engine.shared.listed.len() {
-            self.pump(self.engine.shared.listed[at]);
-        }
-    }
-
-    pub(super) fn connect_if_needed(&mut self, peer: Peer) {
-        if let Some(link) = self.engine.links.get(peer)
-            && matches!(link.state, State::Idle)
-            && link
-                .flow
-                .as_ref()
-                .is_some_and(|flow| !flow.queue.is_empty())
-        {
-            self.start_connecting(peer);
-        }
+    /// Has the transport send what it holds back, and answers whether all of that has left.
+    pub(super) fn flush_peer(&mut self, peer: Peer) -> bool {
+        let wire = PeerWire::new(&self.engine, &mut self.transports, peer);
+        let wire = wire.filter(|_| self.engine.is_connected(peer));
+        wire.is_none_or(|wire| wire.module.flush(peer))
     }
 }
 

@@ -3,16 +3,18 @@
 use bytes::Bytes;
 
 use super::Node;
-use crate::protocol::{Batch, Cursor, Source, Task, message_label};
+use super::wire::PeerWire;
+use crate::protocol::{Source, Task, message_label};
 use crate::{OpId, Peer, Rejected, Result, Tag};
 
 impl Node {
     /// Sends a message of any size. `data` is the caller's again when this returns.
     ///
-    /// What cannot go out on the spot is copied into the peer's queue and goes during later calls
-    /// of [`Node::progress`] or [`Node::wait`]. To avoid copying long messages, use
-    /// [`Node::send_owned`]. A message on an idle connection leaves at once; one that follows
-    /// closely on another, or finds such a one waiting, may wait for the next `progress` or `wait`.
+    /// A short message has left when the call returns, if the peer is connected and has room, and
+    /// all that was accepted for it before has left. What cannot go out on the spot is copied into
+    /// the peer's queue and goes during later calls; [`Node::wait_sent`] waits for that. To avoid
+    /// copying long messages, use [`Node::send_owned`], and to send many short ones faster,
+    /// [`Node::batch`].
     ///
     /// # Errors
     ///
@@ -20,76 +22,34 @@ impl Node {
     /// [`Error::MessageTooLarge`](crate::Error::MessageTooLarge); or why the peer is gone.
     #[inline(always)]
     pub fn send(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        if self.batch.follows(peer) {
-            if self.batch.push(tag, data) || self.push_to_new_batch(peer, tag, data) {
-                return Ok(());
-            }
-        } else {
-            self.end_batch();
+        if self.batching {
+            return match self.batch.push(peer, tag, data) {
+                true => Ok(()),
+                false => self.send_in_scope(peer, tag, data),
+            };
         }
-        if let Some(link) = self.engine.links.get_mut(peer)
-            && data.len() < link.direct_below
-            && self.transports[link.transport.0]
-                .module
-                .send(peer, message_label(tag), data)
-        {
-            link.traffic.count_sent(data.len());
-            self.batch.note_sent(peer);
-            return Ok(());
-        }
-        self.send_through_queue(peer, tag, data)
-    }
-
-    /// Passes on what has been gathered, and starts anew with this message if that is worth it.
-    #[inline(never)]
-    fn push_to_new_batch(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> bool {
-        let was_open = self.batch.is_open();
-        self.end_batch();
-        if data.len() <= Batch::MAX_MESSAGE
-            && let Some(link) = self.engine.links.get(peer)
-            && data.len() < link.direct_below
-            && let Some(flow) = &link.flow
-        {
-            let clock = &self.engine.shared.clock;
-            self.batch
-                .open(flow.limits.batch_size, was_open, || clock.now());
-        }
-        let pushed = self.batch.push(tag, data);
-        if !pushed {
-            self.end_batch();
-        }
-        pushed
-    }
-
-    /// Passes on the messages that have been gathered. It comes before anything that must follow
-    /// them, or that changes whether their peer takes more.
-    #[inline]
-    pub(super) fn end_batch(&mut self) {
-        if self.batch.is_open() {
-            self.send_batch();
+        let sent = self.engine.send_directly(peer, data.len(), |transport| {
+            let module = &mut self.transports[transport.0].module;
+            module.send(peer, message_label(tag), data)
+        });
+        match sent {
+            true => Ok(()),
+            false => self.send_through_queue(peer, tag, data),
         }
     }
 
     #[inline(never)]
-    fn send_batch(&mut self) {
-        if let Some((peer, traffic, frame)) = self.batch.close()
-            && let Some(link) = self.engine.links.get_mut(peer)
-        {
-            link.traffic += traffic;
-            let module = &mut *self.transports[link.transport.0].module;
-            self.engine.send_batch(peer, frame, module);
-        }
-    }
-
-    #[inline(never)]
-    fn send_through_queue(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
+    pub(super) fn send_through_queue(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
+        self.engine.check(peer)?;
         // If the queue can be emptied first, this message need not be copied into it.
-        let transport = self.engine.links.checked(peer)?.transport;
-        self.pump(peer);
-        let module = &mut *self.transports[transport.0].module;
-        self.engine.send(peer, tag, data, Some(module))?;
-        self.connect_if_needed(peer);
-        Ok(())
+        if !self.engine.may_stream(peer, data.len()) {
+            self.look_for_room(peer);
+        }
+        let mut wire = PeerWire::new(&self.engine, &mut self.transports, peer);
+        let wire = wire.as_mut().map(|wire| wire as _);
+        let accepted = self.engine.send(peer, tag, data, wire);
+        self.finish_call();
+        accepted
     }
 
     /// Sends a message from memory that the layer holds until the [`Completion`](crate::Completion)
@@ -128,13 +88,7 @@ impl Node {
         data: impl Into<Bytes>,
     ) -> Result<OpId, Rejected<Bytes>> {
         let data = data.into();
-        let len = data.len();
-        let allowed = self.engine.check_length(peer, len);
-        self.submit(peer, allowed, data, |data| Task::Send {
-            tag,
-            len,
-            source: Source::Owned(data),
-        })
+        self.send_source(peer, tag, data.len(), data, Source::Owned)
     }
 
     /// Sends any number of pieces as one message, as [`Node::send_owned`] sends one.
@@ -145,42 +99,63 @@ impl Node {
         pieces: Vec<Bytes>,
     ) -> Result<OpId, Rejected<Vec<Bytes>>> {
         let len = pieces.iter().map(Bytes::len).fold(0, usize::saturating_add);
-        let allowed = self.engine.check_length(peer, len);
-        self.submit(peer, allowed, pieces, |pieces| {
-            let source = Source::Pieces {
-                pieces,
-                cursor: Cursor::default(),
-            };
-            Task::Send { tag, len, source }
-        })
+        self.send_source(peer, tag, len, pieces, Source::pieces)
     }
 
-    /// Asks a peer to hold back new messages, or lets it go on.
+    fn send_source<B>(
+        &mut self,
+        peer: Peer,
+        tag: Tag,
+        len: usize,
+        buffer: B,
+        source: impl FnOnce(B) -> Source,
+    ) -> Result<OpId, Rejected<B>> {
+        self.end_batch();
+        let allowed = self.engine.check_length(peer, len);
+        if let Err(error) = allowed.and_then(|()| self.engine.claim_room(peer, Some(tag))) {
+            return Err(Rejected { error, buffer });
+        }
+        let source = source(buffer);
+        let id = self.engine.submit(peer, Task::Send { tag, len, source });
+        self.pump(peer);
+        if self.engine.holds_back(peer, len) {
+            self.look_for_room(peer);
+        }
+        self.finish_call();
+        Ok(id)
+    }
+
+    /// Stops giving a peer credit for new messages, or gives it credit again.
     ///
     /// A node that is not driven at all slows its senders by itself. This is for one that must go
-    /// on calling `progress` while it has nowhere to put a peer's messages. Those already on their
-    /// way still arrive; after them the peer's queue fills and its sends answer would-block.
+    /// on calling `progress` while it has nowhere to put a peer's messages. At most
+    /// `btl.inbox_limit` bytes and one message still arrive, whatever the peer does. Then its
+    /// queue fills and its sends answer would-block. Its one-sided operations go on.
     pub fn throttle(&mut self, peer: Peer, on: bool) -> Result<()> {
-        self.engine.links.checked(peer)?;
-        self.engine.throttle(peer, |why| why.by_caller = on);
+        self.engine.check(peer)?;
+        self.end_batch();
+        self.engine.throttle(peer, on);
         self.pump(peer);
+        self.finish_call();
         Ok(())
     }
 
-    /// Accepts an operation on `buffer` and starts it, or hands the buffer back.
-    pub(super) fn submit<B>(
-        &mut self,
-        peer: Peer,
-        allowed: Result<()>,
-        buffer: B,
-        task: impl FnOnce(B) -> Task,
-    ) -> Result<OpId, Rejected<B>> {
-        self.end_batch();
-        if let Err(error) = allowed.and_then(|()| self.engine.claim_room(peer)) {
-            return Err(Rejected { error, buffer });
+    /// Counts `len` bytes against the peer's `btl.inbox_limit`, as [`Message::hold`](crate::Message::hold)
+    /// does for a message of that length.
+    pub fn hold(&mut self, peer: Peer, len: usize) {
+        self.engine.hold(peer, len);
+    }
+
+    /// Gives back the credit of a held message of `len` bytes. The peer may have ended since.
+    ///
+    /// It answers `true` if that gave the node work, which undoes [`Node::arm`].
+    pub fn release(&mut self, peer: Peer, len: usize) -> bool {
+        let is_due = self.engine.release(peer, len);
+        if is_due {
+            self.end_batch();
+            self.pump(peer);
+            self.finish_call();
         }
-        let id = self.engine.submit(peer, task(buffer));
-        self.pump(peer);
-        Ok(id)
+        is_due
     }
 }

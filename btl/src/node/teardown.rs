@@ -1,53 +1,38 @@
 //! Deleting peers and closing the node: deliver first, then say goodbye, then release.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
+use std::time::Duration;
 
-use super::Node;
-use crate::event::Pending;
+use super::event::deliver;
+use super::wire::PeerWire;
+use super::{Event, Node};
 use crate::help::show;
-use crate::protocol::{Frame, Leaving, State};
-use crate::{Error, Event, HELP, Peer, Result};
-
-/// While a deletion blocks, other peers' messages are put aside. Past this many bytes of them,
-/// each sender is throttled.
-const ASIDE_LIMIT: usize = 4 << 20;
+use crate::protocol::Choice;
+use crate::{Completion, Error, HELP, Peer, Result};
 
 impl Node {
     /// Deletes peers: delivers what was accepted for them, tells them, and releases all they used.
     ///
-    /// It blocks until that is done, for at most `btl.close_timeout`. Events that come up meanwhile,
-    /// the completions of these peers' operations among them, are kept for the next `progress`,
-    /// and long messages land in memory of the layer's, whatever `btl.allocation_limit` says. To
-    /// handle them yourself use [`Node::begin_del_procs`], which does not block.
+    /// `Ok` means that each of them was alive and held every message. A peer need not call anything
+    /// for that, unless it has a long message to take or no room. One that has not answered the
+    /// goodbye is listened to for `btl.linger`, in case it is about to close too.
     ///
-    /// A message from [`Node::send`] counts as delivered once the peer will get it without this
-    /// node's help. To know that the peer has taken a long one, use [`Node::send_owned`].
+    /// The call blocks for at most `btl.close_timeout`. Events that come up meanwhile, the
+    /// completions of these peers' operations among them, are kept for the next `progress`, and
+    /// long messages land in memory of the layer's, whatever `btl.allocation_limit` says. To
+    /// handle them yourself use [`Node::begin_del_procs`], which does not block.
     ///
     /// # Errors
     ///
     /// [`Error::StalePeer`], and nothing is deleted. Or the first reason why something was not
-    /// delivered, such as [`Error::CloseTimeout`]; then all the peers are deleted nonetheless.
+    /// delivered, such as a refusal, [`Error::PeerLost`], [`Error::Undelivered`] or
+    /// [`Error::CloseTimeout`]; then all the peers are deleted nonetheless. A loss that
+    /// [`Event::Lost`] has reported is not reported again.
     pub fn del_procs(&mut self, peers: &[Peer]) -> Result<()> {
         self.begin_del_procs(peers)?;
-        let (mut aside, mut aside_bytes, mut throttled) = (Vec::new(), 0, HashSet::new());
-        // The caller has no chance to name buffers, and must not lose messages for that.
-        let limit = std::mem::replace(&mut self.engine.shared.config.allocation_limit, usize::MAX);
-        let result = self.await_deletions(peers, |event| {
-            if let Event::Message(message) = &event {
-                aside_bytes += message.data().len() + size_of::<Pending>();
-                if aside_bytes > ASIDE_LIMIT && throttled.insert(message.peer()) {
-                    message.throttle_sender_while_deleting();
-                }
-            }
-            aside.extend(event.into_pending());
-        });
-        self.engine.shared.config.allocation_limit = limit;
-        for event in aside.into_iter().rev() {
-            self.engine.shared.ready.push_front(event);
-        }
-        for peer in throttled {
-            self.engine.throttle(peer, |why| why.by_deletion = false);
-        }
+        let mut kept = VecDeque::new();
+        let result = self.await_deletions(peers, |event| kept.extend(event.keep()));
+        self.kept = kept;
         result
     }
 
@@ -59,50 +44,39 @@ impl Node {
     ///
     /// [`Error::StalePeer`], and nothing is deleted.
     pub fn begin_del_procs(&mut self, peers: &[Peer]) -> Result<()> {
-        peers
-            .iter()
-            .try_for_each(|&peer| self.engine.links.checked(peer).map(drop))?;
+        peers.iter().try_for_each(|&peer| self.engine.check(peer))?;
         self.end_batch();
-        let shared = &mut self.engine.shared;
-        let deadline = shared.clock.now() + shared.config.close_timeout;
-        for &peer in peers {
-            if let Some(link) = self
-                .engine
-                .links
-                .get_mut(peer)
-                .filter(|link| link.leaving.is_none())
-            {
-                link.leaving = Some(Leaving {
-                    deadline,
-                    said_goodbye: false,
-                });
-                link.direct_below = 0;
-                if let Some(flow) = &mut link.flow {
-                    flow.blocked = None;
-                    flow.list(shared);
-                }
-                self.leaving.push(peer);
-            }
-        }
-        shared.moved = true;
+        let now = self.clock.now();
+        peers.iter().for_each(|&peer| self.engine.delete(peer, now));
         Ok(())
     }
 
     /// Deletes all peers, as [`Node::del_procs`] does, and releases everything.
     ///
-    /// Dropping the node does the same, but can only warn of what was not delivered.
-    pub fn close(self) -> Result<()> {
-        self.close_with(|_| {})
+    /// Dropping the node does the same, but can only warn.
+    ///
+    /// # Errors
+    ///
+    /// Those of `del_procs`, and any loss that a handler would have been told of:
+    /// [`Error::Unreceived`] if messages have arrived, or the error of a failed operation.
+    pub fn close(mut self) -> Result<()> {
+        self.close_without_handler()
     }
 
-    /// [`Node::close`] with a handler for the last events, among them the completion of every
-    /// operation that is still in flight.
+    /// [`Node::close`] with a handler for the last events, among them the messages that still
+    /// arrive and the completion of every operation in flight.
     pub fn close_with(mut self, handler: impl FnMut(Event<'_>)) -> Result<()> {
         self.delete_all(handler)
     }
 
+    fn close_without_handler(&mut self) -> Result<()> {
+        let mut unseen = Unseen::default();
+        let deleted = self.delete_all(|event| unseen.note(event));
+        deleted.and(unseen.into_result())
+    }
+
     fn delete_all(&mut self, handler: impl FnMut(Event<'_>)) -> Result<()> {
-        let peers: Vec<Peer> = self.engine.links.iter().map(|link| link.peer).collect();
+        let peers: Vec<Peer> = self.engine.peers().collect();
         self.begin_del_procs(&peers)?;
         self.await_deletions(&peers, handler)
     }
@@ -115,7 +89,7 @@ impl Node {
         let mut awaited: HashSet<Peer> = peers.iter().copied().collect();
         let mut outcome = Ok(());
         loop {
-            let timeout = awaited.is_empty().then_some(std::time::Duration::ZERO);
+            let timeout = awaited.is_empty().then_some(Duration::ZERO);
             self.wait(timeout, |event| match event {
                 Event::Deleted { peer, result } if awaited.remove(&peer) => {
                     outcome = outcome.clone().and(result);
@@ -128,84 +102,66 @@ impl Node {
         }
     }
 
-    pub(super) fn advance_deletions(&mut self) {
-        if self.leaving.is_empty() {
+    /// Takes the goodbye to or from a peer as far as it can go now.
+    #[inline(never)]
+    pub(super) fn advance_goodbye(&mut self, peer: Peer, handler: &mut impl FnMut(Event<'_>)) {
+        if !self.goodbye_turn(peer, false) {
             return;
         }
-        let mut over = Vec::new();
-        for peer in std::mem::take(&mut self.leaving) {
-            if self.engine.links.get(peer).is_some() {
-                match self.advance_deletion(peer) {
-                    Some(result) => over.push((peer, result)),
-                    None => self.leaving.push(peer),
-                }
-            }
-        }
-        // Those that never had traffic have nothing to hand back, and go in one call.
-        let unused = |peer: &Peer| {
-            self.engine
-                .links
-                .get(*peer)
-                .is_some_and(|link| link.flow.is_none())
-        };
-        let unused: Vec<Peer> = over.iter().map(|(peer, _)| *peer).filter(unused).collect();
-        if !unused.is_empty() {
-            self.release(&unused);
-        }
-        for (peer, result) in over {
-            self.shut(peer, &Error::Cancelled { peer });
-            self.forget(peer, result);
+        // The messages that have landed come before those that are read now.
+        deliver(&mut self.engine, handler);
+        let wire = PeerWire::new(&self.engine, &mut self.transports, peer);
+        let is_alive = wire.is_some_and(|wire| wire.module.is_alive(peer));
+        self.poll_peer(peer, handler);
+        // Otherwise the transport is about to report the failure.
+        if is_alive {
+            self.goodbye_turn(peer, true);
         }
     }
 
-    /// Takes a deletion as far as it can go now, and gives its result once it is over.
-    fn advance_deletion(&mut self, peer: Peer) -> Option<Result<()>> {
-        let shared = &mut self.engine.shared;
-        let link = self.engine.links.get_mut(peer)?;
-        let leaving = link.leaving.as_mut()?;
-        let module = &mut self.transports[link.transport.0].module;
-        let connected = match link.state {
-            State::Broken => return None,
-            State::Greeting(_) | State::Up => true,
-            State::Idle | State::Connecting | State::Ended(_) => false,
-        };
-        let unsent = link.flow.as_ref().map_or(0, |flow| flow.unsent());
-        match &mut link.flow {
-            _ if unsent > 0 => {}
-            Some(flow) if connected && !leaving.said_goodbye => {
-                flow.inbound.closed = true;
-                if flow.inbound.is_idle() && flow.serving.is_empty() {
-                    leaving.said_goodbye = true;
-                    flow.control.push_frame(Frame::Goodbye);
-                    flow.list(shared);
-                    shared.moved = true;
-                    return None;
-                }
-            }
-            Some(flow) if connected && !(flow.control.is_empty() && module.is_drained(peer)) => {}
-            _ => return Some(Ok(())),
-        }
-        if shared.clock.now() < leaving.deadline {
-            return None;
-        }
-        let timeout = shared.config.close_timeout;
-        Some(match unsent == 0 && module.is_drained(peer) {
-            true => Ok(()),
-            false => Err(Error::CloseTimeout {
-                peer,
-                timeout,
-                unsent,
-            }),
+    fn goodbye_turn(&mut self, peer: Peer, after_last_read: bool) -> bool {
+        let now = self.clock.now();
+        let wire = PeerWire::new(&self.engine, &mut self.transports, peer);
+        wire.is_some_and(|mut wire| {
+            (self.engine).advance_goodbye(peer, &mut wire, now, after_last_read)
         })
     }
+}
 
-    /// Takes a peer that has been shut out of the table.
-    pub(super) fn forget(&mut self, peer: Peer, result: Result<()>) {
-        let link = self.link_mut(peer);
-        let (transport, traffic) = (link.transport, link.traffic);
-        self.transports[transport.0].past_traffic += traffic;
-        self.engine.links.remove(peer);
-        self.engine.shared.emit(Event::Deleted { peer, result });
+/// The losses among the events of a close that has no handler.
+#[derive(Default)]
+struct Unseen {
+    first_error: Option<Error>,
+    first_sender: Option<Peer>,
+    messages: u64,
+}
+
+impl Unseen {
+    fn note(&mut self, event: Event<'_>) {
+        let error = match event {
+            Event::Message(message) if message.tag().is_advisory() => return,
+            Event::Message(message) => return self.note_message(message.peer()),
+            Event::Incoming(incoming) => return *incoming.choice = Choice::Closing,
+            Event::Dropped { peer, .. } => return self.note_message(peer),
+            Event::Undelivered { peer, messages } => Some(Error::Undelivered { peer, messages }),
+            Event::Refused { error, .. } | Event::Lost { error, .. } => Some(error),
+            Event::Completed(Completion { result, .. }) | Event::Deleted { result, .. } => {
+                result.err()
+            }
+            Event::Writable(_) | Event::Left(_) => None,
+        };
+        self.first_error = self.first_error.take().or(error);
+    }
+
+    fn note_message(&mut self, peer: Peer) {
+        self.first_sender.get_or_insert(peer);
+        self.messages += 1;
+    }
+
+    fn into_result(self) -> Result<()> {
+        let messages = self.messages;
+        let unreceived = (self.first_sender).map(|peer| Error::Unreceived { peer, messages });
+        self.first_error.or(unreceived).map_or(Ok(()), Err)
     }
 }
 
@@ -216,12 +172,11 @@ impl Drop for Node {
             std::mem::forget(std::mem::take(&mut self.transports));
             return;
         }
-        self.end_batch();
         // After a panic the peers are better told of a loss than of an orderly leave.
         if !self.in_handler
             && !std::thread::panicking()
-            && !self.engine.shared.clock.is_manual()
-            && let Err(error) = self.delete_all(|_| {})
+            && !self.clock.is_manual()
+            && let Err(error) = self.close_without_handler()
         {
             show!(
                 &self.help,

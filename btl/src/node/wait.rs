@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Node;
 use super::progress::counting;
-use crate::protocol::POOL_PATIENCE;
-use crate::{Event, Result};
+use crate::{Event, Peer, Result};
 
 /// How long to poll between two readings of the clock, where that is cheap to read.
 const BURST: Duration = Duration::from_micros(2);
@@ -87,11 +86,11 @@ impl Node {
         let handler = &mut counting(&events, handler);
         let timeout = timeout.into();
         self.enter_handler()?;
-        self.round(handler);
+        self.pass(handler);
         if events.get() == 0 && timeout != Some(Duration::ZERO) {
-            self.burst(&events, handler);
-            if events.get() == 0 {
-                self.spin_and_sleep(timeout, &events, handler);
+            let has_event = |_: &mut Self| events.get() > 0;
+            if !self.burst(has_event, handler) {
+                self.spin_and_sleep(timeout, has_event, handler);
             }
         }
         self.pace.dormant &= events.get() == 0;
@@ -99,50 +98,87 @@ impl Node {
         Ok(events.get())
     }
 
+    /// Waits until all that was accepted for `peer` has left this process, so that it arrives
+    /// while the caller computes. Events go to `handler` meanwhile, as in [`Node::wait`].
+    ///
+    /// It answers `false` if `timeout` passed first. A message that the receiver fetches has left
+    /// once it has been fetched.
+    ///
+    /// # Errors
+    ///
+    /// Why the peer is gone, or [`Error::Poisoned`](crate::Error::Poisoned).
+    pub fn wait_sent(
+        &mut self,
+        peer: Peer,
+        timeout: impl Into<Option<Duration>>,
+        mut handler: impl FnMut(Event<'_>),
+    ) -> Result<bool> {
+        let is_sent = |node: &mut Self| Ok(node.engine.is_sent(peer)? && node.flush_peer(peer));
+        self.engine.check(peer)?;
+        self.enter_handler()?;
+        self.pass(&mut handler);
+        if is_sent(self).is_ok_and(|is_sent| !is_sent) {
+            let is_over = |node: &mut Self| is_sent(node).unwrap_or(true);
+            self.spin_and_sleep(timeout.into(), is_over, &mut handler);
+        }
+        self.in_handler = false;
+        is_sent(self)
+    }
+
+    /// Polls for a moment, and answers whether the wait is over.
     #[inline]
-    fn burst(&mut self, events: &Cell<usize>, handler: &mut impl FnMut(Event<'_>)) {
+    fn burst(
+        &mut self,
+        is_over: impl Fn(&mut Self) -> bool,
+        handler: &mut impl FnMut(Event<'_>),
+    ) -> bool {
         for _ in 0..self.pace.polls {
             self.poll(handler);
-            if events.get() > 0 {
-                return;
+            if is_over(self) {
+                return true;
             }
         }
+        false
     }
 
     fn spin_and_sleep(
         &mut self,
         timeout: Option<Duration>,
-        events: &Cell<usize>,
+        is_over: impl Fn(&mut Self) -> bool + Copy,
         handler: &mut impl FnMut(Event<'_>),
     ) {
         let mut now = Instant::now();
         let end = timeout.and_then(|timeout| now.checked_add(timeout));
         let mut last_moved = now;
-        while events.get() == 0 && end.is_none_or(|end| now < end) {
-            if self.engine.shared.moved {
+        while end.is_none_or(|end| now < end) {
+            if self.engine.has_moved() {
                 (last_moved, self.pace.dormant) = (now, false);
             }
             let idle = now - last_moved;
             let sleep = self.pace.dormant
-                || idle >= self.engine.shared.config.spin_time
+                || idle >= self.engine.config().spin_time
                 || (idle >= self.pace.burst && self.pace.is_crowded(now));
             if !sleep && idle >= self.pace.burst * SELFISH {
                 now = self.pace.offer_core(now);
             }
-            self.round(handler);
-            if events.get() > 0 {
+            self.pass(handler);
+            if is_over(self) {
                 return;
             }
             if sleep && let Some(delay) = self.prepare_to_sleep() {
                 let left = end.map(|end| end.saturating_duration_since(Instant::now()));
-                self.look(left.into_iter().chain(delay).min(), handler);
+                self.service(left.into_iter().chain(delay).min(), handler);
                 self.poll(handler);
                 self.pace.dormant = true;
+                if is_over(self) {
+                    return;
+                }
                 now = Instant::now();
+            } else if self.burst(is_over, handler) {
+                return;
             } else {
-                self.burst(events, handler);
                 let before = std::mem::replace(&mut now, Instant::now());
-                if events.get() == 0 && !self.engine.shared.moved {
+                if !self.engine.has_moved() {
                     self.pace.note_burst(now - before);
                 }
             }
@@ -172,30 +208,31 @@ impl Node {
             return false;
         };
         self.poller.set_timer(delay);
-        self.look_now = true;
+        self.service_now = true;
         true
     }
 
     /// `None` if there is work; else how long the node may sleep if no descriptor wakes it.
     fn prepare_to_sleep(&mut self) -> Option<Option<Duration>> {
         self.end_batch();
-        self.batch.note_progress();
         self.engine.revoke_dropped();
         self.pump_listed();
-        let shared = &self.engine.shared;
-        let has_notes = !shared.ready.is_empty() || !shared.chores.is_empty();
-        if shared.moved || has_notes {
+        while let Some(peer) = self.engine.next_unflushed() {
+            self.flush_peer(peer);
+        }
+        if self.engine.has_moved() || self.has_older_events() {
             return None;
         }
         if !self.transports.iter_mut().all(|t| !t.due && t.module.arm()) {
             return None;
         }
-        let now = self.engine.shared.clock.now();
+        let now = self.clock.now();
         let deadlines = self.transports.iter().filter_map(|t| t.module.deadline());
+        let deadlines = deadlines.chain(self.unanswered.deadline());
         let delays = deadlines.map(|deadline| deadline.saturating_duration_since(now));
-        let draining = (!self.leaving.is_empty()).then_some(DRAIN_INTERVAL);
-        let stalled = self.waits_for_pool.then_some(POOL_PATIENCE / 4);
-        Some(delays.chain(draining).chain(stalled).min())
+        let mut listed = (0..self.engine.listed_count()).filter_map(|at| self.engine.listed(at));
+        let leaving = listed.any(|peer| self.engine.is_leaving(peer));
+        Some(delays.chain(leaving.then_some(DRAIN_INTERVAL)).min())
     }
 }
 

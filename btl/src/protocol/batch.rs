@@ -1,119 +1,79 @@
-//! Short messages that follow hard on one another, gathered into one frame.
+//! Tiny messages to one peer, gathered into one frame inside a batching scope.
 //!
 //! On a transport as quick as shared memory, the calls into it and back cost more than moving the
-//! bytes. A batch pays for them once. In the frame, each message follows a little-endian 32-bit
-//! word with its length in the top byte and its tag below.
+//! bytes. A batch pays for them once. In the frame, each message follows two little-endian 32-bit
+//! words, its tag and its length, and is padded to a multiple of 8 bytes.
 
-use std::time::{Duration, Instant};
-
-use super::Violation;
+use super::{Violation, credit};
 use crate::{Peer, Tag, Traffic};
 
-const HEADER: usize = 4;
-
-/// Messages are gathered only while they come at least this often, on average.
-const GAP: Duration = Duration::from_nanos(200);
-
-/// The most messages that the average is taken over. Past that many gaps, a connection is idle.
-const MEMORY: u32 = 128;
-
-/// The fewest messages between two looks at the clock.
-const STRIDE: u32 = 8;
-
-/// The same while a burst is being gathered. A look costs as much as ten messages.
-const STRIDE_IN_BURST: u32 = 64;
+const HEADER: usize = 8;
 
 pub(crate) struct Batch {
-    /// Whom the last message went to, unless the node has made progress since.
-    last: Option<Peer>,
-    /// How many of `bytes` may be used; 0 while nothing is being gathered.
+    /// Whom messages are being gathered for.
+    peer: Option<Peer>,
+    /// How many of `bytes` may be used.
     room: usize,
     len: usize,
-    held: u32,
+    messages: u32,
+    payload_bytes: u32,
     bytes: [u8; Self::MAX_FRAME],
-    /// When the pace was last judged, and how many messages have gone since.
-    judged: Option<Instant>,
-    since: u32,
 }
 
 impl Default for Batch {
     fn default() -> Self {
         Self {
-            last: None,
+            peer: None,
             room: 0,
             len: 0,
-            held: 0,
+            messages: 0,
+            payload_bytes: 0,
             bytes: [0; Self::MAX_FRAME],
-            judged: None,
-            since: 0,
         }
     }
 }
 
 impl Batch {
-    pub(crate) const MAX_FRAME: usize = 1024;
+    const MAX_FRAME: usize = 1024;
     /// Longer messages gain less than the second copy costs.
     pub(crate) const MAX_MESSAGE: usize = 96;
-
-    /// Whether a message to `peer` follows another with no progress between.
-    #[inline]
-    pub(crate) fn follows(&self, peer: Peer) -> bool {
-        self.last == Some(peer)
-    }
+    /// The most credit that a batch can need.
+    pub(super) const MAX_COST: u64 = credit::cost((Self::MAX_FRAME / HEADER) as u64, 0);
 
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
-        self.room > 0
+        self.peer.is_some()
     }
 
-    /// Notes a message that went to the transport on its own. The batch is not open.
+    /// Starts gathering up to `room` bytes.
     #[inline]
-    pub(crate) fn note_sent(&mut self, peer: Peer) {
-        self.last = Some(peer);
-        self.since = self.since.saturating_add(1);
+    pub(crate) fn open(&mut self, peer: Peer, room: usize) {
+        (self.peer, self.room) = (Some(peer), room.min(Self::MAX_FRAME));
     }
 
-    #[inline]
-    pub(crate) fn note_progress(&mut self) {
-        self.last = None;
-    }
-
-    /// Starts gathering up to `room` bytes for the last peer, if messages have been coming fast.
-    #[inline]
-    pub(crate) fn open(&mut self, room: usize, was_open: bool, now: impl FnOnce() -> Instant) {
-        let stride = if was_open { STRIDE_IN_BURST } else { STRIDE };
-        let is_fast = if room > 0 && self.since >= stride {
-            let (now, allowed) = (now(), GAP * std::mem::take(&mut self.since).min(MEMORY));
-            self.judged
-                .replace(now)
-                .is_some_and(|before| now <= before + allowed)
-        } else {
-            was_open
-        };
-        if is_fast {
-            self.room = room.min(Self::MAX_FRAME);
-        }
-    }
-
-    /// Adds a message for the last peer, if the batch is open and has room.
+    /// Adds a message, if the batch is open for its peer and has room.
     #[inline(always)]
-    pub(crate) fn push(&mut self, tag: Tag, data: &[u8]) -> bool {
+    pub(crate) fn push(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> bool {
         let (start, len) = (self.len, data.len());
-        let end = start + HEADER + len;
-        if len > Self::MAX_MESSAGE || end > self.room {
+        if self.peer != Some(peer) || len > Self::MAX_MESSAGE {
+            return false;
+        }
+        let end = start + HEADER + len.next_multiple_of(8);
+        if end > self.room {
             return false;
         }
         let (header, body) = self.bytes[start..end].split_at_mut(HEADER);
-        header.copy_from_slice(&((len as u32) << 24 | tag.to_bits()).to_le_bytes());
+        header.copy_from_slice(&((len as u64) << 32 | u64::from(tag.to_bits())).to_le_bytes());
         if (8..=16).contains(&len) {
             // Two overlapping words cost less than the call to memcpy.
             body[..8].copy_from_slice(&data[..8]);
-            body[len - 8..].copy_from_slice(&data[len - 8..]);
+            body[len - 8..len].copy_from_slice(&data[len - 8..]);
         } else {
-            body.copy_from_slice(data);
+            body[..len].copy_from_slice(data);
         }
         self.len = end;
-        self.held += 1;
+        self.messages += 1;
+        self.payload_bytes += len as u32;
         true
     }
 
@@ -121,33 +81,34 @@ impl Batch {
     #[inline]
     pub(crate) fn traffic(&self, peer: Peer) -> Traffic {
         let mut traffic = Traffic::default();
-        if self.follows(peer) {
-            traffic.messages_sent = self.held.into();
-            traffic.bytes_sent = (self.len - self.held as usize * HEADER) as u64;
+        if self.peer == Some(peer) {
+            traffic.messages_sent = self.messages.into();
+            traffic.bytes_sent = self.payload_bytes.into();
         }
         traffic
     }
 
-    /// Stops gathering, and gives up the frame with its peer and totals if there is one.
+    /// Stops gathering. If there are messages, gives their peer, number, bytes and frame.
     #[inline]
-    pub(crate) fn close(&mut self) -> Option<(Peer, Traffic, &[u8])> {
-        self.room = 0;
-        let peer = self.last.filter(|_| self.held > 0)?;
-        let traffic = self.traffic(peer);
-        self.since = self.since.saturating_add(std::mem::take(&mut self.held));
-        Some((peer, traffic, &self.bytes[..std::mem::take(&mut self.len)]))
+    pub(super) fn close(&mut self) -> Option<(Peer, u64, u64, &[u8])> {
+        let peer = self.peer.take().filter(|_| self.messages > 0)?;
+        let messages = std::mem::take(&mut self.messages).into();
+        let bytes = std::mem::take(&mut self.payload_bytes).into();
+        let frame = &self.bytes[..std::mem::take(&mut self.len)];
+        Some((peer, messages, bytes, frame))
     }
 }
 
-/// Hands `each` the messages in a batch's frame.
+/// Hands `each` the messages in a batch's frame. They are aligned as the frame is, to 8 bytes.
 #[inline(always)]
 pub(crate) fn unpack(mut frame: &[u8], mut each: impl FnMut(Tag, &[u8])) -> Result<(), Violation> {
     while let Some((header, rest)) = frame.split_first_chunk::<HEADER>() {
-        let header = u32::from_le_bytes(*header);
-        let data;
-        (data, frame) =
-            (rest.split_at_checked((header >> 24) as usize)).ok_or(Violation::UnknownFrame)?;
-        each(Tag::from_bits(header), data);
+        let header = u64::from_le_bytes(*header);
+        let len = usize::from((header >> 32) as u8);
+        let padded;
+        (padded, frame) =
+            (rest.split_at_checked(len.next_multiple_of(8))).ok_or(Violation::UnknownFrame)?;
+        each(Tag::new(header as u16), &padded[..len]);
     }
     frame
         .is_empty()

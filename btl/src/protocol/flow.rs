@@ -1,204 +1,320 @@
-//! Everything in motion between a node and one peer.
+//! Everything in motion between a node and one peer, and how its operations end.
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::backlog::Backlog;
+use super::credit::{Credit, Grants};
 use super::frame::{Frame, Verdict};
 use super::frame_queue::FrameQueue;
 use super::inbound::Inbound;
+use super::lifecycle::{Lifecycle, Sending};
 use super::op::{Op, Ops, Source, Stage, Task};
+use super::outbound::Queues;
+use super::report::Ledger;
 use super::serve::Serving;
-use super::window::Window;
-use super::{Shared, Violation};
+use super::submit::Blocked;
+use super::window::{Mapped, Window};
+use super::{Notice, Shared, Violation, Wire};
+use crate::config::Config;
 use crate::transport::{Done, Landing, Limits, RegionId};
-use crate::{Completion, Error, Event, OpId, Peer, Result};
+use crate::{Completion, Error, OpId, Peer, Result, Tag, Traffic};
 
-pub(crate) struct Flow {
-    pub(crate) peer: Peer,
-    pub(crate) limits: Limits,
-    /// Whether the peer is in the engine's list of those with work.
-    pub(crate) listed: bool,
+pub(super) struct Flow {
+    /// A message shorter than this may go straight to the transport, if there is credit. It is 0
+    /// unless the peer is up and nothing has to go first.
+    pub(super) direct_below: usize,
+    pub(super) credit: Credit,
+    /// Whole messages go straight to the handler while their cost adds up to less than this. It is
+    /// 0 unless one is in order now.
+    pub(super) direct_until: u64,
+    pub(super) grants: Grants,
+    pub(super) traffic: Traffic,
+
+    pub(super) peer: Peer,
+    pub(super) limits: Limits,
+    /// The transport's limits, which count from the peer's hello on.
+    pub(super) offered_limits: Limits,
+    /// Whether the peer is in [`Shared::listed`].
+    pub(super) listed: bool,
+    /// Whether it is in [`Shared::unflushed`].
+    pub(super) unflushed: bool,
+    /// Whether a batch has joined the queue for want of room, and nobody has looked for any since.
+    pub(super) overflowed: bool,
 
     /// The node's own frames. They pass the application's, so that answers flow even while
     /// messages wait.
-    pub(crate) control: FrameQueue,
-    /// What the application has handed in, in order.
-    pub(crate) queue: VecDeque<Item>,
-    /// The contents of the queue's `Messages`.
-    pub(crate) messages: FrameQueue,
-    /// The bytes in the queue's `Source::Copied`s.
-    pub(crate) copied: usize,
-    pub(crate) ops: Ops,
-    /// How many of `ops` are still in the queue.
-    pub(crate) queued_ops: usize,
+    pub(super) control: FrameQueue,
+    pub(super) queues: Queues,
+    /// The bytes in the `Source::Copied`s that have yet to leave.
+    pub(super) copied: usize,
+    pub(super) ops: Ops,
+    /// The operation whose bytes are going out in frames, and how many have gone.
+    pub(super) streaming: Option<(OpId, usize)>,
     /// Messages that the peer has yet to fetch. Later messages wait for them, offers excepted.
-    pub(crate) offers: usize,
+    pub(super) offers: usize,
     /// Offers that are answered, and not yet withdrawn from the transport.
-    pub(crate) answered_offers: Vec<(OpId, Verdict)>,
+    answered_offers: Vec<(OpId, Verdict)>,
+    /// Offers that the peer could not fetch, and wants in frames.
+    pub(super) resends: VecDeque<OpId>,
     /// Puts and atomics that the transport is doing. Later messages wait for them.
-    pub(crate) writes: usize,
+    pub(super) writes: usize,
     /// Gets that the peer is answering in frames, oldest first.
-    pub(crate) gets: VecDeque<OpId>,
-    pub(crate) windows: BTreeMap<RegionId, Window>,
-    /// Whether the peer wants no new messages for now.
-    pub(crate) throttled: bool,
-    /// The bytes that the last call to get would-block wanted to queue.
-    pub(crate) blocked: Option<usize>,
+    pub(super) gets: VecDeque<OpId>,
+    pub(super) windows: BTreeMap<RegionId, Window>,
+    pub(super) mapped: Mapped,
+    pub(super) blocked: Blocked,
+    /// How many of the messages in `traffic` are advisory, and so are missed by nobody.
+    pub(super) advisory_sent: u64,
+    pub(super) advisory_received: u64,
+    /// Whether the caller is deleting the peer, and so is owed `first_refusal`.
+    pub(super) is_deleted: bool,
+    pub(super) first_refusal: Option<Error>,
 
-    pub(crate) inbound: Inbound,
-    pub(crate) serving: Serving,
-    pub(crate) throttling: Throttling,
+    pub(super) inbound: Inbound,
+    pub(super) serving: Serving,
+    pub(super) backlog: Backlog,
 }
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Item {
-    /// A run of this many short messages.
-    Messages(usize),
-    Op(OpId),
-}
-
-/// Why this node wants no new messages from a peer.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Throttling {
-    pub(crate) by_caller: bool,
-    /// A blocking deletion of other peers has put enough aside.
-    pub(crate) by_deletion: bool,
-    /// What the peer was last told.
-    pub(crate) told: bool,
-}
-
-/// A transport's fetch failed on the other side, where the cause is known.
-#[derive(Debug, thiserror::Error)]
-#[error("the receiver could not fetch the message; its Dropped event says why")]
-struct FetchFailed;
 
 impl Flow {
-    pub(crate) fn new(peer: Peer) -> Self {
+    pub(super) fn new(peer: Peer) -> Self {
         Self {
+            direct_below: 0,
+            credit: Credit::default(),
+            direct_until: 0,
+            grants: Grants::default(),
+            traffic: Traffic::default(),
             peer,
             limits: Limits::new(Limits::MIN_FRAME),
+            offered_limits: Limits::new(Limits::MIN_FRAME),
             listed: false,
+            unflushed: false,
+            overflowed: false,
             control: FrameQueue::default(),
-            queue: VecDeque::new(),
-            messages: FrameQueue::default(),
+            queues: Queues::default(),
             copied: 0,
             ops: Ops::default(),
-            queued_ops: 0,
+            streaming: None,
             offers: 0,
             answered_offers: Vec::new(),
+            resends: VecDeque::new(),
             writes: 0,
             gets: VecDeque::new(),
             windows: BTreeMap::new(),
-            throttled: false,
-            blocked: None,
+            mapped: Mapped::default(),
+            blocked: Blocked::default(),
+            advisory_sent: 0,
+            advisory_received: 0,
+            is_deleted: false,
+            first_refusal: None,
             inbound: Inbound::default(),
             serving: Serving::default(),
-            throttling: Throttling::default(),
+            backlog: Backlog::default(),
         }
     }
 
-    /// Whether a new message has nothing to wait for.
+    /// Whether a new message has nothing to wait for but credit.
     #[inline]
-    pub(crate) fn is_clear(&self) -> bool {
-        self.queue.is_empty()
+    pub(super) fn is_clear(&self) -> bool {
+        self.queues.is_empty()
             && self.control.is_empty()
+            && self.streaming.is_none()
             && self.offers == 0
             && self.writes == 0
-            && !self.throttled
     }
 
-    /// Has the engine look at this peer before the current or next `progress` returns.
+    /// How much of the peer's messages this node holds before the peer must wait.
+    ///
+    /// Two nodes that are deleting each other may both be blocked in calls that make no room. So
+    /// that neither waits for the other, each then takes as much more as one message may need.
+    pub(super) fn window(lifecycle: Lifecycle, config: &Config) -> u64 {
+        match lifecycle.are_both_deleting() {
+            true => (config.inbox_limit + config.allocation_limit) as u64,
+            false => config.inbox_limit as u64,
+        }
+    }
+
+    /// Brings the fields that follow from others up to date.
     #[inline]
-    pub(crate) fn list(&mut self, shared: &mut Shared) {
+    pub(super) fn refresh(&mut self, lifecycle: Lifecycle, config: &Config) {
+        self.direct_below = match lifecycle.is_up() && self.is_clear() {
+            true => self.limits.eager_limit + 1,
+            false => 0,
+        };
+        self.direct_until = match lifecycle.is_open() && self.inbound.is_idle() {
+            // The turn that is due will see to the grant.
+            true if self.listed => self.grants.granted(),
+            true => self.grants.next_mark(Self::window(lifecycle, config)),
+            false => 0,
+        };
+        self.is_deleted = lifecycle.is_deleted();
+    }
+
+    /// Has the peer take a turn before the current or next `progress` returns.
+    #[inline]
+    pub(super) fn list(&mut self, shared: &mut Shared) {
         if !self.listed {
             self.listed = true;
             shared.listed.push_back(self.peer);
         }
     }
 
-    /// The messages and operations that would be lost if the peer were dropped now.
-    pub(crate) fn unsent(&self) -> usize {
-        let messages = self.queue.iter().map(|item| match item {
-            Item::Messages(count) => *count,
-            Item::Op(_) => 0,
-        });
-        let unfinished = |op: &&Op| op.stage != Stage::Sent || !op.task.is_copied_send();
-        let ops = self.ops.iter().filter(unfinished).count();
-        // An answered offer has been delivered, though it completes only in the next turn.
-        messages.sum::<usize>() + ops.saturating_sub(self.answered_offers.len())
+    /// Notes that the transport may be holding something back.
+    #[inline]
+    pub(super) fn mark_unflushed(&mut self, shared: &mut Shared) {
+        if !self.unflushed {
+            self.unflushed = true;
+            shared.unflushed.push(self.peer);
+        }
     }
 
-    /// Ends an operation that is no longer in the queue. `Ok` holds an atomic's previous value.
-    pub(crate) fn complete(&mut self, shared: &mut Shared, id: OpId, result: Result<u64>) {
-        let Some(op) = self.ops.remove(id) else {
+    /// Queues one of the node's own frames.
+    pub(super) fn tell(&mut self, shared: &mut Shared, frame: Frame) {
+        self.control.push_frame(frame);
+        self.direct_below = 0;
+        self.list(shared);
+    }
+
+    pub(super) fn count_sent(&mut self, tag: Tag, len: usize) {
+        self.traffic.count_sent(len);
+        self.advisory_sent += u64::from(tag.is_advisory());
+    }
+
+    pub(super) fn count_received(&mut self, tag: Tag, len: usize) {
+        self.traffic.count_received(len);
+        self.advisory_received += u64::from(tag.is_advisory());
+    }
+
+    /// The messages that were accepted for the peer.
+    pub(super) fn accepted(&self) -> u64 {
+        self.traffic.messages_sent - self.advisory_sent
+    }
+
+    /// The peer's messages that were delivered or reported dropped.
+    pub(super) fn received(&self) -> u64 {
+        self.traffic.messages_received - self.advisory_received + self.inbound.refused
+    }
+
+    /// A message from `send` has no completion, so it is done with once it has all left.
+    fn is_unfinished(&self, op: &Op) -> bool {
+        let has_left = op.stage == Stage::Sent && self.streaming.is_none_or(|(id, _)| id != op.id);
+        !(has_left && op.task.is_copied_send())
+    }
+
+    /// The messages and operations that would be lost if the peer were dropped now.
+    pub(super) fn unsent(&self) -> usize {
+        let ops = self.ops.iter().filter(|op| self.is_unfinished(op));
+        self.queues.short_messages() + ops.count()
+    }
+
+    pub(super) fn sending(&self) -> Sending {
+        if !self.queues.is_empty() || self.ops.iter().any(|op| self.is_unfinished(op)) {
+            Sending::Busy
+        } else if self.ops.len() > 0 {
+            Sending::AwaitsOutcome
+        } else {
+            Sending::Done
+        }
+    }
+
+    /// The account as it stands if every operation in flight now fails.
+    pub(super) fn ledger(&self) -> Ledger {
+        let mut ledger = Ledger {
+            accepted: self.accepted(),
+            ..Ledger::default()
+        };
+        for op in self.ops.iter().filter(|op| !op.task.is_copied_send()) {
+            match op.task {
+                Task::Send { tag, .. } => ledger.failed_messages += u64::from(!tag.is_advisory()),
+                _ => ledger.failed_operations += 1,
+            }
+        }
+        ledger
+    }
+
+    /// Ends an operation that is no longer queued. `Ok` holds an atomic's previous value.
+    pub(super) fn complete(&mut self, shared: &mut Shared, id: OpId, result: Result<u64>) {
+        let Some(mut op) = self.ops.remove(id) else {
             return;
         };
-        match (op.stage, &op.task) {
+        match (op.stage, &mut op.task) {
             (Stage::Offered, _) => self.offers -= 1,
             (Stage::Started, Task::Put { .. } | Task::Atomic { .. }) => self.writes -= 1,
-            (
-                _,
-                Task::Send {
-                    source: Source::Copied(end),
-                    ..
-                },
-            ) => self.copied -= end.len(),
-            _ => {}
+            (_, task) => self.copied -= task.free_copy(),
         }
-        if let Some((target, _)) = op.task.target().filter(|_| op.stage != Stage::Queued) {
-            self.leave_window(target.place.region);
+        match op.task.target() {
+            Some((target, _)) if op.stage != Stage::Queued => {
+                self.leave_window(target.place.region);
+            }
+            None if self.is_deleted && self.first_refusal.is_none() => {
+                self.first_refusal = result.as_ref().err().cloned();
+            }
+            _ => {}
         }
         op.report(self.peer, shared, result);
     }
 
-    /// Takes the operation at the head of the queue out of it.
-    pub(crate) fn dequeue_op(&mut self) {
-        self.queue.pop_front();
-        self.queued_ops -= 1;
-    }
-
-    pub(crate) fn on_outcome(
+    pub(super) fn on_outcome(
         &mut self,
         shared: &mut Shared,
         id: OpId,
         verdict: Verdict,
     ) -> Result<(), Violation> {
-        let op = self
-            .ops
-            .get_mut(id)
-            .ok_or(Violation::Unexpected("outcome"))?;
+        let unexpected = Violation::Unexpected("outcome");
+        let Some(op) = self.ops.get_mut(id) else {
+            return Err(unexpected);
+        };
         let done = matches!(verdict, Verdict::Done(_));
-        match (op.stage, &op.task) {
+        let is_streaming = self.streaming.is_some_and(|(streamed, _)| streamed == id);
+        let is_answered = self.answered_offers.iter().any(|answer| answer.0 == id);
+        match (op.stage, &op.task, is_streaming) {
             // The buffer goes back only once the transport has let go of it.
-            (Stage::Offered, _) if self.answered_offers.len() < self.offers => {
+            (Stage::Offered, _, false) if !is_answered && !self.resends.contains(&id) => {
                 self.answered_offers.push((id, verdict));
                 return Ok(());
             }
-            (Stage::Streaming(_), Task::Send { .. }) if !done => {
-                self.dequeue_op();
+            (Stage::Sent, Task::Send { .. }, true) if !done => {
+                self.streaming = None;
                 self.control.push_frame(Frame::Abort);
             }
-            (Stage::Sent, Task::Send { .. }) => {}
-            (Stage::Sent, Task::Put { .. } | Task::Atomic { .. }) if done => {}
-            _ => return Err(Violation::Unexpected("outcome")),
+            (Stage::Sent, Task::Send { .. }, false) => {}
+            (Stage::Sent, Task::Put { .. } | Task::Atomic { .. }, false) if done => {}
+            _ => return Err(unexpected),
         }
         self.conclude(shared, id, verdict);
         Ok(())
     }
 
+    /// The peer's transport could not fetch an offered message.
+    pub(super) fn on_resend(&mut self, id: OpId) -> Result<(), Violation> {
+        let is_offered = self.ops.get_mut(id).map(|op| op.stage) == Some(Stage::Offered);
+        let is_asked = self.resends.contains(&id)
+            || self.streaming.is_some_and(|(streamed, _)| streamed == id)
+            || self.answered_offers.iter().any(|answer| answer.0 == id);
+        if !is_offered || is_asked {
+            return Err(Violation::Unexpected("request to resend"));
+        }
+        self.resends.push_back(id);
+        Ok(())
+    }
+
+    /// Withdraws and completes the offers that the peer has answered.
+    pub(super) fn conclude_offers(&mut self, shared: &mut Shared, wire: &mut impl Wire) {
+        for at in 0..self.answered_offers.len() {
+            let (id, verdict) = self.answered_offers[at];
+            wire.withdraw(id);
+            self.conclude(shared, id, verdict);
+        }
+        self.answered_offers.clear();
+    }
+
     /// Completes an operation as the peer's verdict says.
-    pub(crate) fn conclude(&mut self, shared: &mut Shared, id: OpId, verdict: Verdict) {
-        let len = match self.ops.get_mut(id) {
-            Some(Op {
-                task: Task::Send { len, .. },
-                ..
-            }) => *len as u64,
-            _ => 0,
-        };
-        self.complete(shared, id, verdict.into_result(self.peer, len));
+    fn conclude(&mut self, shared: &mut Shared, id: OpId, verdict: Verdict) {
+        let len = self.ops.get_mut(id).map_or(0, |op| op.task.len());
+        self.complete(shared, id, verdict.into_result(self.peer, len as u64));
     }
 
     /// The transport has finished a one-sided operation or a fetch.
-    pub(crate) fn on_finished(&mut self, shared: &mut Shared, id: OpId, done: Done) {
+    pub(super) fn on_finished(&mut self, shared: &mut Shared, id: OpId, done: Done) {
         let peer = self.peer;
         let (result, landing) = match done {
             Done::Get(landing) => (Ok(0), Some(landing)),
@@ -206,28 +322,18 @@ impl Flow {
             Done::Atomic(previous) => (Ok(previous), None),
             Done::Failed(cause, landing) => (Err(Error::Transfer { peer, cause }), landing),
         };
-        if self
-            .ops
-            .get_mut(id)
-            .is_some_and(|op| op.stage == Stage::Started)
-        {
+        if self.ops.get_mut(id).map(|op| op.stage) == Some(Stage::Started) {
             self.restore(id, landing);
             self.complete(shared, id, result);
-        } else {
-            self.inbound.fetched(id, landing, result.err());
+        } else if let Some(landing) = landing {
+            self.on_fetched(id, landing, result.is_ok());
         }
     }
 
     /// Gives a get back the buffer that the transport had. Returns a landing that is no get's.
     fn restore(&mut self, id: OpId, landing: Option<Landing>) -> Option<Landing> {
-        match (self.ops.get_mut(id), landing) {
-            (
-                Some(Op {
-                    task: Task::Get { buffer, .. },
-                    ..
-                }),
-                Some(Landing::Heap(landed)),
-            ) => {
+        match (self.ops.get_mut(id).map(|op| &mut op.task), landing) {
+            (Some(Task::Get { buffer, .. }), Some(Landing::Heap(landed))) => {
                 *buffer = landed;
                 None
             }
@@ -236,18 +342,16 @@ impl Flow {
     }
 
     /// Ends everything with `error`, after the transport has let go of the peer.
-    pub(crate) fn fail(
+    pub(super) fn fail(
         mut self,
         shared: &mut Shared,
         returned: Vec<(OpId, Landing)>,
         error: &Error,
     ) {
         for (id, landing) in returned {
-            let landing = self.restore(id, Some(landing));
-            self.inbound.fetched(id, landing, Some(error.clone()));
-        }
-        for (id, verdict) in std::mem::take(&mut self.answered_offers) {
-            self.conclude(shared, id, verdict);
+            if let Some(landing) = self.restore(id, Some(landing)) {
+                self.on_fetched(id, landing, false);
+            }
         }
         for op in self.ops.drain() {
             // As for a short message, it is the peer's last event that speaks for a copied one.
@@ -267,13 +371,11 @@ impl Op {
             ..
         } = self.task
         {
-            if let Err(error) = result {
-                shared.emit(Event::Refused { peer, tag, error });
-            }
-            return;
+            let refusal = result.err().map(|error| Notice::Refused(peer, tag, error));
+            return shared.notices.extend(refusal);
         }
         let is_atomic = matches!(self.task, Task::Atomic { .. });
-        shared.emit(Event::Completed(Completion {
+        shared.notices.push_back(Notice::Completed(Completion {
             id: self.id,
             peer: Some(peer),
             previous: result.as_ref().ok().copied().filter(|_| is_atomic),
@@ -285,7 +387,7 @@ impl Op {
 
 impl Verdict {
     /// What the verdict on a message of `len` bytes means, to its sender and its receiver alike.
-    pub(crate) fn into_result(self, peer: Peer, len: u64) -> Result<u64> {
+    pub(super) fn into_result(self, peer: Peer, len: u64) -> Result<u64> {
         Err(match self {
             Self::Done(value) => return Ok(value),
             Self::NoBuffer => Error::NoBuffer { peer, len },
@@ -295,11 +397,7 @@ impl Verdict {
                 capacity,
             },
             Self::TooLarge { limit } => Error::MessageTooLarge { peer, len, limit },
-            Self::Leaving => Error::PeerLeft { peer },
-            Self::FetchFailed => Error::Transfer {
-                peer,
-                cause: FetchFailed.into(),
-            },
+            Self::Closing => Error::PeerLeft { peer },
         })
     }
 }

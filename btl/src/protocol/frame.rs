@@ -10,7 +10,7 @@ use crate::transport::wire::Reader;
 use crate::transport::{Label, RegionId, Round, Ticket};
 use crate::{Access, OpId, Tag};
 
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// The most bytes that the fields of a frame take.
 pub(crate) const MAX_FIELDS: usize = 128;
@@ -21,7 +21,7 @@ mod kind {
     pub(super) const DATA: u8 = 2;
     pub(super) const HELLO: u8 = 3;
     pub(super) const GOODBYE: u8 = 4;
-    pub(super) const THROTTLE: u8 = 5;
+    pub(super) const CREDIT: u8 = 5;
     pub(super) const ANNOUNCE: u8 = 6;
     pub(super) const OFFER: u8 = 7;
     pub(super) const ABORT: u8 = 8;
@@ -34,6 +34,9 @@ mod kind {
     pub(super) const GET: u8 = 15;
     pub(super) const ATOMIC: u8 = 16;
     pub(super) const BATCH: u8 = 17;
+    pub(super) const DELETING: u8 = 18;
+    pub(super) const RESEND: u8 = 19;
+    pub(super) const RESUME: u8 = 20;
 }
 
 const fn label(kind: u8) -> Label {
@@ -65,20 +68,39 @@ pub(crate) const fn message_tag(label: Label) -> Option<Tag> {
     }
 }
 
+/// Whether the frame concerns only what this node sends or asks for, so that it needs no handler
+/// and may pass the peer's messages and requests.
+pub(super) fn is_answer(label: Label) -> bool {
+    use kind::*;
+    let kind = (label.0 >> 24) as u8;
+    [HELLO, CREDIT, OUTCOME, RESEND, DATA, ATTACHED, REVOKE].contains(&kind)
+}
+
+/// Whether the frame says that the peer is leaving.
+pub(super) fn is_goodbye(label: Label) -> bool {
+    [kind::DELETING, kind::GOODBYE].contains(&((label.0 >> 24) as u8))
+}
+
 /// Every frame that has fields rather than the application's bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Frame {
-    /// The first frame each way. No other is sent before the peer's has arrived, so up to then a
-    /// connection can be given up for another transport with nothing lost.
-    Hello(Round),
-    /// The last frame.
-    Goodbye,
-    /// Whether the receiver wants no new messages for now.
-    Throttle(bool),
+    /// The first frame each way, with the first credit. No message is sent before the peer's has
+    /// arrived, so up to then a connection can be given up for another with nothing lost.
+    Hello(Round, u64),
+    /// The sender is deleting the receiver, and still has something to send first.
+    Deleting,
+    /// No message follows, and the sender has received this many.
+    Goodbye(u64),
+    /// Messages may start until their cost adds up to this.
+    Credit(u64),
     /// A message follows in [`BODY`] frames.
     Announce(Header),
     /// A message is there to be fetched.
     Offer(Header, Ticket),
+    /// Asks for an offered message in frames, since it could not be fetched.
+    Resend(OpId),
+    /// That message follows in [`BODY`] frames.
+    Resume(OpId),
     /// The rest of a refused message will not be sent.
     Abort,
     /// How the peer's operation ended.
@@ -127,10 +149,8 @@ pub(crate) enum Verdict {
     TooLarge {
         limit: u64,
     },
-    /// The receiver is deleting the sender.
-    Leaving,
-    /// The receiver's transport could not fetch the message.
-    FetchFailed,
+    /// The receiver is closing, and has no handler.
+    Closing,
 }
 
 /// The terms on which a peer may use a region.
@@ -170,12 +190,16 @@ impl Frame {
         };
         let tagged = |label: Label, header: Header| Label(label.0 | header.tag.to_bits());
         let label = match *self {
-            Self::Hello(round) => {
+            Self::Hello(round, limit) => {
                 let [a, b, c, d] = round.0.to_le_bytes();
-                words(kind::HELLO, &[], &[VERSION, a, b, c, d])
+                words(kind::HELLO, &[], &[VERSION, a, b, c, d]);
+                words(kind::HELLO, &[limit], &[])
             }
-            Self::Goodbye => words(kind::GOODBYE, &[], &[]),
-            Self::Throttle(on) => words(kind::THROTTLE, &[], &[on.into()]),
+            Self::Deleting => words(kind::DELETING, &[], &[]),
+            Self::Goodbye(received) => words(kind::GOODBYE, &[received], &[]),
+            Self::Credit(limit) => words(kind::CREDIT, &[limit], &[]),
+            Self::Resend(id) => words(kind::RESEND, &[id.0], &[]),
+            Self::Resume(id) => words(kind::RESUME, &[id.0], &[]),
             Self::Announce(h) => tagged(words(kind::ANNOUNCE, &[h.id.0, h.len], &[]), h),
             Self::Offer(h, ticket) => tagged(words(kind::OFFER, &[h.id.0, h.len], &ticket), h),
             Self::Abort => words(kind::ABORT, &[], &[]),
@@ -185,8 +209,7 @@ impl Frame {
                     Verdict::NoBuffer => (1, 0),
                     Verdict::TooSmall { capacity } => (2, capacity),
                     Verdict::TooLarge { limit } => (3, limit),
-                    Verdict::Leaving => (4, 0),
-                    Verdict::FetchFailed => (5, 0),
+                    Verdict::Closing => (4, 0),
                 };
                 words(kind::OUTCOME, &[id.0, value], &[code])
             }
@@ -224,7 +247,7 @@ impl Frame {
         let from = &mut Reader::new(payload);
         Ok(match (label.0 >> 24) as u8 {
             kind::HELLO => match from.u8()? {
-                VERSION => Self::Hello(Round(from.u32()?)),
+                VERSION => Self::Hello(Round(from.u32()?), from.u64()?),
                 theirs => {
                     return Err(Violation::Version {
                         theirs,
@@ -232,8 +255,11 @@ impl Frame {
                     });
                 }
             },
-            kind::GOODBYE => Self::Goodbye,
-            kind::THROTTLE => Self::Throttle(from.u8()? != 0),
+            kind::DELETING => Self::Deleting,
+            kind::GOODBYE => Self::Goodbye(from.u64()?),
+            kind::CREDIT => Self::Credit(from.u64()?),
+            kind::RESEND => Self::Resend(OpId(from.u64()?)),
+            kind::RESUME => Self::Resume(OpId(from.u64()?)),
             kind::ANNOUNCE => Self::Announce(read_header(label, from)?),
             kind::OFFER => Self::Offer(read_header(label, from)?, read_ticket(from)?),
             kind::ABORT => Self::Abort,
@@ -276,8 +302,7 @@ fn read_verdict(from: &mut Reader<'_>) -> Result<Verdict, Violation> {
         1 => Verdict::NoBuffer,
         2 => Verdict::TooSmall { capacity: value },
         3 => Verdict::TooLarge { limit: value },
-        4 => Verdict::Leaving,
-        5 => Verdict::FetchFailed,
+        4 => Verdict::Closing,
         _ => return Err(Violation::UnknownFrame),
     })
 }
@@ -334,9 +359,12 @@ mod tests {
             })
         };
         let frames = [
-            Frame::Hello(Round(70_000)),
-            Frame::Goodbye,
-            Frame::Throttle(true),
+            Frame::Hello(Round(70_000), 1 << 35),
+            Frame::Deleting,
+            Frame::Goodbye(1 << 34),
+            Frame::Credit(1 << 33),
+            Frame::Resend(id),
+            Frame::Resume(id),
             Frame::Announce(header),
             Frame::Offer(header, ticket.unwrap()),
             Frame::Abort,
@@ -344,8 +372,7 @@ mod tests {
             Frame::Outcome(id, Verdict::NoBuffer),
             Frame::Outcome(id, Verdict::TooSmall { capacity: 3 }),
             Frame::Outcome(id, Verdict::TooLarge { limit: 2 }),
-            Frame::Outcome(id, Verdict::Leaving),
-            Frame::Outcome(id, Verdict::FetchFailed),
+            Frame::Outcome(id, Verdict::Closing),
             Frame::Attach(region, u64::MAX),
             Frame::Attached(region, Err(Denial::NotRegistered)),
             Frame::Attached(region, Err(Denial::Revoked)),
@@ -378,6 +405,6 @@ mod tests {
     #[test]
     fn another_version_is_named() {
         let error = Frame::decode(label(kind::HELLO), &[9, 0, 0, 0, 0]).unwrap_err();
-        assert!(matches!(error, Violation::Version { theirs: 9, ours: 1 }));
+        assert!(matches!(error, Violation::Version { theirs: 9, ours: 2 }));
     }
 }

@@ -56,17 +56,21 @@ impl FrameQueue {
         self.bytes.put_u32_le(len as u32);
     }
 
-    /// Shows the first frame to `take`, and removes it if that answers `true`. Returns the length
-    /// of the frame removed.
-    pub(crate) fn pop_if(&mut self, take: impl FnOnce(Label, &[u8]) -> bool) -> Option<usize> {
+    /// Shows the first frame to `take`, and removes it if that answers `true`, as this then does.
+    pub(crate) fn pop_if(&mut self, take: impl FnOnce(Label, &[u8]) -> bool) -> bool {
         let mut first = Reader::new(&self.bytes[self.head..]);
-        let (label, len) = (Label(first.u32().ok()?), first.u32().ok()? as usize);
-        take(label, first.bytes(len).ok()?).then_some(())?;
+        let (Ok(label), Ok(len)) = (first.u32(), first.u32()) else {
+            return false;
+        };
+        let len = len as usize;
+        if !take(Label(label), &first.rest()[..len]) {
+            return false;
+        }
         self.head += OVERHEAD + len;
         if self.head == self.bytes.len() {
             self.bytes.clear();
             self.head = 0;
         }
-        Some(len)
+        true
     }
 }

@@ -1,40 +1,32 @@
 //! Long messages and puts on their way in: where they land, and in which order they are delivered.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
 
+use super::credit::cost_of;
 use super::flow::Flow;
 use super::frame::{Frame, Header, Verdict};
 use super::serve::Remainder;
-use super::{Shared, Violation};
-use crate::event::{Choice, Pending};
-use crate::transport::{Landing, Module, Ticket, Work};
-use crate::{Error, Event, Incoming, OpId, Peer, Traffic};
+use super::{Ask, Choice, Landed, Notice, Shared, Violation, Wire};
+use crate::transport::{Landing, Ticket, Work};
+use crate::{Error, OpId, Peer, Tag};
 
 /// The most messages that a sender offers before the first is answered.
-pub(crate) const MAX_OFFERS: usize = 8;
-
-/// If the pool has served nobody for this long, stalled peers hold it, and fetches go round it.
-pub(crate) const POOL_PATIENCE: Duration = Duration::from_secs(1);
+pub(super) const MAX_OFFERS: usize = 8;
 
 #[derive(Default)]
-pub(crate) struct Inbound {
+pub(super) struct Inbound {
     /// What the next body frame belongs to.
     stream: Option<Stream>,
     /// Offered messages, oldest first.
     fetches: VecDeque<Fetch>,
-    /// Set once this node is about to say goodbye, so that a busy sender cannot hold it.
-    pub(crate) closed: bool,
-    /// Set once a message has been turned away for that. Later ones would follow a gap.
-    pub(crate) deaf: bool,
+    /// How many messages this node has turned down.
+    pub(super) refused: u64,
 }
 
-pub(crate) enum Stream {
-    Message {
-        header: Header,
-        landing: Landing,
-        filled: usize,
-    },
+pub(super) enum Stream {
+    Message(Arrival, Filling),
+    /// The offered message with this id, which could not be fetched.
+    Resent(OpId),
     Put {
         id: OpId,
         rest: Remainder,
@@ -43,47 +35,79 @@ pub(crate) enum Stream {
     Discard(u64),
 }
 
-struct Fetch {
+/// A long message that the application has been asked about.
+#[derive(Clone, Copy)]
+pub(super) struct Arrival {
     header: Header,
-    ticket: Ticket,
+    /// The credit that it holds. One in a buffer of the application's holds none.
+    held: u64,
+}
+
+/// A landing that body frames are filling.
+pub(super) struct Filling {
+    landing: Landing,
+    filled: usize,
+}
+
+struct Fetch {
+    arrival: Arrival,
     stage: Stage,
 }
 
 enum Stage {
-    Offered,
-    /// The handler named no buffer, and the pool has had no room since this moment.
-    Waiting(Option<Instant>),
+    Offered(Ticket),
+    /// The transport is fetching it under this id.
     Started(OpId),
-    Landed(Landing),
-    Failed(Verdict, Error, Option<Vec<u8>>),
+    /// The fetch has failed, and the sender has been asked for frames.
+    Resent(Filling),
+    Over(Outcome),
 }
 
-/// Where the handler would have a message land.
-enum Destination {
-    Buffer(Vec<u8>),
-    Layer,
-    Nowhere(Verdict, Option<Vec<u8>>),
+/// A message that has landed, or why it is turned down and the buffer that was named for it.
+type Outcome = Result<Landing, (Verdict, Option<Vec<u8>>)>;
+
+impl Filling {
+    fn new(landing: Landing) -> Self {
+        Self { landing, filled: 0 }
+    }
+
+    /// Answers whether it is now full.
+    fn fill(&mut self, data: &[u8]) -> Result<bool, Violation> {
+        let room = self.landing[self.filled..].get_mut(..data.len());
+        room.ok_or(Violation::Overrun)?.copy_from_slice(data);
+        self.filled += data.len();
+        Ok(self.filled == self.landing.len())
+    }
 }
 
-/// How far [`Flow::advance_fetches`] came.
-pub(crate) enum Fetching {
-    /// There is an event for the handler, which may hand a buffer back for the next fetch.
-    Delivered,
-    WaitsForPool,
-    Idle,
+impl Arrival {
+    fn landed(self, peer: Peer, landing: Landing) -> Notice {
+        Notice::Message(Landed {
+            peer,
+            tag: self.header.tag,
+            landing,
+            held: self.held,
+        })
+    }
 }
 
 impl Inbound {
     #[inline]
-    pub(crate) fn is_idle(&self) -> bool {
+    pub(super) fn is_idle(&self) -> bool {
         self.stream.is_none() && self.fetches.is_empty()
     }
 
-    pub(crate) fn is_fetching(&self) -> bool {
+    pub(super) fn is_fetching(&self) -> bool {
         !self.fetches.is_empty()
     }
 
-    pub(crate) fn open(&mut self, stream: Stream) -> Result<(), Violation> {
+    /// Whether something is half received. An offer that waits for room has not begun.
+    pub(super) fn is_busy(&self) -> bool {
+        let has_begun = |fetch: &Fetch| !matches!(fetch.stage, Stage::Offered(_));
+        self.stream.is_some() || self.fetches.front().is_some_and(has_begun)
+    }
+
+    pub(super) fn open(&mut self, stream: Stream) -> Result<(), Violation> {
         if self.stream.is_some() {
             return Err(Violation::Unexpected("announcement"));
         }
@@ -91,71 +115,61 @@ impl Inbound {
         Ok(())
     }
 
-    pub(crate) fn on_offer(&mut self, header: Header, ticket: Ticket) -> Result<(), Violation> {
-        if self.stream.is_some() || self.fetches.len() >= MAX_OFFERS {
+    pub(super) fn on_offer(&mut self, header: Header, ticket: Ticket) -> Result<(), Violation> {
+        if self.stream.is_some() || self.fetches.len() >= MAX_OFFERS || header.tag.is_reserved() {
             return Err(Violation::Unexpected("offer"));
         }
         self.fetches.push_back(Fetch {
-            header,
-            ticket,
-            stage: Stage::Offered,
+            arrival: Arrival { header, held: 0 },
+            stage: Stage::Offered(ticket),
         });
         Ok(())
     }
 
-    pub(crate) fn on_abort(&mut self) -> Result<(), Violation> {
-        match self
-            .stream
-            .take_if(|stream| matches!(stream, Stream::Discard(_)))
-        {
-            Some(_) => Ok(()),
-            None => Err(Violation::Unexpected("abort")),
-        }
+    pub(super) fn on_resume(&mut self, id: OpId) -> Result<(), Violation> {
+        self.resent(id)?;
+        self.open(Stream::Resent(id))
     }
 
-    pub(crate) fn fetched(&mut self, id: OpId, landing: Option<Landing>, error: Option<Error>) {
-        let started = |fetch: &&mut Fetch| matches!(fetch.stage, Stage::Started(own) if own == id);
-        if let Some(fetch) = self.fetches.iter_mut().find(started) {
-            fetch.stage = match (landing, error) {
-                (landing, Some(error)) => {
-                    Stage::Failed(Verdict::FetchFailed, error, landing.and_then(into_buffer))
-                }
-                (Some(landing), None) => Stage::Landed(landing),
-                (None, None) => return,
-            };
-        }
+    /// The stage of the offered message that is to come in frames.
+    fn resent(&mut self, id: OpId) -> Result<&mut Stage, Violation> {
+        let mut fetches = self.fetches.iter_mut();
+        let fetch =
+            fetches.find(|it| it.arrival.header.id == id && matches!(it.stage, Stage::Resent(_)));
+        Ok(&mut fetch.ok_or(Violation::Unexpected("resent message"))?.stage)
+    }
+
+    pub(super) fn on_abort(&mut self) -> Result<(), Violation> {
+        let is_refused = |stream: &mut Stream| matches!(stream, Stream::Discard(_));
+        let aborted = self.stream.take_if(is_refused);
+        aborted.map(drop).ok_or(Violation::Unexpected("abort"))
     }
 
     /// Reports every message that the handler has heard of. Those that landed before the first
     /// gap are still delivered.
-    pub(crate) fn fail(self, peer: Peer, shared: &mut Shared, error: &Error) {
+    pub(super) fn fail(self, peer: Peer, shared: &mut Shared, error: &Error) {
         let mut lost = Vec::new();
-        for Fetch { header, stage, .. } in self.fetches {
-            match stage {
-                Stage::Landed(landing) if lost.is_empty() => {
-                    shared
-                        .ready
-                        .push_back(Pending::Message(peer, header.tag, landing));
+        for Fetch { arrival, stage } in self.fetches {
+            let buffer = match stage {
+                Stage::Over(Ok(landing)) if lost.is_empty() => {
+                    shared.notices.push_back(arrival.landed(peer, landing));
+                    continue;
                 }
-                Stage::Landed(landing) => lost.push((header, into_buffer(landing))),
-                Stage::Failed(_, _, buffer) => lost.push((header, buffer)),
-                Stage::Waiting(_) | Stage::Started(_) => lost.push((header, None)),
-                Stage::Offered => break,
-            }
+                Stage::Over(Ok(landing)) | Stage::Resent(Filling { landing, .. }) => {
+                    into_buffer(landing)
+                }
+                Stage::Over(Err((_, buffer))) => buffer,
+                Stage::Started(_) => None,
+                Stage::Offered(_) => break,
+            };
+            lost.push((arrival, buffer));
         }
-        if let Some(Stream::Message {
-            header, landing, ..
-        }) = self.stream
-        {
-            lost.push((header, into_buffer(landing)));
+        if let Some(Stream::Message(arrival, filling)) = self.stream {
+            lost.push((arrival, into_buffer(filling.landing)));
         }
-        for (Header { tag, .. }, buffer) in lost {
-            shared.emit(Event::Dropped {
-                peer,
-                tag,
-                error: error.clone(),
-                buffer,
-            });
+        for (Arrival { header, .. }, buffer) in lost {
+            let notice = Notice::Dropped(peer, header.tag, error.clone(), buffer);
+            shared.notices.push_back(notice);
         }
     }
 }
@@ -176,134 +190,102 @@ fn allocate(len: usize) -> Option<Landing> {
 }
 
 impl Flow {
-    /// Asks the handler where a message should land.
-    fn ask(
-        &self,
-        shared: &Shared,
-        Header { tag, len, .. }: Header,
-        handler: &mut impl FnMut(Event<'_>),
-    ) -> Destination {
-        let limit = shared.config.message_limit as u64;
-        if len > limit {
-            return Destination::Nowhere(Verdict::TooLarge { limit }, None);
-        } else if self.inbound.closed {
-            return Destination::Nowhere(Verdict::Leaving, None);
+    /// Checks that a message which comes in frames is in order and within its credit.
+    pub(super) fn admit_message(&mut self, tag: Tag, len: u64) -> Result<(), Violation> {
+        if tag.is_reserved() {
+            return Ok(());
+        } else if !self.inbound.is_idle() {
+            return Err(Violation::Unexpected("message"));
+        } else if !self.grants.is_open() {
+            return Err(Violation::NoCredit);
         }
-        let (peer, len, mut choice) = (self.peer, len as usize, Choice::LeftToLayer);
-        handler(Event::Incoming(Incoming {
-            peer,
-            tag,
-            len,
-            choice: &mut choice,
-        }));
-        match choice {
+        self.grants.arrive(cost_of(tag, len));
+        Ok(())
+    }
+
+    /// Asks the handler where a message should land, and finds the memory if it names none.
+    fn find_landing(
+        &mut self,
+        shared: &Shared,
+        arrival: &mut Arrival,
+        ask: &mut impl Ask,
+    ) -> Outcome {
+        let (Header { tag, len, .. }, config) = (arrival.header, &shared.config);
+        let limit = config.message_limit as u64;
+        if len > limit {
+            return Err((Verdict::TooLarge { limit }, None));
+        }
+        let len = len as usize;
+        match ask(self.peer, tag, len) {
             Choice::Buffer(mut buffer) if buffer.capacity() >= len => {
                 buffer.resize(len, 0);
-                Destination::Buffer(buffer)
+                Ok(Landing::Heap(buffer))
             }
             Choice::Buffer(buffer) => {
                 let capacity = buffer.capacity() as u64;
-                Destination::Nowhere(Verdict::TooSmall { capacity }, Some(buffer))
+                Err((Verdict::TooSmall { capacity }, Some(buffer)))
             }
-            Choice::LeftToLayer if len <= shared.config.allocation_limit => Destination::Layer,
-            Choice::LeftToLayer | Choice::Declined => Destination::Nowhere(Verdict::NoBuffer, None),
+            Choice::Closing => Err((Verdict::Closing, None)),
+            Choice::Declined => Err((Verdict::NoBuffer, None)),
+            Choice::LeftToLayer if len > config.allocation_limit => Err((Verdict::NoBuffer, None)),
+            Choice::LeftToLayer | Choice::AnySize => {
+                // Waiting for the pool would let the peers that hold it stall this one.
+                let block = shared.pool.take(self.peer, len).map(Landing::Pool);
+                let landing = block.or_else(|| allocate(len));
+                let landing = landing.ok_or((Verdict::NoBuffer, None))?;
+                arrival.held = cost_of(tag, len as u64);
+                self.grants.hold(arrival.held);
+                Ok(landing)
+            }
         }
     }
 
-    fn refusal(&self, header: Header, verdict: Verdict, buffer: Option<Vec<u8>>) -> Stage {
-        let peer = self.peer;
-        let error = verdict
-            .into_result(peer, header.len)
-            .err()
-            .filter(|_| verdict != Verdict::Leaving);
-        Stage::Failed(verdict, error.unwrap_or(Error::Cancelled { peer }), buffer)
-    }
-
-    /// Answers the sender, and queues the event that ends a message.
-    fn settle(&mut self, shared: &mut Shared, traffic: &mut Traffic, header: Header, end: Stage) {
-        let (peer, tag) = (self.peer, header.tag);
-        let verdict = match end {
-            Stage::Landed(landing) => {
-                traffic.count_received(landing.len());
-                shared.ready.push_back(Pending::Message(peer, tag, landing));
-                Verdict::Done(0)
+    /// Answers the sender, and queues the notice that ends a message.
+    fn settle(&mut self, shared: &mut Shared, arrival: Arrival, outcome: Outcome) {
+        let (peer, Header { id, tag, len }) = (self.peer, arrival.header);
+        let (verdict, notice) = match outcome {
+            Ok(landing) => {
+                self.count_received(tag, landing.len());
+                (Verdict::Done(0), arrival.landed(peer, landing))
             }
-            Stage::Failed(verdict, error, buffer) => {
-                self.inbound.deaf |= verdict == Verdict::Leaving;
-                shared.emit(Event::Dropped {
-                    peer,
-                    tag,
-                    error,
-                    buffer,
-                });
-                verdict
+            Err((verdict, buffer)) => {
+                self.inbound.refused += 1;
+                let error = verdict.into_result(peer, len).err();
+                let error = error.filter(|_| verdict != Verdict::Closing);
+                let error = error.unwrap_or(Error::Cancelled { peer });
+                (verdict, Notice::Dropped(peer, tag, error, buffer))
             }
-            Stage::Offered | Stage::Waiting(_) | Stage::Started(_) => return,
         };
-        self.control.push_frame(Frame::Outcome(header.id, verdict));
+        shared.notices.push_back(notice);
+        self.control.push_frame(Frame::Outcome(id, verdict));
     }
 
-    pub(crate) fn on_announce(
+    pub(super) fn on_announce(
         &mut self,
         shared: &mut Shared,
-        traffic: &mut Traffic,
         header: Header,
-        handler: &mut impl FnMut(Event<'_>),
+        ask: &mut impl Ask,
     ) -> Result<(), Violation> {
-        if !self.inbound.is_idle() {
+        if self.inbound.stream.is_some() {
             return Err(Violation::Unexpected("announcement"));
         }
-        // The bytes are right behind, so there is no waiting for the pool.
-        let len = header.len as usize;
-        let landing = match self.ask(shared, header, handler) {
-            Destination::Buffer(buffer) => Ok(Landing::Heap(buffer)),
-            Destination::Layer => {
-                let block = shared.pool.try_take(self.peer, len).map(Landing::Pool);
-                block
-                    .or_else(|| allocate(len))
-                    .ok_or((Verdict::NoBuffer, None))
-            }
-            Destination::Nowhere(verdict, buffer) => Err((verdict, buffer)),
-        };
-        let stream = match landing {
-            Ok(landing) => Stream::Message {
-                header,
-                landing,
-                filled: 0,
-            },
-            Err((verdict, buffer)) => {
-                self.settle(
-                    shared,
-                    traffic,
-                    header,
-                    self.refusal(header, verdict, buffer),
-                );
+        self.admit_message(header.tag, header.len)?;
+        let mut arrival = Arrival { header, held: 0 };
+        let stream = match self.find_landing(shared, &mut arrival, ask) {
+            Ok(landing) => Stream::Message(arrival, Filling::new(landing)),
+            refusal => {
+                self.settle(shared, arrival, refusal);
                 Stream::Discard(header.len)
             }
         };
         self.inbound.open(stream)
     }
 
-    pub(crate) fn on_body(
-        &mut self,
-        shared: &mut Shared,
-        traffic: &mut Traffic,
-        data: &[u8],
-    ) -> Result<(), Violation> {
-        let finished = match self
-            .inbound
-            .stream
-            .as_mut()
-            .ok_or(Violation::Unexpected("body"))?
-        {
-            Stream::Message {
-                landing, filled, ..
-            } => {
-                let room = landing[*filled..].get_mut(..data.len());
-                room.ok_or(Violation::Overrun)?.copy_from_slice(data);
-                *filled += data.len();
-                *filled == landing.len()
-            }
+    pub(super) fn on_body(&mut self, shared: &mut Shared, data: &[u8]) -> Result<(), Violation> {
+        let stream = self.inbound.stream.as_mut();
+        let finished = match stream.ok_or(Violation::Unexpected("body"))? {
+            Stream::Message(_, filling) => filling.fill(data)?,
+            &mut Stream::Resent(id) => self.inbound.resent(id)?.fill(data)?,
             Stream::Put { rest, .. } if data.len() > rest.len => return Err(Violation::Overrun),
             Stream::Put { rest, .. } => {
                 rest.memory.write(rest.offset, data);
@@ -318,96 +300,102 @@ impl Flow {
             }
         };
         match self.inbound.stream.take_if(|_| finished) {
-            Some(Stream::Message {
-                header, landing, ..
-            }) => {
-                self.settle(shared, traffic, header, Stage::Landed(landing));
+            Some(Stream::Message(arrival, filling)) => {
+                self.settle(shared, arrival, Ok(filling.landing));
             }
             Some(Stream::Put { id, .. }) => {
                 self.control
                     .push_frame(Frame::Outcome(id, Verdict::Done(0)));
             }
-            Some(Stream::Discard(_)) | None => {}
+            Some(Stream::Resent(_) | Stream::Discard(_)) | None => {}
         }
         Ok(())
     }
 
-    /// Delivers the oldest offered message if it is over, or else starts what may start.
-    pub(crate) fn advance_fetches(
-        &mut self,
-        shared: &mut Shared,
-        traffic: &mut Traffic,
-        module: &mut dyn Module,
-        handler: &mut impl FnMut(Event<'_>),
-    ) -> Result<Fetching, Violation> {
-        for at in 0..self.inbound.fetches.len().min(self.limits.fetches) {
-            let Fetch { header, ticket, .. } = self.inbound.fetches[at];
-            let mut stage = std::mem::replace(&mut self.inbound.fetches[at].stage, Stage::Offered);
-            let mut landing = None;
-            if let Stage::Offered = stage {
-                stage = match self.ask(shared, header, handler) {
-                    Destination::Buffer(buffer) => {
-                        landing = Some(Landing::Heap(buffer));
-                        Stage::Offered
-                    }
-                    Destination::Layer => Stage::Waiting(None),
-                    Destination::Nowhere(verdict, buffer) => self.refusal(header, verdict, buffer),
-                };
-            }
-            if let Stage::Waiting(since) = &mut stage {
-                match self.find_memory(shared, header.len as usize, since) {
-                    Some(None) => stage = self.refusal(header, Verdict::NoBuffer, None),
-                    found => landing = found.flatten(),
-                }
-            }
-            let mut started = Ok(());
-            if let Some(landing) = landing {
-                let id = shared.serial.next();
-                stage = Stage::Started(id);
-                shared.moved = true;
-                started = module
-                    .start(self.peer, id, &ticket, 0, Work::Get(landing))
-                    .map_err(|work| (id, work));
-            }
-
-            if at == 0 && matches!(stage, Stage::Landed(_) | Stage::Failed(..)) {
-                self.inbound.fetches.pop_front();
-                self.settle(shared, traffic, header, stage);
-                return Ok(Fetching::Delivered);
-            }
-            let waits = matches!(stage, Stage::Waiting(_));
-            self.inbound.fetches[at].stage = stage;
-            if let Err((id, Work::Get(landing))) = started {
-                let (peer, cause) = (self.peer, Violation::Ticket.into());
-                self.inbound
-                    .fetched(id, Some(landing), Some(Error::Transfer { peer, cause }));
-                return Err(Violation::Ticket);
-            } else if waits {
-                return Ok(Fetching::WaitsForPool);
-            }
+    /// The transport is done with a fetch. One that has failed is asked for again in frames, since
+    /// a fast path can stop working at any time.
+    pub(super) fn on_fetched(&mut self, id: OpId, landing: Landing, succeeded: bool) {
+        let is_this = |fetch: &&mut Fetch| matches!(fetch.stage, Stage::Started(own) if own == id);
+        let Some(fetch) = self.inbound.fetches.iter_mut().find(is_this) else {
+            return;
+        };
+        if succeeded {
+            fetch.stage = Stage::Over(Ok(landing));
+        } else {
+            fetch.stage = Stage::Resent(Filling::new(landing));
+            let resend = Frame::Resend(fetch.arrival.header.id);
+            self.control.push_frame(resend);
         }
-        Ok(Fetching::Idle)
     }
 
-    /// Memory for a fetch whose receiver named none. `None` if it must wait for the pool, and
-    /// `Some(None)` if there is none to be had.
-    fn find_memory(
-        &self,
+    /// Delivers the oldest offered message if it is over, or else starts what may start. Answers
+    /// whether there is a notice, on which the handler may hand a buffer back for the next fetch.
+    pub(super) fn advance_fetches(
+        &mut self,
         shared: &mut Shared,
-        len: usize,
-        waiting_since: &mut Option<Instant>,
-    ) -> Option<Option<Landing>> {
-        if len <= shared.pool.share() {
-            let now = shared.clock.now();
-            if let Some(block) = shared.pool.take(self.peer, len) {
-                shared.pool_served = now;
-                return Some(Some(Landing::Pool(block)));
+        wire: &mut impl Wire,
+        window: u64,
+        ask: &mut impl Ask,
+    ) -> bool {
+        for at in 0..self.inbound.fetches.len().min(self.limits.fetches) {
+            if let Stage::Offered(ticket) = self.inbound.fetches[at].stage {
+                if !self.grants.has_room(window) {
+                    break;
+                }
+                self.start_fetch(shared, wire, at, &ticket, ask);
             }
-            if now < shared.pool_served.max(*waiting_since.get_or_insert(now)) + POOL_PATIENCE {
-                return None;
+            if matches!(self.inbound.fetches[0].stage, Stage::Over(_))
+                && let Some(Fetch {
+                    arrival,
+                    stage: Stage::Over(outcome),
+                }) = self.inbound.fetches.pop_front()
+            {
+                self.settle(shared, arrival, outcome);
+                return true;
             }
-            shared.pool.leave_line(self.peer);
         }
-        Some(allocate(len))
+        false
+    }
+
+    fn start_fetch(
+        &mut self,
+        shared: &mut Shared,
+        wire: &mut impl Wire,
+        at: usize,
+        ticket: &Ticket,
+        ask: &mut impl Ask,
+    ) {
+        let mut arrival = self.inbound.fetches[at].arrival;
+        self.grants
+            .arrive(cost_of(arrival.header.tag, arrival.header.len));
+        let found = self.find_landing(shared, &mut arrival, ask);
+        let fetch = &mut self.inbound.fetches[at];
+        fetch.arrival = arrival;
+        let Ok(landing) = found else {
+            fetch.stage = Stage::Over(found);
+            return;
+        };
+        let id = shared.serial.next();
+        fetch.stage = Stage::Started(id);
+        shared.moved = true;
+        self.mark_unflushed(shared);
+        if let Err(Work::Get(landing)) = wire.start(id, ticket, 0, Work::Get(landing)) {
+            self.on_fetched(id, landing, false);
+        }
+    }
+}
+
+impl Stage {
+    /// Takes a body frame of a resent message, and answers whether it was the last.
+    fn fill(&mut self, data: &[u8]) -> Result<bool, Violation> {
+        let Self::Resent(filling) = self else {
+            return Err(Violation::Unexpected("body"));
+        };
+        let is_full = filling.fill(data)?;
+        if is_full {
+            let landing = std::mem::replace(&mut filling.landing, Landing::Heap(Vec::new()));
+            *self = Self::Over(Ok(landing));
+        }
+        Ok(is_full)
     }
 }

@@ -1,84 +1,93 @@
 //! The protocol between two nodes, written once for every transport.
 //!
-//! While a transport runs its `progress`, the node cannot call it. So what arrives only changes
-//! state here and leaves notes: a peer in `listed`, a [`Chore`], an event in `ready`. The node
-//! works those off as soon as the transport returns.
+//! The [`Engine`] takes the application's calls, what transports report, and the time. It writes
+//! frames through a [`Wire`], and leaves [`Notice`]s for the application and [`Deferred`] work for
+//! the node. Work is deferred because a transport cannot be called while it is reporting.
 
+mod backlog;
 mod batch;
+mod credit;
 mod flow;
 mod frame;
 mod frame_queue;
 mod inbound;
-mod link;
+mod leave;
+mod lifecycle;
+mod links;
+mod notice;
 mod op;
 mod outbound;
+mod peers;
 mod receive;
 mod regions;
+mod report;
 mod serve;
 mod submit;
+mod turn;
 mod window;
+mod wire;
 
 use std::collections::VecDeque;
-use std::time::Instant;
 
-pub(crate) use batch::Batch;
-pub(crate) use frame::{Atomic, Frame, message as message_label};
-pub(crate) use inbound::{Fetching, POOL_PATIENCE};
-pub(crate) use link::{Leaving, Link, Links, State, TransportId};
-pub(crate) use op::{Cursor, MAX_OPS, Source, Target, Task};
-pub(crate) use outbound::{Step, Wire};
-pub(crate) use receive::Receiver;
+pub(crate) use batch::{Batch, unpack};
+pub(crate) use frame::{Atomic, BATCH, message as message_label};
+pub(crate) use links::TransportId;
+pub(crate) use notice::{Ask, Choice, Landed, Notice};
+pub(crate) use op::{Source, Target, Task};
+pub(crate) use wire::Wire;
 
+use crate::Peer;
 use crate::config::Config;
-use crate::event::Pending;
 use crate::transport::wire::Truncated;
-use crate::transport::{Cause, Clock, Pool, RegionId};
-use crate::{Event, Peer};
+use crate::transport::{Cause, Pool, PoolUsage, RegionId};
 
 /// A node, less its transports.
 pub(crate) struct Engine {
-    pub(crate) links: Links,
-    pub(crate) regions: regions::Regions,
-    pub(crate) shared: Shared,
+    links: links::Links,
+    regions: regions::Regions,
+    shared: Shared,
     /// For each transport, how many of its peers are connecting or connected.
-    pub(crate) active: Vec<usize>,
+    active: Vec<usize>,
 }
 
 /// What all of a node's peers have in common.
-pub(crate) struct Shared {
-    /// Peers with something to send, start or report.
-    pub(crate) listed: VecDeque<Peer>,
-    pub(crate) chores: VecDeque<Chore>,
-    /// Events that the handler has yet to see.
-    pub(crate) ready: VecDeque<Pending>,
+struct Shared {
+    /// Peers that are due a turn.
+    listed: VecDeque<Peer>,
+    /// Peers for which the transport may be holding frames back.
+    unflushed: Vec<Peer>,
+    /// Peers with a backlog.
+    backlogged: Vec<Peer>,
+    deferred: VecDeque<Deferred>,
+    notices: VecDeque<Notice>,
     /// Whether anything has moved since the node last asked.
-    pub(crate) moved: bool,
-    pub(crate) config: Config,
-    pub(crate) serial: op::Serial,
-    pub(crate) clock: Clock,
-    pub(crate) pool: Pool,
-    /// When a fetch last got a block of the pool.
-    pool_served: Instant,
+    moved: bool,
+    config: Config,
+    serial: op::Serial,
+    pool: Pool,
     scratch: Vec<u8>,
 }
 
-/// Work that needs a transport.
-pub(crate) enum Chore {
-    /// Let go of a broken link, and try the next transport if nothing can have been lost.
-    End(Peer, Ending),
-    /// The peer calls on a worse transport than the one that holds it.
-    Follow(Peer, TransportId),
-    WarnOfFallback(Peer),
+/// Work for the node, which needs a transport.
+pub(crate) enum Deferred {
+    Connect(Peer),
+    /// Both sides have said hello.
+    Opened(Peer),
+    /// Take the peer from its transport, if it has one, and offer it to those from `first` on.
+    /// `cause` is why the ones in between are passed over.
+    Route {
+        peer: Peer,
+        first: TransportId,
+        cause: Option<Cause>,
+    },
+    /// Take the peer from its transport, and call [`Engine::released`].
+    Release(Peer, Option<Cause>),
+    /// The handle is stale, and this was its share of its transport's totals.
+    Forget(Peer, TransportId, crate::Traffic),
+    /// Call [`Engine::attach`].
     Attach(Peer, RegionId, u64),
     /// No peer uses this revoked region any more.
-    Release(RegionId),
-}
-
-pub(crate) enum Ending {
-    Left,
-    /// The peer dropped a connection that was nearly made.
-    HungUp(Cause),
-    Failed(Cause),
+    Unexport(RegionId),
 }
 
 /// Something that no honest peer of this version sends. It costs the peer its connection.
@@ -97,6 +106,8 @@ pub(crate) enum Violation {
     Unexpected(&'static str),
     #[error("the peer sent more bytes than it had announced")]
     Overrun,
+    #[error("the peer sent a message for which it had no credit")]
+    NoCredit,
     #[error("the peer has more requests in flight than the protocol allows")]
     Flood,
     #[error("the peer reached for memory that it was not granted")]
@@ -108,50 +119,83 @@ pub(crate) enum Violation {
 impl Engine {
     pub(crate) fn new(
         config: Config,
-        clock: Clock,
         pool: Pool,
         transports: usize,
         first_generation: u32,
     ) -> Self {
         Self {
-            links: Links::new(first_generation),
+            links: links::Links::new(first_generation),
             regions: regions::Regions::new(),
             active: vec![0; transports],
             shared: Shared {
                 listed: VecDeque::new(),
-                chores: VecDeque::new(),
-                ready: VecDeque::new(),
+                unflushed: Vec::new(),
+                backlogged: Vec::new(),
+                deferred: VecDeque::new(),
+                notices: VecDeque::new(),
                 moved: false,
                 config,
                 serial: op::Serial::default(),
-                pool_served: clock.now(),
-                clock,
                 pool,
                 scratch: Vec::new(),
             },
         }
     }
 
-    /// Moves an idle peer on to connecting, and answers whether it was idle.
-    pub(crate) fn mark_connecting(&mut self, peer: Peer) -> bool {
-        let link = self.links.get_mut(peer);
-        let Some(link) = link.filter(|link| matches!(link.state, State::Idle)) else {
-            return false;
-        };
-        link.state = State::Connecting;
-        self.active[link.transport.0] += 1;
-        true
+    pub(crate) fn config(&self) -> &Config {
+        &self.shared.config
     }
-}
 
-impl Shared {
-    /// Queues an event for the handler.
-    pub(crate) fn emit(&mut self, event: Event<'static>) {
-        self.ready.push_back(Pending::Other(event));
+    pub(crate) fn pool_usage(&self) -> PoolUsage {
+        self.shared.pool.usage()
+    }
+
+    /// Whether some peer of the transport is connecting or connected.
+    #[inline]
+    pub(crate) fn is_active(&self, transport: TransportId) -> bool {
+        self.active[transport.0] > 0
+    }
+
+    /// Whether there are turns to take, frames to flush, deferred work or notices.
+    #[inline]
+    pub(crate) fn has_pending_work(&self) -> bool {
+        !(self.shared.listed.is_empty() && self.shared.unflushed.is_empty()) || self.has_output()
+    }
+
+    /// Whether there is deferred work, or a notice.
+    #[inline]
+    pub(crate) fn has_output(&self) -> bool {
+        !(self.shared.deferred.is_empty() && self.shared.notices.is_empty())
+    }
+
+    pub(crate) fn next_deferred(&mut self) -> Option<Deferred> {
+        self.shared.deferred.pop_front()
+    }
+
+    /// The next notice. A message in it no longer holds credit.
+    #[inline]
+    pub(crate) fn next_notice(&mut self) -> Option<Notice> {
+        let notice = self.shared.notices.pop_front()?;
+        self.release_notice(&notice);
+        Some(notice)
+    }
+
+    /// Gives back the credit of a notice that is about to be delivered.
+    #[inline]
+    pub(crate) fn release_notice(&mut self, notice: &Notice) {
+        if let Notice::Message(landed) = notice {
+            self.release_credit(landed.peer, landed.held);
+        }
+    }
+
+    /// Whether anything has moved since [`Engine::set_moved`] last cleared the mark.
+    #[inline]
+    pub(crate) fn has_moved(&self) -> bool {
+        self.shared.moved
     }
 
     #[inline]
-    pub(crate) fn has_notes(&self) -> bool {
-        !(self.listed.is_empty() && self.chores.is_empty() && self.ready.is_empty())
+    pub(crate) fn set_moved(&mut self, moved: bool) {
+        self.shared.moved = moved;
     }
 }

@@ -4,14 +4,15 @@ use bytes::Bytes;
 use slab::Slab;
 
 use super::frame::{Atomic, Place};
+use crate::config::MAX_OPERATIONS;
 use crate::region::Span;
 use crate::{Access, Buffer, OpId, RegionKey, Tag};
 
 /// An id holds its operation's place in the peer's table in this many low bits.
-const SLOT_BITS: u32 = 12;
+const SLOT_BITS: u32 = SLOTS.ilog2();
 
-/// The most operations that can be in flight to one peer.
-pub(crate) const MAX_OPS: usize = 1 << SLOT_BITS;
+/// Messages and the operations that need no credit are limited apart.
+const SLOTS: usize = 2 * MAX_OPERATIONS;
 
 /// Issues a node's operation ids.
 #[derive(Debug, Default)]
@@ -35,9 +36,7 @@ pub(crate) struct Op {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Stage {
     Queued,
-    /// Its bytes are going out in frames; this many are gone.
-    Streaming(usize),
-    /// All its frames are out, and the peer's outcome is due.
+    /// Its frames are out or going out, and the peer's outcome is due.
     Sent,
     /// The peer is to fetch it.
     Offered,
@@ -81,6 +80,13 @@ pub(crate) enum Source {
     Copied(Vec<u8>),
 }
 
+impl Source {
+    pub(crate) fn pieces(pieces: Vec<Bytes>) -> Self {
+        let cursor = Cursor::default();
+        Self::Pieces { pieces, cursor }
+    }
+}
+
 /// The first piece that has not wholly gone out, and the bytes in those before it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Cursor {
@@ -120,6 +126,30 @@ impl Task {
         };
         let (offset, len) = (target.place.offset, target.len);
         Some((target, Span { offset, len, needs }))
+    }
+
+    /// The bytes that it moves.
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Send { len, .. } => *len,
+            task => task.target().map_or(0, |(target, _)| target.len as usize),
+        }
+    }
+
+    /// Whether it is one of the application's messages.
+    pub(super) fn needs_credit(&self) -> bool {
+        matches!(self, Self::Send { tag, .. } if !tag.is_reserved())
+    }
+
+    /// Frees the copy of a message from `send`, and returns how long that was.
+    pub(super) fn free_copy(&mut self) -> usize {
+        match self {
+            Self::Send {
+                source: Source::Copied(end),
+                ..
+            } => std::mem::take(end).len(),
+            _ => 0,
+        }
     }
 
     pub(crate) fn is_copied_send(&self) -> bool {
@@ -210,40 +240,55 @@ impl Cursor {
 
 /// The operations of one peer, found by id in one step.
 #[derive(Debug, Default)]
-pub(crate) struct Ops(Slab<Op>);
+pub(super) struct Ops {
+    table: Slab<Op>,
+    /// How many of them need credit.
+    messages: usize,
+}
 
 impl Ops {
-    pub(crate) fn len(&self) -> usize {
-        self.0.len()
+    pub(super) fn len(&self) -> usize {
+        self.table.len()
     }
 
-    /// The caller keeps the count below [`MAX_OPS`].
-    pub(crate) fn insert(&mut self, serial: &mut Serial, task: Task) -> OpId {
-        let slot = self.0.vacant_entry();
+    pub(super) fn messages(&self) -> usize {
+        self.messages
+    }
+
+    /// The caller keeps the count below [`SLOTS`].
+    pub(super) fn insert(&mut self, serial: &mut Serial, task: Task) -> OpId {
+        self.messages += usize::from(task.needs_credit());
+        let slot = self.table.vacant_entry();
         let id = OpId(serial.next().0 | slot.key() as u64);
         let stage = Stage::Queued;
         slot.insert(Op { id, stage, task });
         id
     }
 
-    pub(crate) fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
-        self.0
-            .get_mut(id.0 as usize % MAX_OPS)
+    pub(super) fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
+        self.table
+            .get_mut(id.0 as usize % SLOTS)
             .filter(|op| op.id == id)
     }
 
-    pub(crate) fn remove(&mut self, id: OpId) -> Option<Op> {
-        self.get_mut(id)?;
-        self.0.try_remove(id.0 as usize % MAX_OPS)
+    /// An operation that is queued or going out, which nothing that the peer sends can end.
+    pub(super) fn queued(&mut self, id: OpId) -> &mut Op {
+        self.get_mut(id)
+            .expect("a queued operation is in the table")
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Op> {
-        self.0.iter().map(|(_, op)| op)
+    pub(super) fn remove(&mut self, id: OpId) -> Option<Op> {
+        self.messages -= usize::from(self.get_mut(id)?.task.needs_credit());
+        self.table.try_remove(id.0 as usize % SLOTS)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Op> {
+        self.table.iter().map(|(_, op)| op)
     }
 
     /// Takes all out, oldest first.
-    pub(crate) fn drain(&mut self) -> Vec<Op> {
-        let mut ops: Vec<Op> = self.0.drain().collect();
+    pub(super) fn drain(&mut self) -> Vec<Op> {
+        let mut ops: Vec<Op> = std::mem::take(self).table.drain().collect();
         ops.sort_by_key(|op| op.id);
         ops
     }

@@ -1,4 +1,4 @@
-//! Moving a peer's queue into its transport, in order.
+//! Moving what was accepted for a peer into its transport, in order.
 //!
 //! | Message | How it travels | It completes when |
 //! |---|---|---|
@@ -6,72 +6,106 @@
 //! | longer | announced, then streamed in frames with no wait | the receiver has it, or refused |
 //! | from `fetch_from` on | offered, and fetched by the receiver's transport | likewise |
 
-use super::flow::{Flow, Item};
-use super::frame::{self, Frame, Header, MAX_FIELDS};
+use std::collections::VecDeque;
+
+use super::credit::{cost, cost_of};
+use super::flow::Flow;
+use super::frame::{self, Frame, Header};
+use super::frame_queue::FrameQueue;
 use super::inbound::MAX_OFFERS;
 use super::op::{Source, Stage, Task};
-use super::{Shared, Violation};
-use crate::transport::{Label, Module};
-use crate::{OpId, Peer};
+use super::wire::Writer;
+use super::{Shared, Violation, Wire};
+use crate::{OpId, Tag};
 
-/// One turn moves about this many bytes for a peer, so that other peers and the caller get theirs.
-const TURN: usize = 1 << 20;
-
-/// What a frame costs of a turn, besides its bytes.
-const FRAME_COST: usize = 256;
-
-/// One peer's connection, for one turn.
-pub(crate) struct Wire<'a> {
-    pub(crate) module: &'a mut dyn Module,
-    peer: Peer,
-    spent: usize,
+/// What has been accepted and has not started.
+///
+/// All of it starts in the order of the calls, with one exception: while a message waits for the
+/// receiver to make room, the work that needs no credit passes it.
+#[derive(Default)]
+pub(super) struct Queues {
+    messages: VecDeque<Message>,
+    /// The contents of the `Message::Short`s.
+    short: FrameQueue,
+    /// One-sided operations and stream segments, each with the value of `enqueued` at its call.
+    uncredited: VecDeque<(u64, OpId)>,
+    /// How many messages have joined the queue, and how many have left it.
+    enqueued: u64,
+    dequeued: u64,
+    /// How many operations wait in either queue.
+    ops: usize,
 }
 
-impl<'a> Wire<'a> {
-    pub(crate) fn new(module: &'a mut dyn Module, peer: Peer) -> Self {
-        Self {
-            module,
-            peer,
-            spent: 0,
+#[derive(Clone, Copy)]
+enum Message {
+    /// A run of this many short messages.
+    Short(usize),
+    Op(OpId),
+}
+
+impl Queues {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.messages.is_empty() && self.uncredited.is_empty()
+    }
+
+    pub(super) fn has_messages(&self) -> bool {
+        !self.messages.is_empty()
+    }
+
+    pub(super) fn short_bytes(&self) -> usize {
+        self.short.size()
+    }
+
+    pub(super) fn short_messages(&self) -> usize {
+        let runs = self.messages.iter().map(|message| match message {
+            Message::Short(count) => *count,
+            Message::Op(_) => 0,
+        });
+        runs.sum()
+    }
+
+    pub(super) fn push_short(&mut self, tag: Tag, data: &[u8]) {
+        self.short.push(frame::message(tag), data);
+        self.enqueued += 1;
+        match self.messages.back_mut() {
+            Some(Message::Short(count)) => *count += 1,
+            _ => self.messages.push_back(Message::Short(1)),
         }
     }
 
-    pub(crate) fn send(&mut self, label: Label, payload: &[u8]) -> bool {
-        let taken = self.module.send(self.peer, label, payload);
-        if taken {
-            self.spend(payload.len());
+    pub(super) fn push_op(&mut self, id: OpId, needs_credit: bool) {
+        self.ops += 1;
+        if needs_credit {
+            self.enqueued += 1;
+            self.messages.push_back(Message::Op(id));
+        } else {
+            self.uncredited.push_back((self.enqueued, id));
         }
-        taken
     }
 
-    pub(crate) fn send_frame(&mut self, frame: Frame) -> bool {
-        let buffer = &mut [0; MAX_FIELDS];
-        let (label, fields) = frame.encode(buffer);
-        self.send(label, fields)
+    /// Takes out an operation that is at the head of either queue.
+    pub(super) fn pop_op(&mut self, id: OpId) {
+        self.ops -= 1;
+        if self.uncredited.front().is_some_and(|head| head.1 == id) {
+            self.uncredited.pop_front();
+        } else {
+            self.messages.pop_front();
+            self.dequeued += 1;
+        }
     }
 
-    /// Sends a frame that others follow at once.
-    pub(crate) fn send_ahead(&mut self, frame: Frame) -> bool {
-        self.module.more_follows(self.peer);
-        self.send_frame(frame)
-    }
-
-    pub(crate) fn spend(&mut self, bytes: usize) {
-        self.spent = self.spent.saturating_add(bytes + FRAME_COST);
-    }
-
-    pub(crate) fn has_moved(&self) -> bool {
-        self.spent > 0
-    }
-
-    fn is_spent(&self) -> bool {
-        self.spent >= TURN
+    /// The first message, unless something that needs no credit was accepted before it.
+    fn oldest_message(&self) -> Option<Message> {
+        let is_older = |&(after, _): &(u64, OpId)| after > self.dequeued;
+        let first = self.messages.front().copied();
+        first.filter(|_| self.uncredited.front().is_none_or(is_older))
     }
 }
 
 /// How one try at the head of a queue went.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Step {
+pub(super) enum Step {
     /// It moved, and there may be more to do.
     Moved,
     /// The transport has no room.
@@ -81,36 +115,24 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    pub(crate) fn taken(taken: bool) -> Self {
+    fn taken(taken: bool) -> Self {
         if taken { Self::Moved } else { Self::Full }
     }
 }
 
 impl Flow {
-    /// Takes one turn for a connected peer. A `leaving` node ignores throttling, since its queue
-    /// can no longer grow and the peer may be waiting for it in a deletion of its own.
-    pub(crate) fn pump(
+    /// Sends what can go, for the length of one turn.
+    pub(super) fn pump(
         &mut self,
         shared: &mut Shared,
-        wire: &mut Wire<'_>,
-        leaving: bool,
+        writer: &mut Writer<'_, impl Wire>,
     ) -> Result<Step, Violation> {
-        for at in 0..self.answered_offers.len() {
-            let (id, verdict) = self.answered_offers[at];
-            wire.module.withdraw(self.peer, id);
-            self.conclude(shared, id, verdict);
-        }
-        self.answered_offers.clear();
-        let unwanted = self.throttling.by_caller || self.throttling.by_deletion;
-        if std::mem::replace(&mut self.throttling.told, unwanted) != unwanted {
-            self.control.push_frame(Frame::Throttle(unwanted));
-        }
-
-        while !wire.is_spent() {
-            if self.pump_control(wire) == Step::Full {
+        self.conclude_offers(shared, writer.wire);
+        while !writer.is_spent() {
+            if self.pump_control(writer) == Step::Full {
                 return Ok(Step::Full);
             }
-            let step = self.step(shared, wire, leaving)?;
+            let step = self.step(shared, writer)?;
             // Answers to gets take turns with the queue, so that neither starves the other.
             self.queue_answer();
             if step != Step::Moved && (step == Step::Full || self.control.is_empty()) {
@@ -120,13 +142,9 @@ impl Flow {
         Ok(Step::Moved)
     }
 
-    pub(crate) fn pump_control(&mut self, wire: &mut Wire<'_>) -> Step {
+    pub(super) fn pump_control(&mut self, writer: &mut Writer<'_, impl Wire>) -> Step {
         while !self.control.is_empty() {
-            if self
-                .control
-                .pop_if(|label, fields| wire.send(label, fields))
-                .is_none()
-            {
+            if !(self.control).pop_if(|label, fields| writer.send(label, fields)) {
                 return Step::Full;
             }
         }
@@ -136,129 +154,156 @@ impl Flow {
     fn step(
         &mut self,
         shared: &mut Shared,
-        wire: &mut Wire<'_>,
-        leaving: bool,
+        writer: &mut Writer<'_, impl Wire>,
     ) -> Result<Step, Violation> {
-        let may_start_message = self.writes == 0 && (leaving || !self.throttled);
-        let id = match self.queue.front_mut() {
-            Some(Item::Op(id)) => *id,
-            Some(Item::Messages(count)) if may_start_message && self.offers == 0 => {
-                let taken = self.messages.pop_if(|label, data| wire.send(label, data));
-                *count -= usize::from(taken.is_some());
-                if *count == 0 {
-                    self.queue.pop_front();
-                }
-                return Ok(Step::taken(taken.is_some()));
-            }
-            _ => return Ok(Step::Idle),
+        if self.streaming.is_some() {
+            return Ok(self.stream(shared, writer));
+        }
+        if let Some(id) = self.resends.pop_front() {
+            writer.wire.withdraw(id);
+            self.control.push_frame(Frame::Resume(id));
+            self.streaming = Some((id, 0));
+            return Ok(Step::Moved);
+        }
+        let step = match self.queues.oldest_message() {
+            Some(Message::Short(_)) => self.send_short(writer),
+            Some(Message::Op(id)) => self.start_message(shared, writer, id),
+            None => None,
         };
-        let in_flight = self.ops.len() - self.queued_ops;
-        let op = self
-            .ops
-            .get_mut(id)
-            .expect("a queued operation is in the table");
-        Ok(match (op.stage, &op.task) {
-            (Stage::Streaming(sent), _) => self.stream(shared, wire, id, sent),
-            (_, Task::Send { .. }) if may_start_message => self.start_message(shared, wire, id),
-            (_, Task::Flush) if in_flight == 0 => self.finish_head(shared, id, Ok(0)),
-            (_, Task::Send { .. } | Task::Flush) => Step::Idle,
-            _ => return self.start_one_sided(shared, wire, id),
+        let (None, Some(&(_, id))) = (step, self.queues.uncredited.front()) else {
+            return Ok(step.unwrap_or(Step::Idle));
+        };
+        Ok(match self.ops.queued(id).task {
+            Task::Send { .. } => self.start_message(shared, writer, id).unwrap_or(Step::Idle),
+            Task::Flush => match self.is_first(id) && self.mapped.confirm(writer.wire) {
+                true => self.finish_head(shared, id, Ok(0)),
+                false => Step::Idle,
+            },
+            _ => self.start_one_sided(shared, writer, id)?,
         })
     }
 
-    /// Completes the operation at the head of the queue.
-    pub(crate) fn finish_head(
+    /// Whether every operation that was accepted before this queued one has completed.
+    fn is_first(&mut self, id: OpId) -> bool {
+        let mut waiting = self.queues.messages.iter();
+        let earlier = waiting.any(|message| {
+            matches!(*message, Message::Op(other)
+                if other < id && !self.ops.queued(other).task.is_copied_send())
+        });
+        self.ops.len() == self.queues.ops && !earlier
+    }
+
+    /// Completes the operation at the head of a queue.
+    pub(super) fn finish_head(
         &mut self,
         shared: &mut Shared,
         id: OpId,
         result: crate::Result<u64>,
     ) -> Step {
-        self.dequeue_op();
+        self.queues.pop_op(id);
         self.complete(shared, id, result);
         Step::Moved
     }
 
-    fn start_message(&mut self, shared: &mut Shared, wire: &mut Wire<'_>, id: OpId) -> Step {
-        let op = self
-            .ops
-            .get_mut(id)
-            .expect("a queued operation is in the table");
+    /// Whether the receiver has room for a message in frames, and has fetched the earlier ones.
+    fn may_send_message(&self) -> bool {
+        self.credit.is_available() && self.offers == 0
+    }
+
+    /// `None` if the message waits for the receiver.
+    fn send_short(&mut self, writer: &mut Writer<'_, impl Wire>) -> Option<Step> {
+        self.may_send_message().then_some(())?;
+        if self.writes > 0 {
+            return Some(Step::Idle);
+        }
+        let (queues, credit) = (&mut self.queues, &mut self.credit);
+        let taken = queues.short.pop_if(|label, data| {
+            let taken = writer.send(label, data);
+            credit.spend(if taken { cost(1, data.len() as u64) } else { 0 });
+            taken
+        });
+        if taken && let Some(Message::Short(count)) = queues.messages.front_mut() {
+            *count -= 1;
+            queues.dequeued += 1;
+            if *count == 0 {
+                queues.messages.pop_front();
+            }
+        }
+        Some(Step::taken(taken))
+    }
+
+    /// `None` if the message waits for the receiver.
+    fn start_message(
+        &mut self,
+        shared: &mut Shared,
+        writer: &mut Writer<'_, impl Wire>,
+        id: OpId,
+    ) -> Option<Step> {
+        let may_send = self.may_send_message();
+        let op = self.ops.queued(id);
         let Task::Send {
             tag,
             len,
             ref source,
         } = op.task
         else {
-            return Step::Idle;
+            return None;
         };
         let header = Header {
             id,
             tag,
             len: len as u64,
         };
-        if let Source::Owned(data) = source
-            && len >= self.limits.fetch_from
-            && self.offers < MAX_OFFERS
-            && let Some(ticket) = wire.module.offer(self.peer, id, data)
-        {
+        // A stream's segment is never offered, or it would wait behind the offered messages.
+        let may_send = may_send || tag.is_reserved();
+        let may_offer = len >= self.limits.fetch_from && !tag.is_reserved();
+        let offerable = match source {
+            Source::Owned(data) if may_offer && self.offers < MAX_OFFERS => Some(data),
+            _ => None,
+        };
+        (may_send || offerable.is_some()).then_some(())?;
+        if self.writes > 0 {
+            return Some(Step::Idle);
+        }
+
+        if let Some(ticket) = offerable.and_then(|data| writer.wire.offer(id, data)) {
             op.stage = Stage::Offered;
             self.offers += 1;
-            self.dequeue_op();
             self.control.push_frame(Frame::Offer(header, ticket));
-            return Step::Moved;
-        }
-        if self.offers > 0 {
-            return Step::Idle;
-        }
-        if len <= self.limits.eager_limit {
+        } else if !may_send {
+            return None;
+        } else if len <= self.limits.eager_limit {
             let data = op.task.next_bytes(0, len, &mut shared.scratch);
-            return match wire.send(frame::message(tag), data) {
-                true => self.finish_head(shared, id, Ok(0)),
-                false => Step::Full,
-            };
+            if !writer.send(frame::message(tag), data) {
+                return Some(Step::Full);
+            }
+            self.complete(shared, id, Ok(0));
+        } else if writer.send_frame(Frame::Announce(header)) {
+            op.stage = Stage::Sent;
+            self.streaming = Some((id, 0));
+        } else {
+            return Some(Step::Full);
         }
-        if !wire.send_ahead(Frame::Announce(header)) {
-            return Step::Full;
-        }
-        self.stream(shared, wire, id, 0)
+        self.credit.spend(cost_of(tag, header.len));
+        self.queues.pop_op(id);
+        Some(Step::Moved)
     }
 
-    /// Sends the next frame of the message or put at the head of the queue.
-    pub(crate) fn stream(
-        &mut self,
-        shared: &mut Shared,
-        wire: &mut Wire<'_>,
-        id: OpId,
-        mut sent: usize,
-    ) -> Step {
-        let op = self
-            .ops
-            .get_mut(id)
-            .expect("a queued operation is in the table");
-        let len = match &op.task {
-            Task::Send { len, .. } => *len,
-            task => task.target().map_or(0, |(target, _)| target.len as usize),
+    /// Sends the next frame of the message or put that is going out.
+    fn stream(&mut self, shared: &mut Shared, writer: &mut Writer<'_, impl Wire>) -> Step {
+        let Some((id, sent)) = &mut self.streaming else {
+            return Step::Idle;
         };
-        let chunk = op
-            .task
-            .next_bytes(sent, self.limits.max_frame, &mut shared.scratch);
-        let taken = wire.send(frame::BODY, chunk);
-        sent += if taken { chunk.len() } else { 0 };
-        op.stage = Stage::Streaming(sent);
-        if sent == len {
-            op.stage = Stage::Sent;
-            if let Task::Send {
-                source: Source::Copied(end),
-                ..
-            } = &mut op.task
-            {
-                self.copied -= std::mem::take(end).len();
-            }
-            self.dequeue_op();
-            if len > self.limits.eager_limit {
-                wire.module.flush();
-            }
+        let task = &mut self.ops.queued(*id).task;
+        let chunk = task.next_bytes(*sent, self.limits.max_frame, &mut shared.scratch);
+        if !writer.send(frame::BODY, chunk) {
+            return Step::Full;
         }
-        Step::taken(taken)
+        *sent += chunk.len();
+        if *sent == task.len() {
+            self.copied -= task.free_copy();
+            self.streaming = None;
+        }
+        Step::Moved
     }
 }

@@ -1,263 +1,180 @@
-//! The node's side of [`Sink`]: sorting what transports report, and running the handler.
+//! Sorting the frames that arrive, and the credit that their messages hold.
 
-use super::batch;
+use super::credit::cost;
+use super::flow::Flow;
 use super::frame::{self, Frame};
-use super::link::{State, TransportId};
-use super::{Chore, Ending, Engine, MAX_OPS, Violation};
-use crate::event::{Body, Pending};
-use crate::transport::{
-    Admission, Cause, Done, HungUp, Label, Limits, NodeId, Refusal, Round, Sink,
-};
-use crate::{Error, Event, Message, OpId, Peer, Traffic};
+use super::lifecycle::{Input, Signal};
+use super::{Ask, Deferred, Engine, Violation};
+use crate::config::MAX_OPERATIONS;
+use crate::transport::{Done, Label};
+use crate::{OpId, Peer, Tag};
 
 /// Far more than the answers to all that an honest peer can have in flight.
-const MAX_CONTROL_BYTES: usize = MAX_OPS * 1024;
-
-/// The longest frame that the node makes, whatever a transport would take.
-const MAX_FRAME: usize = 1 << 20;
-
-/// The engine and a handler, for the length of one call into a transport.
-pub(crate) struct Receiver<'a, H> {
-    pub(crate) engine: &'a mut Engine,
-    pub(crate) transport: TransportId,
-    pub(crate) handler: &'a mut H,
-}
+const MAX_CONTROL_BYTES: usize = MAX_OPERATIONS * 1024;
 
 impl Engine {
-    /// Runs the handler on the events that wait for it.
+    /// The fast path: gives the tag if the frame is a message that may go straight to the handler.
+    #[inline(always)]
+    pub(crate) fn accept_directly(&mut self, peer: Peer, label: Label, len: usize) -> Option<Tag> {
+        let tag = Tag::new(label.0.try_into().ok()?);
+        let flow = self.links.flow(peer)?;
+        (flow.grants)
+            .arrive_below(flow.direct_until, cost(1, len as u64))
+            .then_some(())?;
+        flow.traffic.count_received(len);
+        Some(tag)
+    }
+
+    /// Whether the messages of a batch may go straight to the handler, ahead of
+    /// [`Engine::count_batch`]. Nothing that a handler can do changes that.
     #[inline]
-    pub(crate) fn deliver(&mut self, handler: &mut impl FnMut(Event<'_>)) {
-        while let Some(pending) = self.shared.ready.pop_front() {
-            match pending {
-                Pending::Message(peer, tag, mut landing) => {
-                    handler(Event::Message(Message::new(
-                        peer,
-                        tag,
-                        Body::Landed(&mut landing),
-                        self,
-                    )));
-                }
-                Pending::Other(event) => handler(event),
+    pub(crate) fn accepts_batch(&mut self, peer: Peer) -> bool {
+        let flow = self.links.flow(peer);
+        flow.is_some_and(|flow| flow.direct_until > 0 && flow.grants.is_open())
+    }
+
+    #[inline]
+    pub(crate) fn count_batch(&mut self, peer: Peer, messages: u64, bytes: u64) {
+        if let Some(flow) = self.links.flow(peer) {
+            flow.traffic.messages_received += messages;
+            flow.traffic.bytes_received += bytes;
+            let cost = cost(messages, bytes);
+            if !flow.grants.arrive_below(flow.direct_until, cost) {
+                flow.grants.arrive(cost);
+                flow.list(&mut self.shared);
             }
         }
     }
 
-    /// Stops listening to a peer. What follows needs its transport, so it is left to a chore.
-    pub(crate) fn break_link(&mut self, peer: Peer, ending: Ending) {
-        if let Some(link) = self.links.get_mut(peer)
-            && matches!(
-                link.state,
-                State::Connecting | State::Greeting(_) | State::Up
-            )
-        {
-            link.state = State::Broken;
-            link.refresh();
-            self.shared.chores.push_back(Chore::End(peer, ending));
-        }
-    }
-
-    fn receive(
+    /// Takes in any frame but a batch. Gives the tag if its payload is a message for the handler.
+    pub(crate) fn receive(
         &mut self,
         peer: Peer,
         label: Label,
         payload: &[u8],
-        handler: &mut impl FnMut(Event<'_>),
-    ) -> Result<(), Violation> {
-        let Some(link) = self.links.get_mut(peer) else {
-            return Ok(());
+        ask: &mut impl Ask,
+    ) -> Option<Tag> {
+        let sorted = self.sort(peer, label, payload, ask);
+        if let Some(link) = self.links.get_mut(peer)
+            && let Some(flow) = &mut link.flow
+        {
+            flow.refresh(link.lifecycle, &self.shared.config);
+        }
+        sorted.unwrap_or_else(|violation| {
+            self.failed(peer, violation.into());
+            None
+        })
+    }
+
+    fn sort(
+        &mut self,
+        peer: Peer,
+        label: Label,
+        payload: &[u8],
+        ask: &mut impl Ask,
+    ) -> Result<Option<Tag>, Violation> {
+        let link = self.links.get_mut(peer);
+        let Some(link) = link.filter(|link| link.lifecycle.is_connected()) else {
+            return Ok(None);
         };
-        let (shared, traffic) = (&mut self.shared, &mut link.traffic);
-        let flow = match (&link.state, link.flow.as_deref_mut()) {
-            (State::Up, Some(flow)) => flow,
-            (&State::Greeting(limits), Some(flow)) => {
-                let Frame::Hello(round) = Frame::decode(label, payload)? else {
-                    return Err(Violation::Unexpected("first frame"));
-                };
-                flow.limits = limits;
-                flow.list(shared);
-                shared
-                    .chores
-                    .extend(link.gave_up_on.map(|_| Chore::WarnOfFallback(peer)));
-                link.their_round = Some(round);
-                link.state = State::Up;
-                link.refresh();
-                return Ok(());
-            }
-            _ => return Ok(()),
-        };
+        let (is_open, shared) = (link.lifecycle.is_open(), &mut self.shared);
+        let flow = link.flow();
         if flow.control.size() > MAX_CONTROL_BYTES {
             return Err(Violation::Flood);
         }
         flow.list(shared);
+        if !is_open {
+            let Frame::Hello(round, limit) = Frame::decode(label, payload)? else {
+                return Err(Violation::Unexpected("first frame"));
+            };
+            flow.limits = flow.offered_limits;
+            flow.credit.set_limit(limit);
+            link.rounds.theirs = round;
+            self.step(peer, Input::Received(Signal::Hello), None);
+            return Ok(None);
+        }
+        if let Some(tag) = frame::message_tag(label) {
+            flow.admit_message(tag, payload.len() as u64)?;
+            flow.count_received(tag, payload.len());
+            return Ok(Some(tag));
+        }
         match label {
-            frame::BODY => flow.on_body(shared, traffic, payload)?,
+            frame::BODY => flow.on_body(shared, payload)?,
             frame::DATA => flow.on_data(shared, payload)?,
-            _ if frame::message_tag(label).is_some() && flow.inbound.deaf => {}
-            _ if frame::message_tag(label).is_some() => {
-                return Err(Violation::Unexpected("message"));
-            }
             _ => match Frame::decode(label, payload)? {
-                Frame::Hello(_) => return Err(Violation::Unexpected("hello")),
-                Frame::Throttle(on) => flow.throttled = on,
-                Frame::Announce(header) => flow.on_announce(shared, traffic, header, handler)?,
+                Frame::Hello(..) => self.step(peer, Input::Received(Signal::Hello), None),
+                Frame::Deleting => self.step(peer, Input::Received(Signal::Deleting), None),
+                Frame::Goodbye(count) => {
+                    self.step(peer, Input::Received(Signal::Goodbye(count)), None);
+                }
+                Frame::Credit(limit) => flow.credit.set_limit(limit),
+                Frame::Announce(header) => flow.on_announce(shared, header, ask)?,
                 Frame::Offer(header, ticket) => flow.inbound.on_offer(header, ticket)?,
+                Frame::Resend(id) => flow.on_resend(id)?,
+                Frame::Resume(id) => flow.inbound.on_resume(id)?,
                 Frame::Abort => flow.inbound.on_abort()?,
                 Frame::Outcome(id, verdict) => flow.on_outcome(shared, id, verdict)?,
+                Frame::Attach(region, secret) => {
+                    (shared.deferred).push_back(Deferred::Attach(peer, region, secret));
+                }
                 Frame::Attached(region, answer) => flow.on_attached(region, answer)?,
                 Frame::Revoke(region) => flow.on_revoke(region)?,
+                Frame::Detached(region) => self.on_detached(peer, region)?,
                 Frame::Put(id, place, len) => flow.on_put(&self.regions, id, place, len)?,
                 Frame::Get(_, place, len) => flow.on_get(&self.regions, place, len)?,
                 Frame::Atomic(id, at, atomic) => flow.on_atomic(&self.regions, id, at, atomic)?,
-                Frame::Attach(region, secret) => {
-                    shared.chores.push_back(Chore::Attach(peer, region, secret));
-                }
-                Frame::Detached(region) => return self.on_detached(peer, region),
-                Frame::Goodbye => {
-                    self.break_link(peer, Ending::Left);
-                    return Ok(());
-                }
             },
         }
-        link.refresh();
-        Ok(())
-    }
-}
-
-impl<H: FnMut(Event<'_>)> Receiver<'_, H> {
-    /// Everything but a short message, kept out of line so that `frame` stays small.
-    #[inline(never)]
-    fn other_frame(&mut self, peer: Peer, label: Label, payload: &[u8]) {
-        if let Err(violation) = self.engine.receive(peer, label, payload, self.handler) {
-            self.engine
-                .break_link(peer, Ending::Failed(violation.into()));
-        }
-        self.engine.deliver(self.handler);
+        Ok(None)
     }
 
-    #[inline(never)]
-    fn batch(&mut self, peer: Peer, payload: &[u8]) {
-        let link = self.engine.links.get(peer);
-        let mut traffic = Traffic::default();
-        // Nothing that a handler can do changes what is expected.
-        let unpacked = if link.is_some_and(|link| link.expects_message) {
-            let (engine, handler) = (&mut *self.engine, &mut *self.handler);
-            batch::unpack(
-                payload,
-                #[inline(always)]
-                |tag, data| {
-                    traffic.count_received(data.len());
-                    handler(Event::Message(Message::new(
-                        peer,
-                        tag,
-                        Body::Lent(data),
-                        engine,
-                    )));
-                },
-            )
-        } else {
-            batch::unpack(payload, |tag, data| {
-                self.other_frame(peer, frame::message(tag), data)
-            })
-        };
-        if let Some(link) = self.engine.links.get_mut(peer) {
-            link.traffic += traffic;
-        }
-        if let Err(violation) = unpacked {
-            self.engine
-                .break_link(peer, Ending::Failed(violation.into()));
-        }
-    }
-}
-
-impl<H: FnMut(Event<'_>)> Sink for Receiver<'_, H> {
-    fn frame(&mut self, peer: Peer, label: Label, payload: &[u8]) {
-        if let Some(tag) = frame::message_tag(label)
-            && let Some(link) = self.engine.links.get_mut(peer)
-            && link.expects_message
-        {
-            link.traffic.count_received(payload.len());
-            let message = Message::new(peer, tag, Body::Lent(payload), self.engine);
-            (self.handler)(Event::Message(message));
-        } else if label == frame::BATCH {
-            self.batch(peer, payload);
-        } else {
-            self.other_frame(peer, label, payload);
+    /// The transport has finished work that it was given.
+    pub(crate) fn finished(&mut self, peer: Peer, id: OpId, done: Done) {
+        if let Some(flow) = self.links.flow(peer) {
+            flow.on_finished(&mut self.shared, id, done);
+            self.shared.moved = true;
+            flow.list(&mut self.shared);
         }
     }
 
-    fn admit(&mut self, node: NodeId, round: Round) -> Admission {
-        let Engine { links, shared, .. } = &mut *self.engine;
-        let unless_over = |last_round: Option<Round>| match last_round {
-            Some(last) if round <= last => Admission::Refuse(Refusal::Deleted),
-            _ => Admission::Later,
-        };
-        let Some(link) = links.of_node(node) else {
-            return unless_over(links.epitaph(node).map(|epitaph| epitaph.their_last_round));
-        };
-        let peer = link.peer;
-        match &link.state {
-            State::Ended(error) if matches!(**error, Error::Unreachable { .. }) => {
-                // A failed attempt says nothing about a caller that has added this node anew.
-                // Refusing that too would have the two turn each other away for ever.
-                match link.gave_up_on.is_some() && round > link.epitaph().their_last_round {
-                    true => Admission::Later,
-                    false => Admission::Refuse(Refusal::OtherTransport),
-                }
-            }
-            State::Ended(_) => unless_over(Some(link.epitaph().their_last_round)),
-            State::Up | State::Broken => Admission::Later,
-            // Both ends only ever move to a worse transport, and so they meet.
-            _ if self.transport < link.transport => Admission::Refuse(Refusal::OtherTransport),
-            _ if self.transport > link.transport => {
-                shared.chores.push_back(Chore::Follow(peer, self.transport));
-                Admission::Later
-            }
-            State::Greeting(_) => Admission::Later,
-            State::Idle | State::Connecting => {
-                self.engine.mark_connecting(peer);
-                Admission::Accept(peer)
-            }
+    /// Stops or resumes granting the peer credit.
+    pub(crate) fn throttle(&mut self, peer: Peer, on: bool) {
+        if let Some(link) = self.links.get_mut(peer).filter(|it| it.ended.is_none()) {
+            let flow = link.flow();
+            flow.grants.throttled = on;
+            flow.list(&mut self.shared);
+            self.shared.moved |= flow.inbound.is_fetching();
         }
     }
 
-    fn connected(&mut self, peer: Peer, mut limits: Limits) {
-        let link = self.engine.links.get_mut(peer);
-        let Some(link) = link.filter(|link| matches!(link.state, State::Connecting)) else {
-            return;
-        };
-        limits.max_frame = limits.max_frame.clamp(Limits::MIN_FRAME, MAX_FRAME);
-        limits.eager_limit = limits
-            .eager_limit
-            .clamp(Limits::MIN_FRAME, limits.max_frame);
-        limits.fetch_from = limits.fetch_from.max(limits.eager_limit + 1);
-        limits.fetches = limits.fetches.max(1);
-        limits.batch_size = limits.batch_size.min(limits.max_frame);
-        link.state = State::Greeting(limits);
-        let hello = Frame::Hello(link.round);
-        let flow = link.flow();
-        flow.control.push_frame(hello);
-        flow.list(&mut self.engine.shared);
+    /// Counts a message of the peer's against its limit until [`Engine::release`].
+    pub(crate) fn hold(&mut self, peer: Peer, len: usize) {
+        if let Some(flow) = self.links.flow(peer) {
+            flow.grants.hold(cost(1, len as u64));
+        }
     }
 
-    fn failed(&mut self, peer: Peer, cause: Cause) {
-        let link = self.engine.links.get(peer);
-        let was_greeting = link.is_some_and(|link| matches!(link.state, State::Greeting(_)));
-        let ending = match cause.downcast_ref() {
-            Some(Refusal::Deleted) => Ending::Left,
-            _ if was_greeting || cause.is::<HungUp>() => Ending::HungUp(cause),
-            _ => Ending::Failed(cause),
-        };
-        self.engine.break_link(peer, ending);
+    /// Undoes [`Engine::hold`], and answers whether the peer is now due a turn.
+    pub(crate) fn release(&mut self, peer: Peer, len: usize) -> bool {
+        self.release_credit(peer, cost(1, len as u64))
     }
 
-    fn finished(&mut self, peer: Peer, id: OpId, done: Done) {
-        let Engine { links, shared, .. } = &mut *self.engine;
-        if let Some(flow) = links
-            .get_mut(peer)
-            .and_then(|link| link.flow.as_deref_mut())
-        {
-            flow.on_finished(shared, id, done);
+    pub(super) fn release_credit(&mut self, peer: Peer, cost: u64) -> bool {
+        let Some(link) = self.links.get_mut(peer) else {
+            return false;
+        };
+        let (lifecycle, shared) = (link.lifecycle, &mut self.shared);
+        let Some(flow) = link.open_flow() else {
+            return false;
+        };
+        flow.grants.release(cost);
+        let window = Flow::window(lifecycle, &shared.config);
+        let is_due = flow.grants.is_due(window) || flow.inbound.is_fetching();
+        if is_due {
             flow.list(shared);
+            shared.moved = true;
         }
+        flow.refresh(lifecycle, &shared.config);
+        is_due
     }
 }

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use super::frame::{AtomicRoute, Denial, Frame, Grant, Place};
-use super::link::{State, TransportId};
-use super::{Chore, Engine, Violation};
+use super::lifecycle::Standing;
+use super::links::TransportId;
+use super::{Deferred, Engine, Notice, Violation, Wire};
 use crate::region::Span;
-use crate::transport::{Atomics, Memory, Module, NodeId, RegionId};
-use crate::{Access, Buffer, Completion, Event, OpId, Peer, Region, RegionKey};
+use crate::transport::{Atomics, Memory, NodeId, RegionId};
+use crate::{Access, Buffer, Completion, OpId, Peer, Region, RegionKey};
 
-pub(crate) struct Regions {
+pub(super) struct Regions {
     table: BTreeMap<RegionId, Registered>,
     issued: u64,
     dropped: (Sender<RegionId>, Receiver<RegionId>),
@@ -40,7 +41,7 @@ struct Revoked {
 }
 
 impl Regions {
-    pub(crate) fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self {
             table: BTreeMap::new(),
             issued: 0,
@@ -48,13 +49,7 @@ impl Regions {
         }
     }
 
-    pub(crate) fn add(
-        &mut self,
-        owner: NodeId,
-        secret: u64,
-        memory: Memory,
-        access: Access,
-    ) -> Region {
+    fn add(&mut self, owner: NodeId, secret: u64, memory: Memory, access: Access) -> Region {
         let (region, len) = (RegionId(self.issued), memory.len() as u64);
         let key = RegionKey {
             owner,
@@ -81,7 +76,7 @@ impl Regions {
 
     /// The memory for an operation that a peer asks for in frames. An honest peer has made the
     /// same checks, so a failure is a violation.
-    pub(crate) fn reach(
+    pub(super) fn reach(
         &self,
         peer: Peer,
         place: Place,
@@ -106,15 +101,14 @@ impl Regions {
 
 impl Engine {
     /// Answers a peer that wants to use a region.
-    pub(crate) fn attach(
-        &mut self,
-        peer: Peer,
-        id: RegionId,
-        secret: u64,
-        module: &mut dyn Module,
-    ) {
+    pub(crate) fn attach(&mut self, peer: Peer, id: RegionId, secret: u64, wire: &mut impl Wire) {
         self.revoke_dropped();
-        let Some(transport) = self.links.get(peer).map(|link| link.transport) else {
+        let Some(transport) = self
+            .links
+            .get(peer)
+            .filter(|link| link.lifecycle.is_open())
+            .map(|link| link.transport)
+        else {
             return;
         };
         let answer = match self.regions.table.get_mut(&id) {
@@ -125,10 +119,11 @@ impl Engine {
             Some(region) => {
                 let RegionKey { len, access, .. } = region.key;
                 let export = (len > 0)
-                    .then(|| module.export(peer, id, &region.memory, access))
+                    .then(|| wire.export(id, &region.memory, access))
                     .flatten();
                 let offered = export.map_or(Atomics::None, |export| export.atomics);
-                let mut reachable = self.links.iter().filter(|link| link.held);
+                let mut reachable =
+                    (self.links.iter()).filter(|link| link.lifecycle.standing() != Standing::Ended);
                 let by = *region.atomics_by.get_or_insert_with(|| {
                     let alone = offered == Atomics::Transport
                         && (self.shared.config.device_atomics
@@ -159,8 +154,25 @@ impl Engine {
         self.tell(peer, Frame::Attached(id, answer));
     }
 
+    pub(crate) fn add_region(
+        &mut self,
+        owner: NodeId,
+        secret: u64,
+        memory: Memory,
+        access: Access,
+    ) -> Region {
+        self.regions.add(owner, secret, memory, access)
+    }
+
+    /// Starts revoking a region, and returns the id of the completion.
+    pub(crate) fn revoke_region(&mut self, id: RegionId) -> OpId {
+        let report = self.shared.serial.next();
+        self.revoke(id, Some(report));
+        report
+    }
+
     /// Asks every attached peer to stop using the region. It is released when they all have.
-    pub(crate) fn revoke(&mut self, id: RegionId, report: Option<OpId>) {
+    fn revoke(&mut self, id: RegionId, report: Option<OpId>) {
         let Some(region) = self
             .regions
             .table
@@ -171,7 +183,7 @@ impl Engine {
         };
         region.revoked = Some(Revoked { report });
         if region.holders.is_empty() {
-            self.shared.chores.push_back(Chore::Release(id));
+            self.shared.deferred.push_back(Deferred::Unexport(id));
         }
         for peer in region.holders.keys().copied().collect::<Vec<_>>() {
             self.tell(peer, Frame::Revoke(id));
@@ -184,7 +196,7 @@ impl Engine {
         }
     }
 
-    pub(crate) fn on_detached(&mut self, peer: Peer, id: RegionId) -> Result<(), Violation> {
+    pub(super) fn on_detached(&mut self, peer: Peer, id: RegionId) -> Result<(), Violation> {
         let region = self
             .regions
             .table
@@ -192,18 +204,18 @@ impl Engine {
             .filter(|region| region.revoked.is_some());
         let region = region.filter(|region| region.holders.contains_key(&peer));
         let region = region.ok_or(Violation::Unexpected("detachment"))?;
-        self.shared.chores.extend(region.detach(peer));
+        self.shared.deferred.extend(region.detach(peer));
         Ok(())
     }
 
     /// Detaches a peer that is gone from every region.
-    pub(crate) fn detach_everywhere(&mut self, peer: Peer) {
-        let chores = self
+    pub(super) fn detach_everywhere(&mut self, peer: Peer) {
+        let released = self
             .regions
             .table
             .values_mut()
             .filter_map(|region| region.detach(peer));
-        self.shared.chores.extend(chores);
+        self.shared.deferred.extend(released);
     }
 
     /// Hands back a region that no peer and no transport uses any more.
@@ -211,7 +223,7 @@ impl Engine {
         if let Some(region) = self.regions.table.remove(&id)
             && let Some(Revoked { report: Some(id) }) = region.revoked
         {
-            self.shared.emit(Event::Completed(Completion {
+            self.shared.notices.push_back(Notice::Completed(Completion {
                 id,
                 peer: None,
                 result: Ok(()),
@@ -222,22 +234,16 @@ impl Engine {
     }
 
     fn tell(&mut self, peer: Peer, frame: Frame) {
-        if let Some(link) = self
-            .links
-            .get_mut(peer)
-            .filter(|link| matches!(link.state, State::Up))
-        {
-            link.direct_below = 0;
-            link.flow().control.push_frame(frame);
-            link.flow().list(&mut self.shared);
+        if let Some(flow) = self.links.get_mut(peer).and_then(|it| it.open_flow()) {
+            flow.tell(&mut self.shared, frame);
         }
     }
 }
 
 impl Registered {
-    fn detach(&mut self, peer: Peer) -> Option<Chore> {
+    fn detach(&mut self, peer: Peer) -> Option<Deferred> {
         self.holders.remove(&peer)?;
         (self.revoked.is_some() && self.holders.is_empty())
-            .then_some(Chore::Release(self.key.region))
+            .then_some(Deferred::Unexport(self.key.region))
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 
+use super::Violation;
 use super::flow::Flow;
 use super::frame::{self, Atomic, Frame, Place, Verdict};
 use super::inbound::Stream;
 use super::regions::Regions;
-use super::{MAX_OPS, Violation};
+use crate::config::MAX_OPERATIONS;
 use crate::transport::Memory;
 use crate::{Access, OpId};
 
@@ -14,17 +15,17 @@ use crate::{Access, OpId};
 const MAX_DATA_FRAME: usize = 64 << 10;
 
 /// The peer's gets that are not wholly answered, oldest first.
-pub(crate) type Serving = VecDeque<Remainder>;
+pub(super) type Serving = VecDeque<Remainder>;
 
 /// The part of a put or get that has yet to cross.
-pub(crate) struct Remainder {
-    pub(crate) memory: Memory,
-    pub(crate) offset: usize,
-    pub(crate) len: usize,
+pub(super) struct Remainder {
+    pub(super) memory: Memory,
+    pub(super) offset: usize,
+    pub(super) len: usize,
 }
 
 impl Remainder {
-    pub(crate) fn advance(&mut self, by: usize) {
+    pub(super) fn advance(&mut self, by: usize) {
         self.offset += by;
         self.len -= by;
     }
@@ -45,7 +46,7 @@ impl Flow {
         })
     }
 
-    pub(crate) fn on_put(
+    pub(super) fn on_put(
         &mut self,
         regions: &Regions,
         id: OpId,
@@ -56,13 +57,13 @@ impl Flow {
         self.inbound.open(Stream::Put { id, rest })
     }
 
-    pub(crate) fn on_get(
+    pub(super) fn on_get(
         &mut self,
         regions: &Regions,
         place: Place,
         len: u64,
     ) -> Result<(), Violation> {
-        if self.serving.len() >= MAX_OPS {
+        if self.serving.len() >= MAX_OPERATIONS {
             return Err(Violation::Flood);
         }
         let rest = self.remainder(regions, place, len, Access::READ)?;
@@ -70,7 +71,7 @@ impl Flow {
         Ok(())
     }
 
-    pub(crate) fn on_atomic(
+    pub(super) fn on_atomic(
         &mut self,
         regions: &Regions,
         id: OpId,
@@ -87,7 +88,7 @@ impl Flow {
     }
 
     /// Queues the next frame of the oldest get's answer, once the one before has gone.
-    pub(crate) fn queue_answer(&mut self) {
+    pub(super) fn queue_answer(&mut self) {
         let Some(rest) = self.serving.front_mut().filter(|_| self.control.is_empty()) else {
             return;
         };

@@ -1,104 +1,146 @@
-//! Accepting messages and operations into a peer's queue, within its bounds.
+//! Accepting messages and operations for a peer, within its bounds.
 
-use super::flow::{Flow, Item, Throttling};
+use super::credit::{cost, cost_of};
+use super::flow::Flow;
 use super::frame::{self, Frame, Header};
-use super::link::{Link, State};
+use super::links::TransportId;
 use super::op::{Source, Stage, Task};
-use super::outbound::Wire;
-use super::{Engine, Shared, batch};
-use crate::transport::Module;
+use super::wire::Writer;
+use super::{Batch, Engine, Shared, Wire, batch};
 use crate::{Error, OpId, Peer, Result, Tag};
 
 /// Operations that finish on the spot would pile up completions without end for a caller that
 /// never collects them.
 const MAX_UNCOLLECTED: usize = 16_384;
 
+/// What a call needs of a peer's bounds.
+#[derive(Clone, Copy)]
+enum Need {
+    /// A place among the messages, and this many bytes to copy.
+    Message(usize),
+    /// A place among the work that needs no credit. It is counted apart, so that messages which
+    /// wait for the receiver cannot crowd it out.
+    Uncredited,
+}
+
+/// What the calls that were answered would-block wanted.
+#[derive(Default)]
+pub(super) struct Blocked {
+    message: Option<usize>,
+    uncredited: bool,
+}
+
+impl Blocked {
+    pub(super) fn any(&self) -> bool {
+        self.message.is_some() || self.uncredited
+    }
+}
+
 impl Flow {
     fn queued_bytes(&self) -> usize {
-        self.messages.size() + self.copied
+        self.queues.short_bytes() + self.copied
     }
 
-    fn has_room(&self, shared: &Shared, bytes: usize) -> bool {
-        let queued = self.queued_bytes();
-        (bytes == 0 || queued == 0 || queued + bytes <= shared.config.queue_limit)
-            && self.ops.len() < shared.config.max_operations
-            && shared.ready.len() < MAX_UNCOLLECTED
+    fn has_room(&self, shared: &Shared, need: Need) -> bool {
+        let (config, queued) = (&shared.config, self.queued_bytes());
+        let fits = match need {
+            Need::Message(bytes) => {
+                (bytes == 0 || queued == 0 || queued + bytes <= config.queue_limit)
+                    && self.ops.messages() < config.max_operations
+            }
+            Need::Uncredited => self.ops.len() - self.ops.messages() < config.max_operations,
+        };
+        fits && shared.notices.len() < MAX_UNCOLLECTED
     }
 
-    /// Whether a caller that got would-block should hear that it may retry. Waiting until the
+    /// Whether a caller that got would-block should now hear that it may retry. Waiting until the
     /// queue is half empty lets each retry send a run of messages rather than one.
-    pub(crate) fn is_writable_again(&self, shared: &Shared) -> bool {
-        self.blocked.is_some_and(|bytes| {
-            self.has_room(shared, bytes)
-                && (bytes == 0 || self.queued_bytes() <= shared.config.queue_limit / 2)
-        })
+    pub(super) fn take_writable(&mut self, shared: &Shared) -> bool {
+        let is_half_empty = self.queued_bytes() <= shared.config.queue_limit / 2;
+        let message = self.blocked.message.is_some_and(|bytes| {
+            self.has_room(shared, Need::Message(bytes)) && (bytes == 0 || is_half_empty)
+        });
+        let uncredited = self.blocked.uncredited && self.has_room(shared, Need::Uncredited);
+        self.blocked.message.take_if(|_| message);
+        self.blocked.uncredited &= !uncredited;
+        message || uncredited
+    }
+
+    /// Answers would-block unless there is room.
+    fn claim_room(&mut self, shared: &mut Shared, need: Need) -> Result<()> {
+        self.list(shared);
+        if self.has_room(shared, need) {
+            return Ok(());
+        }
+        match need {
+            Need::Message(bytes) => self.blocked.message = self.blocked.message.max(Some(bytes)),
+            Need::Uncredited => self.blocked.uncredited = true,
+        }
+        self.traffic.stalls += 1;
+        Err(Error::WouldBlock { peer: self.peer })
     }
 
     fn enqueue(&mut self, shared: &mut Shared, task: Task) -> OpId {
+        let needs_credit = task.needs_credit();
         let id = self.ops.insert(&mut shared.serial, task);
-        self.queue.push_back(Item::Op(id));
-        self.queued_ops += 1;
+        self.queues.push_op(id, needs_credit);
         id
-    }
-
-    fn enqueue_short(&mut self, tag: Tag, data: &[u8]) {
-        self.messages.push(frame::message(tag), data);
-        match self.queue.back_mut() {
-            Some(Item::Messages(count)) => *count += 1,
-            _ => self.queue.push_back(Item::Messages(1)),
-        }
     }
 
     /// Sends what the transport takes of a long message straight from the caller's slice, and
     /// queues a copy of the rest.
-    fn enqueue_long(&mut self, shared: &mut Shared, tag: Tag, data: &[u8], wire: Option<Wire<'_>>) {
-        let (len, source) = (data.len(), Source::Copied(Vec::new()));
+    fn enqueue_long(
+        &mut self,
+        shared: &mut Shared,
+        tag: Tag,
+        data: &[u8],
+        writer: Option<Writer<'_, dyn Wire + '_>>,
+    ) -> Result<()> {
+        // Once a part has left it is too late to fail. Pages that stay unused cost nothing.
+        let (len, mut copy) = (data.len(), Vec::new());
+        copy.try_reserve_exact(len)
+            .map_err(|_| Error::system("copy a message", rustix::io::Errno::NOMEM))?;
+        let source = Source::Copied(Vec::new());
         let id = self.enqueue(shared, Task::Send { tag, len, source });
-        let (mut stage, mut rest) = (Stage::Queued, data);
         let header = Header {
             id,
             tag,
             len: len as u64,
         };
-        if let Some(mut wire) = wire
-            && wire.send_ahead(Frame::Announce(header))
+        let mut rest = data;
+        if let Some(mut writer) = writer
+            && writer.send_frame(Frame::Announce(header))
         {
             for chunk in data.chunks(self.limits.max_frame) {
-                if !wire.send(frame::BODY, chunk) {
+                if !writer.send(frame::BODY, chunk) {
                     break;
                 }
                 rest = &rest[chunk.len()..];
             }
-            wire.module.flush();
-            stage = Stage::Streaming(len - rest.len());
+            self.credit.spend(cost_of(tag, header.len));
+            self.queues.pop_op(id);
+            self.ops.queued(id).stage = Stage::Sent;
+            self.streaming = (!rest.is_empty()).then_some((id, len - rest.len()));
+            self.mark_unflushed(shared);
         }
-        if rest.is_empty() {
-            stage = Stage::Sent;
-            self.dequeue_op();
-        }
-        if let Some(op) = self.ops.get_mut(id) {
-            self.copied += rest.len();
-            op.stage = stage;
-            op.task = Task::Send {
-                tag,
-                len,
-                source: Source::Copied(rest.to_vec()),
-            };
-        }
+        copy.extend_from_slice(rest);
+        copy.shrink_to_fit();
+        self.copied += copy.len();
+        let source = Source::Copied(copy);
+        self.ops.queued(id).task = Task::Send { tag, len, source };
+        Ok(())
     }
-}
 
-impl Link {
-    /// Answers would-block unless there is room for one more operation with `bytes` to copy.
-    fn claim_room(&mut self, shared: &mut Shared, bytes: usize) -> Result<()> {
-        let flow = self.flow();
-        flow.list(shared);
-        if flow.has_room(shared, bytes) {
-            return Ok(());
-        }
-        flow.blocked = Some(bytes.max(flow.blocked.unwrap_or(0)));
-        self.traffic.stalls += 1;
-        Err(Error::WouldBlock { peer: self.peer })
+    #[inline]
+    fn may_send_directly(&self, len: usize) -> bool {
+        len < self.direct_below && self.credit.is_available()
+    }
+
+    #[inline]
+    fn note_sent(&mut self, messages: u64, bytes: u64) {
+        self.credit.spend(cost(messages, bytes));
+        self.traffic.messages_sent += messages;
+        self.traffic.bytes_sent += bytes;
     }
 }
 
@@ -115,78 +157,148 @@ impl Engine {
         })
     }
 
-    /// Accepts a message by copying what cannot go out now. A handler has no `module` to offer,
-    /// because the module is running it.
+    /// The fast path. If a message of `len` bytes may go now in one frame, it has `send` try that.
+    #[inline(always)]
+    pub(crate) fn send_directly(
+        &mut self,
+        peer: Peer,
+        len: usize,
+        send: impl FnOnce(TransportId) -> bool,
+    ) -> bool {
+        if let Some(link) = self.links.get_mut(peer)
+            && let Some(flow) = &mut link.flow
+            && flow.may_send_directly(len)
+            && send(link.transport)
+        {
+            flow.note_sent(1, len as u64);
+            return true;
+        }
+        false
+    }
+
+    /// Notes that the transport may be holding a frame back.
+    #[inline]
+    pub(crate) fn mark_unflushed(&mut self, peer: Peer) {
+        if let Some(flow) = self.links.flow(peer) {
+            flow.mark_unflushed(&mut self.shared);
+        }
+    }
+
+    /// Whether a message of `len` bytes is a long one that may start now.
+    pub(crate) fn may_stream(&mut self, peer: Peer, len: usize) -> bool {
+        let flow = self.links.flow(peer);
+        flow.is_some_and(|flow| flow.may_send_directly(0) && len > flow.limits.eager_limit)
+    }
+
+    /// Whether a message of `len` bytes is a short one, and messages wait in the peer's queue.
+    pub(crate) fn holds_back(&mut self, peer: Peer, len: usize) -> bool {
+        let flow = self.links.flow(peer);
+        flow.is_some_and(|flow| flow.queues.has_messages() && len <= flow.limits.eager_limit)
+    }
+
+    /// Accepts a message from a handler, during which no transport can be called.
+    pub(crate) fn send_later(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
+        self.send(peer, tag, data, None)
+    }
+
+    /// Accepts a message by copying what cannot go out now.
     pub(crate) fn send(
         &mut self,
         peer: Peer,
         tag: Tag,
         data: &[u8],
-        module: Option<&mut dyn Module>,
+        wire: Option<&mut dyn Wire>,
     ) -> Result<()> {
         self.check_length(peer, data.len())?;
-        let link = self.links.open(peer)?;
-        let mut wire = module
-            .filter(|_| link.direct_below > 0)
-            .map(|module| Wire::new(module, peer));
-        let short = data.len() <= link.flow().limits.eager_limit;
-        if !(short
-            && wire
-                .as_mut()
-                .is_some_and(|wire| wire.send(frame::message(tag), data)))
-        {
-            link.claim_room(&mut self.shared, data.len().max(1))?;
-            // Before the connection is up the eager limit is unknown, and may well be higher.
-            match short {
-                true => link.flow().enqueue_short(tag, data),
-                false => link.flow().enqueue_long(&mut self.shared, tag, data, wire),
-            }
-            link.refresh();
+        let (link, shared) = (self.links.open(peer)?, &mut self.shared);
+        let is_unused = link.lifecycle.is_unused();
+        let flow = link.flow();
+        let mut writer = wire.filter(|_| flow.may_send_directly(0)).map(Writer::new);
+        // Before the connection is up the eager limit is unknown, and may well be higher.
+        let short = data.len() <= flow.limits.eager_limit;
+        if short && (writer.as_mut()).is_some_and(|it| it.send(frame::message(tag), data)) {
+            flow.note_sent(1, data.len() as u64);
+            flow.mark_unflushed(shared);
+            return Ok(());
         }
-        link.traffic.count_sent(data.len());
+        flow.claim_room(shared, Need::Message(data.len().max(1)))?;
+        match short {
+            true => flow.queues.push_short(tag, data),
+            false => flow.enqueue_long(shared, tag, data, writer)?,
+        }
+        flow.count_sent(tag, data.len());
+        if !flow.is_clear() {
+            flow.direct_below = 0;
+        }
+        if is_unused {
+            self.connect(peer)?;
+        }
         Ok(())
     }
 
-    /// Passes on the frame of a batch. Its messages have been accepted, so they join the queue if
-    /// the transport has no room, whatever the queue's limit.
-    pub(crate) fn send_batch(&mut self, peer: Peer, frame: &[u8], module: &mut dyn Module) {
-        if let Some(link) = self.links.get_mut(peer)
-            && !(link.direct_below > 0 && module.send(peer, frame::BATCH, frame))
-        {
-            let flow = link.flow();
-            batch::unpack(frame, |tag, data| flow.enqueue_short(tag, data))
-                .expect("this node packed the batch");
-            flow.list(&mut self.shared);
-            link.refresh();
-        }
+    /// How many bytes a [`Batch`] for the peer may gather now.
+    #[inline]
+    pub(crate) fn batch_room(&mut self, peer: Peer) -> Option<usize> {
+        let flow = self.links.flow(peer)?;
+        let may_send = flow.direct_below > 0 && flow.credit.covers(Batch::MAX_COST);
+        Some(flow.limits.batch_size).filter(|&room| may_send && room > 0)
     }
 
-    /// Whether [`Engine::submit`] may be called. It is apart so that a caller who is turned away
-    /// keeps the buffer.
-    pub(crate) fn claim_room(&mut self, peer: Peer) -> Result<()> {
-        self.links.open(peer)?.claim_room(&mut self.shared, 0)
+    /// Closes the batch and has `send` try its frame. Its messages have been accepted, so they
+    /// join the queue if the transport has no room, whatever the queue's limit.
+    #[inline]
+    pub(crate) fn send_batch(
+        &mut self,
+        batch: &mut Batch,
+        send: impl FnOnce(TransportId, Peer, &[u8]) -> bool,
+    ) {
+        let Some((peer, messages, bytes, frame)) = batch.close() else {
+            return;
+        };
+        let Some(link) = self.links.get_mut(peer) else {
+            return;
+        };
+        let (transport, shared) = (link.transport, &mut self.shared);
+        let flow = link.flow();
+        flow.mark_unflushed(shared);
+        if flow.direct_below > 0 && send(transport, peer, frame) {
+            return flow.note_sent(messages, bytes);
+        }
+        let enqueue = |tag, data: &[u8]| {
+            flow.queues.push_short(tag, data);
+            flow.count_sent(tag, data.len());
+        };
+        batch::unpack(frame, enqueue).expect("this node packed the batch");
+        (flow.direct_below, flow.overflowed) = (0, true);
+        flow.list(shared);
+    }
+
+    /// Whether a batch has joined the peer's queue since the last call.
+    #[inline]
+    pub(crate) fn take_overflow(&mut self, peer: Peer) -> bool {
+        let flow = self.links.flow(peer);
+        flow.is_some_and(|flow| std::mem::take(&mut flow.overflowed))
+    }
+
+    /// Whether [`Engine::submit`] may be called, for a message with this tag or for a one-sided
+    /// operation. It is apart so that a caller who is turned away keeps the buffer.
+    pub(crate) fn claim_room(&mut self, peer: Peer, tag: Option<Tag>) -> Result<()> {
+        let need = match tag {
+            Some(tag) if !tag.is_reserved() => Need::Message(0),
+            _ => Need::Uncredited,
+        };
+        let flow = self.links.open(peer)?.flow();
+        flow.claim_room(&mut self.shared, need)
     }
 
     pub(crate) fn submit(&mut self, peer: Peer, task: Task) -> OpId {
-        let link = self.links.get_mut(peer).expect("claim_room found the peer");
+        self.connect(peer).expect("claim_room found the peer open");
+        let flow = self.links.flow(peer).expect("claim_room made the flow");
         match &task {
-            Task::Send { len, .. } => link.traffic.count_sent(*len),
-            task => link
-                .traffic
-                .count_one_sided(task.target().map(|(target, _)| target.len)),
+            Task::Send { tag, len, .. } => flow.count_sent(*tag, *len),
+            task => (flow.traffic).count_one_sided(task.target().map(|(target, _)| target.len)),
         }
-        link.direct_below = 0;
-        link.flow().enqueue(&mut self.shared, task)
-    }
-
-    /// Changes why new messages from the peer are unwanted; the peer hears if that changes whether.
-    pub(crate) fn throttle(&mut self, peer: Peer, change: impl FnOnce(&mut Throttling)) {
-        if let Some(link) = self.links.get_mut(peer)
-            && !matches!(link.state, State::Ended(_))
-        {
-            let flow = link.flow();
-            change(&mut flow.throttling);
-            flow.list(&mut self.shared);
-        }
+        flow.direct_below = 0;
+        flow.enqueue(&mut self.shared, task)
     }
 }

@@ -11,19 +11,21 @@ use std::sync::atomic::Ordering;
 use super::flow::Flow;
 use super::frame::{Atomic, AtomicRoute, Denial, Frame, Grant};
 use super::op::{Op, Stage, Task};
-use super::outbound::{Step, Wire};
-use super::{Shared, Violation};
+use super::outbound::Step;
+use super::wire::Writer;
+use super::{Shared, Violation, Wire};
+use crate::clock::Tick;
 use crate::transport::{Import, Landing, Memory, RegionId, Work};
 use crate::{Access, Error, OpId};
 
 /// This node's way into one region of a peer.
-pub(crate) enum Window {
+pub(super) enum Window {
     Attaching,
     Denied(Denial),
     Open(Box<Open>),
 }
 
-pub(crate) struct Open {
+pub(super) struct Open {
     secret: Option<u64>,
     grant: Grant,
     /// `None` until the transport has seen the ticket.
@@ -32,9 +34,26 @@ pub(crate) struct Open {
     revoked: bool,
 }
 
+/// Loads and stores on a peer's memory succeed whatever has become of the peer, so it is asked.
+#[derive(Default)]
+pub(super) struct Mapped {
+    /// When the peer was last found alive.
+    checked: Tick,
+    /// Whether its memory has been touched since the last flush.
+    unconfirmed: bool,
+}
+
+impl Mapped {
+    /// Whether the peer has outlived every access so far.
+    pub(super) fn confirm(&mut self, wire: &mut impl Wire) -> bool {
+        self.unconfirmed = self.unconfirmed && !wire.is_alive();
+        !self.unconfirmed
+    }
+}
+
 impl Atomic {
     /// Does the atomic on this processor. `None` if there is no aligned word at `offset`.
-    pub(crate) fn apply(self, memory: &Memory, offset: usize) -> Option<u64> {
+    pub(super) fn apply(self, memory: &Memory, offset: usize) -> Option<u64> {
         let word = memory.word(offset)?;
         Some(match self {
             Self::FetchAdd(amount) => word.fetch_add(amount, Ordering::SeqCst),
@@ -46,7 +65,7 @@ impl Atomic {
 }
 
 impl Flow {
-    pub(crate) fn on_attached(
+    pub(super) fn on_attached(
         &mut self,
         region: RegionId,
         answer: Result<Grant, Denial>,
@@ -66,7 +85,7 @@ impl Flow {
         Ok(())
     }
 
-    pub(crate) fn on_revoke(&mut self, region: RegionId) -> Result<(), Violation> {
+    pub(super) fn on_revoke(&mut self, region: RegionId) -> Result<(), Violation> {
         let Some(Window::Open(open)) = self.windows.get_mut(&region) else {
             return Err(Violation::Unexpected("revocation"));
         };
@@ -76,7 +95,7 @@ impl Flow {
     }
 
     /// An operation on the region is no longer in flight.
-    pub(crate) fn leave_window(&mut self, region: RegionId) {
+    pub(super) fn leave_window(&mut self, region: RegionId) {
         if let Some(Window::Open(open)) = self.windows.get_mut(&region) {
             open.in_flight -= 1;
             self.close_if_revoked(region);
@@ -93,7 +112,7 @@ impl Flow {
     }
 
     /// The next bytes of the oldest get that the peer is answering in frames.
-    pub(crate) fn on_data(&mut self, shared: &mut Shared, data: &[u8]) -> Result<(), Violation> {
+    pub(super) fn on_data(&mut self, shared: &mut Shared, data: &[u8]) -> Result<(), Violation> {
         let op = self.gets.front().and_then(|&id| self.ops.get_mut(id));
         let Some(Op {
             id,
@@ -115,17 +134,14 @@ impl Flow {
     }
 
     /// Starts the put, get or atomic at the head of the queue.
-    pub(crate) fn start_one_sided(
+    pub(super) fn start_one_sided(
         &mut self,
         shared: &mut Shared,
-        wire: &mut Wire<'_>,
+        writer: &mut Writer<'_, impl Wire>,
         id: OpId,
     ) -> Result<Step, Violation> {
         let peer = self.peer;
-        let op = self
-            .ops
-            .get_mut(id)
-            .expect("a queued operation is in the table");
+        let op = self.ops.queued(id);
         let (target, span) = op.task.target().expect("the operation is one-sided");
         let region = target.place.region;
         let open = match self.windows.get_mut(&region) {
@@ -151,7 +167,7 @@ impl Flow {
         let import =
             open.import
                 .get_or_insert_with(|| match (&grant.ticket, grant.len.try_into()) {
-                    (Some(ticket), Ok(len)) => wire.module.import(peer, ticket, len, grant.access),
+                    (Some(ticket), Ok(len)) => writer.wire.import(ticket, len, grant.access),
                     _ => Import::Frames,
                 });
         let is_atomic = span.needs == Access::ATOMIC;
@@ -177,29 +193,31 @@ impl Flow {
         let by_ticket = !is_atomic || grant.atomics != AtomicRoute::Frames;
         match (import, &grant.ticket) {
             (Import::Mapped(memory), _) if by_ticket => {
+                // The failure that ends the operation is on its way.
+                if !writer.wire.may_access(&mut self.mapped.checked) {
+                    return Ok(Step::Idle);
+                }
+                self.mapped.unconfirmed = true;
                 let previous = op.task.apply(memory, span.offset as usize);
-                wire.spend(span.len as usize);
+                writer.spend(span.len as usize);
                 return Ok(self.finish_head(shared, id, Ok(previous.ok_or(Violation::Ticket)?)));
             }
             (Import::Native, Some(ticket)) if by_ticket => {
-                if let Err(work) = wire
-                    .module
-                    .start(peer, id, ticket, span.offset, op.task.work())
-                {
+                if let Err(work) = writer.wire.start(id, ticket, span.offset, op.task.work()) {
                     op.task.take_back(work);
                     return Err(Violation::Ticket);
                 }
-                wire.spend(0);
+                writer.spend(0);
                 op.stage = Stage::Started;
                 self.writes += usize::from(span.needs != Access::READ);
             }
             _ => {
                 let taken = match op.task {
-                    Task::Put { .. } => wire.send_ahead(Frame::Put(id, target.place, span.len)),
+                    Task::Put { .. } => writer.send_frame(Frame::Put(id, target.place, span.len)),
                     Task::Atomic { atomic, .. } => {
-                        wire.send_frame(Frame::Atomic(id, target.place, atomic))
+                        writer.send_frame(Frame::Atomic(id, target.place, atomic))
                     }
-                    _ => wire.send_frame(Frame::Get(id, target.place, span.len)),
+                    _ => writer.send_frame(Frame::Get(id, target.place, span.len)),
                 };
                 if !taken {
                     return Ok(Step::Full);
@@ -208,13 +226,12 @@ impl Flow {
                 if span.needs == Access::READ {
                     self.gets.push_back(id);
                 } else if span.needs == Access::WRITE {
-                    open.in_flight += 1;
-                    return Ok(self.stream(shared, wire, id, 0));
+                    self.streaming = Some((id, 0));
                 }
             }
         }
         open.in_flight += 1;
-        self.dequeue_op();
+        self.queues.pop_op(id);
         Ok(Step::Moved)
     }
 }

@@ -39,10 +39,7 @@ impl Driver {
             if node.progress(|event| mail.sort(event)).is_err() {
                 return Next::Stop;
             }
-            for peer in mail.inbox.take_newly_full() {
-                // It fails only for a peer that has been deleted since.
-                let _ = node.throttle(peer, true);
-            }
+            mail.inbox.count_news(node);
             mail.pipes.announce(node);
             if !node.arm() {
                 return Next::Again;

@@ -138,13 +138,8 @@ impl Handle {
 
     pub(super) async fn recv(&self) -> Result<Delivery> {
         let attempt = |state: &mut State| {
-            let delivery = state.mail.inbox.pop(|peer| {
-                // It fails only if the peer or the node is gone, and the throttle with it.
-                let _ = state
-                    .engine
-                    .node()
-                    .and_then(|node| node.throttle(peer, false));
-            });
+            let State { engine, mail } = state;
+            let delivery = mail.inbox.pop(|peer, len| engine.release(peer, len));
             state.unless_closed(delivery)
         };
         Wait::new(&self.core, Interest::Inbox).until(attempt).await

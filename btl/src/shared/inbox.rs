@@ -1,9 +1,9 @@
 //! What has arrived and is yet to be received.
 
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 
-use crate::{Error, Message, Peer, Tag};
+use crate::help::{Help, show};
+use crate::{Error, HELP, Message, Node, Peer, Tag};
 
 /// What receiving on a shared or async node gives: a message, or news that stands in its place.
 ///
@@ -41,6 +41,14 @@ pub enum Delivery {
         /// Why the peer did not take it.
         error: Error,
     },
+    /// The peer has left without the last messages that were accepted for it. `Left` follows.
+    #[non_exhaustive]
+    Undelivered {
+        /// Who they were for.
+        peer: Peer,
+        /// How many they are.
+        messages: u64,
+    },
     /// The peer has deleted this node or closed. All its messages came before this.
     Left(Peer),
     /// The peer died, was cut off or could not be connected to.
@@ -60,87 +68,85 @@ impl Delivery {
             Self::Message { peer, .. }
             | Self::Dropped { peer, .. }
             | Self::Refused { peer, .. }
+            | Self::Undelivered { peer, .. }
             | Self::Left(peer)
             | Self::Lost { peer, .. } => peer,
         }
     }
 
-    /// The memory it holds, which is not zero for an empty message.
-    fn weight(&self) -> usize {
-        size_of::<Self>()
-            + match self {
-                Self::Message { data, .. } => data.len(),
-                _ => 0,
-            }
+    /// The length under which it counts against its peer's limit, if it does.
+    fn held_len(&self) -> Option<usize> {
+        match self {
+            Self::Message { data, .. } => Some(data.len()),
+            // The news takes memory too, and a peer can cause any amount of it.
+            Self::Dropped { .. } => Some(size_of::<Self>()),
+            _ => None,
+        }
     }
 }
 
 pub(super) struct Inbox {
     queue: VecDeque<Delivery>,
-    loads: HashMap<Peer, Load>,
-    limit: usize,
-    newly_full: Vec<Peer>,
-}
-
-#[derive(Default)]
-struct Load {
-    bytes: usize,
-    throttled: bool,
+    /// The news that has yet to be counted against its peer's limit.
+    uncounted: Vec<(Peer, usize)>,
+    help: Help,
 }
 
 impl Inbox {
-    pub(super) fn new(limit: usize) -> Self {
+    pub(super) fn new(help: Help) -> Self {
         Self {
             queue: VecDeque::new(),
-            loads: HashMap::new(),
-            limit,
-            newly_full: Vec::new(),
+            uncounted: Vec::new(),
+            help,
         }
     }
 
-    /// Throttles on the spot, so that the peer hears of it before it hears that the message came.
     pub(super) fn push_message(&mut self, message: Message<'_>) {
-        let (peer, tag) = (message.peer(), message.tag());
-        let load = self.loads.entry(peer).or_default();
-        if !load.throttled && load.bytes + message.data().len() >= self.limit {
-            load.throttled = true;
-            message.throttle_sender();
-        }
-        self.push(Delivery::Message {
-            peer,
-            tag,
+        message.hold();
+        self.queue.push_back(Delivery::Message {
+            peer: message.peer(),
+            tag: message.tag(),
             data: message.into_vec(),
         });
     }
 
-    /// News of messages that were dropped takes memory too, and counts like them.
-    pub(super) fn push(&mut self, delivery: Delivery) {
-        let load = self.loads.entry(delivery.peer()).or_default();
-        load.bytes += delivery.weight();
-        if load.bytes >= self.limit && !std::mem::replace(&mut load.throttled, true) {
-            self.newly_full.push(delivery.peer());
-        }
+    pub(super) fn push_news(&mut self, delivery: Delivery) {
+        let held = delivery.held_len().map(|len| (delivery.peer(), len));
+        self.uncounted.extend(held);
         self.queue.push_back(delivery);
     }
 
-    /// The peers that are to be throttled. Call it before the next [`Inbox::pop`].
-    pub(super) fn take_newly_full(&mut self) -> Vec<Peer> {
-        std::mem::take(&mut self.newly_full)
+    /// Call it between a `progress` and the next [`Inbox::pop`].
+    pub(super) fn count_news(&mut self, node: &mut Node) {
+        for (peer, len) in self.uncounted.drain(..) {
+            node.hold(peer, len);
+        }
     }
 
-    /// Takes the oldest delivery. Calls `release` if its peer is to be throttled no longer.
-    pub(super) fn pop(&mut self, release: impl FnOnce(Peer)) -> Option<Delivery> {
+    /// Takes the oldest delivery, and calls `release` for the credit that it held.
+    pub(super) fn pop(&mut self, release: impl FnOnce(Peer, usize)) -> Option<Delivery> {
         let delivery = self.queue.pop_front()?;
-        if let Entry::Occupied(mut entry) = self.loads.entry(delivery.peer()) {
-            let load = entry.get_mut();
-            load.bytes -= delivery.weight();
-            if load.bytes <= self.limit / 2 && std::mem::take(&mut load.throttled) {
-                release(delivery.peer());
-            }
-            if load.bytes == 0 {
-                entry.remove();
-            }
+        if let Some(len) = delivery.held_len() {
+            release(delivery.peer(), len);
         }
         Some(delivery)
+    }
+}
+
+/// The senders take these messages for delivered, so only this side can tell of their loss.
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        let is_message = |delivery: &&Delivery| matches!(delivery, Delivery::Message { .. });
+        let mut unreceived = self.queue.iter().filter(is_message).map(Delivery::peer);
+        if let Some(peer) = unreceived.next() {
+            let messages = 1 + unreceived.count() as u64;
+            let error = Error::Unreceived { peer, messages };
+            show!(
+                &self.help,
+                HELP,
+                "node dropped with undelivered messages",
+                error
+            );
+        }
     }
 }

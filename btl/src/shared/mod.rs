@@ -11,10 +11,10 @@
 //!
 //! # Bounds
 //!
-//! Messages wait in an inbox until they are received. Once a peer has `btl.inbox_limit` bytes
-//! there it is throttled: after those on their way, its messages and stream data wait on its
-//! side, and its sends wait for room. So, as with sockets, two nodes that only send will wait for
-//! each other. Receive on another thread or task, or use [`SharedNode::send_with`].
+//! Messages wait in an inbox until they are received. It holds at most `btl.inbox_limit` bytes and
+//! one message from each peer; further ones wait on the peer's side, and its sends wait for room.
+//! So, as with sockets, two nodes that only send will wait for each other. Receive on another
+//! thread or task, or use [`SharedNode::send_with`]. A full inbox holds up nothing but messages.
 //!
 //! A stream holds at most `btl.stream_window` unread bytes. One that nobody reads holds up neither
 //! messages nor other streams.
@@ -40,21 +40,3 @@ pub use {async_node::AsyncNode, async_stream::AsyncStream};
 pub use inbox::Delivery;
 pub use node::SharedNode;
 pub use stream::Stream;
-
-use crate::params::{Declaration, Param};
-
-static INBOX_LIMIT: Param<usize> = Param::size(
-    "btl.inbox_limit",
-    "1m",
-    1..=1 << 40,
-    "The bytes of one peer's messages that a shared or async node holds before it throttles the peer.",
-);
-
-static STREAM_WINDOW: Param<usize> = Param::size(
-    "btl.stream_window",
-    "1m",
-    1..=1 << 30,
-    "The unread bytes that a stream holds before its writer waits.",
-);
-
-pub(crate) static PARAMS: &[&dyn Declaration] = &[&INBOX_LIMIT, &STREAM_WINDOW];

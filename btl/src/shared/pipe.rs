@@ -1,6 +1,7 @@
 //! One end of one byte stream: its buffer, its credits and its wire format.
 //!
-//! A segment is one message under [`TAG`], in little-endian order:
+//! A segment is one message under [`TAG`], or under an advisory tag if it has no data, in
+//! little-endian order:
 //!
 //! ```text
 //! channel:u16 serial:u32 credit:u32 flags:u8 data...

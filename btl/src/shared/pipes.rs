@@ -7,7 +7,7 @@ use std::task::{Poll, ready};
 
 use super::pipe::{Pipe, PipeId, Segment, TAG, Violation};
 use super::waiters::{Interest, Waiters};
-use crate::{Completion, Error, Node, OpId, Peer, Result};
+use crate::{Completion, Error, Node, OpId, Peer, Result, Tag};
 
 /// How many streams a peer may open ahead of this node.
 const MAX_UNOPENED: usize = 1 << 16;
@@ -131,7 +131,8 @@ impl Pipes {
 
     fn send(&mut self, node: &mut Node, id: PipeId, data: &[u8]) -> Result<()> {
         let pipe = self.held(id);
-        let operation = node.send_owned(id.peer, TAG, pipe.encode(id, data))?;
+        let tag = if data.is_empty() { Tag::ADVISORY } else { TAG };
+        let operation = node.send_owned(id.peer, tag, pipe.encode(id, data))?;
         pipe.sent(data.len());
         self.in_flight.insert(operation);
         Ok(())

@@ -14,8 +14,7 @@ use super::inbox::{Delivery, Inbox};
 use super::pipe::MAX_SEGMENT;
 use super::pipes::Pipes;
 use super::waiters::{Interest, Seat, Waiters};
-use super::{INBOX_LIMIT, STREAM_WINDOW};
-use crate::config::Config;
+use crate::config::{ALLOCATION_LIMIT, STREAM_WINDOW};
 use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
 
 #[derive(Clone)]
@@ -60,12 +59,12 @@ pub(super) struct Mail {
 impl Core {
     pub(super) fn new(node: Node) -> Self {
         let mail = Mail {
-            inbox: Inbox::new(node.params().get(&INBOX_LIMIT)),
+            inbox: Inbox::new(node.help().clone()),
             pipes: Pipes::new(node.params().get(&STREAM_WINDOW)),
             waiters: Waiters::default(),
             operations: HashMap::new(),
             deletions: HashMap::new(),
-            allocation_limit: Config::new(node.params()).allocation_limit,
+            allocation_limit: node.params().get(&ALLOCATION_LIMIT),
         };
         let engine = Engine {
             node: Some(node),
@@ -105,6 +104,11 @@ impl Engine {
             .as_mut()
             .filter(|_| matches!(self.phase, Phase::Running))
             .ok_or(Error::Closed)
+    }
+
+    /// Gives back a delivery's credit. Most such calls leave the driver asleep.
+    pub(super) fn release(&mut self, peer: Peer, len: usize) {
+        self.disturbed |= self.node.as_mut().is_some_and(|it| it.release(peer, len));
     }
 
     /// Has the driver take a turn.
@@ -191,6 +195,7 @@ impl Mail {
                 peer, tag, error, ..
             } => Delivery::Dropped { peer, tag, error },
             Event::Refused { peer, tag, error } => Delivery::Refused { peer, tag, error },
+            Event::Undelivered { peer, messages } => Delivery::Undelivered { peer, messages },
             Event::Left(peer) => {
                 pipes.forget(peer, &Error::PeerLeft { peer }, waiters);
                 Delivery::Left(peer)
@@ -200,7 +205,7 @@ impl Mail {
                 Delivery::Lost { peer, error }
             }
         };
-        inbox.push(delivery);
+        inbox.push_news(delivery);
         waiters.wake(Interest::Inbox);
     }
 }

@@ -58,24 +58,40 @@ pub trait Module: Any + Send {
     /// frame again after each `progress`, and [`arm`](Module::arm) must see to it that room, once
     /// made, wakes the node.
     ///
-    /// A frame for an idle connection leaves at once. One that follows closely on another may be
-    /// held back for batching, until `flush`, `progress` or `arm`.
+    /// If the connection has room, the frame and those before it have left when this returns.
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool;
 
-    /// Hints that the next frame for the peer heads others, so it is worth holding back even on
-    /// an idle connection. The one after it then leaves as it would have.
-    fn more_follows(&mut self, _peer: Peer) {}
+    /// [`send`](Module::send), but the frame may be held back so that it shares a write or a
+    /// packet with the next. A `send` or a [`flush`](Module::flush) for the peer follows.
+    fn send_more(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        self.send(peer, label, payload)
+    }
 
-    /// Sends what [`send`](Module::send) held back.
-    fn flush(&mut self) {}
+    /// Sends what is held back for a connected peer, [`Work`] included, and answers whether every
+    /// frame has now left this process. What finds no room goes in a later `progress`.
+    fn flush(&mut self, peer: Peer) -> bool;
 
-    /// Whether every frame taken for the peer would still arrive if it were deleted now.
+    /// Whether the peer's side holds every frame that has left, so that its
+    /// [`poll_peer`](Module::poll_peer) would find them even if the peer were deleted now.
     ///
     /// This must come true without the peer's application calling anything, unless the buffers
     /// between the two are full. The node asks at least once a millisecond while it waits.
     fn is_drained(&mut self, peer: Peer) -> bool;
 
-    /// The fast path: flushes, then hands `sink` what has arrived or finished.
+    /// Hands `sink` every frame that this side holds from one connected peer, and takes in any room
+    /// that the peer has made. It reports nothing about other peers.
+    ///
+    /// The node calls it when a send finds no room, and before it lets go of the peer.
+    fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink);
+
+    /// Whether the other end of a connection is still there. If not, [`Sink::failed`] is due.
+    ///
+    /// It may ask the kernel. The default suits a module whose `poll_peer` finds the end itself.
+    fn is_alive(&mut self, _peer: Peer) -> bool {
+        true
+    }
+
+    /// The fast path: sends what has found room, and hands `sink` what has arrived or finished.
     ///
     /// It does a bounded amount of work and answers whether it did any. The node calls it in a
     /// tight loop, but only while some peer of this module is connecting or connected.
@@ -99,7 +115,7 @@ pub trait Module: Any + Send {
         None
     }
 
-    /// Prepares for sleep: flushes, asks for a wake-up, and then looks once more.
+    /// Prepares for sleep: asks for a wake-up, and then looks once more.
     ///
     /// Answers `true` if anything that gives `progress` work from now on, or makes room for a
     /// frame that `send` refused, will make the descriptor readable. Answers `false` if that has
@@ -140,13 +156,22 @@ pub trait Module: Any + Send {
         Import::Frames
     }
 
+    /// Whether the peer's module has deleted this node. If so, [`Sink::failed`] is due.
+    ///
+    /// The node asks before each access to [`Import::Mapped`] memory, so it should cost no more
+    /// than a load. A module that maps nothing need not know.
+    fn has_deleted(&self, _peer: Peer) -> bool {
+        false
+    }
+
     /// Starts `work` at `offset` in what the peer offered or exported under `ticket`.
     ///
-    /// It ends in one [`Sink::finished`], or in `del_procs`. The module queues what it cannot
-    /// start yet, and may finish work in any order. Lengths are above 0, and the node has checked
+    /// It ends in one [`Sink::finished`], or in `del_procs`. The module may hold work back until
+    /// `flush`, queues what it cannot start yet, and may finish work in any order. If the fetch of
+    /// an offered message fails, the node has the message sent in frames instead. Lengths are above 0, and the node has checked
     /// bounds, alignment and access against what the peer declared; the ticket is the peer's
     /// word and unchecked. The default suits a module that issues no tickets: it hands the work
-    /// back, and the node then drops the peer for sending nonsense.
+    /// back.
     fn start(
         &mut self,
         _peer: Peer,
@@ -229,8 +254,8 @@ pub struct Limits {
     /// How many of the peer's messages are fetched at a time. More than one hides the round trip
     /// between them, and asks as many buffers of the receiver.
     pub fetches: usize,
-    /// If above 0, the node gathers tiny messages that are sent at a very high rate into frames of
-    /// up to this length. It suits a transport whose `send` takes nanoseconds.
+    /// If above 0, the node gathers the tiny messages of a batching scope into frames of up to
+    /// this length. It suits a transport whose `send` takes nanoseconds.
     pub batch_size: usize,
 }
 

@@ -1,6 +1,6 @@
 //! The staging pool: one bounded stretch of memory that serves all of a node's peers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -17,8 +17,8 @@ const SHARES: usize = 4;
 
 /// A node's staging memory. Clones share it.
 ///
-/// Blocks come back in any order, and their space is merged and reused at once. Those who find no
-/// room are served in the order they asked, so a large request is not starved by small ones.
+/// Blocks come back in any order, and their space is merged and reused at once. Nobody waits for the
+/// pool, since the peers that hold it may be stalled: whoever finds no room uses other memory.
 #[derive(Clone, Debug)]
 pub struct Pool(Arc<Shared>);
 
@@ -34,9 +34,6 @@ struct Ledger {
     free: BTreeMap<usize, usize>,
     /// The bytes that each peer with a block holds.
     held: PeerMap<usize>,
-    /// Those who found no room, longest wait first.
-    line: VecDeque<Peer>,
-    in_line: PeerMap<()>,
     stalls: u64,
 }
 
@@ -48,7 +45,7 @@ pub struct PoolUsage {
     pub capacity: usize,
     /// The bytes in no block.
     pub free: usize,
-    /// How often a peer has had to join the line for room.
+    /// How often a peer that was within its share has found no room.
     pub stalls: u64,
 }
 
@@ -76,40 +73,20 @@ impl Pool {
         self.0.memory.len() / SHARES
     }
 
-    /// A block of `len` bytes for a transfer with `peer`, or `None` if it has to wait.
-    ///
-    /// A peer that has to wait gets a place in the line, unless it is its own blocks that it waits
-    /// for. Ask again in every `progress`, or give the place up with [`Pool::leave_line`].
+    /// A block of `len` bytes for a transfer with `peer`, if the pool and the peer's share of it
+    /// have room.
     pub fn take(&self, peer: Peer, len: usize) -> Option<Block> {
         let mut ledger = self.0.ledger.lock();
-        let Some(size) = self.size_within_share(&ledger, peer, len) else {
-            ledger.leave_line(peer);
-            return None;
-        };
-        let first = ledger.line.front().is_none_or(|&first| first == peer);
-        if let Some(start) = first.then(|| ledger.carve(peer, size)).flatten() {
-            ledger.leave_line(peer);
-            return Some(self.block(peer, start, len));
-        }
-        if ledger.in_line.get(peer).is_none() {
-            ledger.in_line.insert(peer, ());
-            ledger.line.push_back(peer);
-            ledger.stalls += 1;
-        }
-        None
-    }
-
-    /// A block if one can be had without passing anyone; the peer does not join the line.
-    pub fn try_take(&self, peer: Peer, len: usize) -> Option<Block> {
-        let mut ledger = self.0.ledger.lock();
-        let size = self.size_within_share(&ledger, peer, len)?;
-        let start = ledger.line.is_empty().then(|| ledger.carve(peer, size))??;
-        Some(self.block(peer, start, len))
-    }
-
-    /// Gives up the peer's place in the line. The node does so for a peer that it releases.
-    pub fn leave_line(&self, peer: Peer) {
-        self.0.ledger.lock().leave_line(peer);
+        let held = ledger.held.get(peer).copied().unwrap_or(0);
+        (len.max(1) <= self.share() - held).then_some(())?;
+        let start = ledger.carve(peer, block_size(len));
+        ledger.stalls += u64::from(start.is_none());
+        Some(Block {
+            pool: Arc::clone(&self.0),
+            peer,
+            start: start?,
+            len,
+        })
     }
 
     /// How full the pool is, and how often it was too full.
@@ -119,20 +96,6 @@ impl Pool {
             capacity: self.0.memory.len(),
             free: ledger.free.values().sum(),
             stalls: ledger.stalls,
-        }
-    }
-
-    fn size_within_share(&self, ledger: &Ledger, peer: Peer, len: usize) -> Option<usize> {
-        let held = ledger.held.get(peer).copied().unwrap_or(0);
-        (len.max(1) <= self.share() - held).then(|| block_size(len))
-    }
-
-    fn block(&self, peer: Peer, start: usize, len: usize) -> Block {
-        Block {
-            pool: Arc::clone(&self.0),
-            peer,
-            start,
-            len,
         }
     }
 }
@@ -162,14 +125,6 @@ impl Ledger {
         }
         if let Some(held) = self.held.get_mut(peer) {
             *held = held.saturating_sub(size);
-        }
-    }
-
-    fn leave_line(&mut self, peer: Peer) {
-        if self.in_line.remove(peer).is_some()
-            && let Some(place) = self.line.iter().position(|&waiter| waiter == peer)
-        {
-            self.line.remove(place);
         }
     }
 }

@@ -9,6 +9,8 @@ use crate::{OpId, Peer};
 /// after that, but it must be safe to drop.
 pub trait Sink {
     /// A frame has arrived from a connected peer.
+    ///
+    /// A message whose payload is aligned to 8 bytes is lent as it is; any other is copied first.
     fn frame(&mut self, peer: Peer, label: Label, payload: &[u8]);
 
     /// Asks what to do with a connection that has presented this node's secret.
@@ -26,7 +28,7 @@ pub trait Sink {
 
 /// Rises each time that the caller adds the called node again. It tells a call from a peer that was
 /// deleted from the call of one that has been added anew.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Round(pub u32);
 
 /// The node's answer to [`Sink::admit`].

@@ -119,6 +119,18 @@ impl Module for FaultyModule {
         self.inner.is_drained(peer)
     }
 
+    fn flush(&mut self, peer: Peer) -> bool {
+        self.inner.flush(peer)
+    }
+
+    fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        self.inner.poll_peer(peer, sink);
+    }
+
+    fn is_alive(&mut self, peer: Peer) -> bool {
+        self.inner.is_alive(peer)
+    }
+
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {
         self.inner.progress(sink)
     }

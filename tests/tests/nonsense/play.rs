@@ -126,8 +126,10 @@ impl Side {
         let id = match action {
             0..7 => node.send(peer, tag, &data).ok().and(None),
             7..10 => {
-                // Enough of them, and short enough, to be gathered into batches.
-                (0..24).for_each(|_| drop(node.send(peer, tag, &data[..len % 20])));
+                // Short enough to be gathered into batches.
+                node.batch(|node| {
+                    (0..24).for_each(|_| drop(node.send(peer, tag, &data[..len % 20])));
+                });
                 None
             }
             10..20 => node.send_owned(peer, tag, data).ok(),

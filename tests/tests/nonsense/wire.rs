@@ -43,7 +43,7 @@ impl Wire {
         let shared = &mut *self.0.lock().unwrap();
         let frames = &mut shared.frames[choices.below(2)];
         let at = choices.below(frames.len());
-        let any_label = |choices: &mut Choices<'_>| Label((choices.below(18) as u32) << 24);
+        let any_label = |choices: &mut Choices<'_>| Label((choices.below(21) as u32) << 24);
         match (choices.below(10), frames.get_mut(at)) {
             (0, _) => shared.fail_work ^= true,
             (1, Some(_)) => drop(frames.remove(at)),
@@ -145,6 +145,14 @@ impl Module for End {
 
     fn is_drained(&mut self, _: Peer) -> bool {
         true
+    }
+
+    fn flush(&mut self, _: Peer) -> bool {
+        true
+    }
+
+    fn poll_peer(&mut self, _: Peer, sink: &mut dyn Sink) {
+        self.progress(sink);
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {

@@ -6,10 +6,9 @@ fn peer(index: usize) -> Peer {
     Peer::for_tests(index as u32)
 }
 
-/// The pool as plainly as it can be put: the owner of each grain, and a line.
+/// The pool as plainly as it can be put: the owner of each grain.
 struct Model {
     grains: Vec<Option<Peer>>,
-    line: Vec<Peer>,
 }
 
 impl Model {
@@ -17,18 +16,10 @@ impl Model {
         let needed = len.div_ceil(GRAIN);
         let held = self.grains.iter().filter(|&&g| g == Some(peer)).count();
         if held + needed > self.grains.len() / SHARES {
-            self.line.retain(|&waiter| waiter != peer);
             return None;
-        }
-        if !self.line.contains(&peer) {
-            self.line.push(peer);
         }
         let mut stretches = self.grains.windows(needed);
         let start = stretches.position(|stretch| stretch.iter().all(Option::is_none))?;
-        if self.line[0] != peer {
-            return None;
-        }
-        self.line.remove(0);
         self.grains[start..start + needed].fill(Some(peer));
         Some(start * GRAIN)
     }
@@ -45,7 +36,6 @@ fn agrees_with_a_simple_model() {
         let pool = Pool::new(CAPACITY).unwrap();
         let mut model = Model {
             grains: vec![None; CAPACITY / GRAIN],
-            line: Vec::new(),
         };
         let mut live: Vec<(Block, u8)> = Vec::new();
         for step in 0..400 {
@@ -72,22 +62,14 @@ fn agrees_with_a_simple_model() {
 }
 
 #[test]
-fn waiters_resume_in_order_and_are_counted_once() {
+fn a_full_pool_is_counted_and_a_full_share_is_not() {
     let pool = Pool::new(CAPACITY).unwrap();
     let take = |who, len| pool.take(peer(who), len);
     let mut full: Vec<_> = (0..4).map(|who| take(who, pool.share()).unwrap()).collect();
-    for _ in 0..3 {
-        assert!(take(4, pool.share()).is_none());
-        assert!(take(5, 1).is_none());
-    }
-    assert_eq!(pool.usage().stalls, 2);
-
+    assert!(take(0, 1).is_none() && take(4, 1).is_none());
+    assert_eq!(pool.usage().stalls, 1);
     full.pop();
-    assert!(take(5, 1).is_none(), "a small request passed a large one");
-    assert!(pool.try_take(peer(6), 1).is_none());
-    let large = take(4, pool.share()).unwrap();
-    drop(large);
-    assert!(take(5, 1).is_some());
+    assert!(take(4, pool.share()).is_some());
 }
 
 #[test]

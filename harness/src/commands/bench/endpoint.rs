@@ -12,10 +12,22 @@ use crate::cli::Bench;
 use crate::failure::Result;
 use crate::rank::Rank;
 
-pub(super) struct Endpoint<'a> {
+/// A rank that is ready for a benchmark, and has yet to lead or follow.
+pub(super) struct Side<'a> {
     pub(super) node: &'a mut Node,
     pub(super) inbox: Inbox,
-    pub(super) id: usize,
+    outbox: Outbox,
+}
+
+/// A [`Side`] while the benchmark runs.
+pub(super) struct Endpoint<'a> {
+    pub(super) node: &'a mut Node,
+    pub(super) inbox: &'a mut Inbox,
+    pub(super) outbox: &'a mut Outbox,
+}
+
+pub(super) struct Outbox {
+    pub(super) rank: usize,
     /// The payload of messages up to the eager limit.
     slice: Aligned,
     is_eager: bool,
@@ -24,7 +36,7 @@ pub(super) struct Endpoint<'a> {
     pub(super) sent: u64,
 }
 
-impl<'a> Endpoint<'a> {
+impl<'a> Side<'a> {
     /// Readies this rank for messages of `size`, which it will send to `partner` if at all.
     pub(super) fn new(
         rank: &'a mut Rank<'_>,
@@ -38,15 +50,32 @@ impl<'a> Endpoint<'a> {
             _ => false,
         };
         let inbox = Inbox::new(size, Contents::of(bench), rank.peers.len());
-        Ok(Self {
-            id: rank.id(),
-            node: &mut rank.node,
-            inbox,
+        let outbox = Outbox {
+            rank: rank.id(),
             slice: Aligned::new(if is_eager { size } else { 0 })?,
             is_eager,
             shared: Bytes::new(),
             sent: 0,
+        };
+        let node = &mut rank.node;
+        Ok(Self {
+            node,
+            inbox,
+            outbox,
         })
+    }
+
+    fn endpoint(&mut self) -> Endpoint<'_> {
+        let Self {
+            node,
+            inbox,
+            outbox,
+        } = self;
+        Endpoint {
+            node,
+            inbox,
+            outbox,
+        }
     }
 
     /// Names no buffer for what arrives, so that long messages go through the staging pool.
@@ -58,19 +87,20 @@ impl<'a> Endpoint<'a> {
     pub(super) fn lead<T>(
         mut self,
         followers: &[Peer],
-        measure: impl FnOnce(&mut Self) -> Result<T>,
+        measure: impl FnOnce(&mut Endpoint<'_>) -> Result<T>,
     ) -> Result<T> {
+        let endpoint = &mut self.endpoint();
         // They answer rather than volunteer, so that nothing comes before this endpoint exists.
         followers
             .iter()
-            .try_for_each(|&peer| self.tell(peer, READY, &[]))?;
-        self.until(|inbox| inbox.ready == followers.len())?;
-        let measured = measure(&mut self)?;
-        self.until(|inbox| inbox.in_flight == 0)?;
+            .try_for_each(|&peer| endpoint.tell(peer, READY, &[]))?;
+        endpoint.until(|inbox| inbox.ready == followers.len())?;
+        let measured = measure(endpoint)?;
+        endpoint.until(|inbox| inbox.in_flight == 0)?;
         followers
             .iter()
-            .try_for_each(|&peer| self.tell(peer, DONE, &[]))?;
-        self.until(|inbox| inbox.ready == 2 * followers.len())?;
+            .try_for_each(|&peer| endpoint.tell(peer, DONE, &[]))?;
+        endpoint.until(|inbox| inbox.ready == 2 * followers.len())?;
         Ok(measured)
     }
 
@@ -81,34 +111,57 @@ impl<'a> Endpoint<'a> {
         leader: Peer,
         note: &[u8],
         is_due: impl Fn(&Inbox, u64) -> bool,
-        mut answer: impl FnMut(&mut Self) -> Result<()>,
+        mut answer: impl FnMut(&mut Endpoint<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.until(|inbox| inbox.ready == 1)?;
-        self.tell(leader, READY, note)?;
+        let endpoint = &mut self.endpoint();
+        endpoint.until(|inbox| inbox.ready == 1)?;
+        endpoint.tell(leader, READY, note)?;
         for answered in 0.. {
-            self.until(|inbox| is_due(inbox, answered) || inbox.done)?;
-            if self.inbox.done {
+            endpoint.until(|inbox| is_due(inbox, answered) || inbox.done)?;
+            if endpoint.inbox.done {
                 break;
             }
-            answer(&mut self)?;
+            answer(endpoint)?;
         }
-        self.until(|inbox| inbox.in_flight == 0)?;
-        self.tell(leader, READY, &[])
+        endpoint.until(|inbox| inbox.in_flight == 0)?;
+        endpoint.tell(leader, READY, &[])
+    }
+}
+
+impl Endpoint<'_> {
+    /// Runs `window`, inside a batching scope if `batch` says so.
+    #[inline(always)]
+    pub(super) fn window(
+        &mut self,
+        batch: bool,
+        window: impl FnOnce(&mut Endpoint<'_>) -> Result<()>,
+    ) -> Result<()> {
+        if !batch {
+            return window(self);
+        }
+        let (inbox, outbox) = (&mut *self.inbox, &mut *self.outbox);
+        (self.node).batch(|node| {
+            window(&mut Endpoint {
+                node,
+                inbox,
+                outbox,
+            })
+        })
     }
 
     /// Sends the next message.
     #[inline(always)]
     pub(super) fn send(&mut self, peer: Peer) -> Result<()> {
-        if !self.is_eager {
+        if !self.outbox.is_eager {
             return self.send_owned(peer);
         }
         if self.inbox.contents != Contents::Ignored {
             self.inbox
                 .contents
-                .produce(&mut self.slice, self.id, self.sent);
-            self.sent += 1;
+                .produce(&mut self.outbox.slice, self.outbox.rank, self.outbox.sent);
+            self.outbox.sent += 1;
         }
-        while let Err(error) = self.node.send(peer, DATA, &self.slice) {
+        while let Err(error) = self.node.send(peer, DATA, &self.outbox.slice) {
             self.wait_for_room(error)?;
         }
         Ok(())
@@ -127,14 +180,16 @@ impl<'a> Endpoint<'a> {
     #[inline]
     pub(super) fn next_payload(&mut self) -> Result<Bytes> {
         if self.inbox.contents == Contents::Ignored {
-            if self.shared.len() != self.inbox.size {
-                self.shared = allocate(self.inbox.size)?.into();
+            if self.outbox.shared.len() != self.inbox.size {
+                self.outbox.shared = allocate(self.inbox.size)?.into();
             }
-            return Ok(self.shared.clone());
+            return Ok(self.outbox.shared.clone());
         }
         let mut buffer = self.spare()?;
-        self.inbox.contents.produce(&mut buffer, self.id, self.sent);
-        self.sent += 1;
+        self.inbox
+            .contents
+            .produce(&mut buffer, self.outbox.rank, self.outbox.sent);
+        self.outbox.sent += 1;
         Ok(buffer.into())
     }
 
@@ -192,7 +247,7 @@ impl<'a> Endpoint<'a> {
 
     #[inline(always)]
     pub(super) fn until(&mut self, is_over: impl Fn(&Inbox) -> bool) -> Result<()> {
-        while !is_over(&self.inbox) {
+        while !is_over(self.inbox) {
             self.wait()?;
         }
         Ok(())
@@ -200,7 +255,7 @@ impl<'a> Endpoint<'a> {
 
     #[inline]
     fn wait(&mut self) -> Result<()> {
-        let inbox = &mut self.inbox;
+        let inbox = &mut *self.inbox;
         self.node.wait(
             None,
             #[inline(always)]

@@ -1,6 +1,6 @@
 //! Incast: all ranks send to rank 0 at once, through its staging pool.
 
-use super::endpoint::Endpoint;
+use super::endpoint::Side;
 use super::{WINDOW, check, row, timing, title};
 use crate::cli::Bench;
 use crate::failure::Result;
@@ -48,9 +48,9 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
         let label = text::size(size as u64);
         let per_round = (burst(size) * senders.len()) as u64;
         let stalls_before = rank.node.pool_usage().stalls;
-        let mut endpoint = Endpoint::new(rank, senders[0], size, bench)?;
-        endpoint.leave_landing_to_the_layer();
-        let round = endpoint.lead(&senders, |endpoint| {
+        let mut side = Side::new(rank, senders[0], size, bench)?;
+        side.leave_landing_to_the_layer();
+        let round = side.lead(&senders, |endpoint| {
             let progress = Progress::new(report, format!("gather {label}"), bench.seconds);
             timing::mean(bench.seconds, &progress, || {
                 let due = endpoint.inbox.messages + per_round;
@@ -73,11 +73,11 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
 fn follow(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
     let root = rank.peers[0];
     bench.sizes.iter().try_for_each(|&size| {
-        Endpoint::new(rank, root, size, bench)?.follow(
+        Side::new(rank, root, size, bench)?.follow(
             root,
             &[],
             |inbox, rounds| inbox.signals > rounds,
-            |endpoint| (0..burst(size)).try_for_each(|_| endpoint.send(root)),
+            |endpoint| endpoint.window(true, |it| (0..burst(size)).try_for_each(|_| it.send(root))),
         )
     })
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use btl::{Access, Peer, RegionKey};
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, Side};
 use super::inbox::Inbox;
 use super::payload::{Contents, Spares, allocate};
 use super::{WINDOW, timing};
@@ -46,42 +46,65 @@ pub(super) fn lead(
     endpoint: &mut Endpoint<'_>,
     peer: Peer,
     op: Op,
+    batch: bool,
     wanted: Duration,
     progress: &Progress,
 ) -> Result<f64> {
     let key = RegionKey::from_bytes(&endpoint.inbox.note).map_err(btl::Error::from)?;
-    let layout = Layout::of(&endpoint.inbox);
+    let layout = Layout::of(endpoint.inbox);
     let window = match op {
-        Op::Get => timing::mean(wanted, progress, || gets(endpoint, peer, &key, layout))?,
-        _ => timing::mean(wanted, progress, || puts(endpoint, peer, &key, layout))?,
+        Op::Get => timing::mean(wanted, progress, || {
+            gets(endpoint, peer, &key, layout, batch)
+        })?,
+        _ => timing::mean(wanted, progress, || {
+            puts(endpoint, peer, &key, layout, batch)
+        })?,
     };
     Ok(window / layout.window as f64)
 }
 
-fn puts(endpoint: &mut Endpoint<'_>, peer: Peer, key: &RegionKey, layout: Layout) -> Result<()> {
-    for offset in layout.offsets() {
-        let payload = endpoint.next_payload()?;
-        endpoint.start(payload, |node, payload| {
-            node.put(peer, key, offset as u64, payload)
-        })?;
-    }
+fn puts(
+    endpoint: &mut Endpoint<'_>,
+    peer: Peer,
+    key: &RegionKey,
+    layout: Layout,
+    batch: bool,
+) -> Result<()> {
+    endpoint.window(batch, |endpoint| {
+        for offset in layout.offsets() {
+            let payload = endpoint.next_payload()?;
+            endpoint.start(payload, |node, payload| {
+                node.put(peer, key, offset as u64, payload)
+            })?;
+        }
+        Ok(())
+    })?;
     // Asking before the completions also checks that a message does not overtake a put.
     ask_owner(endpoint, peer)?;
     endpoint.until(|inbox| inbox.in_flight == 0)
 }
 
-fn gets(endpoint: &mut Endpoint<'_>, peer: Peer, key: &RegionKey, layout: Layout) -> Result<()> {
+fn gets(
+    endpoint: &mut Endpoint<'_>,
+    peer: Peer,
+    key: &RegionKey,
+    layout: Layout,
+    batch: bool,
+) -> Result<()> {
     ask_owner(endpoint, peer)?;
-    for offset in layout.offsets() {
-        let buffer = endpoint.spare()?;
-        let id = endpoint.start(buffer, |node, buffer| {
-            node.get(peer, key, offset as u64, buffer)
-        })?;
-        if endpoint.inbox.contents != Contents::Ignored {
-            endpoint.inbox.gets.push((id, endpoint.sent));
-            endpoint.sent += 1;
+    endpoint.window(batch, |endpoint| {
+        for offset in layout.offsets() {
+            let buffer = endpoint.spare()?;
+            let id = endpoint.start(buffer, |node, buffer| {
+                node.get(peer, key, offset as u64, buffer)
+            })?;
+            if endpoint.inbox.contents != Contents::Ignored {
+                endpoint.inbox.gets.push((id, endpoint.outbox.sent));
+                endpoint.outbox.sent += 1;
+            }
         }
-    }
+        Ok(())
+    })?;
     endpoint.until(|inbox| inbox.in_flight == 0)
 }
 
@@ -94,22 +117,22 @@ fn ask_owner(endpoint: &mut Endpoint<'_>, peer: Peer) -> Result<()> {
     endpoint.until(|inbox| inbox.signals > before)
 }
 
-pub(super) fn follow(endpoint: Endpoint<'_>, peer: Peer, op: Op) -> Result<()> {
-    let (size, contents) = (endpoint.inbox.size, endpoint.inbox.contents);
-    let layout = Layout::of(&endpoint.inbox);
+pub(super) fn follow(side: Side<'_>, peer: Peer, op: Op) -> Result<()> {
+    let (size, contents) = (side.inbox.size, side.inbox.contents);
+    let layout = Layout::of(&side.inbox);
     let length = size + (layout.window - 1) * layout.stride;
-    let mut region = endpoint.node.allocate_region(length, Access::ALL)?;
+    let mut region = side.node.allocate_region(length, Access::ALL)?;
     let mut slot = allocate(size)?;
     region.write(0, &slot)?;
     let mut number = 0;
-    endpoint.follow(
+    side.follow(
         peer,
         &region.key().to_bytes(),
         |inbox, answered| inbox.signals > answered,
         |endpoint| {
             for offset in layout.offsets() {
                 if op == Op::Get {
-                    contents.produce(&mut slot, endpoint.id, number);
+                    contents.produce(&mut slot, endpoint.outbox.rank, number);
                     region.write(offset, &slot)?;
                 } else {
                     region.read(offset, &mut slot)?;

@@ -2,7 +2,7 @@
 
 use btl::bootstrap::Job;
 
-use super::endpoint::Endpoint;
+use super::endpoint::Side;
 use super::{check, row, timing, title};
 use crate::cli::{Bench, Pingpong};
 use crate::failure::Result;
@@ -67,7 +67,7 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
     )?;
     for &size in &bench.sizes {
         let label = text::size(size as u64);
-        let seconds = Endpoint::new(rank, peer, size, bench)?.lead(&[peer], |endpoint| {
+        let seconds = Side::new(rank, peer, size, bench)?.lead(&[peer], |endpoint| {
             let progress = Progress::new(report, format!("pingpong {label}"), bench.seconds);
             let mut round_trip = || {
                 let before = endpoint.inbox.messages;
@@ -105,7 +105,7 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
 fn follow(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
     let peer = rank.peers[0];
     bench.sizes.iter().try_for_each(|&size| {
-        Endpoint::new(rank, peer, size, bench)?.follow(
+        Side::new(rank, peer, size, bench)?.follow(
             peer,
             &[],
             |inbox, answered| inbox.messages > answered,

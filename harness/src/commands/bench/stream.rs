@@ -2,7 +2,7 @@
 
 use btl::Peer;
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, Side};
 use super::pingpong::between_two;
 use super::{WINDOW, check, one_sided, row, timing, title};
 use crate::cli::{Op, Stream};
@@ -31,27 +31,30 @@ pub(crate) fn stream(setup: &Setup, args: &Stream) -> Result<()> {
     })
 }
 
-fn lead(rank: &mut Rank<'_>, Stream { bench, op }: &Stream) -> Result<()> {
+fn lead(rank: &mut Rank<'_>, args: &Stream) -> Result<()> {
+    let (Stream { bench, op, .. }, batch) = (args, !args.no_batch);
     let (report, peer, transport) = (rank.report, rank.peers[1], rank.transports([1]));
     let name = match op {
         Op::Send => "send",
         Op::Put => "put",
         Op::Get => "get",
     };
-    let title = title(&format!("Stream of {name}s"), &transport, bench);
+    let how = if batch { ", batched" } else { ", not batched" };
+    let title = title(&format!("Stream of {name}s"), &transport, bench) + how;
     let mut plot = Plot::new(bench.plot.clone());
     report.text(&title)?;
     report.cells(COLUMNS, &[&"btl", &"size", &"MB/s", &"million/s"])?;
     for &size in &bench.sizes {
         let label = text::size(size as u64);
-        let seconds = Endpoint::new(rank, peer, size, bench)?.lead(&[peer], |endpoint| {
+        let seconds = Side::new(rank, peer, size, bench)?.lead(&[peer], |endpoint| {
             let progress = Progress::new(report, format!("{name} {label}"), bench.seconds);
             if *op == Op::Send {
-                let window =
-                    timing::mean(bench.seconds, &progress, || send_window(endpoint, peer))?;
+                let window = timing::mean(bench.seconds, &progress, || {
+                    send_window(endpoint, peer, batch)
+                })?;
                 return Ok(window / WINDOW as f64);
             }
-            one_sided::lead(endpoint, peer, *op, bench.seconds, &progress)
+            one_sided::lead(endpoint, peer, *op, batch, bench.seconds, &progress)
         })?;
         let rate = 1e-6 / seconds;
         let bandwidth = rate * size as f64;
@@ -60,7 +63,8 @@ fn lead(rank: &mut Rank<'_>, Stream { bench, op }: &Stream) -> Result<()> {
             &[&transport, &label, &figure(bandwidth), &figure(rate)],
         )?;
         for (test, value) in [("bandwidth", bandwidth), ("rate", rate)] {
-            report.json(row(test, &transport, size, value, bench).with("op", name))?;
+            let row = row(test, &transport, size, value, bench);
+            report.json(row.with("op", name).with("batch", batch))?;
         }
         plot.add(name, size, bandwidth);
     }
@@ -68,22 +72,22 @@ fn lead(rank: &mut Rank<'_>, Stream { bench, op }: &Stream) -> Result<()> {
 }
 
 #[inline]
-fn send_window(endpoint: &mut Endpoint<'_>, peer: Peer) -> Result<()> {
+fn send_window(endpoint: &mut Endpoint<'_>, peer: Peer, batch: bool) -> Result<()> {
     let before = endpoint.inbox.signals;
-    for _ in 0..WINDOW {
-        endpoint.send(peer)?;
-    }
+    endpoint.window(batch, |endpoint| {
+        (0..WINDOW).try_for_each(|_| endpoint.send(peer))
+    })?;
     endpoint.until(|inbox| inbox.signals > before && inbox.in_flight == 0)
 }
 
-fn follow(rank: &mut Rank<'_>, Stream { bench, op }: &Stream) -> Result<()> {
+fn follow(rank: &mut Rank<'_>, Stream { bench, op, .. }: &Stream) -> Result<()> {
     let peer = rank.peers[0];
     bench.sizes.iter().try_for_each(|&size| {
-        let endpoint = Endpoint::new(rank, peer, size, bench)?;
+        let side = Side::new(rank, peer, size, bench)?;
         if *op != Op::Send {
-            return one_sided::follow(endpoint, peer, *op);
+            return one_sided::follow(side, peer, *op);
         }
-        endpoint.follow(
+        side.follow(
             peer,
             &[],
             |inbox, windows| inbox.messages >= (windows + 1) * WINDOW as u64,

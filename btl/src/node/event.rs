@@ -1,16 +1,11 @@
 //! What a node tells its handler.
 
-mod pending;
-
 use std::cell::RefCell;
 use std::fmt;
 
-use bytes::Bytes;
-
-pub(crate) use self::pending::Pending;
-use crate::protocol::Engine;
+use crate::protocol::{Ask, Choice, Engine, Landed, Notice};
 use crate::transport::Landing;
-use crate::{Error, OpId, Peer, Result, Tag};
+use crate::{Completion, Error, Peer, Result, Tag};
 
 /// Something that [`Node::progress`](crate::Node::progress) or [`Node::wait`](crate::Node::wait)
 /// hands to its handler.
@@ -49,9 +44,16 @@ pub enum Event<'a> {
         /// Why the peer did not take it.
         error: Error,
     },
+    /// The peer has left without the last messages that were accepted for it. `Left` follows.
+    #[non_exhaustive]
+    Undelivered {
+        /// Who they were for.
+        peer: Peer,
+        /// How many they are, besides those whose completions have failed.
+        messages: u64,
+    },
     /// The peer has deleted this node or closed. All its messages came before this, and all
-    /// operations on it have completed. [`Traffic::abandoned`](crate::Traffic::abandoned) counts
-    /// what was still queued for it.
+    /// operations on it have completed.
     Left(Peer),
     /// The peer died, was cut off or could not be connected to. All operations on it have
     /// completed. Delete it, or add its address again.
@@ -67,7 +69,8 @@ pub enum Event<'a> {
     Deleted {
         /// The handle, now stale.
         peer: Peer,
-        /// Whether all that had been accepted for the peer was delivered.
+        /// Whether all that had been accepted for the peer was delivered, as
+        /// [`Node::del_procs`](crate::Node::del_procs) would say.
         result: Result<()>,
     },
 }
@@ -81,14 +84,14 @@ pub struct Message<'a> {
 }
 
 /// It owns nothing, so that a message has no destructor and can stay in registers.
-pub(crate) enum Body<'a> {
+pub(super) enum Body<'a> {
     Lent(&'a [u8]),
     Landed(&'a mut Landing),
 }
 
 impl<'a> Message<'a> {
     #[inline]
-    pub(crate) fn new(peer: Peer, tag: Tag, body: Body<'a>, engine: &'a mut Engine) -> Self {
+    pub(super) fn new(peer: Peer, tag: Tag, body: Body<'a>, engine: &'a mut Engine) -> Self {
         let engine = RefCell::new(engine);
         Self {
             peer,
@@ -110,7 +113,7 @@ impl<'a> Message<'a> {
         self.tag
     }
 
-    /// Its bytes.
+    /// Its bytes, aligned to 8.
     #[inline]
     pub fn data(&self) -> &[u8] {
         match &self.body {
@@ -136,20 +139,20 @@ impl<'a> Message<'a> {
     /// [`Node::send`](crate::Node::send) from inside the handler. The message starts on its way
     /// before the call that runs the handler returns.
     pub fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.engine.borrow_mut().send(peer, tag, data, None)
+        self.engine.borrow_mut().send_later(peer, tag, data)
     }
 
     /// [`Node::throttle`](crate::Node::throttle) for the sender, from inside the handler.
     pub fn throttle_sender(&self) {
-        self.engine
-            .borrow_mut()
-            .throttle(self.peer, |why| why.by_caller = true);
+        self.engine.borrow_mut().throttle(self.peer, true);
     }
 
-    pub(crate) fn throttle_sender_while_deleting(&self) {
-        self.engine
-            .borrow_mut()
-            .throttle(self.peer, |why| why.by_deletion = true);
+    /// Keeps the message counted against its sender's `btl.inbox_limit` after the handler returns,
+    /// until [`Node::release`](crate::Node::release). That bounds a queue of received messages.
+    pub fn hold(&self) {
+        if !self.tag.is_reserved() {
+            self.engine.borrow_mut().hold(self.peer, self.data().len());
+        }
     }
 }
 
@@ -163,17 +166,10 @@ impl fmt::Debug for Message<'_> {
 /// A long message that has been announced and has yet to land.
 #[derive(Debug)]
 pub struct Incoming<'a> {
-    pub(crate) peer: Peer,
-    pub(crate) tag: Tag,
-    pub(crate) len: usize,
-    pub(crate) choice: &'a mut Choice,
-}
-
-#[derive(Debug)]
-pub(crate) enum Choice {
-    LeftToLayer,
-    Buffer(Vec<u8>),
-    Declined,
+    peer: Peer,
+    tag: Tag,
+    len: usize,
+    pub(super) choice: &'a mut Choice,
 }
 
 #[allow(clippy::len_without_is_empty, reason = "it is never empty")]
@@ -208,56 +204,92 @@ impl Incoming<'_> {
     }
 }
 
-/// The end of an operation. Every accepted operation has exactly one.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Completion {
-    /// What the call that started it returned.
-    pub id: OpId,
-    /// The peer it went to; `None` for [`Node::revoke`](crate::Node::revoke).
-    pub peer: Option<Peer>,
-    /// Whether it succeeded.
-    pub result: Result<()>,
-    /// For an atomic that succeeded, the value that the word had before.
-    pub previous: Option<u64>,
-    /// The memory that was handed over for it, whether it succeeded or not.
-    pub buffer: Buffer,
-}
-
-/// The memory that a [`Completion`] hands back.
-#[derive(Default)]
-#[non_exhaustive]
-pub enum Buffer {
-    /// The operation had none.
-    #[default]
-    None,
-    /// From `send_owned` or `put`.
-    Bytes(Bytes),
-    /// From `send_vectored`.
-    Pieces(Vec<Bytes>),
-    /// From `get`, or the memory of a revoked region that `register_region` was given.
-    Vec(Vec<u8>),
-}
-
-impl Buffer {
-    /// The bytes as one vector. A buffer that began as one, and has no clones, is not copied.
-    pub fn into_vec(self) -> Vec<u8> {
-        match self {
-            Self::None => Vec::new(),
-            Self::Bytes(bytes) => bytes.into(),
-            Self::Pieces(pieces) => pieces.concat(),
-            Self::Vec(vec) => vec,
-        }
+/// Asks `handler` where a long message should land.
+pub(super) fn ask(handler: &mut impl FnMut(Event<'_>)) -> impl Ask {
+    |peer, tag, len| {
+        let mut choice = Choice::LeftToLayer;
+        handler(Event::Incoming(Incoming {
+            peer,
+            tag,
+            len,
+            choice: &mut choice,
+        }));
+        choice
     }
 }
 
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::None => f.write_str("None"),
-            Self::Bytes(bytes) => write!(f, "Bytes({} bytes)", bytes.len()),
-            Self::Pieces(pieces) => write!(f, "Pieces({} pieces)", pieces.len()),
-            Self::Vec(vec) => write!(f, "Vec({} bytes)", vec.len()),
+/// Runs `handler` on the engine's notices.
+#[inline]
+pub(super) fn deliver(engine: &mut Engine, handler: &mut impl FnMut(Event<'_>)) {
+    while let Some(notice) = engine.next_notice() {
+        deliver_one(engine, notice, handler);
+    }
+}
+
+#[inline]
+fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl FnMut(Event<'_>)) {
+    handler(match notice {
+        Notice::Message(Landed {
+            peer,
+            tag,
+            mut landing,
+            ..
+        }) => {
+            let message = Message::new(peer, tag, Body::Landed(&mut landing), engine);
+            return handler(Event::Message(message));
         }
+        Notice::Completed(completion) => Event::Completed(completion),
+        Notice::Writable(peer) => Event::Writable(peer),
+        Notice::Dropped(peer, tag, error, buffer) => Event::Dropped {
+            peer,
+            tag,
+            error,
+            buffer,
+        },
+        Notice::Refused(peer, tag, error) => Event::Refused { peer, tag, error },
+        Notice::Undelivered(peer, messages) => Event::Undelivered { peer, messages },
+        Notice::Left(peer) => Event::Left(peer),
+        Notice::Lost(peer, error) => Event::Lost { peer, error },
+        Notice::Deleted(peer, result) => Event::Deleted { peer, result },
+    });
+}
+
+/// An event that came up during a blocking deletion, and waits for the next handler.
+pub(super) struct Kept(Notice);
+
+impl Kept {
+    pub(super) fn deliver(self, engine: &mut Engine, handler: &mut impl FnMut(Event<'_>)) {
+        engine.release_notice(&self.0);
+        deliver_one(engine, self.0, handler);
+    }
+}
+
+impl Event<'_> {
+    /// Frees the event from the handler's call. A message keeps its credit meanwhile.
+    pub(super) fn keep(self) -> Option<Kept> {
+        Some(Kept(match self {
+            // The caller has no chance to name buffers, and must not lose messages for that.
+            Self::Incoming(incoming) => {
+                *incoming.choice = Choice::AnySize;
+                return None;
+            }
+            Self::Message(message) => {
+                message.hold();
+                Notice::Message(Landed::held(message.peer, message.tag, message.into_vec()))
+            }
+            Self::Completed(completion) => Notice::Completed(completion),
+            Self::Writable(peer) => Notice::Writable(peer),
+            Self::Dropped {
+                peer,
+                tag,
+                error,
+                buffer,
+            } => Notice::Dropped(peer, tag, error, buffer),
+            Self::Refused { peer, tag, error } => Notice::Refused(peer, tag, error),
+            Self::Undelivered { peer, messages } => Notice::Undelivered(peer, messages),
+            Self::Left(peer) => Notice::Left(peer),
+            Self::Lost { peer, error } => Notice::Lost(peer, error),
+            Self::Deleted { peer, result } => Notice::Deleted(peer, result),
+        }))
     }
 }

@@ -1,0 +1,105 @@
+//! Warning of connections that wait for one side's `add_procs`.
+//!
+//! A wait is counted in checks that this node made, and not in time, so that a node which was
+//! itself busy blames nobody for it.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::Node;
+use crate::help::show;
+use crate::transport::NodeId;
+use crate::{HELP, Peer};
+
+/// The checks in `btl.connect_warning`.
+const CHECKS: u32 = 4;
+
+#[derive(Default)]
+pub(super) struct Unanswered {
+    /// The peers that this node is calling, each with the checks that it has been through.
+    calls: BTreeMap<Peer, u32>,
+    /// The nodes that are calling this one, and are not its peers.
+    callers: BTreeMap<NodeId, Caller>,
+    next_check: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Caller {
+    checks: u32,
+    /// Whether its transport has asked about it since the last check, as it does while it waits.
+    is_waiting: bool,
+}
+
+impl Unanswered {
+    pub(super) fn note_call(&mut self, peer: Peer) {
+        self.calls.entry(peer).or_default();
+    }
+
+    pub(super) fn note_caller(&mut self, node: NodeId, is_waiting: bool) {
+        match is_waiting {
+            true => self.callers.entry(node).or_default().is_waiting = true,
+            false => drop(self.callers.remove(&node)),
+        }
+    }
+
+    pub(super) fn note_end(&mut self, peer: Peer) {
+        self.calls.remove(&peer);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.next_check
+    }
+}
+
+impl Node {
+    /// It follows a `service` of the transports.
+    pub(super) fn check_unanswered(&mut self, now: Instant) {
+        let (waits, time) = (&mut self.unanswered, self.engine.config().connect_warning);
+        let is_due = waits.next_check.take_if(|due| *due <= now).is_some();
+        if is_due {
+            let waited = format!("{time:?}");
+            let is_long = |checks: &mut u32| {
+                *checks = checks.saturating_add(1);
+                *checks == CHECKS
+            };
+            waits.calls.retain(|&peer, checks| {
+                let path = self.paths.get(peer);
+                let path = path.filter(|_| self.engine.is_connecting(peer));
+                if let Some(path) = path.filter(|_| is_long(checks)) {
+                    let node = path.address.identity();
+                    let own = self.address.identity().node();
+                    show!(
+                        &self.help,
+                        HELP,
+                        "peer does not answer",
+                        own,
+                        peer,
+                        node,
+                        waited
+                    );
+                }
+                path.is_some()
+            });
+            waits.callers.retain(|node, caller| {
+                if caller.is_waiting && is_long(&mut caller.checks) {
+                    let own = self.address.identity().node();
+                    show!(
+                        &self.help,
+                        HELP,
+                        "caller was never added",
+                        own,
+                        node,
+                        waited
+                    );
+                }
+                std::mem::take(&mut caller.is_waiting)
+            });
+        }
+        if !(waits.calls.is_empty() && waits.callers.is_empty()) {
+            waits.next_check.get_or_insert(now + time / CHECKS);
+            if is_due {
+                self.reconsider_callers();
+            }
+        }
+    }
+}
