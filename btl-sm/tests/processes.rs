@@ -123,6 +123,38 @@ fn a_sender_that_may_not_write_leaves_the_whole_copy_to_the_receiver() {
 }
 
 #[test]
+fn a_copy_that_is_forbidden_after_the_probe_goes_through_the_ring() {
+    two_ranks(|job| {
+        allow_ptrace();
+        let (mut node, peer) = join(job, &Help::callback(|_| {}));
+        swap(job, &mut node, peer, 0);
+        assert_eq!(single_copies(&node), 1);
+        forbid(libc::SYS_process_vm_readv);
+
+        // Several offers are out by the time that the first fetch fails.
+        let message = |number: u8| vec![number; if number == 3 { 5 } else { 300_000 }];
+        for number in 0..6 {
+            node.send_owned(peer, Tag::new(0), message(number)).unwrap();
+        }
+        let (mut received, mut completed) = (0, 0);
+        while received < 6 || completed < 6 {
+            node.wait(None, |event| match event {
+                Event::Message(got) => {
+                    assert!(got.data() == message(received));
+                    received += 1;
+                }
+                Event::Completed(completion) => completed += completion.result.map(|()| 1).unwrap(),
+                Event::Incoming(_) => {}
+                other => panic!("{other:?}"),
+            })
+            .unwrap();
+        }
+        job.barrier_with(|| node.progress(|_| {}).map(drop))
+            .unwrap();
+    });
+}
+
+#[test]
 fn a_forked_child_leaves_its_parents_connections_alone() {
     two_ranks(|job| {
         let (mut node, peer) = join(job, &Help::callback(|_| {}));

@@ -10,12 +10,12 @@ fn connected(device: Profile, params: crate::job::Params<'_>) -> Job {
     job
 }
 
-/// Sends `bursts` of 64 messages, and gives the device's counts of doorbells and signals.
+/// Sends `bursts` of 64 messages, each in a scope, and gives the device's counts of doorbells and signals.
 fn stream(job: &mut Job, len: usize, bursts: usize) -> (u64, u64) {
     let before = job[0].host.counts();
     for burst in 0..bursts {
         let messages: Vec<_> = (0..64).map(|i| pattern(64 * burst + i, len)).collect();
-        messages.iter().for_each(|message| job.send(0, 1, message));
+        job.send_in_scope(0, 1, &messages);
         messages
             .iter()
             .for_each(|message| job.expect(1, 0, message));

@@ -157,6 +157,21 @@ impl Job {
         self.until(|job| job.try_send(from, to, data));
     }
 
+    /// Sends in batching scopes, as many in each as there is room for.
+    #[track_caller]
+    pub(crate) fn send_in_scope(&mut self, from: usize, to: usize, messages: &[Vec<u8>]) {
+        let (peer, mut rest) = (self[from].peers[to], messages.iter().peekable());
+        self.until(|job| {
+            job[from].node.batch(|node| {
+                while rest
+                    .next_if(|it| node.send(peer, TAG, it).is_ok())
+                    .is_some()
+                {}
+            });
+            rest.peek().is_none()
+        });
+    }
+
     /// Checks the next message that `at` has from `from`.
     #[track_caller]
     pub(crate) fn expect(&mut self, at: usize, from: usize, expected: &[u8]) {

@@ -15,7 +15,7 @@ fn ring() -> (Writer, Reader) {
     )
 }
 
-fn model(check: fn()) {
+fn model(check: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(3);
     builder.max_branches = 100_000;
@@ -82,31 +82,39 @@ fn mail_is_not_overwritten_while_it_is_read() {
     });
 }
 
+/// The reader either parks as it goes to sleep, or parked this ring long before. `send` answers
+/// whether it would ring the bell.
+fn check_wake_up(parked_before: bool, send: fn(&mut Duplex) -> bool) {
+    let [mut a, b] = Duplex::pair(SIZE);
+    let page = Segment::for_tests(Bell::LEN);
+    let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
+    if parked_before {
+        assert!(b.park());
+    }
+    let writing = thread::spawn(move || send(&mut a) && clapper.ring());
+    let sleeps = (parked_before || b.park()) && bell.fall_asleep();
+    let woken = writing.join().unwrap();
+    assert!(woken || !sleeps);
+}
+
 #[test]
 fn a_reader_that_sleeps_is_woken() {
-    // The reader either parks as it goes to sleep, or parked this ring long before.
-    fn check(parked_before: bool, send: fn(&mut Duplex, Label, &[u8]) -> bool) {
-        let [mut a, b] = Duplex::pair(SIZE);
-        let page = Segment::for_tests(Bell::LEN);
-        let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
-        if parked_before {
-            b.reader.park();
-        }
-        let writing = thread::spawn(move || {
-            assert!(send(&mut a, Label(1), &[]));
-            order();
-            a.writer.unpark_reader() && clapper.ring()
-        });
-        if !parked_before {
-            b.reader.park();
-        }
-        let sleeps = bell.fall_asleep() && (parked_before || !b.has_frame());
-        let woken = writing.join().unwrap();
-        assert!(woken || !sleeps);
-    }
-    model(|| check(false, Duplex::write));
-    model(|| check(false, Duplex::post));
-    model(|| check(true, Duplex::write));
+    let in_ring = |a: &mut Duplex| a.write(Label(1), &[]) && a.publish();
+    model(move || check_wake_up(false, in_ring));
+    model(move || check_wake_up(true, in_ring));
+    model(|| check_wake_up(false, |a| a.post(Label(1), &[]) && a.publish()));
+}
+
+#[test]
+fn a_reader_that_parks_between_two_sends_is_woken() {
+    model(|| {
+        let [mut a, mut b] = Duplex::pair(SIZE);
+        assert!(a.write(Label(1), &[]) && !a.publish());
+        b.read(|_, _| {}, || {}).unwrap();
+        let writing = thread::spawn(move || a.write(Label(2), &[]) && a.publish());
+        let sleeps = b.park();
+        assert!(writing.join().unwrap() || !sleeps);
+    });
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use btl::{Node, Tag};
+
 use crate::rank::{MIB, Rank, connected, deliver, for_a_while, turn, until};
 
 #[test]
@@ -18,16 +20,15 @@ fn a_message_on_an_idle_connection_needs_no_further_call() {
 }
 
 #[test]
-fn a_burst_shares_writes_and_its_end_leaves_with_the_next_progress() {
-    let (mut a, mut b, (to_b, to_a)) = connected(&[]);
+fn a_scope_shares_writes_and_outside_one_each_message_has_its_own() {
+    let (mut a, _b, (to_b, _)) = connected(&[]);
+    let send_all =
+        |node: &mut Node| (0..500).for_each(|_| node.send(to_b, Tag::new(9), &[0; 8]).unwrap());
     let before = a.counter("writes");
-    assert!((0..2000).all(|_| a.send(to_b, 8)));
-    a.step();
-    until(|| {
-        turn([&mut b]);
-        b.log(to_a).received == a.log(to_b).sent
-    });
-    assert!(a.counter("writes") - before < 500);
+    a.node.batch(send_all);
+    assert_eq!(a.counter("writes") - before, 1);
+    send_all(&mut a.node);
+    assert_eq!(a.counter("writes") - before, 501);
 }
 
 #[test]

@@ -50,6 +50,8 @@ pub(super) struct Heard {
     /// Messages with this tag are sent back under [`TAG`], if there is room.
     pub(super) echo: Option<Tag>,
     pub(super) echoed: usize,
+    /// Whether messages keep their credit, as in an inbox that nobody reads.
+    pub(super) holds: bool,
 }
 
 impl Heard {
@@ -61,6 +63,11 @@ impl Heard {
                     !self.left.contains(&peer),
                     "a message came after its sender had left"
                 );
+                let start = message.data().as_ptr().addr();
+                assert!(start.is_multiple_of(8), "a payload is not aligned");
+                if self.holds {
+                    message.hold();
+                }
                 if self.echo == Some(message.tag()) {
                     match message.reply(TAG, message.data()) {
                         Ok(()) => self.echoed += 1,
@@ -134,6 +141,13 @@ impl Cluster {
     pub(super) fn of(builders: impl IntoIterator<Item = Builder>) -> Self {
         let mut cluster = Self::of_strangers(builders);
         (0..cluster.0.len()).for_each(|rank| cluster.add_all(rank));
+        cluster
+    }
+
+    /// Two members that have exchanged messages.
+    pub(super) fn connected(builders: [Builder; 2]) -> Self {
+        let mut cluster = Self::of(builders);
+        cluster.ping(0, 1);
         cluster
     }
 
@@ -300,6 +314,22 @@ impl Cluster {
         let completion = self.completion(at, id);
         assert!(completion.result.is_ok(), "{completion:?}");
         completion
+    }
+
+    /// Runs `call` on a member's node in a thread of its own, and drives the others until it ends.
+    pub(super) fn in_thread<T: Send>(
+        &mut self,
+        rank: usize,
+        call: impl FnOnce(Node) -> T + Send,
+    ) -> T {
+        let node = self[rank].take_node();
+        std::thread::scope(|scope| {
+            let thread = scope.spawn(|| call(node));
+            while !thread.is_finished() {
+                self.linger(Duration::from_millis(2));
+            }
+            thread.join().expect("no panic")
+        })
     }
 
     /// Deletes a peer and returns how that went.

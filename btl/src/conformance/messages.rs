@@ -165,3 +165,24 @@ pub fn a_refused_message_fails_alone(factory: Factory<'_>) {
     assert_eq!(rejected.buffer.len(), LIMIT + 1);
     cluster.ping(0, 1);
 }
+
+/// The handler of every check looks at the alignment. This one makes it hard to keep.
+pub fn payloads_are_aligned_whatever_came_before(factory: Factory<'_>) {
+    let mut cluster = Cluster::connected([factory(), factory()]);
+    let lengths = || [3, 8, 21, 64, 5, 250, 1, 9].repeat(4);
+    for batched in [false, true] {
+        let (node, peer) = cluster.pair(0, 1);
+        let send_all = |node: &mut crate::Node| {
+            for len in lengths() {
+                node.send(peer, TAG, &pattern(0, len)).expect("send");
+            }
+        };
+        match batched {
+            true => node.batch(send_all),
+            false => send_all(node),
+        }
+        for len in lengths() {
+            cluster.expect(1, 0, &pattern(0, len));
+        }
+    }
+}

@@ -15,18 +15,22 @@
 #![allow(missing_docs, reason = "the name of each check says what it checks")]
 
 mod cluster;
+mod leaving;
 mod lifecycle;
 mod messages;
 mod one_sided;
 mod pressure;
+mod sending;
 
 /// The checks, for the macro. More are added as the layer learns of new ways to fail.
 #[doc(hidden)]
 pub mod checks {
+    pub use super::leaving::*;
     pub use super::lifecycle::*;
     pub use super::messages::*;
     pub use super::one_sided::*;
     pub use super::pressure::*;
+    pub use super::sending::*;
 }
 
 /// Gives a builder that has the transport under test, and no other.
@@ -51,6 +55,14 @@ macro_rules! conformance_suite {
             pieces_arrive_as_one_message
             long_messages_land_in_the_named_buffer
             a_refused_message_fails_alone
+            payloads_are_aligned_whatever_came_before
+            short_messages_need_no_further_call
+            a_sender_that_never_polls_finds_its_credit
+            a_batching_scope_sends_everything_when_it_ends
+            wait_sent_leaves_nothing_behind
+            the_receiver_enforces_its_limit_in_bytes
+            a_full_inbox_stops_only_messages
+            busy_senders_hold_up_no_other
             a_busy_receiver_holds_the_sender
             floods_with_replies_do_not_deadlock
             throttling_holds_the_sender
@@ -64,12 +76,23 @@ macro_rules! conformance_suite {
             a_deletion_at_any_step_of_connecting_is_heard_as_one
             closing_delivers_the_last_message
             deleting_a_stalled_peer_ends_each_operation_once
+            closing_after_a_peers_death_fails
+            closing_reports_a_refusal
+            closing_needs_nothing_of_a_busy_receiver
+            crossing_closes_deliver_everything
+            crossing_deletions_deliver_more_than_the_limit
+            closing_without_a_handler_tells_one_side
+            messages_that_a_leaver_missed_are_reported
+            a_peer_can_be_added_again_in_any_order
+            both_sides_warn_of_a_missing_add_procs
             a_dead_peer_fails_only_its_own_operations
             a_panic_in_a_handler_leaves_the_node_safe_to_drop
             puts_and_gets_of_every_size
             a_put_is_visible_before_the_next_message
             bad_one_sided_operations_fail_alone
             revoking_waits_for_what_is_in_flight
+            a_deleted_peer_can_start_nothing
+            operations_on_a_dead_owner_fail
             a_shared_counter_ends_exact
         }
     };

@@ -260,3 +260,45 @@ pub fn a_shared_counter_ends_exact(factory: Factory<'_>) {
         );
     }
 }
+
+/// Member 0 has used a region of each kind of member 1's, and calls nothing for now.
+fn attached(factory: Factory<'_>) -> (Cluster, [Region; 2]) {
+    let mut cluster = Cluster::new(factory, 2);
+    let regions = both_kinds(cluster[1].node(), 8, Access::ALL);
+    for region in &regions {
+        let id = put(&mut cluster, &region.key(), 0, vec![1; 8]);
+        cluster.success(0, id);
+    }
+    cluster[0].busy = true;
+    (cluster, regions)
+}
+
+/// Starts each kind of operation from member 0, and checks that all fail.
+fn all_operations_fail(cluster: &mut Cluster, regions: &[Region]) {
+    let (node, peer) = cluster.pair(0, 1);
+    let mut started = Vec::new();
+    for key in regions.iter().map(Region::key) {
+        started.extend(node.put(peer, &key, 0, vec![2; 8]));
+        started.extend(node.fetch_add(peer, &key, 0, 1));
+        started.extend(node.get(peer, &key, 0, vec![0; 8]));
+    }
+    started.extend(node.flush(peer));
+    cluster[0].busy = false;
+    for id in started {
+        let completion = cluster.completion(0, id);
+        assert!(completion.result.is_err(), "{completion:?}");
+    }
+}
+
+pub fn a_deleted_peer_can_start_nothing(factory: Factory<'_>) {
+    let (mut cluster, regions) = attached(factory);
+    cluster.delete(1, 0).expect("there is nothing to deliver");
+    all_operations_fail(&mut cluster, &regions);
+    assert!(regions.iter().all(|region| contents(region) == [1; 8]));
+}
+
+pub fn operations_on_a_dead_owner_fail(factory: Factory<'_>) {
+    let (mut cluster, regions) = attached(factory);
+    cluster[1].kill();
+    all_operations_fail(&mut cluster, &regions);
+}

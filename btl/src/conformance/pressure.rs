@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Factory;
 use super::cluster::{Cluster, PATIENCE, TAG, pattern};
-use crate::{Event, Tag};
+use crate::{Access, Bytes, Event, Tag};
 
 /// More than any transport's buffers and the node's queue hold together.
 const UNBOUNDED: usize = 256 << 20;
@@ -168,5 +168,104 @@ pub fn sleepers_are_woken(factory: Factory<'_>) {
     });
     for thread in threads {
         thread.join().expect("both sides finish");
+    }
+}
+
+pub fn the_receiver_enforces_its_limit_in_bytes(factory: Factory<'_>) {
+    const LIMIT: usize = 64 << 10;
+    let sender = factory().param("btl.queue_limit", "16k");
+    let mut cluster = Cluster::of([sender, factory().param("btl.inbox_limit", LIMIT)]);
+    for len in cluster.kinds() {
+        // The sender polls only when it has to wait, and hands over several long messages at once.
+        (cluster[0].busy, cluster[1].heard.holds) = (true, true);
+        let (data, mut sent) = (Bytes::from(pattern(0, len)), 0);
+        while sent * len < 4 * LIMIT.max(len) {
+            let (node, peer) = cluster.pair(0, 1);
+            match len > LIMIT {
+                true => drop(node.send_owned(peer, TAG, data.clone()).expect("send")),
+                false if node.send(peer, TAG, &data).is_err() => break,
+                false => {}
+            }
+            sent += 1;
+            cluster.progress();
+        }
+        cluster[0].busy = false;
+        cluster.until(|cluster| !cluster[1].heard.messages.is_empty());
+        cluster.linger(Duration::from_millis(50));
+        let held = cluster[1].heard.messages.len();
+        assert!((held - 1) * len < LIMIT, "{held} messages of {len} bytes");
+        assert!(held < sent, "the sender was never held");
+
+        cluster[1].heard.holds = false;
+        let (node, peer) = cluster.pair(1, 0);
+        (0..held).for_each(|_| _ = node.release(peer, len));
+        (0..sent).for_each(|_| drop(cluster.expect(1, 0, &data)));
+    }
+}
+
+pub fn a_full_inbox_stops_only_messages(factory: Factory<'_>) {
+    let sender = factory().param("btl.max_operations", 4);
+    let mut cluster = Cluster::of([sender, factory().param("btl.inbox_limit", 1)]);
+    let [short, _, fetched] = cluster.kinds();
+    cluster[1].heard.holds = true;
+    cluster.send(0, 1, b"fills it");
+    cluster.expect(1, 0, b"fills it");
+    let region = cluster[1].node().register_region(vec![0; 16], Access::ALL);
+    let region = region.expect("register_region");
+    let key = region.key();
+    let operate = |cluster: &mut Cluster| {
+        let (node, peer) = cluster.pair(0, 1);
+        let ids = [
+            node.put(peer, &key, 8, vec![1; 8]).expect("put"),
+            node.fetch_add(peer, &key, 0, 1).expect("fetch_add"),
+            node.get(peer, &key, 0, vec![0; 8]).expect("get"),
+        ];
+        ids.into_iter().for_each(|id| drop(cluster.success(0, id)));
+    };
+
+    cluster.send(0, 1, b"waits");
+    operate(&mut cluster);
+    let flush = cluster.insist(0, 1, |node, peer| node.flush(peer));
+    cluster.success(0, flush);
+    // As many messages as may be in flight leave room for other operations all the same.
+    let waiting =
+        [fetched, short, fetched, short].map(|len| cluster.send_owned(0, 1, vec![0; len]));
+    operate(&mut cluster);
+    let other_way = cluster.send_owned(1, 0, pattern(0, fetched));
+    cluster.expect(0, 1, &pattern(0, fetched));
+    cluster.success(1, other_way);
+    assert!(cluster[1].heard.messages.is_empty());
+
+    cluster
+        .delete(1, 0)
+        .expect("its own messages were delivered");
+    cluster.until(|cluster| !cluster[0].heard.left.is_empty());
+    assert_eq!(cluster[0].heard.undelivered, [(cluster[0].peers[1], 1)]);
+    assert!(
+        waiting
+            .iter()
+            .all(|&id| cluster.completion(0, id).result.is_err())
+    );
+}
+
+pub fn busy_senders_hold_up_no_other(factory: Factory<'_>) {
+    const BUSY: usize = 4;
+    let len = Cluster::new(factory, 2).kinds()[2];
+    // The messages that the busy members have begun fill the pool.
+    let receiver = factory().param("btl.pool_size", BUSY * len + 4096);
+    let mut cluster = Cluster::of([receiver].into_iter().chain((0..=BUSY).map(|_| factory())));
+    (1..=BUSY + 1).for_each(|rank| cluster.ping(0, rank));
+    for rank in 1..=BUSY {
+        cluster[rank].busy = true;
+        cluster.send_owned(rank, 0, pattern(rank, len));
+    }
+    for seed in 0..3 {
+        let id = cluster.send_owned(BUSY + 1, 0, pattern(seed, len));
+        cluster.expect(0, BUSY + 1, &pattern(seed, len));
+        cluster.success(BUSY + 1, id);
+    }
+    for rank in 1..=BUSY {
+        cluster[rank].busy = false;
+        cluster.expect(0, rank, &pattern(rank, len));
     }
 }

@@ -147,6 +147,16 @@ impl<'a> Message<'a> {
         self.engine.borrow_mut().throttle(self.peer, true);
     }
 
+    /// Leaves the message out of the receipt that its sender gets. `false` if it is too late for
+    /// that, because the message was counted before this handler ran.
+    pub(super) fn discard(&self) -> bool {
+        let is_new = matches!(self.body, Body::Lent(_));
+        if is_new {
+            self.engine.borrow_mut().discard_message(self.peer);
+        }
+        is_new
+    }
+
     /// Keeps the message counted against its sender's `btl.inbox_limit` after the handler returns,
     /// until [`Node::release`](crate::Node::release). That bounds a queue of received messages.
     pub fn hold(&self) {

@@ -57,10 +57,12 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// Those of `del_procs`, and any loss that a handler would have been told of:
-    /// [`Error::Unreceived`] if messages have arrived, or the error of a failed operation.
-    pub fn close(mut self) -> Result<()> {
-        self.close_without_handler()
+    /// Those of `del_procs`, and any loss that only a handler would have been told of, such as a
+    /// failed operation. Messages that still arrive are discarded: their sender gets
+    /// [`Event::Undelivered`] or, if it may have left already, this call fails with
+    /// [`Error::Unreceived`].
+    pub fn close(self) -> Result<()> {
+        { self }.close_without_handler()
     }
 
     /// [`Node::close`] with a handler for the last events, among them the messages that still
@@ -139,7 +141,7 @@ struct Unseen {
 impl Unseen {
     fn note(&mut self, event: Event<'_>) {
         let error = match event {
-            Event::Message(message) if message.tag().is_advisory() => return,
+            Event::Message(message) if message.tag().is_advisory() || message.discard() => return,
             Event::Message(message) => return self.note_message(message.peer()),
             Event::Incoming(incoming) => return *incoming.choice = Choice::Closing,
             Event::Dropped { peer, .. } => return self.note_message(peer),

@@ -66,6 +66,8 @@ pub(super) struct Flow {
     /// How many of the messages in `traffic` are advisory, and so are missed by nobody.
     pub(super) advisory_sent: u64,
     pub(super) advisory_received: u64,
+    /// How many of those it has received came during a `close` with no handler.
+    pub(super) discarded: u64,
     /// Whether the caller is deleting the peer, and so is owed `first_refusal`.
     pub(super) is_deleted: bool,
     pub(super) first_refusal: Option<Error>,
@@ -104,6 +106,7 @@ impl Flow {
             blocked: Blocked::default(),
             advisory_sent: 0,
             advisory_received: 0,
+            discarded: 0,
             is_deleted: false,
             first_refusal: None,
             inbound: Inbound::default(),
@@ -191,7 +194,9 @@ impl Flow {
 
     /// The peer's messages that were delivered or reported dropped.
     pub(super) fn received(&self) -> u64 {
-        self.traffic.messages_received - self.advisory_received + self.inbound.refused
+        self.traffic.messages_received + self.inbound.refused
+            - self.advisory_received
+            - self.discarded
     }
 
     /// A message from `send` has no completion, so it is done with once it has all left.
@@ -220,6 +225,7 @@ impl Flow {
     pub(super) fn ledger(&self) -> Ledger {
         let mut ledger = Ledger {
             accepted: self.accepted(),
+            discarded: self.discarded,
             ..Ledger::default()
         };
         for op in self.ops.iter().filter(|op| !op.task.is_copied_send()) {

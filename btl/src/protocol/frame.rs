@@ -6,6 +6,7 @@
 use bytes::BufMut;
 
 use super::Violation;
+use super::lifecycle::Receipt;
 use crate::transport::wire::Reader;
 use crate::transport::{Label, RegionId, Round, Ticket};
 use crate::{Access, OpId, Tag};
@@ -83,14 +84,14 @@ pub(super) fn is_goodbye(label: Label) -> bool {
 
 /// Every frame that has fields rather than the application's bytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Frame {
+pub(super) enum Frame {
     /// The first frame each way, with the first credit. No message is sent before the peer's has
     /// arrived, so up to then a connection can be given up for another with nothing lost.
     Hello(Round, u64),
     /// The sender is deleting the receiver, and still has something to send first.
     Deleting,
-    /// No message follows, and the sender has received this many.
-    Goodbye(u64),
+    /// No message follows.
+    Goodbye(Receipt),
     /// Messages may start until their cost adds up to this.
     Credit(u64),
     /// A message follows in [`BODY`] frames.
@@ -196,7 +197,7 @@ impl Frame {
                 words(kind::HELLO, &[limit], &[])
             }
             Self::Deleting => words(kind::DELETING, &[], &[]),
-            Self::Goodbye(received) => words(kind::GOODBYE, &[received], &[]),
+            Self::Goodbye(it) => words(kind::GOODBYE, &[it.received], &[it.is_final.into()]),
             Self::Credit(limit) => words(kind::CREDIT, &[limit], &[]),
             Self::Resend(id) => words(kind::RESEND, &[id.0], &[]),
             Self::Resume(id) => words(kind::RESUME, &[id.0], &[]),
@@ -256,7 +257,10 @@ impl Frame {
                 }
             },
             kind::DELETING => Self::Deleting,
-            kind::GOODBYE => Self::Goodbye(from.u64()?),
+            kind::GOODBYE => Self::Goodbye(Receipt {
+                received: from.u64()?,
+                is_final: from.u8()? != 0,
+            }),
             kind::CREDIT => Self::Credit(from.u64()?),
             kind::RESEND => Self::Resend(OpId(from.u64()?)),
             kind::RESUME => Self::Resume(OpId(from.u64()?)),
@@ -361,7 +365,10 @@ mod tests {
         let frames = [
             Frame::Hello(Round(70_000), 1 << 35),
             Frame::Deleting,
-            Frame::Goodbye(1 << 34),
+            Frame::Goodbye(Receipt {
+                received: 1 << 34,
+                is_final: true,
+            }),
             Frame::Credit(1 << 33),
             Frame::Resend(id),
             Frame::Resume(id),

@@ -11,7 +11,7 @@ const OVERHEAD: usize = 8;
 
 /// Frames laid end to end in one buffer, which is reused, so that queueing allocates nothing.
 #[derive(Debug, Default)]
-pub(crate) struct FrameQueue {
+pub(super) struct FrameQueue {
     bytes: Vec<u8>,
     /// Where the first frame starts.
     head: usize,
@@ -19,28 +19,28 @@ pub(crate) struct FrameQueue {
 
 impl FrameQueue {
     #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.bytes.is_empty()
     }
 
     /// The memory that the waiting frames take.
-    pub(crate) fn size(&self) -> usize {
+    pub(super) fn size(&self) -> usize {
         self.bytes.len() - self.head
     }
 
-    pub(crate) fn push(&mut self, label: Label, payload: &[u8]) {
+    pub(super) fn push(&mut self, label: Label, payload: &[u8]) {
         self.push_header(label, payload.len());
         self.bytes.put_slice(payload);
     }
 
-    pub(crate) fn push_frame(&mut self, frame: Frame) {
+    pub(super) fn push_frame(&mut self, frame: Frame) {
         let buffer = &mut [0; MAX_FIELDS];
         let (label, fields) = frame.encode(buffer);
         self.push(label, fields);
     }
 
     /// Adds a frame of `len` bytes for the caller to fill.
-    pub(crate) fn push_blank(&mut self, label: Label, len: usize) -> &mut [u8] {
+    pub(super) fn push_blank(&mut self, label: Label, len: usize) -> &mut [u8] {
         self.push_header(label, len);
         let start = self.bytes.len();
         self.bytes.resize(start + len, 0);
@@ -57,7 +57,7 @@ impl FrameQueue {
     }
 
     /// Shows the first frame to `take`, and removes it if that answers `true`, as this then does.
-    pub(crate) fn pop_if(&mut self, take: impl FnOnce(Label, &[u8]) -> bool) -> bool {
+    pub(super) fn pop_if(&mut self, take: impl FnOnce(Label, &[u8]) -> bool) -> bool {
         let mut first = Reader::new(&self.bytes[self.head..]);
         let (Ok(label), Ok(len)) = (first.u32(), first.u32()) else {
             return false;

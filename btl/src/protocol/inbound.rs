@@ -246,17 +246,20 @@ impl Flow {
         let (verdict, notice) = match outcome {
             Ok(landing) => {
                 self.count_received(tag, landing.len());
-                (Verdict::Done(0), arrival.landed(peer, landing))
+                (Verdict::Done(0), Some(arrival.landed(peer, landing)))
             }
             Err((verdict, buffer)) => {
                 self.inbound.refused += 1;
+                self.discarded += u64::from(verdict == Verdict::Closing);
                 let error = verdict.into_result(peer, len).err();
                 let error = error.filter(|_| verdict != Verdict::Closing);
-                let error = error.unwrap_or(Error::Cancelled { peer });
-                (verdict, Notice::Dropped(peer, tag, error, buffer))
+                (
+                    verdict,
+                    error.map(|error| Notice::Dropped(peer, tag, error, buffer)),
+                )
             }
         };
-        shared.notices.push_back(notice);
+        shared.notices.extend(notice);
         self.control.push_frame(Frame::Outcome(id, verdict));
     }
 

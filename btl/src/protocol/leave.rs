@@ -43,6 +43,7 @@ impl Engine {
                 receiving: flow.inbound.is_busy() || !flow.serving.is_empty(),
                 accepted: flow.accepted(),
                 received: flow.received(),
+                has_discarded: flow.discarded > 0,
                 drained: lifecycle.has_said_goodbye()
                     && flow.control.is_empty()
                     && wire.is_drained(),
@@ -86,7 +87,7 @@ impl Engine {
         };
         let shared = &mut self.shared;
         let error = match end {
-            End::Goodbye { .. } | End::Refused => Error::PeerLeft { peer },
+            End::Goodbye(_) | End::Refused => Error::PeerLeft { peer },
             End::Broken | End::Unreachable { .. } => failure(),
             End::Unused | End::Held | End::TimedOut | End::Reported => Error::Cancelled { peer },
         };
@@ -95,7 +96,7 @@ impl Engine {
         let unsent = flow.as_ref().map_or(0, |flow| flow.unsent());
         let refusal = flow.as_ref().and_then(|flow| flow.first_refusal.clone());
         traffic.abandoned += match end {
-            End::Goodbye { .. } => ledger.unconfirmed(end) + ledger.failed_operations,
+            End::Goodbye(_) => ledger.unconfirmed(end) + ledger.failed_operations,
             _ => unsent as u64,
         };
         let was_used = flow.is_some();
@@ -116,6 +117,7 @@ impl Engine {
             Report::Deleted(result) => {
                 let result = result.map_err(|shortfall| match shortfall {
                     Shortfall::Undelivered(messages) => Error::Undelivered { peer, messages },
+                    Shortfall::Unreceived(messages) => Error::Unreceived { peer, messages },
                     Shortfall::Ended => error.clone(),
                     Shortfall::TimedOut => Error::CloseTimeout {
                         peer,

@@ -75,7 +75,7 @@ enum Leaving {
         theirs: Theirs,
     },
     /// The peer has said goodbye, and may still be listening for what was accepted for it.
-    Answering { ours: Ours, confirmed: u64 },
+    Answering { ours: Ours, receipt: Receipt },
 }
 
 /// How far this node's goodbye has come.
@@ -85,9 +85,9 @@ enum Ours {
     Unannounced,
     /// What was accepted is still going out.
     Sending,
-    /// The peer was last told of `received` messages, and has held the goodbye since `held`.
+    /// The peer was last sent `receipt`, and has held the goodbye since `held`.
     Said {
-        received: u64,
+        receipt: Receipt,
         held: Option<Instant>,
     },
 }
@@ -98,10 +98,8 @@ enum Theirs {
     HelloDue,
     Open,
     Deleting,
-    /// It has sent its last message, and has received `confirmed` of this node's.
-    Said {
-        confirmed: u64,
-    },
+    /// It has sent its last message.
+    Said(Receipt),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -143,8 +141,16 @@ pub(super) enum Signal {
     Hello,
     /// The sender is deleting the receiver, and still has something to send first.
     Deleting,
-    /// No message follows, and the sender has received this many. It is repeated when more come.
-    Goodbye(u64),
+    /// No message follows. It is repeated when the receipt changes.
+    Goodbye(Receipt),
+}
+
+/// What a goodbye says of the messages that went the other way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Receipt {
+    pub(super) received: u64,
+    /// Whether its sender has seen the other goodbye, and so every message.
+    pub(super) is_final: bool,
 }
 
 /// The time, and what is under way between the two nodes.
@@ -160,6 +166,8 @@ pub(super) struct Turn {
     pub(super) accepted: u64,
     /// The peer's messages that were delivered or reported dropped.
     pub(super) received: u64,
+    /// Whether there were others, which a `close` had no handler for.
+    pub(super) has_discarded: bool,
     /// Whether the peer's host holds every frame so far.
     pub(super) drained: bool,
     /// Whether [`Action::LastRead`] has just been carried out, and found the peer alive.
@@ -217,10 +225,7 @@ pub(super) enum Reroute {
 pub(super) enum End {
     /// No message went either way, and none was waiting to.
     Unused,
-    /// The peer said goodbye, having received this many messages.
-    Goodbye {
-        confirmed: u64,
-    },
+    Goodbye(Receipt),
     /// The peer is alive, holds every message and has not said goodbye.
     Held,
     /// The peer had deleted this node before they connected.
@@ -287,7 +292,7 @@ impl Lifecycle {
             state if state.is_deleted() => Standing::Deleting,
             State::Leaving(_)
             | State::Releasing {
-                end: End::Goodbye { .. } | End::Refused,
+                end: End::Goodbye(_) | End::Refused,
                 ..
             } => Standing::PeerLeft,
             State::Ended => Standing::Ended,
@@ -504,7 +509,7 @@ impl State {
             Self::Leaving(leaving) => self.release(match leaving.theirs() {
                 Theirs::HelloDue => End::Unused,
                 Theirs::Open | Theirs::Deleting => End::Broken,
-                Theirs::Said { confirmed } => End::Goodbye { confirmed },
+                Theirs::Said(receipt) => End::Goodbye(receipt),
             }),
             _ => (self, None),
         }
@@ -538,9 +543,9 @@ impl State {
             }
             (Self::Greeting(..), Signal::Hello) => up(false),
             (Self::Up { .. }, Signal::Deleting) => up(true),
-            (Self::Up { .. }, Signal::Goodbye(confirmed)) => Self::Leaving(Leaving::Answering {
+            (Self::Up { .. }, Signal::Goodbye(receipt)) => Self::Leaving(Leaving::Answering {
                 ours: Ours::Sending,
-                confirmed,
+                receipt,
             }),
             (Self::Leaving(leaving), _) => match leaving.received(signal) {
                 Some(leaving) => Self::Leaving(leaving),
@@ -587,14 +592,14 @@ impl Leaving {
     fn theirs(self) -> Theirs {
         match self {
             Self::Deleting { theirs, .. } => theirs,
-            Self::Answering { confirmed, .. } => Theirs::Said { confirmed },
+            Self::Answering { receipt, .. } => Theirs::Said(receipt),
         }
     }
 
     /// `None` if the signal is out of turn.
     fn received(mut self, signal: Signal) -> Option<Self> {
         match (&mut self, signal) {
-            (Self::Answering { confirmed, .. }, Signal::Goodbye(count)) => *confirmed = count,
+            (Self::Answering { receipt, .. }, Signal::Goodbye(later)) => *receipt = later,
             (Self::Answering { .. }, _) => return None,
             (Self::Deleting { theirs, .. }, _) => {
                 *theirs = match (*theirs, signal) {
@@ -602,7 +607,7 @@ impl Leaving {
                     (Theirs::HelloDue, _) | (_, Signal::Hello) => return None,
                     (Theirs::Open, Signal::Deleting) => Theirs::Deleting,
                     (_, Signal::Deleting) => return None,
-                    (_, Signal::Goodbye(confirmed)) => Theirs::Said { confirmed },
+                    (_, Signal::Goodbye(receipt)) => Theirs::Said(receipt),
                 }
             }
         }
@@ -617,7 +622,7 @@ impl Leaving {
         };
         // A sender that never stops must not keep a late deletion busy with receipts.
         if !(is_late && turn.after_last_read)
-            && let Some(signal) = ours.advance(turn)
+            && let Some(signal) = ours.advance(turn, matches!(theirs, Theirs::Said(_)))
         {
             return Some(Action::Send(signal));
         }
@@ -627,10 +632,12 @@ impl Leaving {
         };
         let is_quiet = turn.sending == Sending::Done && !turn.receiving;
         let end = match (theirs, held) {
-            (Theirs::Said { confirmed }, Some(_))
-                if is_quiet && turn.drained && confirmed >= turn.accepted =>
+            (Theirs::Said(receipt), Some(_))
+                if is_quiet
+                    && turn.drained
+                    && (receipt.is_final || receipt.received >= turn.accepted) =>
             {
-                return Some(Action::Release(End::Goodbye { confirmed }));
+                return Some(Action::Release(End::Goodbye(receipt)));
             }
             (Theirs::HelloDue | Theirs::Open, Some(since))
                 if is_quiet && turn.now >= since + turn.linger =>
@@ -638,7 +645,7 @@ impl Leaving {
                 End::Held
             }
             _ if !is_late => return None,
-            (Theirs::Said { confirmed }, _) => End::Goodbye { confirmed },
+            (Theirs::Said(receipt), _) => End::Goodbye(receipt),
             (_, Some(_)) => End::Held,
             (_, None) => End::TimedOut,
         };
@@ -651,7 +658,9 @@ impl Leaving {
 
 impl Ours {
     /// Moves the goodbye on, and gives the signal that is due.
-    fn advance(&mut self, turn: &Turn) -> Option<Signal> {
+    fn advance(&mut self, turn: &Turn, is_final: bool) -> Option<Signal> {
+        let received = turn.received;
+        let due = Receipt { received, is_final };
         match self {
             Self::Unannounced if turn.sending == Sending::Busy => {
                 *self = Self::Sending;
@@ -660,11 +669,16 @@ impl Ours {
             Self::Sending if turn.sending == Sending::Busy => return None,
             Self::Unannounced | Self::Sending => {
                 *self = Self::Said {
-                    received: turn.received,
+                    receipt: due,
                     held: None,
                 };
             }
-            Self::Said { received, .. } if *received != turn.received => *received = turn.received,
+            // A peer whose messages were discarded would wait for a receipt that covers them.
+            Self::Said { receipt, .. }
+                if receipt.received != received || (turn.has_discarded && *receipt != due) =>
+            {
+                *receipt = due;
+            }
             Self::Said { held, .. } => {
                 // A read that came before the peer held the goodbye does not count as the last.
                 if turn.drained && !turn.after_last_read {
@@ -673,6 +687,6 @@ impl Ours {
                 return None;
             }
         }
-        Some(Signal::Goodbye(turn.received))
+        Some(Signal::Goodbye(due))
     }
 }

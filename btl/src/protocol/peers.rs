@@ -243,7 +243,7 @@ impl Engine {
                         Frame::Hello(link.rounds.ours, link.flow().grants.grant(window))
                     }
                     Signal::Deleting => Frame::Deleting,
-                    Signal::Goodbye(received) => Frame::Goodbye(received),
+                    Signal::Goodbye(receipt) => Frame::Goodbye(receipt),
                 };
                 link.flow().tell(shared, frame);
             }

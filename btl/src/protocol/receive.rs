@@ -104,8 +104,8 @@ impl Engine {
             _ => match Frame::decode(label, payload)? {
                 Frame::Hello(..) => self.step(peer, Input::Received(Signal::Hello), None),
                 Frame::Deleting => self.step(peer, Input::Received(Signal::Deleting), None),
-                Frame::Goodbye(count) => {
-                    self.step(peer, Input::Received(Signal::Goodbye(count)), None);
+                Frame::Goodbye(receipt) => {
+                    self.step(peer, Input::Received(Signal::Goodbye(receipt)), None);
                 }
                 Frame::Credit(limit) => flow.credit.set_limit(limit),
                 Frame::Announce(header) => flow.on_announce(shared, header, ask)?,
@@ -144,6 +144,13 @@ impl Engine {
             flow.grants.throttled = on;
             flow.list(&mut self.shared);
             self.shared.moved |= flow.inbound.is_fetching();
+        }
+    }
+
+    /// Notes a message that no handler will see, before the peer's next turn.
+    pub(crate) fn discard_message(&mut self, peer: Peer) {
+        if let Some(flow) = self.links.flow(peer) {
+            flow.discarded += 1;
         }
     }
 

@@ -14,6 +14,8 @@ pub(super) struct Ledger {
     pub(super) failed_messages: u64,
     /// The one-sided operations that do.
     pub(super) failed_operations: u64,
+    /// The peer's messages that a `close` had no handler for.
+    pub(super) discarded: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +35,8 @@ pub(super) enum Report {
 pub(super) enum Shortfall {
     /// The peer left without this many messages.
     Undelivered(u64),
+    /// This many of the peer's were discarded, and it may have left without learning of that.
+    Unreceived(u64),
     /// The error with which the operations in flight failed.
     Ended,
     TimedOut,
@@ -42,7 +46,7 @@ impl Ledger {
     /// The messages that a peer which left has not confirmed.
     pub(super) fn unconfirmed(self, end: End) -> u64 {
         match end {
-            End::Goodbye { confirmed } => self.accepted.saturating_sub(confirmed),
+            End::Goodbye(receipt) => self.accepted.saturating_sub(receipt.received),
             _ => self.accepted,
         }
     }
@@ -52,7 +56,7 @@ impl Ledger {
         let unconfirmed = self.unconfirmed(end);
         if !deleted {
             return match end {
-                End::Goodbye { .. } | End::Refused => Report::Left {
+                End::Goodbye(_) | End::Refused => Report::Left {
                     undelivered: unconfirmed.saturating_sub(self.failed_messages),
                 },
                 End::Unreachable { wanted: false } => Report::Nothing,
@@ -68,10 +72,13 @@ impl Ledger {
             (End::TimedOut, _) => Err(Shortfall::TimedOut),
             // Even if nothing was sent to it, it may have had messages on their way here.
             (End::Broken, _) => Err(Shortfall::Ended),
-            (End::Goodbye { .. } | End::Refused, _) if unconfirmed > 0 => {
+            (End::Goodbye(_) | End::Refused, _) if unconfirmed > 0 => {
                 Err(Shortfall::Undelivered(unconfirmed))
             }
             _ if unconfirmed > 0 || self.failed_operations > 0 => Err(Shortfall::Ended),
+            (End::Goodbye(receipt), _) if self.discarded > 0 && !receipt.is_final => {
+                Err(Shortfall::Unreceived(self.discarded))
+            }
             _ => Ok(()),
         })
     }

@@ -60,8 +60,8 @@ pub(crate) fn streams(transport: &str, sizes: &[usize]) {
     }
 }
 
-/// The pool holds four messages of `size`, and 15 ranks send at once. Only a message that is
-/// fetched can wait for the pool, so `size` must be one that the transport fetches, if it has any.
+/// The pool holds four messages of `size`, and 15 ranks send at once. `size` must be one that the
+/// transport fetches, or that takes it several frames.
 pub(crate) fn gather_through_a_small_pool(transport: &str, size: usize) {
     let pool = 4 * size;
     // sm fetches only where its ranks may read each other's memory.
@@ -70,7 +70,7 @@ pub(crate) fn gather_through_a_small_pool(transport: &str, size: usize) {
     let rows = run.rows();
     assert!(rows.iter().all(|row| row["ranks"] == 16), "{run}");
     let stalled = Vec::from_iter(rows.iter().map(|row| number(row, "stalls") > 0.0));
-    assert_eq!(stalled, [false, transport != "loopback"], "{run}");
+    assert_eq!(stalled, [false, true], "{run}");
 }
 
 #[track_caller]

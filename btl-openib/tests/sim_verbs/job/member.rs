@@ -1,13 +1,13 @@
-//! One node of the job, and the checks on what it reports.
-
-use std::collections::{BTreeMap, HashMap};
+//! One node of the job, and the calls it makes.
 
 use btl::help::Help;
-use btl::{Access, Builder, Completion, Error, Event, Node, OpId, Peer, Region, Tag};
+use btl::{Access, Builder, Error, Node, Peer, Region, Status, Tag};
 use btl_openib::verbs::sim::Sim;
 use fastrand::Rng;
 
-use super::model::{Card, Model, pattern};
+use super::books::{Books, Contact, Operation, Standing};
+use super::model::{Card, Fate, Model};
+use super::streams::{StreamId, pattern};
 
 /// A region is a counter, then this many bytes that never change, then as many for each writer.
 const AREA: usize = 40_000;
@@ -17,39 +17,12 @@ fn area_of(writer: usize) -> usize {
     CONSTANT + AREA * (1 + writer)
 }
 
-#[derive(Debug)]
-enum Operation {
-    Send,
-    Put,
-    Get { offset: usize, len: usize },
-    Add,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-enum Standing {
-    Open,
-    Blocked,
-    Ended,
-    Deleting,
-}
-
-struct Contact {
-    peer: Peer,
-    stream: u16,
-    standing: Standing,
-}
-
-/// All but the node, so that its handler can borrow them.
-struct Books {
-    rank: usize,
-    contacts: BTreeMap<usize, Contact>,
-    operations: HashMap<OpId, (usize, Operation)>,
-}
-
 pub struct Member {
     pub sim: Sim,
-    /// `None` once it has died.
+    /// `None` once it has died or closed.
     life: Option<(Node, Region)>,
+    /// It closes as soon as its deletions are over.
+    is_closing: bool,
     help: Help,
     warnings: u64,
     books: Books,
@@ -61,23 +34,30 @@ fn length(rng: &mut Rng, most: usize) -> usize {
 }
 
 impl Member {
-    pub fn new(rank: usize, members: usize, sim: Sim, builder: Builder) -> Self {
+    pub fn new(
+        rank: usize,
+        members: usize,
+        sim: Sim,
+        builder: Builder,
+        inbox_limit: usize,
+    ) -> Self {
         let help = Help::callback(move |message| trace!("{rank}: {message}"));
+        let builder = builder.param("btl.inbox_limit", inbox_limit);
         let mut node = builder.help(help.clone()).open().unwrap();
         let mut memory = vec![0; area_of(members)];
         memory[CONSTANT..][..AREA].copy_from_slice(&pattern(AREA, rank as u8));
         let region = node.register_region(memory, Access::ALL).unwrap();
-        let books = Books {
-            rank,
-            contacts: BTreeMap::new(),
-            operations: HashMap::new(),
-        };
         Self {
             sim,
             life: Some((node, region)),
+            is_closing: false,
             help,
             warnings: 0,
-            books,
+            books: Books {
+                rank,
+                inbox_limit,
+                ..Books::default()
+            },
         }
     }
 
@@ -89,17 +69,25 @@ impl Member {
         }
     }
 
-    pub fn die(&mut self) {
-        self.sim.kill();
-        self.life = None;
-        self.books.contacts.clear();
-        self.books.operations.clear();
+    pub fn die(&mut self, model: &mut Model) {
+        if self.life.is_some() {
+            self.sim.kill();
+            self.life = None;
+            self.books.contacts.clear();
+            self.books.operations.clear();
+            model.fates[self.books.rank] = Fate::Dead;
+            model.streams.bury(self.books.rank);
+        }
     }
 
     pub fn progress(&mut self, model: &mut Model) {
-        if let Some((node, _)) = &mut self.life {
-            node.progress(|event| self.books.handle(event, model))
-                .unwrap();
+        let Some((node, _)) = &mut self.life else {
+            return;
+        };
+        node.progress(|event| self.books.handle(event, model))
+            .unwrap();
+        if self.is_closing && node.peers().count() == 0 {
+            self.close(model);
         }
     }
 
@@ -107,19 +95,13 @@ impl Member {
         let _ = self.life.as_mut().map(|(node, _)| node.arm());
     }
 
+    /// Adds them, whatever state their earlier handles are in.
     pub fn add(&mut self, others: &[usize], model: &mut Model) {
-        let (Some((node, _)), Books { rank, contacts, .. }) = (&mut self.life, &mut self.books)
-        else {
+        let (Some((node, _)), false) = (&mut self.life, self.is_closing) else {
             return;
         };
-        let is_new = |other: &usize| {
-            other != rank
-                && contacts
-                    .get(other)
-                    .is_none_or(|contact| contact.standing == Standing::Ended)
-        };
-        let mut others: Vec<_> = others.iter().copied().filter(is_new).collect();
-        others.dedup();
+        let rank = self.books.rank;
+        let others: Vec<_> = others.iter().copied().filter(|it| *it != rank).collect();
         let addresses: Vec<_> = others
             .iter()
             .map(|&other| model.cards[other].address.clone())
@@ -128,25 +110,21 @@ impl Member {
         match node.add_procs(&addresses) {
             Ok(peers) => {
                 for (other, peer) in others.into_iter().zip(peers) {
-                    let standing = match node.route(peer).unwrap().transport {
-                        Some(_) => Standing::Open,
-                        None => Standing::Ended,
-                    };
                     trace!("{rank} adds {other} as {peer}");
-                    assert!(standing == Standing::Open || model.is_afflicted(*rank, other));
-                    contacts.insert(
-                        other,
-                        Contact {
-                            peer,
-                            stream: model.open_stream(*rank, other),
-                            standing,
-                        },
-                    );
+                    let standing = match node.route(peer).unwrap().status {
+                        Status::Ended(_) => Standing::Ended,
+                        _ => Standing::Open,
+                    };
+                    self.books.latest.insert(other, peer);
+                    self.books.contacts.entry(peer).or_insert_with(|| {
+                        assert!(standing == Standing::Open || model.is_afflicted(rank, other));
+                        Contact::new(other, model.streams.open(rank, other), standing)
+                    });
                 }
             }
             Err(error) => {
                 let no_room = error.to_string().contains("smallest windows");
-                assert!(no_room || model.is_afflicted(*rank, *rank), "{error}");
+                assert!(no_room || model.is_afflicted(rank, rank), "{error}");
                 assert_eq!(node.peers().count(), held);
                 model.totals.adds_refused += 1;
             }
@@ -155,35 +133,57 @@ impl Member {
         model.totals.resized_lower += warnings - std::mem::replace(&mut self.warnings, warnings);
     }
 
-    /// Adds them one at a time. Those it cannot add will wait for it in vain.
-    pub fn add_each(&mut self, others: &[usize], model: &mut Model) {
-        for &other in others {
-            if other == self.books.rank || model.will_never_add(self.books.rank, other) {
+    fn has_usable(&mut self, other: usize) -> bool {
+        let contact = self.books.contact_of(other);
+        contact.is_some_and(|(_, it)| matches!(it.standing, Standing::Open | Standing::Blocked))
+    }
+
+    /// Adds the others one at a time. Those it cannot add will wait for it in vain.
+    pub fn add_everyone(&mut self, model: &mut Model) {
+        let rank = self.books.rank;
+        for other in (0..model.cards.len()).filter(|&other| other != rank) {
+            if self.life.is_none() || self.has_usable(other) || model.will_never_add(rank, other) {
                 continue;
             }
-            if !model.has_tried_enough(self.books.rank, other) {
+            if !model.has_tried_enough(rank, other) {
                 self.add(&[other], model);
             }
-            if self
-                .books
-                .contacts
-                .get(&other)
-                .is_none_or(|contact| contact.standing == Standing::Ended)
-            {
-                model.ignore(self.books.rank, other);
+            if !self.has_usable(other) {
+                model.ignore(rank, other);
             }
         }
     }
 
     pub fn delete(&mut self, other: usize, model: &mut Model) {
-        if let (Some((node, _)), Some(contact)) =
-            (&mut self.life, self.books.contacts.get_mut(&other))
+        let rank = self.books.rank;
+        if let (Some((node, _)), Some((peer, contact))) =
+            (&mut self.life, self.books.contact_of(other))
         {
-            trace!("{} deletes {other}", self.books.rank);
-            node.begin_del_procs(&[contact.peer]).unwrap();
+            trace!("{rank} deletes {other}");
+            node.begin_del_procs(&[peer]).unwrap();
             contact.standing = Standing::Deleting;
-            model.part(self.books.rank, other);
-            model.stop_listening(self.books.rank, other);
+            model.note_deletion(rank, other);
+        }
+    }
+
+    /// Does what `close_with` does, without blocking the job.
+    pub fn begin_close(&mut self, model: &mut Model) {
+        self.is_closing = true;
+        (0..model.cards.len()).for_each(|other| self.delete(other, model));
+    }
+
+    pub fn start_hoarding(&mut self) {
+        self.books.is_hoarding = true;
+    }
+
+    pub fn empty_inbox(&mut self) {
+        self.books.is_hoarding = false;
+        if let Some((node, _)) = &mut self.life {
+            for (&peer, contact) in &mut self.books.contacts {
+                for len in contact.inbox.drain(..) {
+                    node.release(peer, len);
+                }
+            }
         }
     }
 
@@ -192,103 +192,119 @@ impl Member {
         &mut self,
         other: usize,
         model: &Model,
-        call: impl FnOnce(&mut Node, &Contact) -> btl::Result<T>,
-    ) -> Option<(u16, T)> {
+        call: impl FnOnce(&mut Node, Peer, StreamId) -> btl::Result<T>,
+    ) -> Option<(Peer, StreamId, T)> {
+        let rank = self.books.rank;
         let (node, _) = self.life.as_mut()?;
-        let contact = self
-            .books
-            .contacts
-            .get_mut(&other)
-            .filter(|contact| contact.standing == Standing::Open)?;
-        match call(node, contact) {
-            Ok(started) => return Some((contact.stream, started)),
+        let (peer, contact) = self.books.contact_of(other)?;
+        if contact.standing != Standing::Open {
+            return None;
+        }
+        match call(node, peer, contact.stream) {
+            Ok(started) => return Some((peer, contact.stream, started)),
             Err(Error::WouldBlock { .. }) => contact.standing = Standing::Blocked,
-            Err(error) => model.account_for(self.books.rank, other, &error),
+            Err(error) => model.account_for(rank, other, &error),
         }
         None
     }
 
     pub fn send(&mut self, other: usize, rng: &mut Rng, model: &mut Model) {
-        let len = length(rng, 100_000);
-        self.send_bytes(other, len, rng, model);
-    }
-
-    pub fn send_small(&mut self, other: usize, rng: &mut Rng, model: &mut Model) {
-        self.send_bytes(other, rng.usize(..64), rng, model);
-    }
-
-    fn send_bytes(&mut self, other: usize, len: usize, rng: &mut Rng, model: &mut Model) {
-        let (seed, owned) = (rng.u8(..), rng.u8(..4) == 0);
-        let started = self.start(other, model, |node, contact| match owned {
-            true => Ok(Some(node.send_owned(
-                contact.peer,
-                Tag::new(contact.stream),
-                pattern(len, seed),
-            )?)),
-            false => node
-                .send(contact.peer, Tag::new(contact.stream), &pattern(len, seed))
-                .map(|()| None),
+        let (len, seed, owned) = (length(rng, 100_000), rng.u8(..), rng.u8(..4) == 0);
+        let started = self.start(other, model, |node, peer, stream| {
+            let (tag, data) = (Tag::new(stream.0), pattern(len, seed));
+            match owned {
+                true => Ok(Some(node.send_owned(peer, tag, data)?)),
+                false => node.send(peer, tag, &data).map(|()| None),
+            }
         });
-        if let Some((stream, id)) = started {
+        if let Some((peer, stream, id)) = started {
             trace!("{} sends {other} {len} bytes", self.books.rank);
-            model.sent(stream, len, seed);
-            self.books
-                .operations
-                .extend(id.map(|id| (id, (other, Operation::Send))));
+            model.streams.sent(stream, (len, seed));
+            (self.books.operations).extend(id.map(|id| (id, (peer, Operation::Send))));
+        }
+    }
+
+    /// Sends up to `count` short messages, in a batching scope or not.
+    pub fn burst(&mut self, other: usize, count: usize, rng: &mut Rng, model: &mut Model) {
+        let (mut sent, is_scoped) = (Vec::new(), rng.bool());
+        self.start(other, model, |node, peer, stream| {
+            let mut send_all = |node: &mut Node| {
+                (0..count).try_for_each(|_| {
+                    let (len, seed) = (rng.usize(..64), rng.u8(..));
+                    node.send(peer, Tag::new(stream.0), &pattern(len, seed))?;
+                    sent.push((stream, (len, seed)));
+                    Ok(())
+                })
+            };
+            match is_scoped {
+                true => node.batch(send_all),
+                false => send_all(node),
+            }
+        });
+        trace!(
+            "{} sends {other} a burst of {}",
+            self.books.rank,
+            sent.len()
+        );
+        for (stream, contents) in sent {
+            model.streams.sent(stream, contents);
         }
     }
 
     pub fn one_sided(&mut self, other: usize, rng: &mut Rng, model: &mut Model) {
         let (len, seed, rank) = (length(rng, AREA), rng.u8(..), self.books.rank);
         let offset = rng.usize(..=AREA - len);
-        let is_put = |(to, operation): &(usize, Operation)| {
-            *to == other && matches!(operation, Operation::Put)
+        let is_put = |(to, operation): &(Peer, Operation)| {
+            self.books.contacts[to].other == other && matches!(operation, Operation::Put(_))
         };
         let operation = match rng.u8(..3) {
-            0 if !self.books.operations.values().any(is_put) => Operation::Put,
+            0 if !self.books.operations.values().any(is_put) => Operation::Put((len, seed)),
             1 => Operation::Get { offset, len },
             _ => Operation::Add,
         };
         let key = &model.cards[other].key;
-        let started = self.start(
-            other,
-            model,
-            |node, &Contact { peer, .. }| match operation {
-                Operation::Put => {
-                    Ok(node.put(peer, key, area_of(rank) as u64, pattern(len, seed))?)
-                }
-                Operation::Get { .. } => {
-                    Ok(node.get(peer, key, (CONSTANT + offset) as u64, vec![0; len])?)
-                }
-                _ => node.fetch_add(peer, key, 0, 1),
-            },
-        );
-        if let Some((_, id)) = started {
+        let started = self.start(other, model, |node, peer, _| match operation {
+            Operation::Put(_) => {
+                Ok(node.put(peer, key, area_of(rank) as u64, pattern(len, seed))?)
+            }
+            Operation::Get { .. } => {
+                Ok(node.get(peer, key, (CONSTANT + offset) as u64, vec![0; len])?)
+            }
+            _ => node.fetch_add(peer, key, 0, 1),
+        });
+        if let Some((peer, _, id)) = started {
             trace!("{rank} starts {operation:?} on {other} as {id:?}");
             match operation {
-                Operation::Put => model
-                    .writes
-                    .insert((rank, other), (len, seed))
-                    .map_or((), drop),
+                Operation::Put(_) => drop(model.writes.remove(&(rank, other))),
                 Operation::Add => model.additions[other].1 += 1,
                 _ => {}
             }
             assert!(
                 self.books
                     .operations
-                    .insert(id, (other, operation))
+                    .insert(id, (peer, operation))
                     .is_none()
             );
         }
     }
 
+    /// The stream to `other` and how often it has lacked room, if messages flow and no inbox fills.
+    pub fn open_stream(&mut self, other: usize) -> Option<(StreamId, u64)> {
+        let (node, _) = self.life.as_ref().filter(|_| !self.books.is_hoarding)?;
+        let (peer, contact) = self.books.contact_of(other)?;
+        let is_up = matches!(node.route(peer).ok()?.status, Status::Connected { .. });
+        (is_up && contact.standing == Standing::Open)
+            .then(|| (contact.stream, node.traffic(peer).unwrap().stalls))
+    }
+
     pub fn deleting(&self) -> Option<String> {
-        let (other, _) = self
-            .books
-            .contacts
-            .iter()
-            .find(|(_, contact)| contact.standing == Standing::Deleting)?;
+        let mut contacts = self.books.contacts.values();
+        let other = contacts.find(|it| it.standing == Standing::Deleting)?.other;
         Some(format!("{} is deleting {other}", self.books.rank))
+    }
+
+    pub fn closing(&self) -> Option<String> {
+        (self.is_closing && self.life.is_some()).then(|| format!("{} closes", self.books.rank))
     }
 
     /// What it still waits for from peers that owe an answer.
@@ -300,32 +316,28 @@ impl Member {
             ..
         } = &self.books;
         let blocked = contacts
-            .iter()
-            .filter(|(_, contact)| contact.standing == Standing::Blocked);
-        let mut awaited = operations
             .values()
-            .map(|(other, _)| other)
-            .chain(blocked.map(|(other, _)| other));
-        let other = awaited.find(|&&other| !model.will_never_add(other, *rank))?;
+            .filter(|it| it.standing == Standing::Blocked);
+        let awaited = operations.values().map(|(peer, _)| &contacts[peer]);
+        let mut others = awaited.chain(blocked).map(|contact| contact.other);
+        let other = others.find(|&other| !model.will_never_add(other, *rank))?;
         Some(format!("{rank} awaits completions or room from {other}"))
     }
 
-    /// Checks the region, ends the node, and returns its host.
-    pub fn close(self, model: &Model) -> Sim {
+    /// Checks the region, and ends the node.
+    fn close(&mut self, model: &mut Model) {
         let rank = self.books.rank;
+        trace!("{rank} has closed");
+        let (node, region) = self.life.take().unwrap();
         assert!(
             self.books.operations.is_empty(),
             "{rank} has operations that never completed"
         );
-        if let Some((node, region)) = self.life {
-            assert_eq!((self.sim.live().qps, self.sim.live().cm_ids), (0, 0));
-            let (completed, started) = model.additions[rank];
-            assert!((completed..=started).contains(&region.load(0).unwrap()));
-            for (&(writer, _), &(len, seed)) in model
-                .writes
-                .iter()
-                .filter(|((writer, to), _)| *to == rank && model.was_whole(*writer, rank))
-            {
+        assert_eq!((self.sim.live().qps, self.sim.live().cm_ids), (0, 0));
+        let (completed, started) = model.additions[rank];
+        assert!((completed..=started).contains(&region.load(0).unwrap()));
+        for writer in 0..model.cards.len() {
+            if let Some(&(len, seed)) = model.writes.get(&(writer, rank)) {
                 let mut found = vec![0; len];
                 region.read(area_of(writer), &mut found).unwrap();
                 assert!(
@@ -333,121 +345,8 @@ impl Member {
                     "a put from {writer} to {rank} is not there"
                 );
             }
-            node.close().unwrap();
         }
-        self.sim
-    }
-}
-
-impl Books {
-    fn rank_of(&self, peer: Peer) -> usize {
-        let found = self
-            .contacts
-            .iter()
-            .find(|(_, contact)| contact.peer == peer);
-        *found.expect("an event names a handle that is not held").0
-    }
-
-    fn handle(&mut self, event: Event<'_>, model: &mut Model) {
-        let rank = self.rank;
-        trace!("{rank}: {event:?}");
-        model.note(
-            rank,
-            match &event {
-                Event::Message(message) => message.data().len(),
-                _ => 0,
-            },
-        );
-        match event {
-            Event::Message(message) => model.arrived(
-                self.rank_of(message.peer()),
-                rank,
-                message.tag().get(),
-                Some(message.data()),
-            ),
-            Event::Incoming(incoming) if incoming.len() % 2 == 0 => {
-                let buffer = vec![0; incoming.len()];
-                incoming.land_in(buffer);
-            }
-            Event::Dropped { peer, tag, .. } => {
-                model.arrived(self.rank_of(peer), rank, tag.get(), None)
-            }
-            Event::Refused { peer, error, .. } => {
-                assert!(!model.is_undisturbed(rank, self.rank_of(peer)), "{error}")
-            }
-            Event::Completed(completion) => self.completed(completion, model),
-            Event::Writable(peer) => {
-                let contact = self.contacts.get_mut(&self.rank_of(peer)).unwrap();
-                if contact.standing == Standing::Blocked {
-                    contact.standing = Standing::Open;
-                }
-            }
-            Event::Left(peer) => {
-                assert!(
-                    !model.is_undisturbed(rank, self.rank_of(peer)),
-                    "a peer left unasked"
-                );
-                self.ended(peer, model);
-            }
-            Event::Lost { peer, error, .. } => {
-                assert!(!model.is_undisturbed(rank, self.rank_of(peer)), "{error}");
-                model.totals.peers_lost += 1;
-                self.ended(peer, model);
-            }
-            Event::Deleted { peer, result, .. } => {
-                let other = self.rank_of(peer);
-                self.assert_nothing_pending(other);
-                let contact = self.contacts.remove(&other).unwrap();
-                // The other may have connected only after the deletion began.
-                model.stop_listening(self.rank, other);
-                if result.is_err() {
-                    model.excuse(contact.stream);
-                }
-            }
-            _ => {}
-        }
-    }
-
-    fn ended(&mut self, peer: Peer, model: &mut Model) {
-        let other = self.rank_of(peer);
-        self.assert_nothing_pending(other);
-        let contact = self.contacts.get_mut(&other).unwrap();
-        model.excuse(contact.stream);
-        if contact.standing != Standing::Deleting {
-            contact.standing = Standing::Ended;
-        }
-    }
-
-    fn assert_nothing_pending(&self, other: usize) {
-        assert!(
-            self.operations.values().all(|(to, _)| *to != other),
-            "{} ended with {other} before its operations did",
-            self.rank
-        );
-    }
-
-    fn completed(&mut self, completion: Completion, model: &mut Model) {
-        let (other, operation) = self
-            .operations
-            .remove(&completion.id)
-            .expect("a second completion");
-        model.totals.operations += 1;
-        if let Err(error) = completion.result {
-            model.account_for(self.rank, other, &error);
-            if matches!(operation, Operation::Put) {
-                model.torn.insert((self.rank, other));
-            }
-            return;
-        }
-        match operation {
-            Operation::Get { offset, len } => {
-                assert!(
-                    completion.buffer.into_vec() == pattern(offset + len, other as u8)[offset..],
-                    "a get read other bytes"
-                );
-            }
-            Operation::Add => model.added_to(other, completion.previous.unwrap()),
-            Operation::Send | Operation::Put => {}
-        }
+        node.close().unwrap();
+        model.fates[rank] = Fate::Closed;
     }
 }

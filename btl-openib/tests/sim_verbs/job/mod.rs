@@ -11,9 +11,11 @@ macro_rules! trace {
     };
 }
 
+mod books;
 mod member;
 mod model;
 mod setup;
+mod streams;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -71,11 +73,18 @@ impl Job {
         let other = (rank + rng.usize(1..count)) % count;
         let member = &mut self.members[rank];
         match rng.u32(..1000) {
-            0..560 => member.progress(model),
+            0..548 => member.progress(model),
+            548..552 => member.start_hoarding(),
+            552..556 => member.empty_inbox(),
+            556..559 => self.send_then_compute(rank, other),
+            559 => {
+                model.totals.early_closes += 1;
+                member.begin_close(model);
+            }
             560..580 => member.arm(),
             580..600 => self.clock.advance(Duration::from_millis(rng.u64(1..20))),
             600..780 => member.send(other, rng, model),
-            780..800 => (0..rng.u32(..400)).for_each(|_| member.send_small(other, rng, model)),
+            780..800 => member.burst(other, rng.usize(..400), rng, model),
             800..890 => member.one_sided(other, rng, model),
             890..980 => member.add(&[other, (other + rng.usize(..2)) % count], model),
             980..990 => member.delete(other, model),
@@ -101,6 +110,34 @@ impl Job {
         }
     }
 
+    /// Short messages to a connected peer with room arrive though their sender calls nothing more.
+    fn send_then_compute(&mut self, rank: usize, other: usize) {
+        let mut quiet = 0;
+        while quiet < 200 {
+            quiet = if self.round() { 0 } else { quiet + 1 };
+        }
+        let (Some((stream, stalls)), Some(_)) = (
+            self.members[rank].open_stream(other),
+            self.members[other].open_stream(rank),
+        ) else {
+            return;
+        };
+        if self.model.is_afflicted(rank, other) {
+            return;
+        }
+        let count = self.rng.usize(1..20);
+        self.members[rank].burst(other, count, &mut self.rng, &mut self.model);
+        let had_room = self.members[rank].open_stream(other) == Some((stream, stalls));
+        (0..1000).for_each(|_| self.members[other].progress(&mut self.model));
+        // An idle connection has room for one message at least.
+        let waiting = self.model.streams.in_flight(stream);
+        assert!(
+            waiting == 0 || (!had_room && waiting < count),
+            "{waiting} of {count} messages from {rank} to {other} wait for their sender"
+        );
+        self.model.totals.unpolled_sends += (count - waiting) as u64;
+    }
+
     fn mishap(&mut self, rank: usize, other: usize) {
         let (rng, sim) = (&mut self.rng, self.members[rank].sim.clone());
         self.model.totals.mishaps += 1;
@@ -116,7 +153,7 @@ impl Job {
                 self.fabric.cut(&sim, &self.members[other].sim, outage);
                 return self.model.afflict_pair(rank, other);
             }
-            1 => self.members[rank].die(),
+            1 => self.members[rank].die(&mut self.model),
             2 => {
                 if let Some(qp) = rng.choice(sim.queue_pairs(0)) {
                     sim.inject_async(0, AsyncEvent::QpFatal(qp));
@@ -137,15 +174,7 @@ impl Job {
     fn settle(&mut self, what: &str, done: impl Fn(&mut Self) -> Option<String>) {
         let (start, mut quiet, mut rounds) = (self.clock.now(), 0, 0);
         while let Some(missing) = done(self) {
-            let before = self.activity();
-            self.members
-                .iter_mut()
-                .for_each(|member| member.progress(&mut self.model));
-            quiet = if self.activity() == before {
-                quiet + 1
-            } else {
-                0
-            };
+            quiet = if self.round() { 0 } else { quiet + 1 };
             if quiet > 20 {
                 self.clock
                     .advance(Duration::from_millis(10 * quiet).min(Duration::from_secs(1)));
@@ -158,6 +187,15 @@ impl Job {
         }
     }
 
+    /// Gives everyone a turn, and answers whether anything happened.
+    fn round(&mut self) -> bool {
+        let before = self.activity();
+        for member in &mut self.members {
+            member.progress(&mut self.model);
+        }
+        self.activity() != before
+    }
+
     fn activity(&self) -> u64 {
         self.model.totals.events
             + self
@@ -168,31 +206,26 @@ impl Job {
     }
 
     fn finish(mut self) -> Totals {
-        let everyone: Vec<_> = (0..self.members.len()).collect();
+        self.members.iter_mut().for_each(Member::empty_inbox);
         self.settle("ending deletions", |job| {
-            job.members.iter().find_map(Member::deleting)
+            let mut members = job.members.iter();
+            members.find_map(|member| member.deleting().or(member.closing()))
         });
-        self.settle("draining", |job| {
+        self.settle("draining", |Self { members, model, .. }| {
             // A caller waits for as long as its peer has not added it.
-            job.members
-                .iter_mut()
-                .for_each(|member| member.add_each(&everyone, &mut job.model));
-            let waiting = job
-                .members
-                .iter()
-                .find_map(|member| member.unfinished(&job.model));
-            waiting.or_else(|| job.model.undelivered())
+            members.iter_mut().for_each(|it| it.add_everyone(model));
+            let waiting = members.iter().find_map(|it| it.unfinished(model));
+            waiting.or_else(|| (model.streams).owed(|from, to| !model.will_never_add(to, from)))
         });
         for member in &mut self.members {
-            everyone
-                .iter()
-                .for_each(|&other| member.delete(other, &mut self.model));
+            member.begin_close(&mut self.model);
         }
         self.settle("closing", |job| {
-            job.members.iter().find_map(Member::deleting)
+            job.members.iter().find_map(Member::closing)
         });
-        for member in self.members.drain(..) {
-            assert_eq!(member.close(&self.model).live(), Live::default());
+        assert_eq!(self.model.streams.owed(|_, _| true), None);
+        for member in &self.members {
+            assert_eq!(member.sim.live(), Live::default());
         }
         assert_eq!(self.fabric.violations(), [""; 0]);
         self.model.totals
@@ -232,7 +265,7 @@ fn run_all(default: Range<u64>, change: fn(&mut Setup)) -> Totals {
 #[test]
 fn keeps_every_promise() {
     let totals = run_all(0..200, |_| {});
-    assert!(totals.events > 0);
+    assert!(totals.early_closes > 0 && totals.full_inboxes > 0 && totals.unpolled_sends > 0);
 }
 
 /// The simulator records an overrun as a violation, which `finish` checks.
@@ -240,18 +273,6 @@ fn keeps_every_promise() {
 fn never_overruns_a_queue_that_was_resized_lower() {
     let totals = run_all(1000..1100, Setup::cramp);
     assert!(totals.resized_lower > 0);
-}
-
-#[test]
-fn a_message_may_cross_its_receivers_deletion() {
-    for seed in [47_693, 79_471] {
-        assert!(run(seed, |_| {}).is_some());
-    }
-}
-
-#[test]
-fn a_job_ends_though_two_members_can_never_reconnect() {
-    assert!(run(61_731, |_| {}).is_some());
 }
 
 #[test]

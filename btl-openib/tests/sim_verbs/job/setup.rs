@@ -39,7 +39,7 @@ pub struct Setup {
 impl Setup {
     pub fn new(seed: u64) -> Self {
         let mut rng = Rng::with_seed(!seed);
-        let choices: [(_, &[_]); 9] = [
+        let choices: [(_, &[_]); 10] = [
             ("openib.receive_queues", &CLASSES),
             ("openib.cpc_include", &["socket", "rdmacm"]),
             ("openib.cq_size", &["1"]),
@@ -49,6 +49,7 @@ impl Setup {
             ("openib.use_message_coalescing", &["true", "false"]),
             ("btl.queue_limit", &["64k", "256k"]),
             ("btl.pool_size", &["256k", "1m"]),
+            ("btl.linger", &["0s", "100ms"]),
         ];
         Self {
             params: choices
@@ -99,6 +100,7 @@ impl Setup {
             self.params.iter().fold(builder, |builder, (name, value)| {
                 builder.param(*name, value)
             }),
+            [1, 20_000, 1 << 20][rng.usize(..3)],
         )
     }
 }
