@@ -16,6 +16,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::detect::{KEY, RANK, ROOT, SIZE, check_place};
 use super::link::sleep_on;
 use super::{BootstrapError, Result};
+use crate::transport::connect::keep_files_free;
 
 /// A job of child processes that find each other with [`from_env`](super::from_env).
 ///
@@ -97,6 +98,7 @@ impl LocalJob {
             .spawn()
             .map_err(BootstrapError::system("start a rank"))?;
         let ended = process::pidfd_open(Pid::from_child(&child), PidfdFlags::empty()).ok();
+        ended.iter().for_each(keep_files_free);
         let index = self.running.len();
         self.running.push(Process { rank, child, ended });
         Ok(&mut self.running[index].child)

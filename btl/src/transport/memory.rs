@@ -3,11 +3,25 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering, fence};
+use std::sync::{Arc, LazyLock};
 
 use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
+
+use super::connect::keep_files_free;
+
+/// Address space that a new mapping must leave free. A mapping that fails has a fallback or an
+/// error, whereas the heap allocation after one that only just fitted would abort the process.
+const SPARE_BYTES: usize = 4 << 20;
+/// Seven eighths of `vm.max_map_count`, for the same reason.
+static MAX_MAPPINGS: LazyLock<usize> = LazyLock::new(|| {
+    let text = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
+    text.trim().parse().unwrap_or(65530) / 8 * 7
+});
+static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
 /// A stretch of memory that others may write at any time, and that is therefore never lent as a
 /// slice. Clones share it, and it stays at its address until the last one is dropped.
@@ -49,12 +63,7 @@ impl Memory {
     }
 
     fn anonymous(len: usize, writable: bool) -> io::Result<Self> {
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe {
-            rustix::mm::mmap_anonymous(ptr::null_mut(), len.max(1), access, MapFlags::PRIVATE)?
-        };
-        Self::mapped(start.cast(), len, None, writable)
+        Self::mapped(map_anonymous(len)?, len, None, writable)
     }
 
     /// Zeroed pages of their own, which another process can map through [`Memory::file`].
@@ -62,8 +71,14 @@ impl Memory {
     /// The file has no name in any file system, so nothing is left behind however the job ends.
     /// `name` shows in `/proc/PID/maps`.
     pub fn shareable(name: &str, len: usize) -> io::Result<Self> {
+        let size = len.max(1) as u64;
+        // The kernel would raise `SIGXFSZ` along with this error.
+        if (getrlimit(Resource::Fsize).current).is_some_and(|limit| size > limit) {
+            return Err(Errno::FBIG.into());
+        }
         let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::fs::ftruncate(&file, len.max(1) as u64)?;
+        keep_files_free(&file);
+        rustix::fs::ftruncate(&file, size)?;
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let start = map_file(file.as_fd(), len, true)?;
         Self::mapped(start, len, Some(file), true)
@@ -89,11 +104,18 @@ impl Memory {
     ) -> io::Result<Self> {
         let start = NonNull::new(start).ok_or(io::ErrorKind::OutOfMemory)?;
         let backing = Backing::Mapping { file, writable };
-        Ok(Self(Arc::new(Stretch {
+        let stretch = Stretch {
             start,
             len,
             backing,
-        })))
+        };
+        if MAPPINGS.fetch_add(1, Ordering::Relaxed) >= *MAX_MAPPINGS {
+            return Err(Errno::NOMEM.into());
+        }
+        let spare = map_anonymous(SPARE_BYTES)?;
+        // SAFETY: this is the whole of the mapping just made, which nothing else knows of.
+        unsafe { rustix::mm::munmap(spare.cast(), SPARE_BYTES)? };
+        Ok(Self(Arc::new(stretch)))
     }
 
     pub(crate) fn from_vec(mut bytes: Vec<u8>) -> Self {
@@ -203,6 +225,15 @@ unsafe fn racy_copy(from: *const u8, into: *mut u8, len: usize) {
     unsafe { opaque(into.cast(), from.cast(), len) };
 }
 
+fn map_anonymous(len: usize) -> io::Result<*mut u8> {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+    let start = unsafe {
+        rustix::mm::mmap_anonymous(ptr::null_mut(), len.max(1), access, MapFlags::PRIVATE)
+    };
+    Ok(start.map_err(map_error)?.cast())
+}
+
 fn map_file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<*mut u8> {
     let mut access = ProtFlags::READ;
     access.set(ProtFlags::WRITE, writable);
@@ -215,9 +246,21 @@ fn map_file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<*mut
             MapFlags::SHARED,
             file,
             0,
-        )?
+        )
     };
-    Ok(start.cast())
+    Ok(start.map_err(map_error)?.cast())
+}
+
+/// `EAGAIN` from `mmap` has a meaning of its own.
+fn map_error(errno: Errno) -> io::Error {
+    match errno {
+        Errno::AGAIN => io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            "this process locks all its memory (mlockall) and has reached its limit on that \
+             (RLIMIT_MEMLOCK); raise it with `ulimit -l`",
+        ),
+        errno => errno.into(),
+    }
 }
 
 impl Drop for Stretch {
@@ -225,6 +268,7 @@ impl Drop for Stretch {
         if let Backing::Mapping { .. } = self.backing {
             // SAFETY: this is the whole of a mapping made above, and its last user is gone.
             let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.len.max(1)) };
+            MAPPINGS.fetch_sub(1, Ordering::Relaxed);
         }
     }
 }

@@ -12,6 +12,7 @@ use std::thread;
 use std::time::Duration;
 
 use btl::bootstrap::{self, Job, LocalJob};
+use btl::transport::connect::Exhausted;
 use rustix::process::Pid;
 
 use self::binding::Binding;
@@ -104,7 +105,7 @@ pub(crate) fn once(setup: &Setup, body: impl FnOnce() -> Result<()>) -> Result<(
 
 /// Starts any program as the ranks of a job. Rank 0 gets standard input, unless that is a terminal.
 pub(crate) fn run(ranks: Ranks, program: &OsString, prepare: impl Fn(&mut Command)) -> Result<()> {
-    let sweeper = Sweeper::start().map_err(Failure::io("start /bin/sh"))?;
+    let sweeper = Sweeper::start().map_err(cannot_start("start /bin/sh"))?;
     processes(Shape::new(ranks, 1), |rank| {
         let mut command = Command::new(program);
         // Reading the terminal would stop a process outside its foreground group.
@@ -115,6 +116,11 @@ pub(crate) fn run(ranks: Ranks, program: &OsString, prepare: impl Fn(&mut Comman
         sweeper.adopt(&mut command);
         command
     })
+}
+
+/// The failure to start a process or thread, with the limit that was reached, if any.
+fn cannot_start(action: &'static str) -> impl FnOnce(io::Error) -> Failure {
+    move |error| Failure::io(action)(Exhausted::of(&error).map_or(error, io::Error::other))
 }
 
 fn as_rank(mut job: Job, body: &impl Fn(&mut Job) -> Result<()>) -> Result<()> {
@@ -157,7 +163,7 @@ fn threads(shape: Shape, body: &(impl Fn(&mut Job) -> Result<()> + Sync)) -> Res
             .into_iter()
             .map(start)
             .collect();
-        let ranks = ranks.map_err(Failure::io("start a thread for each rank"))?;
+        let ranks = ranks.map_err(cannot_start("start a thread for each rank"))?;
         let outcome = |rank: thread::ScopedJoinHandle<'_, _>| {
             rank.join()
                 .unwrap_or_else(|panic| std::panic::resume_unwind(panic))

@@ -110,7 +110,7 @@ fn doctor_tests_each_transport() {
 fn doctor_says_what_to_type() {
     let mut limited = Command::new("sh");
     limited
-        .args(["-c", r#"ulimit -Sn 200 && exec "$@""#, "sh"])
+        .args(["-c", r#"ulimit -n 200 && exec "$@""#, "sh"])
         .arg(harness_path());
     let line = "doctor --btl tcp --param tcp.if_include=no_such_interface --json";
     let rows = limited.args(line.split(' ')).run().exits(1).rows();

@@ -32,7 +32,7 @@ impl Rendezvous {
                     Err(_) => {}
                 }
             }
-            if Exhausted::of(&cause).is_some() {
+            if Setback::of(&cause).is_none() && Exhausted::of(&cause).is_some() {
                 return Err(BootstrapError::system("connect to rank 0")(cause));
             }
             match backoff.failed(began.elapsed()) {

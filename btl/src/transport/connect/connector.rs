@@ -14,7 +14,7 @@ use super::dial::RouteId;
 use super::incoming::{Caller, Door};
 use super::listing::{Listing, Target, UnixName};
 use super::outgoing::Call;
-use super::{ConnectError, Interfaces, RetryPolicy, settings, socket};
+use super::{ConnectError, Interfaces, RetryPolicy, keep_files_free, settings, socket};
 use crate::Peer;
 use crate::help::Help;
 use crate::transport::{Cause, Clock, Context, Identity, NodeId, PeerMap, Reach, Round, Sink};
@@ -362,6 +362,7 @@ impl Connector {
         role: Role,
         interest: EventFlags,
     ) -> rustix::io::Result<SocketId> {
+        keep_files_free(&fd);
         let token = EventData::new_u64(self.sockets.vacant_key() as u64);
         epoll::add(&self.epoll, &fd, token, interest)?;
         let inbox = Vec::new();

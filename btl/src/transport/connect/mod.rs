@@ -17,6 +17,7 @@
 mod connector;
 mod dial;
 mod error;
+mod file_limit;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod handshake;
@@ -32,6 +33,8 @@ mod tests;
 
 pub use connector::{Connector, Lane, Outcome};
 pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
+pub(crate) use file_limit::keep_files_free;
+pub use file_limit::raise_file_limit;
 pub use interfaces::{Interface, Interfaces};
 pub use retry::{Backoff, RetryPolicy, Setback};
 pub(crate) use settings::PARAMS;

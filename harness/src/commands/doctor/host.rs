@@ -8,7 +8,7 @@ use crate::echo::Echo;
 use crate::failure::{Failure, Result};
 use crate::setup::{Setup, TRANSPORTS};
 
-/// The usual default, which a node with a few hundred peers exhausts.
+/// A node with a few hundred peers exhausts this many.
 const FEW_DESCRIPTORS: u64 = 1024;
 /// An empty message, an eager one, a streamed one and a long one.
 const SELF_TEST_LENGTHS: [usize; 4] = [0, 8, 70_000, 1 << 20];
@@ -34,22 +34,17 @@ pub(super) fn check(setup: &Setup) -> Result<Vec<(&'static str, Finding)>> {
     Ok(findings)
 }
 
+/// Judges the hard limit, since btl raises the soft one as it needs.
 fn descriptors() -> Finding {
     const SUBJECT: &str = "open files";
-    let limit = getrlimit(Resource::Nofile);
-    match limit.current {
-        Some(current) if current <= FEW_DESCRIPTORS => {
-            let remedy = match limit.maximum {
-                Some(most) if most <= FEW_DESCRIPTORS => {
-                    "add `* - nofile 65536` to /etc/security/limits.conf, then log in again".into()
-                }
-                most => format!("ulimit -n {}", most.unwrap_or(u64::MAX).min(65536)),
-            };
-            let detail =
-                format!("the limit is {current}, and each connected peer needs one or more");
-            Finding::warning(SUBJECT, detail, remedy)
-        }
-        Some(current) => Finding::fine(SUBJECT, format!("the limit is {current}")),
+    match getrlimit(Resource::Nofile).maximum {
+        Some(hard) if hard <= FEW_DESCRIPTORS => Finding::warning(
+            SUBJECT,
+            format!("the hard limit is {hard}, and each connected peer needs one or more"),
+            "remove any `ulimit -n` from the job's scripts, or add `* hard nofile 65536` to \
+             /etc/security/limits.conf and log in again",
+        ),
+        Some(hard) => Finding::fine(SUBJECT, format!("the hard limit is {hard}")),
         None => Finding::fine(SUBJECT, "there is no limit"),
     }
 }
