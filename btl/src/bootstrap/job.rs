@@ -1,7 +1,7 @@
 //! A joined job and its collectives, whatever carries them.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, io};
 
 use super::{BootstrapError, Launcher, Result};
 use crate::Address;
@@ -165,6 +165,15 @@ impl Job {
             serve()?;
         }
     }
+}
+
+/// Fails unless the heap has room to copy and decode `held` bytes and one more contribution.
+/// The buffers that do so abort the process if they cannot grow.
+pub(super) fn check_room(held: usize) -> io::Result<()> {
+    let mut probe = Vec::<u8>::new();
+    let reserved = probe.try_reserve_exact((held + Job::MAX_CONTRIBUTION).saturating_mul(4));
+    std::hint::black_box(&probe);
+    reserved.map_err(|_| rustix::io::Errno::NOMEM.into())
 }
 
 const ASLEEP: Duration = Duration::from_secs(60);

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use super::exit::on_successful_exit;
-use super::job::{Backend, Gathered};
+use super::job::{Backend, Gathered, check_room};
 use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
 
@@ -156,8 +156,11 @@ impl Backend for Pmi {
             return Ok(None);
         }
         let ranks = 0..if self.gathering { self.size } else { 0 };
-        let gathered: Result<_> = ranks.map(|rank| self.fetch(rank)).collect();
-        gathered.map(Some)
+        let fetch = |rank| {
+            check_room(0).map_err(BootstrapError::system("gather from the ranks"))?;
+            self.fetch(rank)
+        };
+        ranks.map(fetch).collect::<Result<_>>().map(Some)
     }
 
     /// Hydra ignores how a rank ends once it has finalized, and leaves the others in their barrier.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use self::library::{Client, Status};
 use super::detect::check_place;
-use super::job::{Backend, Gathered};
+use super::job::{Backend, Gathered, check_room};
 use super::{BootstrapError, Job, Launcher, Result};
 
 pub(super) fn join(library: &str) -> Result<Job> {
@@ -60,6 +60,7 @@ impl Backend for Pmix {
             return Ok(Some(Vec::new()));
         };
         let fetch = |rank| {
+            check_room(0).map_err(BootstrapError::system("gather from the ranks"))?;
             let value = self.client.fetch(rank as u32, key)?;
             Ok(value.get(1..).unwrap_or_default().to_vec())
         };

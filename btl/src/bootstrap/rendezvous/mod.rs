@@ -19,11 +19,11 @@ use std::{fmt, io};
 use self::root::Root;
 use self::wire::{Fault, LONGEST_KEY, Message};
 use super::detect::{KEY, LONGEST_TIMEOUT, RANK, ROOT, SIZE, TIMEOUT, check_place};
-use super::job::{Backend, Gathered};
+use super::job::{Backend, Gathered, check_room};
 use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
 use crate::params::Params;
-use crate::transport::connect::PEER_TIMEOUT;
+use crate::transport::connect::{Exhausted, PEER_TIMEOUT};
 
 /// What `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT` and `BTL_KEY` say, for programs that learn it otherwise.
 ///
@@ -202,6 +202,7 @@ impl Member {
                 return Ok(Some(message));
             }
             let had = self.link.input.len();
+            check_room(had).map_err(BootstrapError::system("gather from the ranks"))?;
             self.link
                 .pump_within(std::mem::take(&mut patience))
                 .map_err(lost)?;
@@ -220,6 +221,7 @@ impl Member {
     }
 
     fn explain(&self, fault: Fault) -> BootstrapError {
+        let at_root = BootstrapError::system("serve the job at rank 0");
         match fault {
             Fault::WrongKey => BootstrapError::WrongKey,
             Fault::WrongSize { root } => BootstrapError::SizeMismatch {
@@ -237,9 +239,8 @@ impl Member {
                 refused,
                 waited,
             },
-            Fault::System { errno } => {
-                BootstrapError::system("admit ranks at rank 0")(io::Error::from_raw_os_error(errno))
-            }
+            Fault::System { errno } => at_root(io::Error::from_raw_os_error(errno)),
+            Fault::OpenFiles { limit } => at_root(io::Error::other(Exhausted::ProcessFiles(limit))),
         }
     }
 }

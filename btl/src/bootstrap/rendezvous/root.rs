@@ -15,7 +15,9 @@ use super::Rendezvous;
 use super::call::tune;
 use super::wire::{Fault, Garbled, LONGEST_HELLO, Message};
 use crate::bootstrap::Job;
+use crate::bootstrap::job::check_room;
 use crate::bootstrap::link::{Link, drain, sleep_on};
+use crate::transport::connect::{Exhausted, keep_files_free};
 
 /// Callers that have not shown the key. The oldest gives way; if it was a rank, it calls again.
 const MOST_CALLERS: usize = 128;
@@ -38,6 +40,8 @@ pub(super) struct Root {
     gone: Vec<usize>,
     contributions: Vec<Option<Vec<u8>>>,
     contributed: usize,
+    /// Bytes read from members since the last collective ended.
+    received: usize,
     fault: Option<Fault>,
 }
 
@@ -64,6 +68,7 @@ impl Root {
             gone: Vec::new(),
             contributions: vec![None; size],
             contributed: 0,
+            received: 0,
             fault: None,
         }
     }
@@ -135,6 +140,7 @@ impl Root {
         for _ in 0..MOST_CALLERS / 2 {
             let error = match self.listener.accept() {
                 Ok((stream, _)) => {
+                    keep_files_free(&stream);
                     if self.callers.len() == MOST_CALLERS {
                         self.callers.pop_front();
                     }
@@ -207,10 +213,19 @@ impl Root {
     }
 
     fn hear_member(&mut self, rank: usize) {
+        if let Err(error) = check_room(self.received) {
+            self.fail_with(&error);
+        }
         let Seat::Taken(link) = &mut self.seats[rank] else {
             return;
         };
+        let had = link.input.len();
         let heard = link.pump().ok();
+        self.received += link.input.len() - had;
+        if self.fault.is_some() {
+            // Only the member's leaving matters now.
+            link.input.clear();
+        }
         match heard.map(|()| Message::take(&mut link.input, Job::MAX_CONTRIBUTION)) {
             Some(Ok(None)) => {}
             Some(Ok(Some(Message::Contribution(bytes)))) if self.contributions[rank].is_none() => {
@@ -227,7 +242,7 @@ impl Root {
         self.contributions[rank] = Some(bytes);
         self.contributed += 1;
         if self.contributed == self.seats.len() {
-            self.contributed = 0;
+            (self.contributed, self.received) = (0, 0);
             let all = self
                 .contributions
                 .iter_mut()
@@ -258,7 +273,10 @@ impl Root {
 
     fn fail_with(&mut self, error: &io::Error) {
         let errno = error.raw_os_error().unwrap_or_default();
-        self.fail(Fault::System { errno });
+        self.fail(match Exhausted::of(error) {
+            Some(Exhausted::ProcessFiles(limit)) => Fault::OpenFiles { limit },
+            _ => Fault::System { errno },
+        });
     }
 
     fn fail(&mut self, fault: Fault) {

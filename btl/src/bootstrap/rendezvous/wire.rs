@@ -51,6 +51,10 @@ pub(super) enum Fault {
     System {
         errno: i32,
     },
+    /// The root has reached its limit on open files, which other ranks may not share.
+    OpenFiles {
+        limit: u64,
+    },
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -78,6 +82,7 @@ impl Message {
             Self::Failed(Fault::WrongSize { root }) => put(&[*root], &[]),
             Self::Failed(Fault::Duplicate { rank } | Fault::Lost { rank }) => put(&[*rank], &[]),
             Self::Failed(Fault::System { errno }) => put(&[*errno as usize], &[]),
+            Self::Failed(Fault::OpenFiles { limit }) => put(&[*limit as usize], &[]),
             Self::Failed(Fault::Missing {
                 ranks,
                 refused,
@@ -106,6 +111,7 @@ impl Message {
             Self::Failed(Fault::Missing { .. }) => 8,
             Self::Failed(Fault::Lost { .. }) => 9,
             Self::Failed(Fault::System { .. }) => 10,
+            Self::Failed(Fault::OpenFiles { .. }) => 11,
         }
     }
 
@@ -163,6 +169,9 @@ impl Message {
             }),
             10 => Self::Failed(Fault::System {
                 errno: number(body)?.try_into().ok()?,
+            }),
+            11 => Self::Failed(Fault::OpenFiles {
+                limit: number(body)? as u64,
             }),
             _ => return None,
         })
