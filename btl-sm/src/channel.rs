@@ -1,12 +1,16 @@
 //! One connection: its socket, and from the peer's hello on a ring each way.
 
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
 use btl::Access;
+use btl::help::{Help, show};
+use btl::transport::connect::Exhausted;
 use btl::transport::wire::Reader as Fields;
 use btl::transport::{Cause, HungUp, Label, Limits, Memory, Ticket};
 use rustix::io::Errno;
 
+use crate::HELP;
 use crate::bell::{Bell, Clapper};
 use crate::error::{SmError, system};
 use crate::notes::Note;
@@ -18,11 +22,19 @@ use crate::single_copy::{Process, SingleCopy, Token};
 /// Notes read from one socket in one go, so that a chatty peer cannot hold the node.
 const NOTES_AT_A_TIME: usize = 512;
 
-/// A connection on which this node has said hello, and the peer has not yet.
+/// A connection on which a hello is still due, from either side.
 pub(crate) struct Greeting {
     pub(crate) socket: OwnedFd,
-    incoming: Segment,
-    size: RingSize,
+    /// The ring that this node's hello carried, once that is sent.
+    incoming: Option<(Segment, RingSize)>,
+    received: Option<PeerHello>,
+}
+
+/// What the peer's hello carried.
+struct PeerHello {
+    outgoing: (Segment, RingSize),
+    clapper: Clapper,
+    process: Option<Process>,
 }
 
 pub(crate) struct Channel {
@@ -37,7 +49,8 @@ pub(crate) struct Channel {
     pub(crate) single_copy: SingleCopy,
     exported: u64,
     /// The memory of the region that the peer exported last. It attaches to one at a time.
-    imported: Option<(u64, OwnedFd)>,
+    /// The kernel drops the descriptor if this process has no room for it.
+    imported: Option<(u64, Option<OwnedFd>)>,
 }
 
 /// The means of getting the peer's attention.
@@ -62,15 +75,25 @@ fn map(file: impl AsFd, len: usize) -> Result<Segment, Cause> {
 }
 
 impl Greeting {
+    pub(crate) fn new(socket: OwnedFd) -> Self {
+        Self {
+            socket,
+            incoming: None,
+            received: None,
+        }
+    }
+
     /// Makes the ring that the peer is to write, and sends it. Its reader makes it so that the
     /// reader decides how much memory to spend on its peers.
+    ///
+    /// After an error it can be called again.
     pub(crate) fn send(
-        socket: OwnedFd,
+        &mut self,
         size: RingSize,
         bell: &Memory,
         group: u8,
         token: Token,
-    ) -> Result<Self, Cause> {
+    ) -> Result<(), Cause> {
         let ring =
             Memory::shareable("btl-sm-ring", size.segment_len()).map_err(system("make a ring"))?;
         let files: Vec<_> = [&ring, bell].into_iter().filter_map(Memory::file).collect();
@@ -81,29 +104,25 @@ impl Greeting {
             group,
             token,
         };
-        hello.send(&socket, &files).map_err(|error| match error {
-            Errno::PIPE | Errno::CONNRESET => HungUp.into(),
-            error => system("send a ring to the peer")(error),
-        })?;
-        Ok(Self {
-            socket,
-            incoming,
-            size,
-        })
+        hello
+            .send(&self.socket, &files)
+            .map_err(|error| match error {
+                Errno::PIPE | Errno::CONNRESET => HungUp.into(),
+                error => system("send a ring to the peer")(error),
+            })?;
+        self.incoming = Some((incoming, size));
+        Ok(())
     }
 
-    /// Reads the peer's hello, or hands the greeting back if it has not come.
-    pub(crate) fn finish(
-        self,
-        side: Side,
-        config: &Config,
-    ) -> Result<Result<Channel, Self>, Cause> {
+    /// Reads the peer's hello if it has come. That does not wait for this node's own, which may
+    /// in turn be waiting for these descriptors to arrive.
+    pub(crate) fn receive(&mut self, config: &Config) -> Result<(), Cause> {
         let received = Note::receive(&self.socket).map_err(|cause| match cause.downcast_ref() {
             Some(SmError::Closed) => HungUp.into(),
             _ => cause,
         });
         let Some((note, files)) = received? else {
-            return Ok(Err(self));
+            return Ok(());
         };
         let (
             Note::Hello {
@@ -112,30 +131,46 @@ impl Greeting {
                 token,
             },
             [ring, bell],
-        ) = (note, &files[..])
+            None,
+        ) = (note, &files[..], &self.received)
         else {
             return Err(SmError::BadNote.into());
         };
-        let outgoing = map(ring, ring_size.segment_len())?;
         let process = config.single_copy_from.and_then(|_| {
             let process = Process::probe(&self.socket, token);
             process
                 .inspect_err(|error| tracing::debug!(%error, "no single copy from a peer"))
                 .ok()
         });
-        Ok(Ok(Channel {
+        self.received = Some(PeerHello {
+            outgoing: (map(ring, ring_size.segment_len())?, ring_size),
+            clapper: Clapper::new(map(bell, Bell::LEN)?, group),
+            process,
+        });
+        Ok(())
+    }
+
+    pub(crate) fn is_complete(&self) -> bool {
+        self.incoming.is_some() && self.received.is_some()
+    }
+
+    /// The channel, if the greeting is complete.
+    pub(crate) fn finish(self, side: Side) -> Option<Channel> {
+        let (incoming, hello) = self.incoming.zip(self.received)?;
+        let outgoing = hello.outgoing;
+        Some(Channel {
             remote: Remote {
                 socket: self.socket,
-                clapper: Clapper::new(map(bell, Bell::LEN)?, group),
+                clapper: hello.clapper,
             },
-            single_copy: SingleCopy::new(process, outgoing.clone(), self.incoming.clone()),
-            rings: Duplex::new(side, (outgoing, ring_size), (self.incoming, self.size)),
+            single_copy: SingleCopy::new(hello.process, outgoing.0.clone(), incoming.0.clone()),
+            rings: Duplex::new(side, outgoing, incoming),
             written_in: 0,
             unordered: false,
             idle_polls: None,
             exported: 0,
             imported: None,
-        }))
+        })
     }
 }
 
@@ -169,7 +204,7 @@ impl Channel {
                 None => break,
                 Some((Note::Wake, _)) => {}
                 Some((Note::Region(ticket), mut files)) => {
-                    self.imported = files.pop().map(|file| (ticket, file))
+                    self.imported = Some((ticket, files.pop()))
                 }
                 Some((Note::Hello { .. }, _)) => return Err(SmError::BadNote.into()),
             }
@@ -178,19 +213,39 @@ impl Channel {
     }
 
     /// Sends a region's memory ahead of the frame that will carry the ticket.
-    pub(crate) fn export(&mut self, memory: &Memory) -> Option<Ticket> {
+    pub(crate) fn export(&mut self, memory: &Memory, help: &Help) -> Option<Ticket> {
         self.exported += 1;
         Note::Region(self.exported)
             .send(&self.remote.socket, &[memory.file()?])
+            .map_err(|errno| warn_unmapped(help, errno.into()))
             .ok()?;
         Ticket::new(&self.exported.to_le_bytes())
     }
 
-    pub(crate) fn import(&mut self, ticket: &Ticket, len: usize, access: Access) -> Option<Memory> {
+    pub(crate) fn import(
+        &mut self,
+        ticket: &Ticket,
+        len: usize,
+        access: Access,
+        help: &Help,
+    ) -> Option<Memory> {
         let ticket = Fields::new(ticket).u64().ok()?;
         // A closed socket stays closed, so `service` will come across that too.
         let _ = self.read_notes();
         let (_, file) = self.imported.take_if(|(number, _)| *number == ticket)?;
-        Memory::map(file.as_fd(), len, access != Access::READ).ok()
+        file.ok_or(Errno::MFILE.into())
+            .and_then(|file| Memory::map(file.as_fd(), len, access != Access::READ))
+            .map_err(|error| warn_unmapped(help, error))
+            .ok()
     }
+}
+
+/// Says why a region is not mapped, unless it is only that the socket is closed or full.
+fn warn_unmapped(help: &Help, error: io::Error) {
+    let cause = match (error.kind(), Exhausted::of(&error)) {
+        (io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe, _) => return,
+        (_, Some(limit)) => limit.to_string(),
+        (_, None) => error.to_string(),
+    };
+    show!(help, HELP, "region not mapped", cause);
 }

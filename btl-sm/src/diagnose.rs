@@ -4,6 +4,7 @@ use std::os::unix::net::UnixStream;
 
 use btl::transport::{Finding, Memory};
 
+use crate::error::system;
 use crate::params::Config;
 use crate::single_copy::{Process, Token};
 
@@ -12,8 +13,8 @@ pub(crate) fn findings(config: &Config) -> Vec<Finding> {
         Ok(_) => Finding::fine("shared memory", "memfd_create works"),
         Err(error) => Finding::problem(
             "shared memory",
-            format!("memfd_create fails: {error}"),
-            "allow memfd_create in the container's seccomp profile, or raise `ulimit -n`",
+            system("make shared memory")(error).to_string(),
+            "raise the limit, or allow memfd_create in the container's seccomp profile",
         ),
     };
     vec![memory, cross_memory_attach(config)]

@@ -16,6 +16,7 @@ use btl::{Access, Bytes, OpId, Peer};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::PTracer;
 
+use self::connections::UnsentHellos;
 use crate::HELP;
 use crate::bell::Bell;
 use crate::channel::{Channel, Greeting};
@@ -46,6 +47,7 @@ pub(crate) struct SmModule {
     refused: Vec<Peer>,
     held: PeerMap<Side>,
     greetings: PeerMap<Greeting>,
+    unsent: UnsentHellos,
     /// Each with the socket whose end shows that the peer is done with it.
     remains: Vec<(Remains, OwnedFd)>,
     connector: Connector,
@@ -97,6 +99,7 @@ impl SmModule {
             refused: Vec::new(),
             held: PeerMap::default(),
             greetings: PeerMap::default(),
+            unsent: UnsentHellos::new(context.params),
             remains: Vec::new(),
             connector,
             epoll,
@@ -178,7 +181,8 @@ impl Module for SmModule {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        self.connector.deadline()
+        let retry = self.unsent.deadline();
+        retry.into_iter().chain(self.connector.deadline()).min()
     }
 
     fn arm(&mut self) -> bool {
@@ -201,7 +205,7 @@ impl Module for SmModule {
     }
 
     fn export(&mut self, peer: Peer, _: RegionId, memory: &Memory, _: Access) -> Option<Export> {
-        let ticket = self.channels.get_mut(peer)?.export(memory)?;
+        let ticket = self.channels.get_mut(peer)?.export(memory, &self.help)?;
         Some(Export::new(ticket, Atomics::Processor))
     }
 
@@ -209,7 +213,7 @@ impl Module for SmModule {
         let memory = self
             .channels
             .get_mut(peer)
-            .and_then(|channel| channel.import(ticket, len, access));
+            .and_then(|channel| channel.import(ticket, len, access, &self.help));
         memory.map_or(Import::Frames, Import::Mapped)
     }
 

@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use btl::transport::Cause;
+use btl::transport::connect::raise_file_limit;
 use btl::transport::wire::{Reader, Truncated};
 use bytes::BufMut;
 use rustix::io::Errno;
@@ -89,6 +90,8 @@ impl Note {
     }
 
     /// Sends the note whole or not at all, as a Unix socket does with so few bytes.
+    ///
+    /// `ETOOMANYREFS` means that the user's descriptors in flight exceed even the hard limit.
     pub(crate) fn send(
         self,
         socket: impl AsFd,
@@ -100,7 +103,13 @@ impl Note {
             control.push(SendAncillaryMessage::ScmRights(files));
         }
         let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
-        rustix::net::sendmsg(socket, &[IoSlice::new(&self.encode())], &mut control, flags).map(drop)
+        let bytes = self.encode();
+        loop {
+            match rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, flags) {
+                Err(Errno::TOOMANYREFS) if raise_file_limit() => {}
+                sent => return sent.map(drop),
+            }
+        }
     }
 
     /// The next note and its descriptors, if one has come.

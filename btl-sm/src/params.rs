@@ -1,6 +1,7 @@
 //! The parameters of shared memory.
 
 use btl::params::{Declaration, Param, Params};
+use rustix::process::{Resource, getrlimit};
 
 use crate::ring::RingSize;
 
@@ -70,8 +71,10 @@ pub(crate) struct Config {
 
 impl Config {
     pub(crate) fn new(params: &Params) -> Self {
+        // A ring lies in a file of less than twice its size.
+        let file_limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX);
         Self {
-            ring_size: params.get(&RING_SIZE),
+            ring_size: (params.get(&RING_SIZE) as u64).min(file_limit / 2) as usize,
             ring_budget: params.get(&RING_BUDGET),
             batch_size: params.get(&BATCH_SIZE),
             single_copy_from: params

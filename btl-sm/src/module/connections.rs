@@ -1,10 +1,12 @@
 //! Making and ending connections, over their sockets.
 
+use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use btl::transport::connect::Outcome;
+use btl::params::Params;
+use btl::transport::connect::{Backoff, ConnectError, Exhausted, Outcome, RetryPolicy};
 use btl::transport::{Cause, Landing, Module, Sink};
 use btl::{OpId, Peer};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -15,6 +17,46 @@ use crate::channel::{Channel, Greeting};
 use crate::error::{SmError, system};
 use crate::notes::Note;
 use crate::single_copy::Token;
+
+/// The peers that are owed this node's hello, oldest first.
+///
+/// A hello carries descriptors, and the kernel limits those that a user has in flight. Nothing
+/// signals that some have arrived, so the hellos are retried, all on one timer.
+pub(super) struct UnsentHellos {
+    peers: VecDeque<Peer>,
+    policy: RetryPolicy,
+    /// What is left of the budget since a hello last went out, and when the next attempt is due.
+    retry: Option<(Backoff, Instant)>,
+}
+
+impl UnsentHellos {
+    pub(super) fn new(params: &Params) -> Self {
+        Self {
+            peers: VecDeque::new(),
+            policy: RetryPolicy::from_params(params),
+            retry: None,
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.retry.as_ref().map(|&(_, due)| due)
+    }
+
+    /// Sets the timer, and answers `false` if the budget is spent.
+    fn retry_later(&mut self, now: Instant) -> bool {
+        let fresh = || (Backoff::new(self.policy, fastrand::u64(..)), now);
+        let (backoff, due) = self.retry.get_or_insert_with(fresh);
+        let pause = backoff.failed(Duration::ZERO);
+        pause.map(|pause| *due = now + pause).is_some()
+    }
+}
+
+fn is_too_many_in_flight(cause: &Cause) -> bool {
+    matches!(
+        cause.downcast_ref(),
+        Some(ConnectError::Exhausted(Exhausted::FilesInFlight(_)))
+    )
+}
 
 impl SmModule {
     pub(super) fn serve_sockets(&mut self, now: Instant, sink: &mut dyn Sink) {
@@ -30,7 +72,9 @@ impl SmModule {
         }
         for outcome in self.connector.service(now, sink) {
             let (peer, result) = match outcome {
-                Outcome::Connected { peer, socket, .. } => (peer, self.greet(peer, socket)),
+                Outcome::Connected { peer, socket, .. } => {
+                    (peer, self.start_greeting(peer, socket))
+                }
                 Outcome::Failed { peer, cause } => (peer, Err(cause)),
                 _ => continue,
             };
@@ -38,37 +82,67 @@ impl SmModule {
                 sink.failed(peer, cause);
             }
         }
+        if self.unsent.deadline().is_none_or(|due| due <= now) {
+            self.send_hellos(now, sink);
+        }
         self.sweep_remains();
     }
 
-    fn greet(&mut self, peer: Peer, socket: OwnedFd) -> Result<(), Cause> {
-        let (size, token) = (
-            self.config.ring_size(self.held.len()),
-            Token::of(&self.token),
-        );
-        let greeting = Greeting::send(socket, size, &self.bell_memory, group(peer) as u8, token)?;
-        epoll::add(
-            &self.epoll,
-            &greeting.socket,
-            EventData::new_u64(peer.index() as u64),
-            EventFlags::IN,
-        )
-        .map_err(system("watch the peer's socket"))?;
-        self.greetings.insert(peer, greeting);
+    fn start_greeting(&mut self, peer: Peer, socket: OwnedFd) -> Result<(), Cause> {
+        let token = EventData::new_u64(peer.index() as u64);
+        epoll::add(&self.epoll, &socket, token, EventFlags::IN)
+            .map_err(system("watch the peer's socket"))?;
+        self.greetings.insert(peer, Greeting::new(socket));
+        self.unsent.peers.push_back(peer);
         Ok(())
     }
 
-    fn on_readable(&mut self, peer: Peer, sink: &mut dyn Sink) -> Result<(), Cause> {
-        if let Some((greeting, &side)) = self.greetings.remove(peer).zip(self.held.get(peer)) {
-            match greeting.finish(side, &self.config)? {
-                Err(greeting) => self.greetings.insert(peer, greeting),
-                Ok(channel) => {
-                    let limits = channel.limits(&self.config);
-                    self.channels.insert(peer, Box::new(channel));
-                    self.groups[group(peer)].push(peer);
-                    self.start_polling(1 << group(peer));
-                    sink.connected(peer, limits);
+    fn send_hellos(&mut self, now: Instant, sink: &mut dyn Sink) {
+        let size = self.config.ring_size(self.held.len());
+        let token = Token::of(&self.token);
+        while let Some(peer) = self.unsent.peers.pop_front() {
+            let Some(greeting) = self.greetings.get_mut(peer) else {
+                continue;
+            };
+            match greeting.send(size, &self.bell_memory, group(peer) as u8, token) {
+                Ok(()) => {
+                    self.unsent.retry = None;
+                    self.connect_if_greeted(peer, sink);
                 }
+                Err(cause) if is_too_many_in_flight(&cause) && self.unsent.retry_later(now) => {
+                    return self.unsent.peers.push_front(peer);
+                }
+                Err(cause) => self.fail_greeting(peer, cause, sink),
+            }
+        }
+        self.unsent.retry = None;
+    }
+
+    fn connect_if_greeted(&mut self, peer: Peer, sink: &mut dyn Sink) {
+        if self.greetings.get(peer).is_some_and(Greeting::is_complete)
+            && let Some((greeting, &side)) = self.greetings.remove(peer).zip(self.held.get(peer))
+            && let Some(channel) = greeting.finish(side)
+        {
+            let limits = channel.limits(&self.config);
+            self.channels.insert(peer, Box::new(channel));
+            self.groups[group(peer)].push(peer);
+            self.start_polling(1 << group(peer));
+            sink.connected(peer, limits);
+        }
+    }
+
+    fn fail_greeting(&mut self, peer: Peer, cause: Cause, sink: &mut dyn Sink) {
+        if let Some(greeting) = self.greetings.remove(peer) {
+            self.hang_up(&greeting.socket);
+        }
+        sink.failed(peer, cause);
+    }
+
+    fn on_readable(&mut self, peer: Peer, sink: &mut dyn Sink) -> Result<(), Cause> {
+        if let Some(greeting) = self.greetings.get_mut(peer) {
+            match greeting.receive(&self.config) {
+                Ok(()) => self.connect_if_greeted(peer, sink),
+                Err(cause) => self.fail_greeting(peer, cause, sink),
             }
         } else if let Some(channel) = self.channels.get_mut(peer)
             && let Err(cause) = channel.read_notes()
@@ -105,6 +179,7 @@ impl SmModule {
         }
         self.polled
             .retain(|&peer| self.channels.get(peer).is_some());
+        (self.unsent.peers).retain(|&peer| self.greetings.get(peer).is_some());
         self.refused
             .retain(|&peer| self.channels.get(peer).is_some());
         self.sweep_remains();
