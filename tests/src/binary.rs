@@ -22,17 +22,27 @@ pub fn harness_path() -> &'static Path {
     &PATH
 }
 
+/// `target/PROFILE`, found from this test's own path so that a copy of the folder works too.
+pub fn build_folder() -> PathBuf {
+    let test = env::current_exe().expect("the path of this test");
+    let profile = test.ancestors().nth(2);
+    profile.expect("a test in target/PROFILE/deps").into()
+}
+
+/// `target/tmp`, for the files of tests.
+pub fn scratch_folder() -> PathBuf {
+    let folder = build_folder().with_file_name("tmp");
+    std::fs::create_dir_all(&folder).expect("a writable target directory");
+    folder
+}
+
 fn locate() -> PathBuf {
     if let Some(path) = env::var_os("BTL_TEST_HARNESS") {
         return path.into();
     }
-    let test = env::current_exe().expect("the path of this test");
-    let profile = test
-        .ancestors()
-        .nth(2)
-        .expect("a test in target/PROFILE/deps");
+    let profile = build_folder();
     if let Some(cargo) = env::var_os("CARGO") {
-        build(Command::new(cargo), profile);
+        build(Command::new(cargo), &profile);
     }
     let path = profile.join("btl-harness");
     assert!(

@@ -15,7 +15,7 @@ mod job;
 mod process;
 mod watchdog;
 
-pub use binary::{harness, harness_path};
+pub use binary::{build_folder, harness, harness_path, scratch_folder};
 pub use job::{HandJob, in_private_network};
 pub use process::{Finished, Run, Running, children_of, is_alive};
 pub use watchdog::{PATIENCE, Watchdog, eventually};

@@ -2,10 +2,10 @@
 
 use std::process::Command;
 
-use btl_tests::{Run, in_private_network};
+use btl_tests::{Run, build_folder, in_private_network};
 
 fn soak(transport: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_btl-soak"));
+    let mut command = Command::new(build_folder().join("btl-soak"));
     command.args([
         "--btl",
         transport,

@@ -1,16 +1,10 @@
 //! Runs each example as a job and checks its answer.
 
-use btl_tests::{Run, harness};
+use btl_tests::{Run, build_folder, harness};
 
 /// What an example prints, line by line, when `ranks` processes may use only `transport`.
 fn run(example: &str, ranks: usize, transport: &str, arguments: &str) -> Vec<String> {
-    let test = std::env::current_exe().unwrap();
-    let program = test
-        .ancestors()
-        .nth(2)
-        .unwrap()
-        .join("examples")
-        .join(example);
+    let program = build_folder().join("examples").join(example);
     assert!(
         program.exists(),
         "{program:?} is missing: run `cargo build -p btl-tests --examples`"

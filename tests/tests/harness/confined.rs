@@ -88,7 +88,8 @@ fn a_killed_job_leaves_no_process_file_or_socket() {
             exec "$@"' sh "$@" &
         exec sleep 3600
     "#;
-    let temporary = env!("CARGO_TARGET_TMPDIR");
+    let temporary = btl_tests::scratch_folder();
+    let temporary = temporary.to_str().unwrap();
     let mut job = in_container(
         script,
         "stress --seconds 3600 --mix small,large,one-sided -v",

@@ -86,7 +86,7 @@ fn a_rank_without_its_pmix_server_never_becomes_a_job_of_one() {
         "--nocapture",
     ]);
     orphan.env("PMIX_RANK", "0").env("PMIX_NAMESPACE", "gone");
-    orphan.env("TMPDIR", env!("CARGO_TARGET_TMPDIR"));
+    orphan.env("TMPDIR", btl_tests::scratch_folder());
     let run = in_private_network(&orphan).run().success();
     assert_eq!(run.stderr.matches("PMIx_Init answered").count(), 2, "{run}");
 }

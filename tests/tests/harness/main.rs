@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 /// A path for one test's file, with nothing there.
 fn scratch(name: &str) -> PathBuf {
-    let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
+    let path = btl_tests::scratch_folder().join(name);
     let _ = std::fs::remove_file(&path);
     path
 }
