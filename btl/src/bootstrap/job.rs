@@ -5,6 +5,7 @@ use std::{fmt, io};
 
 use super::{BootstrapError, Launcher, Result};
 use crate::Address;
+use crate::transport::check_free_memory;
 
 /// One contribution from each rank, in rank order.
 pub(super) type Gathered = Vec<Vec<u8>>;
@@ -170,10 +171,9 @@ impl Job {
 /// Fails unless the heap has room to copy and decode `held` bytes and one more contribution.
 /// The buffers that do so abort the process if they cannot grow.
 pub(super) fn check_room(held: usize) -> io::Result<()> {
-    let mut probe = Vec::<u8>::new();
-    let reserved = probe.try_reserve_exact((held + Job::MAX_CONTRIBUTION).saturating_mul(4));
-    std::hint::black_box(&probe);
-    reserved.map_err(|_| rustix::io::Errno::NOMEM.into())
+    /// What `malloc` asks of the kernel beyond a request, for two threads.
+    const SLACK: usize = 256 << 10;
+    check_free_memory(4 * (held + Job::MAX_CONTRIBUTION) + SLACK)
 }
 
 const ASLEEP: Duration = Duration::from_secs(60);

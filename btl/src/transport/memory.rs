@@ -63,7 +63,12 @@ impl Memory {
     }
 
     fn anonymous(len: usize, writable: bool) -> io::Result<Self> {
-        Self::mapped(map_anonymous(len)?, len, None, writable)
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe {
+            rustix::mm::mmap_anonymous(ptr::null_mut(), len.max(1), access, MapFlags::PRIVATE)
+        };
+        Self::mapped(start.map_err(map_error)?.cast(), len, None, writable)
     }
 
     /// Zeroed pages of their own, which another process can map through [`Memory::file`].
@@ -112,9 +117,7 @@ impl Memory {
         if MAPPINGS.fetch_add(1, Ordering::Relaxed) >= *MAX_MAPPINGS {
             return Err(Errno::NOMEM.into());
         }
-        let spare = map_anonymous(SPARE_BYTES)?;
-        // SAFETY: this is the whole of the mapping just made, which nothing else knows of.
-        unsafe { rustix::mm::munmap(spare.cast(), SPARE_BYTES)? };
+        check_free_memory(SPARE_BYTES)?;
         Ok(Self(Arc::new(stretch)))
     }
 
@@ -225,13 +228,21 @@ unsafe fn racy_copy(from: *const u8, into: *mut u8, len: usize) {
     unsafe { opaque(into.cast(), from.cast(), len) };
 }
 
-fn map_anonymous(len: usize) -> io::Result<*mut u8> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-    let start = unsafe {
-        rustix::mm::mmap_anonymous(ptr::null_mut(), len.max(1), access, MapFlags::PRIVATE)
-    };
-    Ok(start.map_err(map_error)?.cast())
+/// Fails with `ENOMEM` unless `ulimit -v` and `ulimit -d` leave the process `len` more bytes.
+///
+/// It reads the kernel's counts, since a trial allocation could starve another thread.
+pub(crate) fn check_free_memory(len: usize) -> io::Result<()> {
+    // Each limit with the field of `statm` that counts towards it.
+    for (resource, field) in [(Resource::As, 0), (Resource::Data, 5)] {
+        if let Some(limit) = getrlimit(resource).current
+            && let Ok(counts) = std::fs::read_to_string("/proc/self/statm")
+            && let Some(Ok(pages)) = counts.split(' ').nth(field).map(str::parse::<u64>)
+            && pages * rustix::param::page_size() as u64 + len as u64 > limit
+        {
+            return Err(Errno::NOMEM.into());
+        }
+    }
+    Ok(())
 }
 
 fn map_file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<*mut u8> {

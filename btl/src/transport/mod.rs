@@ -24,6 +24,7 @@ pub use cause::Cause;
 pub use component::{Component, Context, Exclusivity, Finding, OpenError, Severity};
 pub use identity::{Identity, NodeId, Secret};
 pub use memory::Memory;
+pub(crate) use memory::check_free_memory;
 pub use module::{Import, Label, Limits, Module, Proc, Reach};
 pub use peer_map::PeerMap;
 pub use pool::{Block, Pool, PoolUsage};

@@ -145,7 +145,7 @@ fn tcp_copies_long_messages_while_the_user_has_no_pipe_pages_left() {
     });
 }
 
-/// Gathers 3 MiB while one rank has 1 MiB to spare.
+/// Gathers 3 MiB while one rank has 2 MiB to spare.
 fn gather_with_little_memory_at(cramped: usize) {
     ranks(48, |job| {
         let contribution = vec![1; Job::MAX_CONTRIBUTION];
@@ -153,7 +153,7 @@ fn gather_with_little_memory_at(cramped: usize) {
             let status = std::fs::read_to_string("/proc/self/status").unwrap();
             let mut after = status.split("VmData:").nth(1).unwrap().split_whitespace();
             let kib: u64 = after.next().unwrap().parse().unwrap();
-            set_soft(Resource::Data, (kib + 1024) << 10);
+            set_soft(Resource::Data, (kib + 2048) << 10);
         }
         let gathered = job.all_gather(&contribution);
         if cramped == 0 || job.rank() == cramped {

@@ -224,7 +224,7 @@ impl Root {
         self.received += link.input.len() - had;
         if self.fault.is_some() {
             // Only the member's leaving matters now.
-            link.input.clear();
+            link.input = Default::default();
         }
         match heard.map(|()| Message::take(&mut link.input, Job::MAX_CONTRIBUTION)) {
             Some(Ok(None)) => {}
