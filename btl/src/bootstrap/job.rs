@@ -1,10 +1,11 @@
 //! A joined job and its collectives, whatever carries them.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, io};
 
 use super::{BootstrapError, Launcher, Result};
 use crate::Address;
+use crate::transport::check_free_memory;
 
 /// One contribution from each rank, in rank order.
 pub(super) type Gathered = Vec<Vec<u8>>;
@@ -165,6 +166,14 @@ impl Job {
             serve()?;
         }
     }
+}
+
+/// Fails unless the heap has room to copy and decode `held` bytes and one more contribution.
+/// The buffers that do so abort the process if they cannot grow.
+pub(super) fn check_room(held: usize) -> io::Result<()> {
+    /// What `malloc` asks of the kernel beyond a request, for two threads.
+    const SLACK: usize = 256 << 10;
+    check_free_memory(4 * (held + Job::MAX_CONTRIBUTION) + SLACK)
 }
 
 const ASLEEP: Duration = Duration::from_secs(60);
