@@ -95,7 +95,7 @@ mod cramped {
         device
     }
 
-    btl::conformance_suite!(nodes(reordering(), vec![device()], TINY));
+    btl::conformance_suite!(nodes(reordering(), vec![device()], TINY), no_room);
 }
 
 mod only_shared_queues {

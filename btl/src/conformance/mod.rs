@@ -40,6 +40,10 @@ type Factory<'a> = &'a dyn Fn() -> crate::Builder;
 ///
 /// The argument is evaluated once per test, and is a closure that returns a
 /// [`Builder`](crate::Builder) with the transport under test. It is called once per node.
+///
+/// Six checks are about a peer that has room, and need a connection to hold eight short frames
+/// that nobody reads. For a setting that holds fewer, such as a window of one packet,
+/// `conformance_suite!(factory, no_room)` defines the others.
 #[macro_export]
 macro_rules! conformance_suite {
     (@each $factory:expr; $($check:ident)*) => {$(
@@ -49,6 +53,17 @@ macro_rules! conformance_suite {
         }
     )*};
     ($factory:expr) => {
+        $crate::conformance_suite! { $factory, no_room }
+        $crate::conformance_suite! { @each $factory;
+            short_messages_need_no_further_call
+            a_sender_that_never_polls_finds_its_credit
+            a_batching_scope_sends_everything_when_it_ends
+            closing_needs_nothing_of_a_busy_receiver
+            closing_without_a_handler_tells_one_side
+            a_peer_can_be_added_again_in_any_order
+        }
+    };
+    ($factory:expr, no_room) => {
         $crate::conformance_suite! { @each $factory;
             every_size_arrives_whole_and_in_order
             mixed_traffic_keeps_its_order
@@ -56,9 +71,6 @@ macro_rules! conformance_suite {
             long_messages_land_in_the_named_buffer
             a_refused_message_fails_alone
             payloads_are_aligned_whatever_came_before
-            short_messages_need_no_further_call
-            a_sender_that_never_polls_finds_its_credit
-            a_batching_scope_sends_everything_when_it_ends
             wait_sent_leaves_nothing_behind
             the_receiver_enforces_its_limit_in_bytes
             a_full_inbox_stops_only_messages
@@ -78,12 +90,9 @@ macro_rules! conformance_suite {
             deleting_a_stalled_peer_ends_each_operation_once
             closing_after_a_peers_death_fails
             closing_reports_a_refusal
-            closing_needs_nothing_of_a_busy_receiver
             crossing_closes_deliver_everything
             crossing_deletions_deliver_more_than_the_limit
-            closing_without_a_handler_tells_one_side
             messages_that_a_leaver_missed_are_reported
-            a_peer_can_be_added_again_in_any_order
             both_sides_warn_of_a_missing_add_procs
             a_dead_peer_fails_only_its_own_operations
             a_panic_in_a_handler_leaves_the_node_safe_to_drop

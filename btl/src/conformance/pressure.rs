@@ -183,8 +183,15 @@ pub fn the_receiver_enforces_its_limit_in_bytes(factory: Factory<'_>) {
             let (node, peer) = cluster.pair(0, 1);
             match len > LIMIT {
                 true => drop(node.send_owned(peer, TAG, data.clone()).expect("send")),
-                false if node.send(peer, TAG, &data).is_err() => break,
-                false => {}
+                false if node.send(peer, TAG, &data).is_ok() => {}
+                false => {
+                    cluster[0].busy = false;
+                    cluster.linger(Duration::from_millis(20));
+                    cluster[0].busy = true;
+                    if cluster[0].node().send(peer, TAG, &data).is_err() {
+                        break;
+                    }
+                }
             }
             sent += 1;
             cluster.progress();

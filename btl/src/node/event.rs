@@ -159,6 +159,9 @@ impl<'a> Message<'a> {
 
     /// Keeps the message counted against its sender's `btl.inbox_limit` after the handler returns,
     /// until [`Node::release`](crate::Node::release). That bounds a queue of received messages.
+    ///
+    /// A buffer named in [`Incoming::land_in`] is the caller's memory, so a message that lands in
+    /// one counts only from this call on.
     pub fn hold(&self) {
         if !self.tag.is_reserved() {
             self.engine.borrow_mut().hold(self.peer, self.data().len());

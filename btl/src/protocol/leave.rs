@@ -129,7 +129,7 @@ impl Engine {
                 shared.notices.push_back(Notice::Deleted(peer, result));
             }
         }
-        let is_stale = deleted || link.has_successor();
+        let is_stale = deleted || link.is_replaced();
         link.ended = Some(Box::new(Ended {
             error,
             report,

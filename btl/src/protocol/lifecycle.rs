@@ -130,6 +130,8 @@ pub(super) enum Input {
 pub(super) enum Failure {
     /// The peer refused the call, because it has deleted this node.
     Refused,
+    /// It refused because it has lost this node.
+    GivenUp,
     /// The peer dropped a connection that it had agreed to.
     HungUp,
     Broken,
@@ -517,10 +519,11 @@ impl State {
 
     fn not_connected(self, intent: Intent, attempt: Attempt, failure: Failure) -> Next {
         let (intent, attempt, how) = match (failure, intent, attempt) {
-            (Failure::Refused, Intent::AddedAgain, _) => {
+            (Failure::Refused | Failure::GivenUp, Intent::AddedAgain, _) => {
                 (Intent::Keep, Attempt::First, Reroute::NextRound)
             }
             (Failure::Refused, ..) => return self.release(End::Refused),
+            (Failure::GivenUp, ..) => return self.release(End::Broken),
             // It may have deleted this node just then, and a second call finds that out.
             (Failure::HungUp, _, Attempt::First) => (intent, Attempt::AfterHangUp, Reroute::Same),
             (Failure::HungUp | Failure::Broken, ..) => (intent, attempt, Reroute::Next),

@@ -27,6 +27,8 @@ pub(super) struct Link {
     node: NodeId,
     /// A later handle on the same node, which starts when this one has ended.
     successor: Option<Peer>,
+    /// Whether `add_procs` has given a later handle, even one that has been deleted since.
+    is_replaced: bool,
 }
 
 /// What is kept of a peer between its end and its deletion.
@@ -89,8 +91,8 @@ impl Link {
         (current.or(self.ended.as_ref().map(|ended| ended.traffic))).unwrap_or_default()
     }
 
-    pub(super) fn has_successor(&self) -> bool {
-        self.successor.is_some()
+    pub(super) fn is_replaced(&self) -> bool {
+        self.is_replaced
     }
 }
 
@@ -196,6 +198,7 @@ impl Links {
             rounds,
             node,
             successor: None,
+            is_replaced: false,
         });
         peer
     }
@@ -209,7 +212,10 @@ impl Links {
         let node = self.table[draft.index()].node;
         let predecessor = self.of_node(node).last().map(|link| link.peer);
         match predecessor {
-            Some(peer) => self.table[peer.index()].successor = Some(draft),
+            Some(peer) => {
+                let link = &mut self.table[peer.index()];
+                (link.successor, link.is_replaced) = (Some(draft), true);
+            }
             None => drop(self.by_node.insert(node, draft)),
         }
         predecessor

@@ -163,6 +163,7 @@ impl Engine {
                 Error::Unreachable { .. } if is_past || ended.traffic.retries == 0 => {
                     Some(Admission::Refuse(Refusal::OtherTransport))
                 }
+                Error::PeerLost { .. } => is_past.then_some(Admission::Refuse(Refusal::Lost)),
                 _ => is_past.then_some(Admission::Refuse(Refusal::Deleted)),
             };
         }
@@ -200,6 +201,7 @@ impl Engine {
     pub(crate) fn failed(&mut self, peer: Peer, cause: Cause) {
         let failure = match cause.downcast_ref() {
             Some(Refusal::Deleted) => Failure::Refused,
+            Some(Refusal::Lost) => Failure::GivenUp,
             _ if cause.is::<HungUp>() => Failure::HungUp,
             _ => Failure::Broken,
         };

@@ -47,12 +47,15 @@ pub enum Admission {
 /// whole cause, so that its node can act on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
-    /// The called node has deleted the caller, or given it up.
+    /// The called node has deleted the caller.
     #[error("the peer has deleted this node")]
     Deleted,
     /// The called node cannot use this transport for the caller.
     #[error("the peer cannot use this transport for this node")]
     OtherTransport,
+    /// The called node has given the caller up, and has not added it again.
+    #[error("the peer has lost its connection to this node, and has not added it again")]
+    Lost,
 }
 
 /// The cause for [`Sink::failed`] when the peer drops a connection that it had agreed to, before

@@ -1,6 +1,7 @@
 //! A member's record of its handles and operations, and the checks on every event it is given.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
 
 use btl::{Completion, Error, Event, Message, OpId, Peer};
 
@@ -9,6 +10,13 @@ use super::streams::{Contents, StreamId, pattern};
 
 /// What a held message counts for against `btl.inbox_limit`, besides its bytes.
 const OVERHEAD: usize = 64;
+/// The default of `btl.close_timeout`.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Whether a long message lands in a buffer of the member's, and so takes none of its inbox.
+fn is_given_a_buffer(len: usize) -> bool {
+    len.is_multiple_of(3)
+}
 
 #[derive(Debug)]
 pub enum Operation {
@@ -33,6 +41,7 @@ pub struct Contact {
     pub standing: Standing,
     /// The lengths of the messages that it holds in its inbox.
     pub inbox: Vec<usize>,
+    pub deleted_at: Option<Instant>,
     /// The sends whose completions have failed.
     failed_sends: usize,
     /// Whether `Lost` has come, which a deletion does not repeat.
@@ -46,6 +55,7 @@ impl Contact {
             stream,
             standing,
             inbox: Vec::new(),
+            deleted_at: None,
             failed_sends: 0,
             is_lost: false,
         }
@@ -87,7 +97,7 @@ impl Books {
         );
         match event {
             Event::Message(message) => self.received(&message, model),
-            Event::Incoming(incoming) if incoming.len() % 2 == 0 => {
+            Event::Incoming(incoming) if is_given_a_buffer(incoming.len()) => {
                 let buffer = vec![0; incoming.len()];
                 incoming.land_in(buffer);
             }
@@ -121,6 +131,12 @@ impl Books {
                 self.ended(peer);
             }
             Event::Deleted { peer, result, .. } => {
+                let (rank, contact) = (self.rank, self.contact(peer));
+                let began = contact.deleted_at.expect("nobody deleted it");
+                match model.clock.now() - began >= CLOSE_TIMEOUT {
+                    true => model.note_timeout(rank, contact.other),
+                    false => assert!(!matches!(result, Err(Error::CloseTimeout { .. }))),
+                }
                 match result {
                     Ok(()) => self.delivered(peer, model),
                     Err(error) => self.failed(peer, &error, model),
@@ -139,7 +155,7 @@ impl Books {
         let stream = StreamId(message.tag().get());
         (model.streams).arrived(contact.other, rank, stream, Some(data));
         model.totals.messages += 1;
-        if is_hoarding && contact.standing != Standing::Deleting {
+        if is_hoarding && contact.standing != Standing::Deleting && !is_given_a_buffer(data.len()) {
             let held: usize = contact.inbox.iter().map(|len| len + OVERHEAD).sum();
             assert!(held < limit, "{rank} holds {held} bytes and gets more");
             model.totals.full_inboxes += u64::from(held + data.len() + OVERHEAD >= limit);
@@ -171,9 +187,6 @@ impl Books {
                 model.streams.break_outbound(stream);
                 model.streams.break_inbound(other, rank);
             }
-        }
-        if matches!(error, Error::CloseTimeout { .. }) {
-            model.note_timeout(rank, other);
         }
     }
 

@@ -1,5 +1,7 @@
 //! One node of the job, and the calls it makes.
 
+use std::time::Duration;
+
 use btl::help::Help;
 use btl::{Access, Builder, Error, Node, Peer, Region, Status, Tag};
 use btl_openib::verbs::sim::Sim;
@@ -160,8 +162,11 @@ impl Member {
             (&mut self.life, self.books.contact_of(other))
         {
             trace!("{rank} deletes {other}");
-            node.begin_del_procs(&[peer]).unwrap();
+            // A first deletion may be over, with its event still to come.
+            let begun = node.begin_del_procs(&[peer]);
+            assert!(begun.is_ok() || contact.standing == Standing::Deleting);
             contact.standing = Standing::Deleting;
+            contact.deleted_at.get_or_insert(model.clock.now());
             model.note_deletion(rank, other);
         }
     }
@@ -288,13 +293,19 @@ impl Member {
         }
     }
 
-    /// The stream to `other` and how often it has lacked room, if messages flow and no inbox fills.
-    pub fn open_stream(&mut self, other: usize) -> Option<(StreamId, u64)> {
+    /// The stream to `other`, if messages flow and no inbox fills.
+    pub fn open_stream(&mut self, other: usize) -> Option<StreamId> {
         let (node, _) = self.life.as_ref().filter(|_| !self.books.is_hoarding)?;
         let (peer, contact) = self.books.contact_of(other)?;
         let is_up = matches!(node.route(peer).ok()?.status, Status::Connected { .. });
-        (is_up && contact.standing == Standing::Open)
-            .then(|| (contact.stream, node.traffic(peer).unwrap().stalls))
+        (is_up && contact.standing == Standing::Open).then_some(contact.stream)
+    }
+
+    /// Whether all that was accepted for `other` has left.
+    pub fn has_sent(&mut self, other: usize, model: &mut Model) -> bool {
+        let ((node, _), peer) = (self.life.as_mut().unwrap(), self.books.latest[&other]);
+        let handler = |event: btl::Event<'_>| self.books.handle(event, model);
+        node.wait_sent(peer, Duration::ZERO, handler).unwrap()
     }
 
     pub fn deleting(&self) -> Option<String> {

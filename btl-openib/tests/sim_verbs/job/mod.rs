@@ -54,6 +54,7 @@ impl Job {
             .map(|rank| setup.member(rank, &fabric, &clock, &mut rng))
             .collect();
         let model = Model::new(
+            clock.clone(),
             members.iter().map(Member::card).collect(),
             setup.atomics.is_none(),
         );
@@ -116,7 +117,7 @@ impl Job {
         while quiet < 200 {
             quiet = if self.round() { 0 } else { quiet + 1 };
         }
-        let (Some((stream, stalls)), Some(_)) = (
+        let (Some(stream), Some(_)) = (
             self.members[rank].open_stream(other),
             self.members[other].open_stream(rank),
         ) else {
@@ -125,17 +126,22 @@ impl Job {
         if self.model.is_afflicted(rank, other) {
             return;
         }
-        let count = self.rng.usize(1..20);
-        self.members[rank].burst(other, count, &mut self.rng, &mut self.model);
-        let had_room = self.members[rank].open_stream(other) == Some((stream, stalls));
-        (0..1000).for_each(|_| self.members[other].progress(&mut self.model));
-        // An idle connection has room for one message at least.
-        let waiting = self.model.streams.in_flight(stream);
-        assert!(
-            waiting == 0 || (!had_room && waiting < count),
-            "{waiting} of {count} messages from {rank} to {other} wait for their sender"
-        );
-        self.model.totals.unpolled_sends += (count - waiting) as u64;
+        // An idle connection has room for one message. For more, the sender waits as the manual says.
+        for count in [1, self.rng.usize(..400)] {
+            self.members[rank].burst(other, count, &mut self.rng, &mut self.model);
+            while count > 1 && !self.members[rank].has_sent(other, &mut self.model) {
+                self.members[other].progress(&mut self.model);
+            }
+            self.model.totals.unpolled_sends += self.model.streams.in_flight(stream) as u64;
+            let arrived = (0..10_000).any(|_| {
+                self.members[other].progress(&mut self.model);
+                self.model.streams.in_flight(stream) == 0
+            });
+            assert!(
+                arrived,
+                "messages from {rank} to {other} wait for their sender"
+            );
+        }
     }
 
     fn mishap(&mut self, rank: usize, other: usize) {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use btl::transport::Clock;
 use btl::{Address, Error, RegionKey};
 
 use super::streams::{Contents, Streams};
@@ -57,6 +58,7 @@ pub enum Fate {
 type Pairs = BTreeSet<(usize, usize)>;
 
 pub struct Model {
+    pub clock: Clock,
     pub cards: Vec<Card>,
     pub fates: Vec<Fate>,
     pub streams: Streams,
@@ -84,10 +86,11 @@ fn pair(a: usize, b: usize) -> (usize, usize) {
 }
 
 impl Model {
-    pub fn new(cards: Vec<Card>, mixed_atomics: bool) -> Self {
+    pub fn new(clock: Clock, cards: Vec<Card>, mixed_atomics: bool) -> Self {
         Self {
             additions: vec![(0, 0); cards.len()],
             fates: vec![Fate::Running; cards.len()],
+            clock,
             cards,
             mixed_atomics,
             streams: Streams::default(),

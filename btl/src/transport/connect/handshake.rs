@@ -84,6 +84,7 @@ impl Verdict {
             Self::Welcome => 0,
             Self::Refused(Refusal::Deleted) => 1,
             Self::Refused(Refusal::OtherTransport) => 2,
+            Self::Refused(Refusal::Lost) => 5,
             Self::Exhausted => 3,
             Self::WrongNode => 4,
         });
@@ -102,6 +103,7 @@ impl Verdict {
             Ok(0) => Self::Welcome,
             Ok(1) => Self::Refused(Refusal::Deleted),
             Ok(2) => Self::Refused(Refusal::OtherTransport),
+            Ok(5) => Self::Refused(Refusal::Lost),
             Ok(3) => Self::Exhausted,
             Ok(4) => Self::WrongNode,
             _ => return Err(Junk),
