@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use btl::bootstrap::{Job, test_ranks};
 use btl::help::Help;
-use btl::{Event, Node, Peer, Tag};
+use btl::{Access, Error, Event, Node, Peer, RegionKey, Tag};
 use btl_sm::Sm;
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
 const PATIENCE: Duration = Duration::from_secs(120);
 
@@ -225,5 +227,48 @@ fn closing_releases_every_descriptor_and_mapping_and_nothing_has_a_name() {
         node.close().unwrap();
         assert_eq!(mapped(), [""; 0]);
         assert!(open().is_subset(&before), "{:?} after {before:?}", open());
+    });
+}
+
+#[test]
+fn a_put_into_the_mapped_region_of_a_dead_owner_is_not_confirmed() {
+    two_ranks(|job| {
+        let (mut node, peer) = join(job, &Help::callback(|_| {}));
+        let region = node.allocate_region(8, Access::ALL).unwrap();
+        let keys = job.all_gather(&region.key().to_bytes()).unwrap();
+        let pids = job.all_gather(std::process::id().to_string().as_bytes());
+        let pid = String::from_utf8(pids.unwrap().remove(1)).unwrap();
+        if job.rank() == 1 {
+            let mut is_asked = false;
+            while !is_asked {
+                node.wait(None, |_| is_asked = true).unwrap();
+            }
+            // The process ends with no goodbye.
+            return std::mem::forget(node);
+        }
+        let key = RegionKey::from_bytes(&keys[1]).unwrap();
+        let put_and_flush = |node: &mut Node| {
+            node.put(peer, &key, 0, vec![1; 8])?;
+            let (flush, mut result) = (node.flush(peer)?, None);
+            while result.is_none() {
+                node.wait(None, |event| match event {
+                    Event::Completed(it) if it.id == flush => result = Some(it.result),
+                    _ => {}
+                })?;
+            }
+            result.unwrap()
+        };
+        put_and_flush(&mut node).unwrap();
+        let exit = pidfd_open(
+            Pid::from_raw(pid.parse().unwrap()).unwrap(),
+            PidfdFlags::empty(),
+        );
+        node.send(peer, Tag::new(0), b"exit").unwrap();
+        poll(&mut [PollFd::new(&exit.unwrap(), PollFlags::IN)], None).unwrap();
+        let flushed = put_and_flush(&mut node);
+        assert!(
+            matches!(flushed, Err(Error::PeerLost { .. })),
+            "{flushed:?}"
+        );
     });
 }

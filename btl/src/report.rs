@@ -21,7 +21,8 @@ pub struct Traffic {
     pub one_sided: u64,
     /// The bytes that they name.
     pub one_sided_bytes: u64,
-    /// Accepted messages and operations that were unfinished when the connection ended.
+    /// Accepted messages and operations that were unsent when the connection ended, or that a peer
+    /// which left did not confirm.
     pub abandoned: u64,
     /// Calls that were answered would-block.
     pub stalls: u64,

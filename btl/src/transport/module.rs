@@ -168,10 +168,10 @@ pub trait Module: Any + Send {
     ///
     /// It ends in one [`Sink::finished`], or in `del_procs`. The module may hold work back until
     /// `flush`, queues what it cannot start yet, and may finish work in any order. If the fetch of
-    /// an offered message fails, the node has the message sent in frames instead. Lengths are above 0, and the node has checked
-    /// bounds, alignment and access against what the peer declared; the ticket is the peer's
-    /// word and unchecked. The default suits a module that issues no tickets: it hands the work
-    /// back.
+    /// an offered message fails, the node has the message sent in frames instead. Lengths are
+    /// above 0, and the node has checked bounds, alignment and access against what the peer
+    /// declared; the ticket is the peer's word and unchecked. The default suits a module that
+    /// issues no tickets: it hands the work back.
     fn start(
         &mut self,
         _peer: Peer,

@@ -1,7 +1,8 @@
-//! Files that are generated from the source, and must match it.
+//! Checks that read the source: its layers, and the files that are generated from it.
 //!
-//! `BTL_TEST_RECORD=1 cargo test -p btl-tests --test recorded` writes them anew.
+//! `BTL_TEST_RECORD=1 cargo test -p btl-tests --test recorded` writes those anew.
 
+mod layers;
 mod public_api;
 mod reference;
 

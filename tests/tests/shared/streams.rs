@@ -13,6 +13,7 @@ use crate::{TAG, builder, data, pair, pattern, plain_pair, share};
 crate::on_each_transport!(
     an_echo_survives_half_close,
     an_unread_stream_holds_one_window_and_hinders_nothing,
+    a_full_inbox_holds_up_no_stream,
     streams_pair_up_by_channel_and_order,
     the_end_of_a_stream_reaches_both_directions,
     a_lost_peer_is_not_an_orderly_end,
@@ -72,6 +73,21 @@ fn an_unread_stream_holds_one_window_and_hinders_nothing(transport: &str) {
 
     drop(near);
     assert!(read_all(&far) == pattern(0, 300 << 10));
+}
+
+fn a_full_inbox_holds_up_no_stream(transport: &str) {
+    let full = builder(transport).param("btl.inbox_limit", 1);
+    let [(a, to_b), (b, to_a)] = plain_pair(builder(transport), full).map(share);
+    // The first fills the inbox, and the second waits for credit.
+    for message in [b"one", b"two"] {
+        a.send(to_b, TAG, message).unwrap();
+    }
+    let (mut near, far) = (a.stream(to_b, 0).unwrap(), b.stream(to_a, 0).unwrap());
+    scope(|scope| {
+        scope.spawn(move || near.write_all(&pattern(0, 3 << 20)).unwrap());
+        assert!(read_all(&far) == pattern(0, 3 << 20));
+    });
+    assert_eq!([(); 2].map(|()| data(b.recv().unwrap())), [b"one", b"two"]);
 }
 
 fn streams_pair_up_by_channel_and_order(transport: &str) {

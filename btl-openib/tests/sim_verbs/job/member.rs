@@ -8,7 +8,7 @@ use btl_openib::verbs::sim::Sim;
 use fastrand::Rng;
 
 use super::books::{Books, Contact, Operation, Standing};
-use super::model::{Card, Fate, Model};
+use super::model::{Card, Fate, Model, is_out_of_room};
 use super::streams::{StreamId, pattern};
 
 /// A region is a counter, then this many bytes that never change, then as many for each writer.
@@ -113,20 +113,24 @@ impl Member {
             Ok(peers) => {
                 for (other, peer) in others.into_iter().zip(peers) {
                     trace!("{rank} adds {other} as {peer}");
-                    let standing = match node.route(peer).unwrap().status {
-                        Status::Ended(_) => Standing::Ended,
-                        _ => Standing::Open,
-                    };
                     self.books.latest.insert(other, peer);
                     self.books.contacts.entry(peer).or_insert_with(|| {
-                        assert!(standing == Standing::Open || model.is_afflicted(rank, other));
+                        let standing = match node.route(peer).unwrap().status {
+                            Status::Ended(error) => {
+                                model.account_for(rank, other, &error);
+                                Standing::Ended
+                            }
+                            _ => Standing::Open,
+                        };
                         Contact::new(other, model.streams.open(rank, other), standing)
                     });
                 }
             }
             Err(error) => {
-                let no_room = error.to_string().contains("smallest windows");
-                assert!(no_room || model.is_afflicted(rank, rank), "{error}");
+                assert!(
+                    is_out_of_room(&error) || model.is_afflicted(rank, rank),
+                    "{error}"
+                );
                 assert_eq!(node.peers().count(), held);
                 model.totals.adds_refused += 1;
             }

@@ -85,6 +85,11 @@ fn pair(a: usize, b: usize) -> (usize, usize) {
     (a.min(b), a.max(b))
 }
 
+/// Whether the device's completion queues can take no more peers.
+pub fn is_out_of_room(error: &Error) -> bool {
+    error.to_string().contains("smallest windows")
+}
+
 impl Model {
     pub fn new(clock: Clock, cards: Vec<Card>, mixed_atomics: bool) -> Self {
         Self {
@@ -152,12 +157,16 @@ impl Model {
     #[track_caller]
     pub fn account_for(&self, member: usize, other: usize, error: &Error) {
         let is_afflicted = self.is_afflicted(member, other);
+        let has_timed_out = self.timed_out.contains(&pair(member, other));
         let expected = match error {
             Error::MixedAtomics { .. } => self.mixed_atomics,
             Error::PeerLeft { .. } | Error::Undelivered { .. } => self.has_deleted(other, member),
             Error::Cancelled { .. } | Error::CloseTimeout { .. } => self.has_deleted(member, other),
-            Error::PeerLost { .. } => is_afflicted || self.timed_out.contains(&pair(member, other)),
-            Error::Unreachable { .. } => is_afflicted || self.fates[other] == Fate::Closed,
+            Error::PeerLost { .. } => is_afflicted || has_timed_out,
+            Error::Unreachable { .. } if is_out_of_room(error) => true,
+            Error::Unreachable { .. } => {
+                is_afflicted || has_timed_out || self.fates[other] == Fate::Closed
+            }
             _ => is_afflicted,
         };
         assert!(expected, "{member} about {other}: {error}");
