@@ -249,7 +249,8 @@ fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl FnMut(Eve
             ..
         }) => {
             let message = Message::new(peer, tag, Body::Landed(&mut landing), engine);
-            return handler(Event::Message(message));
+            handler(Event::Message(message));
+            return engine.recycle(landing);
         }
         Notice::Completed(completion) => Event::Completed(completion),
         Notice::Writable(peer) => Event::Writable(peer),

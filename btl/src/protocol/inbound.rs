@@ -181,9 +181,13 @@ fn into_buffer(landing: Landing) -> Option<Vec<u8>> {
     }
 }
 
-/// Zeroed memory whose pages cost nothing until bytes arrive in them, so that an announcement
-/// alone uses none. `None` if the system refuses.
-fn allocate(len: usize) -> Option<Landing> {
+/// The spare if it suits. Otherwise zeroed memory whose pages cost nothing until bytes arrive in
+/// them, so that an announcement alone uses none. `None` if the system refuses.
+fn allocate(spare: &mut Vec<u8>, len: usize) -> Option<Landing> {
+    if (spare.capacity() / 2..=spare.capacity()).contains(&len) {
+        spare.resize(len, 0);
+        return Some(Landing::Heap(std::mem::take(spare)));
+    }
     bytemuck::allocation::try_zeroed_vec(len)
         .ok()
         .map(Landing::Heap)
@@ -206,7 +210,7 @@ impl Flow {
     /// Asks the handler where a message should land, and finds the memory if it names none.
     fn find_landing(
         &mut self,
-        shared: &Shared,
+        shared: &mut Shared,
         arrival: &mut Arrival,
         ask: &mut impl Ask,
     ) -> Outcome {
@@ -231,7 +235,7 @@ impl Flow {
             Choice::LeftToLayer | Choice::AnySize => {
                 // Waiting for the pool would let the peers that hold it stall this one.
                 let block = shared.pool.take(self.peer, len).map(Landing::Pool);
-                let landing = block.or_else(|| allocate(len));
+                let landing = block.or_else(|| allocate(&mut shared.spare_landing, len));
                 let landing = landing.ok_or((Verdict::NoBuffer, None))?;
                 arrival.held = cost_of(tag, len as u64);
                 self.grants.hold(arrival.held);

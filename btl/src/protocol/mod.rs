@@ -39,7 +39,7 @@ pub(crate) use wire::Wire;
 use crate::Peer;
 use crate::config::Config;
 use crate::transport::wire::Truncated;
-use crate::transport::{Cause, Pool, PoolUsage, RegionId};
+use crate::transport::{Cause, Landing, Pool, PoolUsage, RegionId};
 
 /// A node, less its transports.
 pub(crate) struct Engine {
@@ -65,6 +65,9 @@ struct Shared {
     config: Config,
     serial: op::Serial,
     pool: Pool,
+    /// The last heap landing that a handler left behind. Its pages are resident, so a message that
+    /// finds the pool held by busy peers lands as fast as in the pool.
+    spare_landing: Vec<u8>,
     scratch: Vec<u8>,
 }
 
@@ -137,6 +140,7 @@ impl Engine {
                 config,
                 serial: op::Serial::default(),
                 pool,
+                spare_landing: Vec::new(),
                 scratch: Vec::new(),
             },
         }
@@ -178,6 +182,16 @@ impl Engine {
         let notice = self.shared.notices.pop_front()?;
         self.release_notice(&notice);
         Some(notice)
+    }
+
+    /// Takes back the landing of a message that has been delivered.
+    #[inline]
+    pub(crate) fn recycle(&mut self, landing: Landing) {
+        if let Landing::Heap(buffer) = landing
+            && (1..=self.shared.pool.share()).contains(&buffer.capacity())
+        {
+            self.shared.spare_landing = buffer;
+        }
     }
 
     /// Gives back the credit of a notice that is about to be delivered.

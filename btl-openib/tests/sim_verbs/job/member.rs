@@ -200,7 +200,7 @@ impl Member {
     fn start<T>(
         &mut self,
         other: usize,
-        model: &Model,
+        model: &mut Model,
         call: impl FnOnce(&mut Node, Peer, StreamId) -> btl::Result<T>,
     ) -> Option<(Peer, StreamId, T)> {
         let rank = self.books.rank;
@@ -271,7 +271,7 @@ impl Member {
             1 => Operation::Get { offset, len },
             _ => Operation::Add,
         };
-        let key = &model.cards[other].key;
+        let key = &model.cards[other].key.clone();
         let started = self.start(other, model, |node, peer, _| match operation {
             Operation::Put(_) => {
                 Ok(node.put(peer, key, area_of(rank) as u64, pattern(len, seed))?)

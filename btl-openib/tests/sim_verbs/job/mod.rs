@@ -234,7 +234,10 @@ impl Job {
             assert_eq!(member.sim.live(), Live::default());
         }
         assert_eq!(self.fabric.violations(), [""; 0]);
-        self.model.totals
+        Totals {
+            seeds: 1,
+            ..self.model.totals
+        }
     }
 }
 
@@ -271,7 +274,12 @@ fn run_all(default: Range<u64>, change: fn(&mut Setup)) -> Totals {
 #[test]
 fn keeps_every_promise() {
     let totals = run_all(0..200, |_| {});
-    assert!(totals.early_closes > 0 && totals.full_inboxes > 0 && totals.unpolled_sends > 0);
+    let rare = [
+        totals.early_closes,
+        totals.full_inboxes,
+        totals.unpolled_sends,
+    ];
+    assert!(totals.seeds < 100 || !rare.contains(&0));
 }
 
 /// The simulator records an overrun as a violation, which `finish` checks.

@@ -16,6 +16,7 @@ pub struct Card {
 /// What a run did. `trace` digests the order of all its events.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Totals {
+    pub seeds: u64,
     pub events: u64,
     pub messages: u64,
     pub operations: u64,
@@ -32,6 +33,7 @@ pub struct Totals {
 impl Totals {
     pub fn plus(self, other: Self) -> Self {
         Self {
+            seeds: self.seeds + other.seeds,
             events: self.events + other.events,
             messages: self.messages + other.messages,
             operations: self.operations + other.operations,
@@ -77,6 +79,8 @@ pub struct Model {
     afflicted: Pairs,
     /// Pairs, lower rank first, of which one has given up waiting for the other.
     timed_out: Pairs,
+    /// Members, each with another for whose new handle its queues had no room.
+    cramped: Pairs,
     /// The member and previous value of every addition that completed.
     previous_values: BTreeSet<(usize, u64)>,
 }
@@ -106,6 +110,7 @@ impl Model {
             deletions: Pairs::new(),
             afflicted: Pairs::new(),
             timed_out: Pairs::new(),
+            cramped: Pairs::new(),
         }
     }
 
@@ -155,7 +160,7 @@ impl Model {
 
     /// Checks that something has happened that causes this very error of `member` about `other`.
     #[track_caller]
-    pub fn account_for(&self, member: usize, other: usize, error: &Error) {
+    pub fn account_for(&mut self, member: usize, other: usize, error: &Error) {
         let is_afflicted = self.is_afflicted(member, other);
         let has_timed_out = self.timed_out.contains(&pair(member, other));
         let expected = match error {
@@ -163,9 +168,15 @@ impl Model {
             Error::PeerLeft { .. } | Error::Undelivered { .. } => self.has_deleted(other, member),
             Error::Cancelled { .. } | Error::CloseTimeout { .. } => self.has_deleted(member, other),
             Error::PeerLost { .. } => is_afflicted || has_timed_out,
-            Error::Unreachable { .. } if is_out_of_room(error) => true,
+            Error::Unreachable { .. } if is_out_of_room(error) => {
+                self.cramped.insert((member, other));
+                true
+            }
             Error::Unreachable { .. } => {
-                is_afflicted || has_timed_out || self.fates[other] == Fate::Closed
+                is_afflicted
+                    || has_timed_out
+                    || self.fates[other] == Fate::Closed
+                    || self.cramped.contains(&(other, member))
             }
             _ => is_afflicted,
         };
