@@ -582,8 +582,8 @@ impl World {
             self.messages[id].vouched_for = report == Report::Deleted(Ok(()));
         }
         self.has_lingered_out |= end == End::Held;
-        self.nodes[side].was_warned |= (is_bad_news && matches!(end, End::Broken | End::TimedOut))
-            || (is_bad_news && handle.discarded > 0);
+        self.nodes[side].was_warned |=
+            is_bad_news && (matches!(end, End::Broken | End::TimedOut) || handle.discarded > 0);
         let has_left = matches!(report, Report::Left { .. });
         promise(
             !has_left || self.has_deleted,
