@@ -64,8 +64,9 @@ pub enum Error {
 
     /// A peer that was being deleted did not take all that had been accepted for it.
     #[error(
-        "{peer} did not take everything within {timeout:?}, and {unsent} messages and operations \
-         were dropped; the peer must keep receiving, or raise btl.close_timeout"
+        "{peer} did not take everything within {timeout:?}: {unsent} messages and operations had \
+         not left, and those that had may be lost too; the peer must keep receiving, or raise \
+         btl.close_timeout"
     )]
     #[non_exhaustive]
     CloseTimeout {

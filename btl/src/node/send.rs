@@ -146,7 +146,8 @@ impl Node {
         self.engine.hold(peer, len);
     }
 
-    /// Gives back the credit of a held message of `len` bytes. The peer may have ended since.
+    /// Gives back the credit of a held message whose data has `len` bytes. The peer may have ended
+    /// since.
     ///
     /// It answers `true` if that gave the node work, which undoes [`Node::arm`].
     pub fn release(&mut self, peer: Peer, len: usize) -> bool {

@@ -86,6 +86,7 @@ impl Engine {
             return;
         };
         let shared = &mut self.shared;
+        shared.spare_landing = Vec::new();
         let error = match end {
             End::Goodbye(_) | End::Refused => Error::PeerLeft { peer },
             End::Broken | End::Unreachable { .. } => failure(),

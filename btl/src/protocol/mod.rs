@@ -66,7 +66,8 @@ struct Shared {
     serial: op::Serial,
     pool: Pool,
     /// The last heap landing that a handler left behind. Its pages are resident, so a message that
-    /// finds the pool held by busy peers lands as fast as in the pool.
+    /// finds the pool held by busy peers lands as fast as in the pool. It is freed
+    /// when any peer ends.
     spare_landing: Vec<u8>,
     scratch: Vec<u8>,
 }

@@ -182,7 +182,12 @@ impl Drop for Handle {
         if self.is_inherited() {
             return std::mem::forget(self.thread.take());
         }
-        self.core.with(|state| state.engine.stop(Phase::Abandoned));
+        // A node that a panicking thread drops says no goodbye, so this one is not left to the driver.
+        let crashed = self.core.with(|State { engine, .. }| {
+            engine.stop(Phase::Abandoned);
+            engine.node.take_if(|_| std::thread::panicking())
+        });
+        drop(crashed);
         // Without the join, a `main` that returns would cut off what is still being delivered.
         if let Some(driver) = self.thread.take()
             && driver.thread().id() != std::thread::current().id()

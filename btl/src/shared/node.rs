@@ -202,6 +202,8 @@ impl SharedNode {
     }
 
     /// [`Node::close`] for all clones. Calls that are waiting end with a completion or an error.
+    ///
+    /// The messages in the inbox, and those that still arrive, can be received afterwards.
     pub fn close(&self) -> Result<()> {
         block_on(self.0.close())
     }

@@ -17,6 +17,7 @@ crate::on_each_transport!(
     an_unread_inbox_holds_the_sender_back,
     one_sided_operations_need_no_call_from_the_owner,
     dropping_the_last_handle_delivers,
+    a_panic_that_drops_the_last_handle_is_no_goodbye,
     closing_ends_the_calls_that_wait,
     a_deleted_peer_can_be_added_again,
     a_message_too_long_to_allocate_is_reported_on_both_sides,
@@ -145,6 +146,18 @@ fn dropping_the_last_handle_delivers(transport: &str) {
     drop(a);
     assert!(data(b.recv().unwrap()) == pattern(0, 3 << 20));
     assert!(matches!(b.recv().unwrap(), Delivery::Left(peer) if peer == to_a));
+}
+
+fn a_panic_that_drops_the_last_handle_is_no_goodbye(transport: &str) {
+    let [(a, to_b), (b, _)] = pair(transport);
+    a.send(to_b, TAG, b"part").unwrap();
+    assert_eq!(data(b.recv().unwrap()), b"part");
+    let crash = thread::spawn(move || {
+        let _node = a;
+        std::panic::resume_unwind(Box::new(()))
+    });
+    assert!(matches!(b.recv().unwrap(), Delivery::Lost { .. }));
+    assert!(crash.join().is_err());
 }
 
 fn closing_ends_the_calls_that_wait(transport: &str) {

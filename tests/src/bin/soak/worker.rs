@@ -174,6 +174,7 @@ impl Worker {
             | Event::Lost { peer, .. }
             | Event::Dropped { peer, .. }
             | Event::Refused { peer, .. }
+            | Event::Undelivered { peer, .. }
             | Event::Deleted { peer, .. } => *peer,
             _ => return Err(format!("unknown event {event:?}").into()),
         };
