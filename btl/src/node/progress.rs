@@ -141,9 +141,7 @@ impl Node {
                     self.take_turn(peer, handler);
                 }
             }
-            while let Some(peer) = self.engine.next_unflushed() {
-                self.flush_peer(peer);
-            }
+            self.flush_all();
             if !self.engine.has_output() {
                 return;
             }
@@ -158,6 +156,14 @@ impl Node {
         }
         if self.engine.is_leaving(peer) {
             self.advance_goodbye(peer, handler);
+        }
+    }
+
+    /// Has the transports send what they hold back, for every peer.
+    #[inline]
+    pub(super) fn flush_all(&mut self) {
+        while let Some(peer) = self.engine.next_unflushed() {
+            self.flush_peer(peer);
         }
     }
 

@@ -217,9 +217,7 @@ impl Node {
         self.end_batch();
         self.engine.revoke_dropped();
         self.pump_listed();
-        while let Some(peer) = self.engine.next_unflushed() {
-            self.flush_peer(peer);
-        }
+        self.flush_all();
         if self.engine.has_moved() || self.has_older_events() {
             return None;
         }

@@ -136,6 +136,12 @@ impl Flow {
         }
     }
 
+    /// The [window](Self::window) for a turn. It ends a throttle if both nodes are deleting.
+    pub(super) fn open_window(&mut self, lifecycle: Lifecycle, config: &Config) -> u64 {
+        self.grants.throttled &= !lifecycle.are_both_deleting();
+        Self::window(lifecycle, config)
+    }
+
     /// Brings the fields that follow from others up to date.
     #[inline]
     pub(super) fn refresh(&mut self, lifecycle: Lifecycle, config: &Config) {

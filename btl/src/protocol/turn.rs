@@ -1,6 +1,5 @@
 //! A peer's turn: what the engine does for it once its transport can be called.
 
-use super::flow::Flow;
 use super::frame::Frame;
 use super::outbound::Step;
 use super::wire::Writer;
@@ -44,8 +43,7 @@ impl Engine {
         let (lifecycle, shared) = (link.lifecycle, &mut self.shared);
         let mut again = lifecycle.is_leaving();
         if let Some(flow) = link.open_flow().filter(|flow| flow.inbound.is_fetching()) {
-            flow.grants.throttled &= !lifecycle.are_both_deleting();
-            let window = Flow::window(lifecycle, &shared.config);
+            let window = flow.open_window(lifecycle, &shared.config);
             again |= flow.advance_fetches(shared, wire, window, ask);
         }
         again |= self.send_queued(peer, wire) != Step::Idle;
@@ -87,8 +85,7 @@ impl Engine {
         };
         let writer = &mut Writer::new(wire);
         let step = if lifecycle.is_open() {
-            flow.grants.throttled &= !lifecycle.are_both_deleting();
-            let window = Flow::window(lifecycle, &shared.config);
+            let window = flow.open_window(lifecycle, &shared.config);
             if flow.grants.is_due(window) {
                 let limit = flow.grants.grant(window);
                 flow.control.push_frame(Frame::Credit(limit));
