@@ -38,8 +38,14 @@ fn cross_memory_attach(config: &Config) -> Finding {
     let remedy = match scope.trim() {
         "" | "0" => None,
         "1" | "2" if rustix::process::geteuid().is_root() => None,
-        "1" => (!config.allow_ptrace).then_some("export BTL_SM_ALLOW_PTRACE=true"),
-        _ => Some("sudo sysctl kernel.yama.ptrace_scope=0 (from 3, that takes a reboot)"),
+        "1" => (!config.allow_ptrace).then_some(
+            "export BTL_SM_ALLOW_PTRACE=true, which lets every process of this user read and \
+             change a rank's memory, keys included",
+        ),
+        _ => Some(
+            "sudo sysctl kernel.yama.ptrace_scope=0 (from 3, that takes a reboot), which lets all \
+             processes of a user read and change each other's memory",
+        ),
     };
     match remedy {
         None => Finding::fine(SUBJECT, "process_vm_readv works"),

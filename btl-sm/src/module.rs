@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use btl::help::{Help, show};
-use btl::transport::connect::Connector;
+use btl::transport::connect::{Connector, drop_after_close};
 use btl::transport::{
     Atomics, Cause, Context, Export, Import, Label, Landing, Memory, Module, NodeId, PeerMap, Proc,
     Reach, RegionId, Sink, Ticket, Work,
@@ -261,6 +261,10 @@ impl Module for SmModule {
         }
     }
 
+    fn describe(&self, peer: Peer) -> Option<String> {
+        self.connector.describe(peer)
+    }
+
     fn facts(&self) -> Vec<(String, String)> {
         let ring = self.config.ring_size(self.held.len()).bytes() >> 10;
         let single_copy = match self.config.single_copy_from {
@@ -285,9 +289,8 @@ impl Drop for SmModule {
     fn drop(&mut self) {
         let peers: Vec<Peer> = self.held.iter().map(|(peer, _)| peer).collect();
         self.del_procs(&peers);
-        // Nothing will be left to see the paused peers finish, so their memory is never freed.
-        self.remains
-            .drain(..)
-            .for_each(|(remains, _)| std::mem::forget(remains));
+        for (remains, socket) in self.remains.drain(..) {
+            drop_after_close(vec![socket], remains);
+        }
     }
 }

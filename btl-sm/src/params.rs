@@ -47,7 +47,7 @@ static ALLOW_PTRACE: Param<bool> = Param::flag(
     "sm.allow_ptrace",
     "false",
     "Lift Yama's restriction on this process, so that single copy works where ptrace_scope is 1. \
-     Any process of the same user can then trace it.",
+     Any process of the same user can then read and change its memory, keys included.",
 );
 
 pub(crate) static PARAMS: &[&dyn Declaration] = &[

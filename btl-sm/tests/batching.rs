@@ -159,7 +159,7 @@ fn a_burst_that_fills_the_ring_is_queued_in_order_and_counted_at_every_step() {
                 }
                 let traffic = sender.traffic(stream.peer).unwrap();
                 assert_eq!(
-                    (traffic.messages_sent, traffic.bytes_sent),
+                    (traffic.messages_accepted, traffic.bytes_accepted),
                     (stream.sent.into(), bytes)
                 );
             }

@@ -9,7 +9,9 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use btl::help::Help;
-use btl::transport::connect::{ConnectError, Connector, Interfaces, PEER_TIMEOUT};
+use btl::transport::connect::{
+    ConnectError, Connector, Interfaces, PEER_TIMEOUT, drop_after_close,
+};
 use btl::transport::wire::Reader;
 use btl::transport::{
     Cause, Context, Identity, Label, Landing, Module, PeerMap, Proc, Reach, Sink, Ticket, Work,
@@ -273,6 +275,10 @@ impl Module for TcpModule {
         Ok(())
     }
 
+    fn describe(&self, peer: Peer) -> Option<String> {
+        self.connector.describe(peer)
+    }
+
     fn facts(&self) -> Vec<(String, String)> {
         self.connector.facts()
     }
@@ -293,9 +299,8 @@ impl Drop for TcpModule {
         let peers: Vec<Peer> = self.peers.0.iter().map(|(peer, _)| peer).collect();
         self.del_procs(&peers);
         for mut remains in self.shared.remains.drain(..) {
-            // Nothing will be left to see the peer finish, so these messages are never freed.
             if remains.is_in_use() {
-                std::mem::forget(remains.sources);
+                drop_after_close(remains.sockets, remains.sources);
             }
         }
     }

@@ -1,8 +1,8 @@
 //! The time that a node and its transports go by.
 
-use std::time::Instant;
 #[cfg(any(test, feature = "testing"))]
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// A source of time: the system's, or in tests one that moves only when told to.
 #[derive(Clone, Debug, Default)]
@@ -54,7 +54,9 @@ impl Clock {
 }
 
 /// The kernel's tick count: it changes every few milliseconds and costs a few cycles to read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+///
+/// The default stands for never.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Tick(u64);
 
 impl Tick {
@@ -62,5 +64,10 @@ impl Tick {
     pub(crate) fn now() -> Self {
         let time = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
         Self((time.tv_sec as u64) << 32 | time.tv_nsec as u64)
+    }
+
+    pub(crate) fn since(self, earlier: Self) -> Option<Duration> {
+        let uptime = |tick: Self| Duration::new(tick.0 >> 32, tick.0 as u32);
+        (earlier != Self::default()).then(|| uptime(self).saturating_sub(uptime(earlier)))
     }
 }

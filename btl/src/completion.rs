@@ -35,13 +35,16 @@ pub enum Buffer {
     Pieces(Vec<Bytes>),
     /// From `get`, or the memory of a revoked region that `register_region` was given.
     Vec(Vec<u8>),
+    /// A paused peer or a device may still touch the buffer, so the layer frees it once they
+    /// cannot. Only a `get` that has failed or a `revoke` ends like this.
+    Withheld,
 }
 
 impl Buffer {
     /// The bytes as one vector. A buffer that began as one, and has no clones, is not copied.
     pub fn into_vec(self) -> Vec<u8> {
         match self {
-            Self::None => Vec::new(),
+            Self::None | Self::Withheld => Vec::new(),
             Self::Bytes(bytes) => bytes.into(),
             Self::Pieces(pieces) => pieces.concat(),
             Self::Vec(vec) => vec,
@@ -53,6 +56,7 @@ impl fmt::Debug for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::None => f.write_str("None"),
+            Self::Withheld => f.write_str("Withheld"),
             Self::Bytes(bytes) => write!(f, "Bytes({} bytes)", bytes.len()),
             Self::Pieces(pieces) => write!(f, "Pieces({} pieces)", pieces.len()),
             Self::Vec(vec) => write!(f, "Vec({} bytes)", vec.len()),

@@ -7,6 +7,8 @@ use crate::params::{Declaration, Param, Params};
 /// The highest value of `btl.max_operations`.
 pub(crate) const MAX_OPERATIONS: usize = 4096;
 
+pub(crate) const LONGEST_CLOSE_TIMEOUT: Duration = Duration::from_secs(86_400);
+
 pub(crate) static TRANSPORTS: Param<Vec<String>> = Param::list(
     "btl.transports",
     "",
@@ -68,7 +70,7 @@ static POOL_SIZE: Param<usize> = Param::size(
 static CLOSE_TIMEOUT: Param<Duration> = Param::duration(
     "btl.close_timeout",
     "10s",
-    Duration::ZERO..=Duration::from_secs(86_400),
+    Duration::ZERO..=LONGEST_CLOSE_TIMEOUT,
     "How long del_procs and close wait for a peer to take what was accepted for it.",
 );
 
@@ -84,6 +86,13 @@ static CONNECT_WARNING: Param<Duration> = Param::duration(
     "10s",
     Duration::from_millis(1)..=Duration::from_secs(86_400),
     "How long a connection may wait for one side's add_procs before both sides warn of it.",
+);
+
+static STALL_WARNING: Param<Duration> = Param::duration(
+    "btl.stall_warning",
+    "10s",
+    Duration::from_millis(1)..=Duration::from_secs(86_400),
+    "How long a peer's oldest work may stand still before a tracing event says what it waits for.",
 );
 
 static SPIN_TIME: Param<Duration> = Param::duration(
@@ -122,6 +131,7 @@ static PARAMS: &[&dyn Declaration] = &[
     &CLOSE_TIMEOUT,
     &LINGER,
     &CONNECT_WARNING,
+    &STALL_WARNING,
     &SPIN_TIME,
     &DEVICE_ATOMICS,
 ];
@@ -138,6 +148,7 @@ pub(crate) struct Config {
     pub(crate) close_timeout: Duration,
     pub(crate) linger: Duration,
     pub(crate) connect_warning: Duration,
+    pub(crate) stall_warning: Duration,
     pub(crate) spin_time: Duration,
     pub(crate) device_atomics: bool,
 }
@@ -154,6 +165,7 @@ impl Config {
             connect_warning: params.get(&CONNECT_WARNING),
             pool_size: params.get(&POOL_SIZE),
             close_timeout: params.get(&CLOSE_TIMEOUT),
+            stall_warning: params.get(&STALL_WARNING),
             spin_time: params.get(&SPIN_TIME),
             device_atomics: params.get(&DEVICE_ATOMICS),
         }

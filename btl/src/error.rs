@@ -62,6 +62,11 @@ pub enum Error {
     #[non_exhaustive]
     Cancelled { peer: Peer },
 
+    /// This node has aborted the peer.
+    #[error("{peer} was aborted, and what was in flight to or from it may be lost")]
+    #[non_exhaustive]
+    Aborted { peer: Peer },
+
     /// A peer that was being deleted did not take all that had been accepted for it.
     #[error(
         "{peer} did not take everything within {timeout:?}: {unsent} messages and operations had \
@@ -190,6 +195,33 @@ pub enum Error {
     /// A handler panicked earlier. All that is left to do with the node is to drop it.
     #[error("an event handler has panicked in this node; drop the node")]
     Poisoned,
+
+    /// The node belongs to the process from which this one was forked.
+    #[error("this process is a forked child, and the node is its parent's; open one after forking")]
+    Forked,
+
+    /// A call on a shared or async node has reached its handle's timeout. An operation that had
+    /// started goes on, and its result is discarded.
+    #[error(
+        "the call did not finish within {timeout:?}; the node's snapshot says what it waits for, \
+         and aborting the peer ends that"
+    )]
+    #[non_exhaustive]
+    TimedOut { timeout: Duration },
+
+    /// A [`Waker`](crate::Waker) has ended a call on a shared node, as a timeout would.
+    #[error("the call was ended by the node's waker")]
+    Woken,
+
+    /// This node has opened as many streams ahead of the peer as the peer keeps track of.
+    #[error("{peer} has yet to open its end of {limit} streams; open more once it has")]
+    #[non_exhaustive]
+    TooManyStreams { peer: Peer, limit: usize },
+
+    /// The other end of a stream was dropped by a panic.
+    #[error("a panic at {peer} has dropped its end of the stream")]
+    #[non_exhaustive]
+    StreamReset { peer: Peer },
 
     /// A shared or async node has been closed, or its runtime has shut down.
     #[error("the node is closed; open another")]

@@ -37,12 +37,14 @@ mod error;
 mod node;
 pub mod params;
 mod peer;
+mod process;
 mod protocol;
 mod region;
 mod report;
 #[cfg(feature = "serde")]
 mod serde_impls;
 pub mod shared;
+pub mod snapshot;
 pub mod transport;
 
 pub use address::{Address, AddressError};
@@ -50,10 +52,11 @@ pub use btl_help_text as help;
 pub use bytes::Bytes;
 pub use completion::{Buffer, Completion};
 pub use error::{Error, Reasons, Rejected, Result};
-pub use node::{Builder, Event, Incoming, Message, Node};
+pub use node::{Builder, Event, Incoming, Message, Node, Waker};
 pub use peer::{OpId, Peer, Tag};
 pub use region::{Access, KeyError, Region, RegionKey};
 pub use report::{Route, Status, Traffic, TransportReport};
+pub use snapshot::Snapshot;
 
 /// The node's own help topics.
 pub static HELP: help::Catalog = help::Catalog::new("btl", include_str!("help.txt"));

@@ -7,11 +7,17 @@ use crate::{Error, Reasons};
 
 /// Running totals for one peer or one transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Traffic {
     /// Messages accepted for sending.
-    pub messages_sent: u64,
+    pub messages_accepted: u64,
     /// The bytes in them.
+    pub bytes_accepted: u64,
+    /// Those messages that have wholly left: the transport has taken them, or the peer has fetched
+    /// them.
+    pub messages_sent: u64,
+    /// The bytes of messages that have left.
     pub bytes_sent: u64,
     /// Messages delivered.
     pub messages_received: u64,
@@ -21,6 +27,13 @@ pub struct Traffic {
     pub one_sided: u64,
     /// The bytes that they name.
     pub one_sided_bytes: u64,
+    /// Those that have completed, with success or not.
+    pub one_sided_completed: u64,
+    /// The peer's puts, gets and atomics that this node has served. Those that reach its memory
+    /// through a mapping or a device pass it by, and are counted only by the peer.
+    pub one_sided_served: u64,
+    /// The bytes that they name.
+    pub one_sided_bytes_served: u64,
     /// Accepted messages and operations that were unsent when the connection ended, or that a peer
     /// which left did not confirm.
     pub abandoned: u64,
@@ -33,15 +46,20 @@ pub struct Traffic {
 
 impl Traffic {
     #[inline]
-    pub(crate) fn count_sent(&mut self, bytes: usize) {
-        self.messages_sent += 1;
-        self.bytes_sent += bytes as u64;
+    pub(crate) fn count_accepted(&mut self, bytes: usize) {
+        self.messages_accepted += 1;
+        self.bytes_accepted += bytes as u64;
     }
 
     #[inline]
     pub(crate) fn count_received(&mut self, bytes: usize) {
         self.messages_received += 1;
         self.bytes_received += bytes as u64;
+    }
+
+    pub(crate) fn count_served(&mut self, bytes: u64) {
+        self.one_sided_served += 1;
+        self.one_sided_bytes_served += bytes;
     }
 
     pub(crate) fn count_one_sided(&mut self, bytes: Option<u64>) {
@@ -53,12 +71,17 @@ impl Traffic {
 impl AddAssign for Traffic {
     #[inline]
     fn add_assign(&mut self, other: Self) {
+        self.messages_accepted += other.messages_accepted;
+        self.bytes_accepted += other.bytes_accepted;
         self.messages_sent += other.messages_sent;
         self.bytes_sent += other.bytes_sent;
         self.messages_received += other.messages_received;
         self.bytes_received += other.bytes_received;
         self.one_sided += other.one_sided;
         self.one_sided_bytes += other.one_sided_bytes;
+        self.one_sided_completed += other.one_sided_completed;
+        self.one_sided_served += other.one_sided_served;
+        self.one_sided_bytes_served += other.one_sided_bytes_served;
         self.abandoned += other.abandoned;
         self.stalls += other.stalls;
         self.retries += other.retries;

@@ -195,6 +195,9 @@ pub(crate) struct Plan {
 pub(crate) struct Run {
     #[command(flatten)]
     pub(crate) ranks: Ranks,
+    /// Let the other ranks go on when one fails
+    #[arg(long)]
+    pub(crate) keep_going: bool,
     /// The program and its arguments
     #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
     pub(crate) program: Vec<OsString>,

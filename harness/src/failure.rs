@@ -92,10 +92,14 @@ impl Failure {
     }
 
     pub(crate) fn exit_code(&self) -> u8 {
-        if self.is_bad_usage() {
-            BAD_USAGE
-        } else {
-            FAILED
+        match self {
+            // As a shell reports a command that the signal has killed.
+            Self::Ranks(Casualties {
+                signal: Some(number),
+                ..
+            }) => 128 + *number as u8,
+            _ if self.is_bad_usage() => BAD_USAGE,
+            _ => FAILED,
         }
     }
 }

@@ -12,6 +12,8 @@ const OPENIB: &str = "openib";
 const QUEUES: &str = "--param openib.receive_queues=\
     P,128,256,192,128:S,2048,256,128,32:S,12288,256,128,32:S,65536,256,128,32";
 
+failures::failure_tests!(openib);
+
 #[test]
 fn verified_pingpong() {
     pingpong(OPENIB);

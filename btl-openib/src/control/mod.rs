@@ -49,6 +49,10 @@ pub(crate) trait Control: Send {
         0
     }
 
+    fn describe(&self, _peer: Peer) -> Option<String> {
+        None
+    }
+
     fn facts(&self) -> Vec<(String, String)> {
         Vec::new()
     }

@@ -161,6 +161,10 @@ impl Control for Sockets {
         self.connector.retries()
     }
 
+    fn describe(&self, peer: Peer) -> Option<String> {
+        self.connector.describe(peer)
+    }
+
     fn facts(&self) -> Vec<(String, String)> {
         self.connector.facts()
     }

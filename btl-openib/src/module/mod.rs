@@ -285,6 +285,10 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         self.start_work(peer, id, ticket, offset, work)
     }
 
+    fn describe(&self, peer: Peer) -> Option<String> {
+        self.control.describe(peer)
+    }
+
     fn facts(&self) -> Vec<(String, String)> {
         [self.facts.clone(), self.control.facts()].concat()
     }

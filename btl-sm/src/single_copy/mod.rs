@@ -169,19 +169,14 @@ impl SingleCopy {
         Ok(Fetched::Piece)
     }
 
-    /// Ends all copies. Returns the landing of the fetch, or a stand-in if the sender is still
-    /// writing to it, and whatever must outlive the connection.
+    /// Ends all copies. Returns the landing of the fetch, unless the sender is still writing to it,
+    /// and whatever must outlive the connection.
     pub(crate) fn close(mut self) -> (Option<(OpId, Landing)>, Option<Remains>) {
         self.outgoing.withdraw_all();
         self.incoming.stop();
         let mut returned = self.fetch.take().map(|fetch| (fetch.id, fetch.landing));
-        let landing = returned
-            .as_mut()
-            .filter(|_| self.incoming.is_writing())
-            .map(|(_, landing)| {
-                let stand_in = Landing::Heap(vec![0; landing.len()]);
-                std::mem::replace(landing, stand_in)
-            });
+        let withheld = returned.take_if(|_| self.incoming.is_writing());
+        let landing = withheld.map(|(_, landing)| landing);
         let remains = Remains {
             copy: self,
             landing,

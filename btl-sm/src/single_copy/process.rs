@@ -3,6 +3,8 @@
 use std::io;
 use std::os::fd::AsFd;
 
+use btl::transport::connect::peer_pid;
+
 /// A random word at a known address in a process. Reading it back shows that the kernel allows
 /// cross-memory attach, and that a process id still means the process that it did.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,23 +88,5 @@ impl Process {
             unsafe { libc::process_vm_writev(self.pid, &local, 1, &remote, 1, 0) },
             from.len(),
         )
-    }
-}
-
-/// The kernel gives the id as this process's namespace has it, and 0 if it has none there, which
-/// rustix's own type for it cannot hold.
-fn peer_pid(socket: impl AsFd) -> io::Result<libc::pid_t> {
-    use std::os::fd::AsRawFd;
-    let mut peer = libc::ucred {
-        pid: 0,
-        uid: 0,
-        gid: 0,
-    };
-    let mut len = size_of_val(&peer) as libc::socklen_t;
-    let (socket, into) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
-    // SAFETY: `peer` and `len` are valid for writing, and `len` is the size of `peer`.
-    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
-        0 => Ok(peer.pid),
-        _ => Err(io::Error::last_os_error()),
     }
 }

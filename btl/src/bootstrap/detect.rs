@@ -2,14 +2,10 @@
 
 use std::env;
 use std::fmt;
-use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rustix::fs::{FileType, fstat};
-use rustix::io::{FdFlags, fcntl_setfd};
-
-use super::{BootstrapError, Job, Rendezvous, Result, pmi, pmix};
+use super::{BootstrapError, Job, Rendezvous, Result, pmi, pmi_socket, pmix};
 use crate::params::{Declaration, Param, Params, Settings};
 
 pub(super) const RANK: &str = "BTL_RANK";
@@ -52,7 +48,7 @@ impl Launcher {
         let set = |name| env::var_os(name).is_some();
         if set(RANK) || set(SIZE) {
             Some(Self::Rendezvous)
-        } else if set("PMIX_RANK") && !(set("PMI_FD") && pmi_socket().is_ok()) {
+        } else if set("PMIX_RANK") && !number("PMI_FD").is_ok_and(pmi_socket::is_launchers) {
             // One launcher may start another's daemons, leaving both sets of variables. A
             // descriptor that is still open comes from the nearer one.
             Some(Self::Pmix)
@@ -92,9 +88,10 @@ pub fn from_params(params: &Params) -> Result<Job> {
     if JOINED.swap(true, Ordering::Relaxed) {
         return Err(BootstrapError::AlreadyJoined);
     }
-    let joined = join(launcher, params);
-    match &joined {
+    let mut joined = join(launcher, params);
+    match &mut joined {
         Ok(job) => {
+            job.say_farewell_at_exit();
             tracing::debug!(job.rank = job.rank(), job.size = job.size(), %launcher, "joined")
         }
         Err(_) => JOINED.store(false, Ordering::Relaxed),
@@ -110,7 +107,7 @@ fn join(launcher: Launcher, params: &Params) -> Result<Job> {
                 .join()
         }
         Launcher::Pmi1 => {
-            let socket = pmi_socket()?;
+            let socket = pmi_socket::claim(number("PMI_FD")?)?;
             let (rank, size) = (number("PMI_RANK")?, number("PMI_SIZE")?);
             check_place(("PMI_RANK", rank), ("PMI_SIZE", size))?;
             pmi::join(socket, rank, size, params.get(&TIMEOUT))
@@ -166,23 +163,4 @@ fn number(name: &'static str) -> Result<usize> {
     let text = text(name)?;
     let refuse = |_| BootstrapError::setting(name, format!("is {text:?}, not a whole number"));
     text.trim().parse().map_err(refuse)
-}
-
-/// A copy of the launcher's socket. The inherited one stays open, since nothing here owns it.
-fn pmi_socket() -> Result<OwnedFd> {
-    let number = number("PMI_FD")?;
-    let refuse = || {
-        let problem = format!("is {number}, which is no open socket; did a wrapper close it?");
-        BootstrapError::setting("PMI_FD", problem)
-    };
-    let raw = RawFd::try_from(number).map_err(|_| refuse())?;
-    // SAFETY: `raw` is not negative, and the launcher hands this descriptor to the process for
-    // its whole life. Should it be closed after all, `fstat` fails and it is used no further.
-    let inherited = unsafe { BorrowedFd::borrow_raw(raw) };
-    if !fstat(inherited).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_socket()) {
-        return Err(refuse());
-    }
-    fcntl_setfd(inherited, FdFlags::CLOEXEC).map_err(|_| refuse())?;
-    let copy = inherited.try_clone_to_owned();
-    copy.map_err(BootstrapError::system("take over the launcher's socket"))
 }

@@ -43,7 +43,8 @@ pub enum BootstrapError {
     /// Rank 0 never answered.
     #[error(
         "rank 0 did not answer at {root} ({attempts} attempts in {waited:.1?}): {cause}; \
-         start it, check BTL_ROOT and firewalls, or raise BTL_BOOTSTRAP_TIMEOUT"
+         start it, check BTL_ROOT and firewalls, or raise BTL_BOOTSTRAP_TIMEOUT. If its job had \
+         formed already, no rank can join that again"
     )]
     #[non_exhaustive]
     RootUnreachable {
@@ -56,9 +57,34 @@ pub enum BootstrapError {
         /// How the last attempt ended.
         cause: Arc<io::Error>,
     },
-    /// Rank 0 has another key.
-    #[error("rank 0 refused this rank: wrong key; BTL_KEY must be the same for every rank")]
+    /// What answers at the root address has another key.
+    #[error(
+        "wrong key: what answers at BTL_ROOT does not hold this rank's; BTL_KEY must be the same \
+         for every rank, and BTL_ROOT must name rank 0 of this job"
+    )]
     WrongKey,
+    /// The job has lost this rank, and takes no other process in its place.
+    #[error(
+        "rank {rank} of this job has died or failed, and no process can take its place; start \
+         the whole job again, or give the new node's address to the others' add_procs yourself"
+    )]
+    #[non_exhaustive]
+    Replacement {
+        /// The rank that was lost.
+        rank: usize,
+    },
+    /// This rank has left a job in good order, and rank 0 has not.
+    #[error(
+        "rank 0 is still in the job that rank {rank} has left, after {waited:.1?}; a rank cannot \
+         join a job twice. If rank 0 is about to start the next, raise BTL_BOOTSTRAP_TIMEOUT"
+    )]
+    #[non_exhaustive]
+    EarlierJob {
+        /// This rank.
+        rank: usize,
+        /// How long it waited for rank 0 to start the next job.
+        waited: Duration,
+    },
     /// Two processes claimed the same rank.
     #[error("duplicate rank: two processes say they are rank {rank}; give each its own BTL_RANK")]
     #[non_exhaustive]
@@ -97,6 +123,23 @@ pub enum BootstrapError {
         /// The first rank to go.
         rank: usize,
     },
+    /// The time from [`Job::set_timeout`](super::Job::set_timeout) has passed.
+    #[error("not every rank reached the collective within {waited:?}, which is the job's timeout")]
+    #[non_exhaustive]
+    TimedOut {
+        /// The timeout.
+        waited: Duration,
+    },
+    /// The launcher did not wait for a busy rank.
+    #[error(
+        "the launcher gave up on a collective that some rank had not reached, and the job ends \
+         with this process; under Slurm, raise SLURM_PMIX_TIMEOUT (in seconds, 300 unless set) \
+         or use srun --mpi=pmi2, which has no such limit"
+    )]
+    LauncherTimeout,
+    /// The job is a forked child's copy.
+    #[error("this process was forked from the rank, and cannot take part in its collectives")]
+    Forked,
     /// The launcher, or rank 0, refused a request or answered with nonsense.
     #[error("{protocol}: {problem}")]
     #[non_exhaustive]

@@ -1,46 +1,69 @@
-//! Puts off an action until the process is known to have succeeded.
+//! Telling the launcher how this rank has ended, once that is known.
 
-type Action = Box<dyn FnOnce() + Send>;
+use std::ffi::c_int;
+use std::sync::Mutex;
 
-/// Runs `action` when this process, and not a forked child, calls `exit(0)` or returns from `main`.
-#[cfg(target_env = "gnu")]
-pub(super) fn on_successful_exit(action: Action) {
-    use std::ffi::{c_int, c_void};
+/// How a rank ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Ending {
+    Success,
+    /// With this exit status, which is not 0.
+    Failure(c_int),
+}
 
-    struct Deferred {
-        process: u32,
-        action: Action,
-    }
-
-    unsafe extern "C" {
-        fn on_exit(
-            handler: unsafe extern "C" fn(c_int, *mut c_void),
-            argument: *mut c_void,
-        ) -> c_int;
-    }
-
-    /// # Safety
-    /// `deferred` comes from `Box::<Deferred>::into_raw` and is used by nobody afterwards.
-    unsafe extern "C" fn run(status: c_int, deferred: *mut c_void) {
-        // SAFETY: the caller's promise.
-        let deferred = unsafe { Box::from_raw(deferred.cast::<Deferred>()) };
-        if status == 0 && deferred.process == std::process::id() {
-            (deferred.action)();
-        }
-    }
-
-    let process = std::process::id();
-    let deferred = Box::into_raw(Box::new(Deferred { process, action })).cast();
-    // SAFETY: `run` gets the pointer once: from glibc if it took the handler, else from here.
-    unsafe {
-        if on_exit(run, deferred) != 0 {
-            run(0, deferred);
+impl Ending {
+    /// A rank that has left its job as a failure has failed, even if it exits with 0.
+    pub(super) fn new(status: c_int, has_failed: bool) -> Self {
+        match status {
+            0 if has_failed => Self::Failure(1),
+            0 => Self::Success,
+            status => Self::Failure(status),
         }
     }
 }
 
-/// Other C libraries do not pass the status to exit handlers, so this runs `action` at once.
-#[cfg(not(target_env = "gnu"))]
-pub(super) fn on_successful_exit(action: Action) {
-    action();
+/// Tells whoever started the job.
+pub(super) type Farewell = Box<dyn FnOnce(Ending) + Send>;
+
+type Action = Box<dyn FnOnce(c_int) + Send>;
+
+/// A process joins one job through its environment.
+static AT_EXIT: Mutex<Option<Action>> = Mutex::new(None);
+
+/// Calls `action` with the status when this process calls `exit` or returns from `main`.
+///
+/// Only glibc passes the status to exit handlers. With other C libraries it is given as 0.
+pub(super) fn at_exit(action: impl FnOnce(c_int) + Send + 'static) {
+    if let Ok(mut slot) = AT_EXIT.lock() {
+        *slot = Some(Box::new(action));
+    }
+    #[cfg(target_env = "gnu")]
+    {
+        use std::ffi::c_void;
+        unsafe extern "C" {
+            fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+        }
+        extern "C" fn handler(status: c_int, _: *mut c_void) {
+            run(status);
+        }
+        // SAFETY: the handler does not use its argument.
+        unsafe { on_exit(handler, std::ptr::null_mut()) };
+    }
+    #[cfg(not(target_env = "gnu"))]
+    {
+        extern "C" fn handler() {
+            run(0);
+        }
+        // SAFETY: the call has no preconditions.
+        unsafe { libc::atexit(handler) };
+    }
+}
+
+fn run(status: c_int) {
+    if let Some(action) = AT_EXIT.try_lock().ok().and_then(|mut slot| slot.take()) {
+        // A launcher that is told of a failure kills this process too, before `exit` would flush.
+        // SAFETY: null stands for every open stream.
+        unsafe { libc::fflush(std::ptr::null_mut()) };
+        action(status);
+    }
 }

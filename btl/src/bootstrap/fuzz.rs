@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use super::rendezvous::fuzz as rendezvous;
@@ -12,13 +13,8 @@ pub fn pmi(replies: &[u8]) {
     let (ours, mut launcher) = UnixStream::pair().unwrap();
     launcher.write_all(replies).unwrap();
     launcher.shutdown(Shutdown::Write).unwrap();
-    let job = super::pmi::join(ours.into(), 0, 2, Duration::from_secs(60));
-    let gathered = job.and_then(|mut job| {
-        let gathered = job.all_gather(b"address");
-        // Dropping it would keep the socket until the process exits.
-        job.abandon();
-        gathered
-    });
+    let job = super::pmi::join(Arc::new(ours.into()), 0, 2, Duration::from_secs(60));
+    let gathered = job.and_then(|mut job| job.all_gather(b"address"));
     if let Err(error) = gathered {
         assert!(!error.to_string().contains(['\x1b', '\r']));
     }

@@ -1,10 +1,14 @@
 //! A joined job and its collectives, whatever carries them.
 
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use super::exit::{Ending, Farewell, at_exit};
 use super::{BootstrapError, Launcher, Result};
 use crate::Address;
+use crate::process::Process;
 use crate::transport::check_free_memory;
 
 /// One contribution from each rank, in rank order.
@@ -18,23 +22,33 @@ pub(super) trait Backend: Send {
     /// Waits at most `patience` for the others. What a barrier returns has no meaning.
     fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>>;
 
-    /// Tells the launcher that this rank ends in good order.
-    fn finalize(self: Box<Self>) {}
+    /// The job is being dropped.
+    fn leave(&mut self, _has_failed: bool) {}
+
+    /// What tells the others how this rank has ended. It outlives the backend.
+    fn farewell(&self) -> Option<Farewell> {
+        None
+    }
 }
 
 /// This process's membership of a job: its rank, the job's size, and collectives for start-up.
 ///
 /// Every rank must call the same collectives in the same order. They wait as long as the others
-/// live, and after one has failed every later one returns the same error. Dropping the job leaves
-/// it; that is safe as soon as this rank's last collective has returned. Dropping a forked child's
-/// copy does nothing.
+/// live, unless there is a [timeout](Self::set_timeout), and after one has failed every later one
+/// returns the same error. Dropping the job leaves it; that is safe as soon as this rank's last
+/// collective has returned. A forked child's copy refuses collectives, and dropping it does nothing.
 pub struct Job {
     rank: usize,
     size: usize,
     launcher: Option<Launcher>,
     backend: Option<Box<dyn Backend>>,
     broken: Option<BootstrapError>,
-    process: u32,
+    /// Whether the others would wait in vain if the process ended now.
+    has_failed: Arc<AtomicBool>,
+    /// `None` once it has been put off until the process exits.
+    farewell: Option<Farewell>,
+    timeout: Option<Duration>,
+    process: Process,
 }
 
 impl Job {
@@ -50,14 +64,11 @@ impl Job {
         size: usize,
         backend: impl Backend + 'static,
     ) -> Self {
-        Self {
-            rank,
-            size,
-            launcher: Some(launcher),
-            backend: Some(Box::new(backend)),
-            broken: None,
-            process: std::process::id(),
-        }
+        let mut job = Self::alone();
+        (job.rank, job.size, job.launcher) = (rank, size, Some(launcher));
+        job.farewell = backend.farewell();
+        job.backend = Some(Box::new(backend));
+        job
     }
 
     /// A job of this process alone, whatever the environment says.
@@ -68,7 +79,23 @@ impl Job {
             launcher: None,
             backend: None,
             broken: None,
-            process: std::process::id(),
+            has_failed: Arc::default(),
+            farewell: None,
+            timeout: None,
+            process: Process::current(),
+        }
+    }
+
+    /// Puts the farewell off until the exit status is known. A rank that fails with `?` drops its
+    /// job first, and Hydra ignores how a rank ends once it has said that all is well.
+    pub(super) fn say_farewell_at_exit(&mut self) {
+        let (has_failed, process) = (Arc::clone(&self.has_failed), self.process);
+        if let Some(farewell) = self.farewell.take() {
+            at_exit(move |status| {
+                if process.is_current() {
+                    farewell(Ending::new(status, has_failed.load(Ordering::Relaxed)));
+                }
+            });
         }
     }
 
@@ -129,12 +156,20 @@ impl Job {
         self.collective(None, Duration::ZERO, serve).map(drop)
     }
 
-    /// Leaves the job as a failure, so that a launcher stops the other ranks when this process ends.
+    /// Has later collectives fail with [`BootstrapError::TimedOut`] after this long.
     ///
-    /// Dropping the job tells the launcher that all is well, unless the thread is panicking. With
-    /// PMI-1 and glibc that word is held back until the process exits with status 0.
-    pub fn abandon(mut self) {
-        self.broken = Some(BootstrapError::Abandoned);
+    /// This rank is then out of step with the others, and has failed.
+    pub fn set_timeout(&mut self, timeout: impl Into<Option<Duration>>) {
+        self.timeout = timeout.into();
+    }
+
+    /// Leaves the job as a failure. A launcher is told to abort it when this process ends, and
+    /// without one the others' next collective fails.
+    ///
+    /// The same happens if a collective has failed, a panic drops the job, or the process exits
+    /// with a status other than 0.
+    pub fn abandon(self) {
+        self.has_failed.store(true, Ordering::Relaxed);
     }
 
     fn collective<E: From<BootstrapError>>(
@@ -143,7 +178,9 @@ impl Job {
         patience: Duration,
         mut serve: impl FnMut() -> Result<(), E>,
     ) -> Result<Gathered, E> {
-        if let Some(cause) = &self.broken {
+        if !self.process.is_current() {
+            return Err(BootstrapError::Forked.into());
+        } else if let Some(cause) = &self.broken {
             return Err(cause.clone().into());
         }
         let bytes = contribution.unwrap_or_default();
@@ -154,16 +191,27 @@ impl Job {
         let Some(backend) = &mut self.backend else {
             return Ok(vec![bytes.to_vec()]);
         };
-        // This stays if `serve` fails or panics.
+        // These stay if `serve` fails, panics or exits.
         self.broken = Some(BootstrapError::Abandoned);
+        self.has_failed.store(true, Ordering::Relaxed);
         let mut remember = |cause: &BootstrapError| self.broken = Some(cause.clone());
+        let (start, waited) = (Instant::now(), self.timeout.unwrap_or(Duration::MAX));
         backend.enter(contribution).inspect_err(&mut remember)?;
         loop {
-            if let Some(gathered) = backend.poll(patience).inspect_err(&mut remember)? {
+            let left = waited.saturating_sub(start.elapsed());
+            let polled = match backend.poll(patience.min(left)) {
+                Ok(None) if left.is_zero() => Err(BootstrapError::TimedOut { waited }),
+                polled => polled,
+            };
+            if let Some(gathered) = polled.inspect_err(&mut remember)? {
                 self.broken = None;
+                self.has_failed.store(false, Ordering::Relaxed);
                 return Ok(gathered);
             }
             serve()?;
+            if !self.process.is_current() {
+                return Err(BootstrapError::Forked.into());
+            }
         }
     }
 }
@@ -180,14 +228,17 @@ const ASLEEP: Duration = Duration::from_secs(60);
 
 impl Drop for Job {
     fn drop(&mut self) {
-        let Some(backend) = self.backend.take() else {
-            return;
-        };
-        if self.process != std::process::id() {
+        if !self.process.is_current() {
             // The parent of this forked child is still a rank, and has the backend's threads.
-            std::mem::forget(backend);
-        } else if self.broken.is_none() && !std::thread::panicking() {
-            backend.finalize();
+            return std::mem::forget(self.backend.take());
+        }
+        let panicking = std::thread::panicking();
+        let has_failed = self.has_failed.fetch_or(panicking, Ordering::Relaxed) || panicking;
+        if let Some(backend) = &mut self.backend {
+            backend.leave(has_failed);
+        }
+        if let Some(farewell) = self.farewell.take() {
+            farewell(Ending::new(0, has_failed));
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -14,9 +15,10 @@ use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 const FITS_ANY_WINDOW: usize = 16 * 1024;
 
 pub(super) struct Link {
-    socket: OwnedFd,
+    pub(super) socket: Arc<OwnedFd>,
     pub(super) input: BytesMut,
     output: VecDeque<Bytes>,
+    is_discarding: bool,
     /// The socket's `TCP_USER_TIMEOUT`, from a long message until the answer to it. It would take
     /// a reader that is only paused for a lost one.
     lifted_timeout: Option<u32>,
@@ -24,10 +26,15 @@ pub(super) struct Link {
 
 impl Link {
     pub(super) fn new(socket: impl Into<OwnedFd>) -> Self {
+        Self::sharing(Arc::new(socket.into()))
+    }
+
+    pub(super) fn sharing(socket: Arc<OwnedFd>) -> Self {
         Self {
-            socket: socket.into(),
+            socket,
             input: BytesMut::new(),
             output: VecDeque::new(),
+            is_discarding: false,
             lifted_timeout: None,
         }
     }
@@ -61,6 +68,11 @@ impl Link {
         }
     }
 
+    /// Frees the input, and reads from now on only to find the end of the stream.
+    pub(super) fn discard_input(&mut self) {
+        (self.input, self.is_discarding) = (BytesMut::new(), true);
+    }
+
     fn is_flushed(&self) -> bool {
         self.output.is_empty()
     }
@@ -74,6 +86,7 @@ impl Link {
                 io::ErrorKind::ConnectionReset,
                 "the other side closed the connection",
             )),
+            Ok(_) if self.is_discarding => Ok(()),
             Ok((length, _)) => {
                 self.input.extend_from_slice(&piece[..length]);
                 if let Some(timeout) = self.lifted_timeout.take() {

@@ -30,6 +30,7 @@ mod job;
 mod link;
 mod local;
 mod pmi;
+mod pmi_socket;
 mod pmix;
 mod rendezvous;
 mod test_ranks;

@@ -3,9 +3,10 @@
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::exit::on_successful_exit;
+use super::exit::{Ending, Farewell};
 use super::job::{Backend, Gathered, check_room};
 use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
@@ -19,9 +20,14 @@ const LONGEST_KEY: usize = 64;
 /// Hex digits of the length that precedes a contribution.
 const LENGTH_DIGITS: usize = 8;
 
-pub(super) fn join(socket: OwnedFd, rank: usize, size: usize, timeout: Duration) -> Result<Job> {
+pub(super) fn join(
+    socket: Arc<OwnedFd>,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
+) -> Result<Job> {
     let mut pmi = Pmi {
-        link: Link::new(socket),
+        link: Link::sharing(socket),
         timeout,
         rank,
         size,
@@ -163,11 +169,19 @@ impl Backend for Pmi {
         ranks.map(fetch).collect::<Result<_>>().map(Some)
     }
 
-    /// Hydra ignores how a rank ends once it has finalized, and leaves the others in their barrier.
-    fn finalize(mut self: Box<Self>) {
-        on_successful_exit(Box::new(move || {
-            let _ = self.request("cmd=finalize", "finalize_ack");
-        }));
+    fn farewell(&self) -> Option<Farewell> {
+        let mut last = Self {
+            link: Link::sharing(Arc::clone(&self.link.socket)),
+            space: String::new(),
+            ..*self
+        };
+        Some(Box::new(move |ending| match ending {
+            Ending::Success => drop(last.request("cmd=finalize", "finalize_ack")),
+            Ending::Failure(status) => {
+                last.link
+                    .send(format!("cmd=abort exitcode={status}\n").into());
+            }
+        }))
     }
 }
 
@@ -259,7 +273,7 @@ mod tests {
     fn gather_against(script: &str) -> Result<Gathered> {
         let (ours, mut launcher) = UnixStream::pair().unwrap();
         launcher.write_all(script.as_bytes()).unwrap();
-        join(ours.into(), 0, 1, Duration::from_millis(200))?.all_gather(&[1, 2, 255])
+        join(Arc::new(ours.into()), 0, 1, Duration::from_millis(200))?.all_gather(&[1, 2, 255])
     }
 
     #[test]

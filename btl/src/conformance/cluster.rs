@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Index, IndexMut};
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -50,6 +49,7 @@ pub(super) struct Heard {
     /// Messages with this tag are sent back under [`TAG`], if there is room.
     pub(super) echo: Option<Tag>,
     pub(super) echoed: usize,
+    pub(super) woken: usize,
     /// Whether messages keep their credit, as in an inbox that nobody reads.
     pub(super) holds: bool,
 }
@@ -93,6 +93,7 @@ impl Heard {
             Event::Left(peer) => self.left.push(peer),
             Event::Lost { peer, error } => self.lost.push((peer, error)),
             Event::Deleted { peer, result } => self.deleted.push((peer, result)),
+            Event::Woken => self.woken += 1,
         }
     }
 }
@@ -112,11 +113,7 @@ impl Member {
 
     /// Drops the node with no goodbye, as the death of its process would.
     pub(super) fn kill(&mut self) {
-        let node = self.take_node();
-        let _ = catch_unwind(AssertUnwindSafe(move || {
-            let _dropped_while_unwinding = node;
-            resume_unwind(Box::new(()))
-        }));
+        self.take_node().abandon();
     }
 }
 

@@ -281,7 +281,7 @@ pub fn a_panic_in_a_handler_leaves_the_node_safe_to_drop(factory: Factory<'_>) {
         let mut cluster = Cluster::new(factory, 2);
         let len = cluster.kinds()[kind];
         cluster.send_owned(0, 1, pattern(0, len));
-        let mut node = cluster[1].take_node();
+        let (mut node, peer) = (cluster[1].take_node(), cluster[1].peers[0]);
         let receiver = std::thread::spawn(move || {
             let handler = |event: Event<'_>| {
                 if let Event::Message(_) = event {
@@ -290,7 +290,19 @@ pub fn a_panic_in_a_handler_leaves_the_node_safe_to_drop(factory: Factory<'_>) {
             };
             let receive = || while node.wait(PATIENCE, handler).is_ok_and(|events| events > 0) {};
             assert!(catch_unwind(AssertUnwindSafe(receive)).is_err());
-            assert!(matches!(node.progress(|_| {}), Err(Error::Poisoned)));
+            let calls = [
+                node.progress(|_| {}).map(drop),
+                node.send(peer, TAG, b"short"),
+                node.batch(|node| node.send(peer, TAG, b"short")),
+                (node.send_owned(peer, TAG, vec![0]).map(drop)).map_err(Error::from),
+                node.flush(peer).map(drop),
+                node.begin_del_procs(&[peer]),
+            ];
+            assert!(
+                calls
+                    .iter()
+                    .all(|call| matches!(call, Err(Error::Poisoned)))
+            );
         });
         cluster.until(|cluster| !cluster[0].heard.lost.is_empty());
         receiver

@@ -21,6 +21,8 @@ mod messages;
 mod one_sided;
 mod pressure;
 mod sending;
+mod snapshots;
+mod stopping;
 
 /// The checks, for the macro. More are added as the layer learns of new ways to fail.
 #[doc(hidden)]
@@ -31,6 +33,8 @@ pub mod checks {
     pub use super::one_sided::*;
     pub use super::pressure::*;
     pub use super::sending::*;
+    pub use super::snapshots::*;
+    pub use super::stopping::*;
 }
 
 /// Gives a builder that has the transport under test, and no other.
@@ -103,6 +107,15 @@ macro_rules! conformance_suite {
             a_deleted_peer_can_start_nothing
             operations_on_a_dead_owner_fail
             a_shared_counter_ends_exact
+            aborting_hands_back_the_callers_own_buffers_at_once
+            a_peer_that_is_aborted_before_it_connects_hears_of_a_loss
+            abandoning_the_node_is_a_loss_and_no_goodbye
+            a_deletion_can_be_given_an_earlier_deadline
+            a_waker_ends_every_kind_of_wait
+            a_snapshot_shows_a_paused_peer
+            a_snapshot_shows_a_peer_that_throttles_or_is_full
+            a_snapshot_shows_who_is_not_connected_or_was_never_added
+            a_snapshot_shows_a_revocation_and_a_refused_message_is_not_sent
         }
     };
 }

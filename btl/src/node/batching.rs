@@ -3,8 +3,9 @@
 use super::Node;
 use super::sink::ToBacklog;
 use super::wire::PeerWire;
-use crate::protocol::{BATCH, Batch, message_label};
-use crate::{Peer, Result, Tag};
+use crate::clock::Tick;
+use crate::protocol::{BATCH, Batch, Task, message_label};
+use crate::{OpId, Peer, Result, Tag};
 
 /// Ends a scope, also when a panic unwinds through it.
 struct Scope<'a> {
@@ -15,9 +16,9 @@ struct Scope<'a> {
 impl Drop for Scope<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.node.batching = self.was_batching;
+        self.node.mode.set_batching(self.was_batching);
         // A transport that a handler has panicked in is only fit to be dropped.
-        if !self.was_batching && !self.node.in_handler {
+        if self.node.mode.is_plain() {
             self.node.end_batch();
             self.node.flush_held();
         }
@@ -41,7 +42,7 @@ impl Node {
     /// ```
     #[inline]
     pub fn batch<T>(&mut self, scope: impl FnOnce(&mut Self) -> T) -> T {
-        let was_batching = std::mem::replace(&mut self.batching, true);
+        let was_batching = self.mode.set_batching(true);
         let guard = Scope {
             node: self,
             was_batching,
@@ -52,7 +53,7 @@ impl Node {
     /// Sends, inside a scope, a message that does not join the batch as it stands.
     #[inline(never)]
     pub(super) fn send_in_scope(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.end_batch();
+        self.begin_call()?;
         if data.len() <= Batch::MAX_MESSAGE
             && let Some(room) = self.engine.batch_room(peer)
         {
@@ -84,16 +85,25 @@ impl Node {
 
     #[inline(never)]
     fn send_batch(&mut self) {
-        self.engine.send_batch(&mut self.batch, |id, peer, frame| {
-            self.transports[id.0].module.send_more(peer, BATCH, frame)
-        });
+        self.engine
+            .send_batch(&mut self.batch, Tick::now, |id, peer, frame| {
+                self.transports[id.0].module.send_more(peer, BATCH, frame)
+            });
+    }
+
+    /// Begins a call that has no handler and may use the transports.
+    #[inline]
+    pub(super) fn begin_call(&mut self) -> Result<()> {
+        self.mode.check()?;
+        self.end_batch();
+        Ok(())
     }
 
     /// Ends a call that has no handler: carries out what it decided and, outside a scope, sends
     /// what it wrote.
     pub(super) fn finish_call(&mut self) {
         self.run_deferred();
-        if !self.batching {
+        if self.mode.is_plain() {
             self.flush_held();
         }
     }
@@ -116,6 +126,14 @@ impl Node {
             self.poll_peer(peer, &mut ToBacklog);
         }
         while self.pump(peer) {}
+    }
+
+    /// Sends what can go of a newly accepted operation.
+    pub(super) fn start(&mut self, peer: Peer, task: Task) -> OpId {
+        let id = self.engine.submit(peer, task);
+        self.pump(peer);
+        self.engine.date(peer, id, Tick::now);
+        id
     }
 
     /// Moves a turn's worth of a peer's queue into its transport, and answers whether there is more.

@@ -4,11 +4,13 @@ use std::cmp::Reverse;
 use std::fmt;
 use std::path::PathBuf;
 
+use super::mode::Mode;
 use super::poller::Poller;
 use super::{Closed, Node, Transport, random};
 use crate::config::{self, Config};
 use crate::help::{Help, printable, show};
 use crate::params::{Declaration, Params, Settings};
+use crate::process::Process;
 use crate::protocol::Engine;
 use crate::transport::{
     Clock, Component, Context, Exclusivity, Finding, Identity, OpenError, Pool,
@@ -217,26 +219,27 @@ impl Builder {
             .collect();
         let [a, b, c, d, ..] = identity.node().to_bytes();
         let first_generation = u32::from_le_bytes([a, b, c, d]);
+        let process = Process::current();
         Ok(Node {
             address: Address::new(&identity, &entries)?,
             poller: Poller::new(transports.iter().map(|t| t.module.descriptor()))
                 .map_err(|error| Error::system("set up the node's descriptor", error))?,
-            engine: Engine::new(config, pool, transports.len(), first_generation),
+            engine: Engine::new(config, pool, transports.len(), first_generation, process),
             transports,
             closed,
             pace: Default::default(),
             clock,
-            batching: false,
+            mode: Mode::new(process),
             kept: Default::default(),
             paths: Default::default(),
             unanswered: Default::default(),
             tick: Default::default(),
             batch: Default::default(),
             service_now: true,
-            in_handler: false,
+            stall_check: None,
             params,
             help,
-            pid: std::process::id(),
+            is_abandoned: false,
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::fmt;
 
-use crate::protocol::{Ask, Choice, Engine, Landed, Notice};
+use crate::protocol::{Ask, Choice, Engine, Landed, Notice, Returned};
 use crate::transport::Landing;
 use crate::{Completion, Error, Peer, Result, Tag};
 
@@ -30,8 +30,10 @@ pub enum Event<'a> {
         tag: Tag,
         /// Why it will not arrive.
         error: Error,
-        /// The buffer that the handler named for it.
+        /// The buffer that the handler named for it, unless that is withheld.
         buffer: Option<Vec<u8>>,
+        /// Whether a paused peer may still write to that buffer. The layer then frees it later.
+        withheld: bool,
     },
     /// The peer did not take a long message from [`Node::send`](crate::Node::send), which has no
     /// completion to say so.
@@ -64,7 +66,8 @@ pub enum Event<'a> {
         /// What happened. Later calls on the peer return the same.
         error: Error,
     },
-    /// A deletion begun by [`Node::begin_del_procs`](crate::Node::begin_del_procs) is over.
+    /// A deletion by [`Node::begin_del_procs`](crate::Node::begin_del_procs) or
+    /// [`Node::abort`](crate::Node::abort) is over.
     #[non_exhaustive]
     Deleted {
         /// The handle, now stale.
@@ -73,6 +76,8 @@ pub enum Event<'a> {
         /// [`Node::del_procs`](crate::Node::del_procs) would say.
         result: Result<()>,
     },
+    /// The node's [`Waker`](crate::Waker) was called.
+    Woken,
 }
 
 /// A message that has arrived. Its bytes are lent for as long as the handler runs.
@@ -254,17 +259,22 @@ fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl FnMut(Eve
         }
         Notice::Completed(completion) => Event::Completed(completion),
         Notice::Writable(peer) => Event::Writable(peer),
-        Notice::Dropped(peer, tag, error, buffer) => Event::Dropped {
+        Notice::Dropped(peer, tag, error, returned) => Event::Dropped {
             peer,
             tag,
             error,
-            buffer,
+            withheld: matches!(returned, Returned::Withheld),
+            buffer: match returned {
+                Returned::Buffer(buffer) => Some(buffer),
+                Returned::NoneNamed | Returned::Withheld => None,
+            },
         },
         Notice::Refused(peer, tag, error) => Event::Refused { peer, tag, error },
         Notice::Undelivered(peer, messages) => Event::Undelivered { peer, messages },
         Notice::Left(peer) => Event::Left(peer),
         Notice::Lost(peer, error) => Event::Lost { peer, error },
         Notice::Deleted(peer, result) => Event::Deleted { peer, result },
+        Notice::Woken => Event::Woken,
     });
 }
 
@@ -298,12 +308,21 @@ impl Event<'_> {
                 tag,
                 error,
                 buffer,
-            } => Notice::Dropped(peer, tag, error, buffer),
+                withheld,
+            } => {
+                let none = if withheld {
+                    Returned::Withheld
+                } else {
+                    Returned::NoneNamed
+                };
+                Notice::Dropped(peer, tag, error, buffer.map_or(none, Returned::Buffer))
+            }
             Self::Refused { peer, tag, error } => Notice::Refused(peer, tag, error),
             Self::Undelivered { peer, messages } => Notice::Undelivered(peer, messages),
             Self::Left(peer) => Notice::Left(peer),
             Self::Lost { peer, error } => Notice::Lost(peer, error),
             Self::Deleted { peer, result } => Notice::Deleted(peer, result),
+            Self::Woken => Notice::Woken,
         }))
     }
 }

@@ -3,13 +3,49 @@
 use std::any::Any;
 
 use super::Node;
+use crate::clock::Tick;
+use crate::snapshot::PeerSnapshot;
 use crate::transport::{Module, PoolUsage};
-use crate::{Peer, Result, Route, Traffic, TransportReport};
+use crate::{Peer, Result, Route, Snapshot, Traffic, TransportReport};
 
 impl Node {
     /// All peers that have been added and not deleted, in order of [`Peer::index`].
     pub fn peers(&self) -> impl Iterator<Item = Peer> {
         self.engine.peers()
+    }
+
+    /// The state of every peer, with what its oldest unfinished work waits for.
+    ///
+    /// It polls nothing, and also works after a handler has panicked.
+    pub fn snapshot(&self) -> Snapshot {
+        let now = Tick::now();
+        let peers = self
+            .peers()
+            .filter_map(|peer| self.peer_snapshot(peer, now));
+        let is_added = |node| {
+            self.engine
+                .latest(node)
+                .is_some_and(|it| !self.engine.is_departing(it))
+        };
+        let callers = self.unanswered.callers().filter(|&node| !is_added(node));
+        Snapshot {
+            node: self.address.identity().to_string(),
+            last_polled: now.since(self.tick),
+            peers: peers.collect(),
+            never_added: callers.map(|node| node.to_string()).collect(),
+        }
+    }
+
+    pub(super) fn peer_snapshot(&self, peer: Peer, now: Tick) -> Option<PeerSnapshot> {
+        let (mut snapshot, path) = (self.engine.snapshot(peer, now)?, self.paths.get(peer)?);
+        let transport = self.transports.get(path.passed_over.len());
+        snapshot.node = path.address.identity().to_string();
+        snapshot.transport = transport.map(|transport| transport.name);
+        snapshot.traffic += self.batch.traffic(peer);
+        if self.engine.is_connecting(peer) {
+            snapshot.detail = transport.and_then(|it| it.module.describe(peer));
+        }
+        Some(snapshot)
     }
 
     /// Which transport serves a peer, and why each better one does not.

@@ -5,34 +5,40 @@ mod builder;
 mod deferred;
 mod event;
 mod inspect;
+mod mode;
 mod one_sided;
 mod poller;
 mod procs;
 mod progress;
 mod send;
 mod sink;
+mod stalls;
 mod teardown;
 mod unanswered;
 mod wait;
+mod waker;
 mod wire;
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::time::Instant;
 
 pub use builder::Builder;
 pub use event::{Event, Incoming, Message};
+pub use waker::Waker;
 
 use crate::clock::Tick;
 use crate::help::Help;
 use crate::params::Params;
 use crate::protocol::{Batch, Engine};
 use crate::transport::{Cause, Clock, Module, PeerMap};
-use crate::{Address, Traffic};
+use crate::{Address, Peer, Traffic};
 
 /// One end of all of a process's transfers.
 ///
 /// A node does its work only inside the calls made on it, and has no thread of its own. It can
-/// move between threads, and a process can have several.
+/// move between threads, and a process can have several. A forked child's copy refuses every call
+/// with [`Error::Forked`](crate::Error::Forked), and holds none of its connections.
 ///
 /// | To | Call |
 /// |---|---|
@@ -41,15 +47,14 @@ use crate::{Address, Traffic};
 /// | receive, and see operations end | [`progress`](Node::progress), [`wait`](Node::wait) |
 /// | open memory to peers | [`allocate_region`](Node::allocate_region), [`register_region`](Node::register_region), [`revoke`](Node::revoke) |
 /// | reach theirs | [`put`](Node::put), [`get`](Node::get), [`fetch_add`](Node::fetch_add), [`compare_swap`](Node::compare_swap), [`flush`](Node::flush) |
-/// | ask why | [`route`](Node::route), [`traffic`](Node::traffic), [`transports`](Node::transports) |
-/// | stop | [`del_procs`](Node::del_procs), [`close`](Node::close) |
+/// | ask why | [`snapshot`](Node::snapshot), [`route`](Node::route), [`traffic`](Node::traffic), [`transports`](Node::transports) |
+/// | stop | [`del_procs`](Node::del_procs), [`close`](Node::close), [`abort`](Node::abort), [`abandon`](Node::abandon), [`waker`](Node::waker) |
 pub struct Node {
     /// The open transports, best first. They are dropped before the engine, whose memory their
     /// devices may use.
     transports: Vec<Transport>,
     engine: Engine,
-    /// Whether a batching scope is open.
-    batching: bool,
+    mode: mode::Mode,
     batch: Batch,
     /// The events that came up during a blocking deletion.
     kept: VecDeque<event::Kept>,
@@ -63,13 +68,13 @@ pub struct Node {
     tick: Tick,
     /// Whether to look at them in the next `progress`, whatever the time.
     service_now: bool,
-    /// Set while a handler may run, and so left set by one that panics.
-    in_handler: bool,
+    /// When to look next for work that has stopped moving.
+    stall_check: Option<Instant>,
     address: Address,
     params: Params,
     help: Help,
-    /// A forked child must not speak for its parent's node.
-    pid: u32,
+    /// Whether to drop it with no goodbye.
+    is_abandoned: bool,
 }
 
 struct Transport {
@@ -112,6 +117,16 @@ impl Node {
         &self.help
     }
 
+    /// Hands `each` the stream segments that have come so far. Later ones go to the handler.
+    pub(crate) fn claim_streams(&mut self, each: impl FnMut(Peer, &[u8])) {
+        self.engine.claim_streams(each);
+    }
+
+    /// Fails in a forked child, and after a handler has panicked.
+    pub(crate) fn check_usable(&self) -> crate::Result<()> {
+        self.mode.check()
+    }
+
     /// Has every transport serviced soon, since whom they may admit has changed.
     fn reconsider_callers(&mut self) {
         self.transports
@@ -124,20 +139,23 @@ impl Node {
 impl fmt::Debug for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let transports: Vec<_> = self.transports.iter().map(|t| t.name).collect();
+        let peers = self.snapshot().peers;
         f.debug_struct("Node")
             .field("id", &self.address.identity().node())
             .field("transports", &transports)
             .field("peers", &self.engine.peer_count())
+            .field(
+                "operations",
+                &peers.iter().map(|it| it.operations).sum::<usize>(),
+            )
+            .field(
+                "queued_bytes",
+                &peers.iter().map(|it| it.queued_bytes).sum::<u64>(),
+            )
             .finish_non_exhaustive()
     }
 }
 
 fn random<const N: usize>() -> crate::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    // Requests of up to 256 bytes are never cut short.
-    rustix::io::retry_on_intr(|| {
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-    })
-    .map_err(|error| crate::Error::system("get random bytes", error))?;
-    Ok(bytes)
+    crate::process::random().map_err(|errno| crate::Error::system("get random bytes", errno))
 }

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::{Node, random};
+use crate::clock::Tick;
 use crate::protocol::{Atomic, Target, Task};
 use crate::region::Span;
 use crate::transport::Memory;
@@ -11,8 +12,13 @@ use crate::{Access, Error, OpId, Peer, Region, RegionKey, Rejected, Result};
 impl Node {
     /// Makes a region of `len` zeroed bytes. On one host, peers reach it by loads and stores.
     pub fn allocate_region(&mut self, len: usize, access: Access) -> Result<Region> {
+        self.mode.check()?;
         let secret = u64::from_le_bytes(random()?);
-        let memory = Memory::shareable("btl-region", len)
+        let allocate = match access {
+            Access::READ => Memory::shareable_read_only,
+            _ => Memory::shareable,
+        };
+        let memory = allocate("btl-region", len)
             .map_err(|error| Error::system("allocate a region", error))?;
         Ok(self.add_region(secret, memory, access))
     }
@@ -39,7 +45,7 @@ impl Node {
             true => random().map(u64::from_le_bytes),
             false => Err(Error::Misaligned { offset: 0 }),
         };
-        match secret {
+        match self.mode.check().and(secret) {
             Ok(secret) => Ok(self.add_region(secret, Memory::from_vec(memory), access)),
             Err(error) => Err(Rejected {
                 error,
@@ -67,13 +73,13 @@ impl Node {
         reason = "revoking is rare, and a box would be in the API"
     )]
     pub fn revoke(&mut self, region: Region) -> Result<OpId, Rejected<Region>> {
-        if region.key.owner != self.address.identity().node() {
-            return Err(Rejected {
-                error: Error::ForeignRegion,
-                buffer: region,
-            });
+        let is_own = region.key.owner == self.address.identity().node();
+        let owned = is_own.then_some(()).ok_or(Error::ForeignRegion);
+        if let Err(error) = self.begin_call().and(owned) {
+            let buffer = region;
+            return Err(Rejected { error, buffer });
         }
-        self.end_batch();
+        self.engine.set_time(Tick::now());
         let id = self.engine.revoke_region(region.key.region);
         drop(region);
         self.pump_listed();
@@ -225,12 +231,11 @@ impl Node {
         buffer: B,
         task: impl FnOnce(B) -> Task,
     ) -> Result<OpId, Rejected<B>> {
-        self.end_batch();
+        let allowed = self.begin_call().and(allowed);
         if let Err(error) = allowed.and_then(|()| self.engine.claim_room(peer, None)) {
             return Err(Rejected { error, buffer });
         }
-        let id = self.engine.submit(peer, task(buffer));
-        self.pump(peer);
+        let id = self.start(peer, task(buffer));
         self.finish_call();
         Ok(id)
     }

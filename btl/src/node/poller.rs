@@ -1,4 +1,4 @@
-//! The node's one descriptor: an epoll set of its transports' descriptors and a timer.
+//! The node's one descriptor: an epoll set of its transports' descriptors, a timer and the waker.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -8,9 +8,11 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Result;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
+use super::Waker;
 use crate::protocol::TransportId;
 
 const TIMER: u64 = u64::MAX;
+const WAKER: u64 = u64::MAX - 1;
 
 /// Longer than this and `epoll_wait`'s milliseconds overflow.
 const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
@@ -19,6 +21,8 @@ pub(super) struct Poller {
     epoll: OwnedFd,
     timer: OwnedFd,
     timer_is_set: bool,
+    /// Made when the program first asks for it.
+    pub(super) waker: Option<Waker>,
 }
 
 impl Poller {
@@ -39,7 +43,17 @@ impl Poller {
             epoll,
             timer,
             timer_is_set: false,
+            waker: None,
         })
+    }
+
+    pub(super) fn watch_waker(&self, descriptor: &OwnedFd) -> Result<()> {
+        epoll::add(
+            &self.epoll,
+            descriptor,
+            EventData::new_u64(WAKER),
+            EventFlags::IN,
+        )
     }
 
     /// Waits, and names each transport whose descriptor is readable. A signal ends the wait early.
@@ -56,6 +70,7 @@ impl Poller {
         for event in events {
             match event.data.u64() {
                 TIMER => self.set_timer(None),
+                WAKER => self.waker.iter().for_each(Waker::clear_descriptor),
                 id => readable(TransportId(id as usize)),
             }
         }

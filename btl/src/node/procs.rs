@@ -67,6 +67,7 @@ impl Node {
     /// [`Error::AddProcs`] if a transport fails and no other can serve its peers. After any error
     /// the node is exactly as it was, and the call can be made again.
     pub fn add_procs(&mut self, addresses: &[Address]) -> Result<Vec<Peer>> {
+        self.begin_call()?;
         let latest = |address: &Address| self.engine.latest(address.identity().node());
         let mut known: Vec<Peer> = addresses.iter().filter_map(latest).collect();
         if self.engine.peer_count() + addresses.len() - known.len() > Self::MAX_PEERS {
@@ -109,7 +110,6 @@ impl Node {
 
     /// Reads what these peers have sent, since a goodbye in it means that they start anew.
     fn look_for_departures(&mut self, peers: &[Peer]) {
-        self.end_batch();
         // The other side may have connected and left while this one was a step from connecting.
         if peers.iter().any(|&peer| self.engine.is_connecting(peer)) {
             self.service(Some(Duration::ZERO), &mut ToBacklog);
@@ -168,6 +168,7 @@ impl Node {
     /// A peer's death is noticed through its connection. Call this for a peer that you only mean
     /// to receive from, to hear of it even if it dies before its first message.
     pub fn connect(&mut self, peer: Peer) -> Result<()> {
+        self.mode.check()?;
         self.engine.connect(peer)?;
         self.finish_call();
         Ok(())

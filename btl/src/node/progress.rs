@@ -6,33 +6,26 @@ use std::time::Duration;
 use super::event::{ask, deliver};
 use super::sink::{NodeSink, Receiver};
 use super::wire::PeerWire;
-use super::{Event, Node};
+use super::{Event, Node, Waker};
 use crate::clock::Tick;
+use crate::process::Process;
 use crate::protocol::TransportId;
-use crate::{Error, Peer, Result};
+use crate::{Peer, Result};
 
 impl Node {
     /// Does whatever can be done without waiting, and returns how many events `handler` was given.
     ///
     /// # Errors
     ///
-    /// [`Error::Poisoned`] if a handler has panicked before. What goes wrong with a peer is an
+    /// [`Error::Poisoned`](crate::Error::Poisoned) if a handler has panicked before, and [`Error::Forked`](crate::Error::Forked). What goes wrong with a peer is an
     /// [`Event`], never an error of this call.
     pub fn progress(&mut self, handler: impl FnMut(Event<'_>)) -> Result<usize> {
         let events = Cell::new(0);
-        let handler = &mut counting(&events, handler);
-        self.enter_handler()?;
+        let handler = &mut counting(&events, self.engine.process(), handler);
+        self.mode.enter_handler()?;
         self.pass(handler);
-        self.in_handler = false;
+        self.mode.leave_handler();
         Ok(events.get())
-    }
-
-    #[inline]
-    pub(super) fn enter_handler(&mut self) -> Result<()> {
-        match std::mem::replace(&mut self.in_handler, true) {
-            true => Err(Error::Poisoned),
-            false => Ok(()),
-        }
     }
 
     /// [`Node::poll`], after a [`Node::service`] if the last was a while ago.
@@ -43,9 +36,7 @@ impl Node {
         if self.has_older_events() {
             self.catch_up(handler);
         }
-        let tick = Tick::now();
-        if tick != self.tick || self.service_now {
-            self.tick = tick;
+        if Tick::now() != self.tick || self.service_now {
             self.service(Some(Duration::ZERO), handler);
         }
         self.poll(handler);
@@ -102,6 +93,11 @@ impl Node {
             self.poller
                 .wait(timeout, |id| self.transports[id.0].due = true);
         }
+        self.tick = Tick::now();
+        self.engine.set_time(self.tick);
+        if self.poller.waker.as_ref().is_some_and(Waker::take) {
+            self.engine.note_woken();
+        }
         let now = self.clock.now();
         for (id, transport) in self.transports.iter_mut().enumerate() {
             let due = std::mem::take(&mut transport.due);
@@ -117,11 +113,13 @@ impl Node {
         }
         self.engine.revoke_dropped();
         self.check_unanswered(now);
+        self.check_stalls(now);
     }
 
     /// Hands `receiver` all that has arrived from one connected peer.
     pub(super) fn poll_peer(&mut self, peer: Peer, receiver: &mut impl Receiver) {
         if let Some(transport) = self.engine.transport(peer) {
+            self.engine.set_time(Tick::now());
             let sink = &mut NodeSink {
                 engine: &mut self.engine,
                 unanswered: &mut self.unanswered,
@@ -176,9 +174,15 @@ impl Node {
 }
 
 /// Counts the events that pass through to `handler`.
+///
+/// # Panics
+///
+/// If the handler forks and the child returns from it. Only unwinding can keep that child out of
+/// the transport that called the handler, whose rings are its parent's.
 #[inline]
 pub(super) fn counting(
     events: &Cell<usize>,
+    process: Process,
     mut handler: impl FnMut(Event<'_>),
 ) -> impl FnMut(Event<'_>) {
     // An event that is built in memory and read back costs more than the rest of its delivery.
@@ -188,6 +192,10 @@ pub(super) fn counting(
         move |event: Event<'_>| {
             events.set(events.get() + 1);
             handler(event);
+            assert!(
+                process.is_current(),
+                "a forked child has returned from a btl event handler"
+            );
         },
     )
 }

@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use super::Node;
 use super::wire::PeerWire;
+use crate::clock::Tick;
 use crate::protocol::{Source, Task, message_label};
 use crate::{OpId, Peer, Rejected, Result, Tag};
 
@@ -22,8 +23,8 @@ impl Node {
     /// [`Error::MessageTooLarge`](crate::Error::MessageTooLarge); or why the peer is gone.
     #[inline(always)]
     pub fn send(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        if self.batching {
-            return match self.batch.push(peer, tag, data) {
+        if !self.mode.is_plain() {
+            return match self.mode.is_batching() && self.batch.push(peer, tag, data) {
                 true => Ok(()),
                 false => self.send_in_scope(peer, tag, data),
             };
@@ -41,6 +42,7 @@ impl Node {
     #[inline(never)]
     pub(super) fn send_through_queue(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
         self.engine.check(peer)?;
+        self.engine.set_time(Tick::now());
         // If the queue can be emptied first, this message need not be copied into it.
         if !self.engine.may_stream(peer, data.len()) {
             self.look_for_room(peer);
@@ -110,14 +112,14 @@ impl Node {
         buffer: B,
         source: impl FnOnce(B) -> Source,
     ) -> Result<OpId, Rejected<B>> {
-        self.end_batch();
-        let allowed = self.engine.check_length(peer, len);
+        let allowed = self
+            .begin_call()
+            .and_then(|()| self.engine.check_length(peer, len));
         if let Err(error) = allowed.and_then(|()| self.engine.claim_room(peer, Some(tag))) {
             return Err(Rejected { error, buffer });
         }
         let source = source(buffer);
-        let id = self.engine.submit(peer, Task::Send { tag, len, source });
-        self.pump(peer);
+        let id = self.start(peer, Task::Send { tag, len, source });
         if self.engine.holds_back(peer, len) {
             self.look_for_room(peer);
         }
@@ -132,8 +134,8 @@ impl Node {
     /// `btl.inbox_limit` bytes and one message still arrive, whatever the peer does. Then its
     /// queue fills and its sends answer would-block. Its one-sided operations go on.
     pub fn throttle(&mut self, peer: Peer, on: bool) -> Result<()> {
+        self.begin_call()?;
         self.engine.check(peer)?;
-        self.end_batch();
         self.engine.throttle(peer, on);
         self.pump(peer);
         self.finish_call();
@@ -152,8 +154,7 @@ impl Node {
     /// It answers `true` if that gave the node work, which undoes [`Node::arm`].
     pub fn release(&mut self, peer: Peer, len: usize) -> bool {
         let is_due = self.engine.release(peer, len);
-        if is_due {
-            self.end_batch();
+        if is_due && self.begin_call().is_ok() {
             self.pump(peer);
             self.finish_call();
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::event::deliver;
 use super::wire::PeerWire;
 use super::{Event, Node};
+use crate::config::LONGEST_CLOSE_TIMEOUT;
 use crate::help::show;
 use crate::protocol::Choice;
 use crate::{Completion, Error, HELP, Peer, Result};
@@ -44,11 +45,43 @@ impl Node {
     ///
     /// [`Error::StalePeer`], and nothing is deleted.
     pub fn begin_del_procs(&mut self, peers: &[Peer]) -> Result<()> {
+        self.begin_call()?;
         peers.iter().try_for_each(|&peer| self.engine.check(peer))?;
-        self.end_batch();
         let now = self.clock.now();
         peers.iter().for_each(|&peer| self.engine.delete(peer, now));
         Ok(())
+    }
+
+    /// Deletes a peer at once, whatever it is doing, and whether or not it is being deleted.
+    ///
+    /// Nothing more is delivered either way, and the peer gets [`Event::Lost`]. The next `progress`
+    /// or `wait` has the completion of each operation, with [`Error::Aborted`] and its buffer, and
+    /// then [`Event::Deleted`].
+    ///
+    /// # Errors
+    ///
+    /// [`Error::StalePeer`].
+    pub fn abort(&mut self, peer: Peer) -> Result<()> {
+        self.begin_call()?;
+        self.engine.check(peer)?;
+        self.engine.abort(peer);
+        self.finish_call();
+        Ok(())
+    }
+
+    /// Drops the node at once as a failure, as a panic would. Its peers get [`Event::Lost`].
+    pub fn abandon(mut self) {
+        self.is_abandoned = true;
+    }
+
+    /// Replaces `btl.close_timeout` for the deletions that begin from now on, in
+    /// [`Node::del_procs`], [`Node::close`] or a drop. It is at most a day.
+    pub fn set_close_timeout(&mut self, timeout: Duration) {
+        (self.engine).set_close_timeout(timeout.min(LONGEST_CLOSE_TIMEOUT));
+    }
+
+    pub(crate) fn close_timeout(&self) -> Duration {
+        self.engine.config().close_timeout
     }
 
     /// Deletes all peers, as [`Node::del_procs`] does, and releases everything.
@@ -144,14 +177,20 @@ impl Unseen {
             Event::Message(message) if message.tag().is_advisory() || message.discard() => return,
             Event::Message(message) => return self.note_message(message.peer()),
             Event::Incoming(incoming) => return *incoming.choice = Choice::Closing,
+            Event::Dropped {
+                error: Error::Aborted { .. },
+                ..
+            } => return,
             Event::Dropped { peer, .. } => return self.note_message(peer),
             Event::Undelivered { peer, messages } => Some(Error::Undelivered { peer, messages }),
             Event::Refused { error, .. } | Event::Lost { error, .. } => Some(error),
             Event::Completed(Completion { result, .. }) | Event::Deleted { result, .. } => {
                 result.err()
             }
-            Event::Writable(_) | Event::Left(_) => None,
+            Event::Writable(_) | Event::Left(_) | Event::Woken => None,
         };
+        // Whoever aborted a peer knows what that loses.
+        let error = error.filter(|error| !matches!(error, Error::Aborted { .. }));
         self.first_error = self.first_error.take().or(error);
     }
 
@@ -169,13 +208,14 @@ impl Unseen {
 
 impl Drop for Node {
     fn drop(&mut self) {
-        if self.pid != std::process::id() {
+        if self.mode.is_forked() {
             // The parent of this forked child still uses the connections and the devices.
             std::mem::forget(std::mem::take(&mut self.transports));
             return;
         }
         // After a panic the peers are better told of a loss than of an orderly leave.
-        if !self.in_handler
+        if self.mode.check().is_ok()
+            && !self.is_abandoned
             && !std::thread::panicking()
             && !self.clock.is_manual()
             && let Err(error) = self.close_without_handler()

@@ -46,6 +46,10 @@ impl Unanswered {
         self.calls.remove(&peer);
     }
 
+    pub(super) fn callers(&self) -> impl Iterator<Item = NodeId> {
+        self.callers.keys().copied()
+    }
+
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.next_check
     }

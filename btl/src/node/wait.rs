@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use super::Node;
 use super::progress::counting;
+use super::{Node, Waker};
 use crate::{Event, Peer, Result};
 
 /// How long to poll between two readings of the clock, where that is cheap to read.
@@ -76,6 +76,7 @@ impl Node {
     /// Like [`Node::progress`], but waits until there is an event or `timeout` has passed.
     ///
     /// It returns the number of events, which is 0 only after the timeout; `None` waits for ever.
+    /// A signal does not end it, unless its handler calls a [`Waker`].
     /// It polls for up to `btl.spin_time`, less if other processes want the core, and then sleeps.
     pub fn wait(
         &mut self,
@@ -83,9 +84,9 @@ impl Node {
         handler: impl FnMut(Event<'_>),
     ) -> Result<usize> {
         let events = Cell::new(0);
-        let handler = &mut counting(&events, handler);
+        let handler = &mut counting(&events, self.engine.process(), handler);
         let timeout = timeout.into();
-        self.enter_handler()?;
+        self.mode.enter_handler()?;
         self.pass(handler);
         if events.get() == 0 && timeout != Some(Duration::ZERO) {
             let has_event = |_: &mut Self| events.get() > 0;
@@ -94,14 +95,14 @@ impl Node {
             }
         }
         self.pace.dormant &= events.get() == 0;
-        self.in_handler = false;
+        self.mode.leave_handler();
         Ok(events.get())
     }
 
     /// Waits until all that was accepted for `peer` has left this process, so that it arrives
     /// while the caller computes. Events go to `handler` meanwhile, as in [`Node::wait`].
     ///
-    /// It answers `false` if `timeout` passed first. A message that the receiver fetches has left
+    /// It answers `false` if `timeout` passed or a [`Waker`] woke it first. A message that the receiver fetches has left
     /// once it has been fetched.
     ///
     /// # Errors
@@ -114,14 +115,19 @@ impl Node {
         mut handler: impl FnMut(Event<'_>),
     ) -> Result<bool> {
         let is_sent = |node: &mut Self| Ok(node.engine.is_sent(peer)? && node.flush_peer(peer));
+        let (events, woken) = (Cell::new(0), Cell::new(false));
+        let handler = &mut counting(&events, self.engine.process(), |event| {
+            woken.set(woken.get() || matches!(event, Event::Woken));
+            handler(event);
+        });
         self.engine.check(peer)?;
-        self.enter_handler()?;
-        self.pass(&mut handler);
-        if is_sent(self).is_ok_and(|is_sent| !is_sent) {
-            let is_over = |node: &mut Self| is_sent(node).unwrap_or(true);
-            self.spin_and_sleep(timeout.into(), is_over, &mut handler);
+        self.mode.enter_handler()?;
+        self.pass(handler);
+        let is_over = |node: &mut Self| woken.get() || is_sent(node).unwrap_or(true);
+        if !is_over(self) {
+            self.spin_and_sleep(timeout.into(), is_over, handler);
         }
-        self.in_handler = false;
+        self.mode.leave_handler();
         is_sent(self)
     }
 
@@ -161,6 +167,7 @@ impl Node {
             if !sleep && idle >= self.pace.burst * SELFISH {
                 now = self.pace.offer_core(now);
             }
+            self.service_now |= self.poller.waker.as_ref().is_some_and(Waker::is_due);
             self.pass(handler);
             if is_over(self) {
                 return;
@@ -204,7 +211,12 @@ impl Node {
     /// ```
     #[must_use]
     pub fn arm(&mut self) -> bool {
-        let Some(delay) = self.prepare_to_sleep() else {
+        let Some(delay) = self
+            .mode
+            .check()
+            .ok()
+            .and_then(|()| self.prepare_to_sleep())
+        else {
             return false;
         };
         self.poller.set_timer(delay);
@@ -225,8 +237,11 @@ impl Node {
             return None;
         }
         let now = self.clock.now();
+        let stall_check = self.next_stall_check(now);
         let deadlines = self.transports.iter().filter_map(|t| t.module.deadline());
-        let deadlines = deadlines.chain(self.unanswered.deadline());
+        let deadlines = deadlines
+            .chain(self.unanswered.deadline())
+            .chain(stall_check);
         let delays = deadlines.map(|deadline| deadline.saturating_duration_since(now));
         let mut listed = (0..self.engine.listed_count()).filter_map(|at| self.engine.listed(at));
         let leaving = listed.any(|peer| self.engine.is_leaving(peer));

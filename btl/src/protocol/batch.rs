@@ -82,8 +82,8 @@ impl Batch {
     pub(crate) fn traffic(&self, peer: Peer) -> Traffic {
         let mut traffic = Traffic::default();
         if self.peer == Some(peer) {
-            traffic.messages_sent = self.messages.into();
-            traffic.bytes_sent = self.payload_bytes.into();
+            traffic.messages_accepted = self.messages.into();
+            traffic.bytes_accepted = self.payload_bytes.into();
         }
         traffic
     }

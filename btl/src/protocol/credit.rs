@@ -39,8 +39,14 @@ impl Credit {
         self.used < self.limit
     }
 
-    pub(super) fn covers(&self, cost: u64) -> bool {
-        self.limit.saturating_sub(self.used) >= cost
+    #[inline]
+    pub(super) fn left(&self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
+
+    /// Whether the receiver throttles this side, if it has said hello.
+    pub(super) fn is_withdrawn(&self) -> bool {
+        self.limit == 0
     }
 
     #[inline]
@@ -99,6 +105,10 @@ impl Grants {
 
     pub(super) fn release(&mut self, cost: u64) {
         self.held = self.held.saturating_sub(cost);
+    }
+
+    pub(super) fn held(&self) -> u64 {
+        self.held
     }
 
     pub(super) fn granted(&self) -> u64 {

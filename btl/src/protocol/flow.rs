@@ -1,12 +1,14 @@
 //! Everything in motion between a node and one peer, and how its operations end.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 use super::backlog::Backlog;
 use super::credit::{Credit, Grants};
 use super::frame::{Frame, Verdict};
 use super::frame_queue::FrameQueue;
 use super::inbound::Inbound;
+use super::inspect::StallWatch;
 use super::lifecycle::{Lifecycle, Sending};
 use super::op::{Op, Ops, Source, Stage, Task};
 use super::outbound::Queues;
@@ -15,6 +17,7 @@ use super::serve::Serving;
 use super::submit::Blocked;
 use super::window::{Mapped, Window};
 use super::{Notice, Shared, Violation, Wire};
+use crate::clock::Tick;
 use crate::config::Config;
 use crate::transport::{Done, Landing, Limits, RegionId};
 use crate::{Completion, Error, OpId, Peer, Result, Tag, Traffic};
@@ -28,6 +31,9 @@ pub(super) struct Flow {
     /// 0 unless one is in order now.
     pub(super) direct_until: u64,
     pub(super) grants: Grants,
+    /// When a frame last came from the peer.
+    pub(super) heard: Tick,
+    /// What has left and what has completed are not counted here, but in [`Flow::totals`].
     pub(super) traffic: Traffic,
 
     pub(super) peer: Peer,
@@ -71,6 +77,16 @@ pub(super) struct Flow {
     /// Whether the caller is deleting the peer, and so is owed `first_refusal`.
     pub(super) is_deleted: bool,
     pub(super) first_refusal: Option<Error>,
+    /// The shortest time that a deletion was given.
+    pub(super) close_timeout: Duration,
+    /// The messages that the peer refused before they had left, and the bytes that stayed behind.
+    pub(super) refused_unsent: (u64, u64),
+    /// This node's regions that the peer has been asked to detach from, and when.
+    pub(super) revoking: BTreeMap<RegionId, Tick>,
+    /// `Some` while the peer is in [`Shared::watched`].
+    pub(super) stall_watch: Option<StallWatch>,
+    /// The openings of streams that came before this node had a handle to take them.
+    pub(super) early_segments: FrameQueue,
 
     pub(super) inbound: Inbound,
     pub(super) serving: Serving,
@@ -84,6 +100,7 @@ impl Flow {
             credit: Credit::default(),
             direct_until: 0,
             grants: Grants::default(),
+            heard: Tick::default(),
             traffic: Traffic::default(),
             peer,
             limits: Limits::new(Limits::MIN_FRAME),
@@ -109,6 +126,11 @@ impl Flow {
             discarded: 0,
             is_deleted: false,
             first_refusal: None,
+            close_timeout: Duration::MAX,
+            refused_unsent: (0, 0),
+            revoking: BTreeMap::new(),
+            stall_watch: None,
+            early_segments: FrameQueue::default(),
             inbound: Inbound::default(),
             serving: Serving::default(),
             backlog: Backlog::default(),
@@ -165,6 +187,10 @@ impl Flow {
             self.listed = true;
             shared.listed.push_back(self.peer);
         }
+        if self.stall_watch.is_none() {
+            self.stall_watch = Some(StallWatch::default());
+            shared.watched.push(self.peer);
+        }
     }
 
     /// Notes that the transport may be holding something back.
@@ -183,8 +209,8 @@ impl Flow {
         self.list(shared);
     }
 
-    pub(super) fn count_sent(&mut self, tag: Tag, len: usize) {
-        self.traffic.count_sent(len);
+    pub(super) fn count_accepted(&mut self, tag: Tag, len: usize) {
+        self.traffic.count_accepted(len);
         self.advisory_sent += u64::from(tag.is_advisory());
     }
 
@@ -195,7 +221,7 @@ impl Flow {
 
     /// The messages that were accepted for the peer.
     pub(super) fn accepted(&self) -> u64 {
-        self.traffic.messages_sent - self.advisory_sent
+        self.traffic.messages_accepted - self.advisory_sent
     }
 
     /// The peer's messages that were delivered or reported dropped.
@@ -206,7 +232,7 @@ impl Flow {
     }
 
     /// A message from `send` has no completion, so it is done with once it has all left.
-    fn is_unfinished(&self, op: &Op) -> bool {
+    pub(super) fn is_unfinished(&self, op: &Op) -> bool {
         let has_left = op.stage == Stage::Sent && self.streaming.is_none_or(|(id, _)| id != op.id);
         !(has_left && op.task.is_copied_send())
     }
@@ -285,7 +311,9 @@ impl Flow {
                 return Ok(());
             }
             (Stage::Sent, Task::Send { .. }, true) if !done => {
-                self.streaming = None;
+                let sent = self.streaming.take().map_or(0, |(_, sent)| sent);
+                let left = op.task.len() - sent;
+                self.note_refused(left);
                 self.control.push_frame(Frame::Abort);
             }
             (Stage::Sent, Task::Send { .. }, false) => {}
@@ -321,8 +349,18 @@ impl Flow {
 
     /// Completes an operation as the peer's verdict says.
     fn conclude(&mut self, shared: &mut Shared, id: OpId, verdict: Verdict) {
-        let len = self.ops.get_mut(id).map_or(0, |op| op.task.len());
-        self.complete(shared, id, verdict.into_result(self.peer, len as u64));
+        let op = self.ops.get_mut(id);
+        let (len, stage) = op.map_or((0, Stage::Sent), |op| (op.task.len(), op.stage));
+        let result = verdict.into_result(self.peer, len as u64);
+        if stage == Stage::Offered && result.is_err() {
+            self.note_refused(len);
+        }
+        self.complete(shared, id, result);
+    }
+
+    fn note_refused(&mut self, unsent_bytes: usize) {
+        self.refused_unsent.0 += 1;
+        self.refused_unsent.1 += unsent_bytes as u64;
     }
 
     /// The transport has finished a one-sided operation or a fetch.

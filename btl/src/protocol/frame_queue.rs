@@ -7,7 +7,7 @@ use crate::transport::Label;
 use crate::transport::wire::Reader;
 
 /// Label and length.
-const OVERHEAD: usize = 8;
+pub(super) const OVERHEAD: usize = 8;
 
 /// Frames laid end to end in one buffer, which is reused, so that queueing allocates nothing.
 #[derive(Debug, Default)]
@@ -54,6 +54,12 @@ impl FrameQueue {
         }
         self.bytes.put_u32_le(label.0);
         self.bytes.put_u32_le(len as u32);
+    }
+
+    /// The length of the first frame's payload.
+    pub(super) fn first_len(&self) -> Option<u32> {
+        let mut first = Reader::new(&self.bytes[self.head..]);
+        first.u32().and_then(|_label| first.u32()).ok()
     }
 
     /// Shows the first frame to `take`, and removes it if that answers `true`, as this then does.

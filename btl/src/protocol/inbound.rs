@@ -5,8 +5,11 @@ use std::collections::VecDeque;
 use super::credit::cost_of;
 use super::flow::Flow;
 use super::frame::{Frame, Header, Verdict};
+use super::inspect::Unfinished;
 use super::serve::Remainder;
-use super::{Ask, Choice, Landed, Notice, Shared, Violation, Wire};
+use super::{Ask, Choice, Landed, Notice, Returned, Shared, Violation, Wire};
+use crate::clock::Tick;
+use crate::snapshot::{Awaited, OperationKind};
 use crate::transport::{Landing, Ticket, Work};
 use crate::{Error, OpId, Peer, Tag};
 
@@ -41,6 +44,10 @@ pub(super) struct Arrival {
     header: Header,
     /// The credit that it holds. One in a buffer of the application's holds none.
     held: u64,
+    /// Whether it lands in a buffer of the application's.
+    is_named: bool,
+    /// When it was announced.
+    since: Tick,
 }
 
 /// A landing that body frames are filling.
@@ -64,7 +71,7 @@ enum Stage {
 }
 
 /// A message that has landed, or why it is turned down and the buffer that was named for it.
-type Outcome = Result<Landing, (Verdict, Option<Vec<u8>>)>;
+type Outcome = Result<Landing, (Verdict, Option<Landing>)>;
 
 impl Filling {
     fn new(landing: Landing) -> Self {
@@ -81,6 +88,25 @@ impl Filling {
 }
 
 impl Arrival {
+    fn new(header: Header, since: Tick) -> Self {
+        Self {
+            header,
+            held: 0,
+            is_named: false,
+            since,
+        }
+    }
+
+    /// `landing` is `None` if the transport has kept it.
+    fn dropped(self, peer: Peer, error: Error, landing: Option<Landing>) -> Notice {
+        let returned = match landing {
+            Some(Landing::Heap(buffer)) if self.is_named => Returned::Buffer(buffer),
+            _ if self.is_named => Returned::Withheld,
+            _ => Returned::NoneNamed,
+        };
+        Notice::Dropped(peer, self.header.tag, error, returned)
+    }
+
     fn landed(self, peer: Peer, landing: Landing) -> Notice {
         Notice::Message(Landed {
             peer,
@@ -107,6 +133,34 @@ impl Inbound {
         self.stream.is_some() || self.fetches.front().is_some_and(has_begun)
     }
 
+    /// How many long messages have been announced and have not been delivered.
+    pub(super) fn arrivals(&self) -> usize {
+        self.fetches.len() + usize::from(matches!(self.stream, Some(Stream::Message(..))))
+    }
+
+    /// The first of those.
+    pub(super) fn oldest(&self) -> Option<Unfinished> {
+        let (arrival, waits_for, moved) = match (self.fetches.front(), &self.stream) {
+            (Some(Fetch { arrival, stage }), _) => match stage {
+                Stage::Offered(_) | Stage::Over(_) => (arrival, Awaited::OwnInbox, 0),
+                Stage::Started(_) => (arrival, Awaited::Transport, 0),
+                Stage::Resent(filling) => (arrival, Awaited::Data, filling.filled),
+            },
+            (None, Some(Stream::Message(arrival, filling))) => {
+                (arrival, Awaited::Data, filling.filled)
+            }
+            (None, _) => return None,
+        };
+        Some(Unfinished {
+            kind: OperationKind::Receive,
+            bytes: arrival.header.len,
+            since: arrival.since,
+            waits_for,
+            number: arrival.header.id.0,
+            moved,
+        })
+    }
+
     pub(super) fn open(&mut self, stream: Stream) -> Result<(), Violation> {
         if self.stream.is_some() {
             return Err(Violation::Unexpected("announcement"));
@@ -115,12 +169,17 @@ impl Inbound {
         Ok(())
     }
 
-    pub(super) fn on_offer(&mut self, header: Header, ticket: Ticket) -> Result<(), Violation> {
+    pub(super) fn on_offer(
+        &mut self,
+        header: Header,
+        ticket: Ticket,
+        now: Tick,
+    ) -> Result<(), Violation> {
         if self.stream.is_some() || self.fetches.len() >= MAX_OFFERS || header.tag.is_reserved() {
             return Err(Violation::Unexpected("offer"));
         }
         self.fetches.push_back(Fetch {
-            arrival: Arrival { header, held: 0 },
+            arrival: Arrival::new(header, now),
             stage: Stage::Offered(ticket),
         });
         Ok(())
@@ -150,34 +209,25 @@ impl Inbound {
     pub(super) fn fail(self, peer: Peer, shared: &mut Shared, error: &Error) {
         let mut lost = Vec::new();
         for Fetch { arrival, stage } in self.fetches {
-            let buffer = match stage {
+            let landing = match stage {
                 Stage::Over(Ok(landing)) if lost.is_empty() => {
                     shared.notices.push_back(arrival.landed(peer, landing));
                     continue;
                 }
-                Stage::Over(Ok(landing)) | Stage::Resent(Filling { landing, .. }) => {
-                    into_buffer(landing)
-                }
-                Stage::Over(Err((_, buffer))) => buffer,
+                Stage::Over(Ok(landing)) | Stage::Resent(Filling { landing, .. }) => Some(landing),
+                Stage::Over(Err((_, landing))) => landing,
                 Stage::Started(_) => None,
                 Stage::Offered(_) => break,
             };
-            lost.push((arrival, buffer));
+            lost.push((arrival, landing));
         }
         if let Some(Stream::Message(arrival, filling)) = self.stream {
-            lost.push((arrival, into_buffer(filling.landing)));
+            lost.push((arrival, Some(filling.landing)));
         }
-        for (Arrival { header, .. }, buffer) in lost {
-            let notice = Notice::Dropped(peer, header.tag, error.clone(), buffer);
+        for (arrival, landing) in lost {
+            let notice = arrival.dropped(peer, error.clone(), landing);
             shared.notices.push_back(notice);
         }
-    }
-}
-
-fn into_buffer(landing: Landing) -> Option<Vec<u8>> {
-    match landing {
-        Landing::Heap(buffer) => Some(buffer),
-        Landing::Pool(_) => None,
     }
 }
 
@@ -220,14 +270,16 @@ impl Flow {
             return Err((Verdict::TooLarge { limit }, None));
         }
         let len = len as usize;
-        match ask(self.peer, tag, len) {
+        let choice = ask(self.peer, tag, len);
+        arrival.is_named = matches!(choice, Choice::Buffer(_));
+        match choice {
             Choice::Buffer(mut buffer) if buffer.capacity() >= len => {
                 buffer.resize(len, 0);
                 Ok(Landing::Heap(buffer))
             }
             Choice::Buffer(buffer) => {
                 let capacity = buffer.capacity() as u64;
-                Err((Verdict::TooSmall { capacity }, Some(buffer)))
+                Err((Verdict::TooSmall { capacity }, Some(Landing::Heap(buffer))))
             }
             Choice::Closing => Err((Verdict::Closing, None)),
             Choice::Declined => Err((Verdict::NoBuffer, None)),
@@ -252,14 +304,14 @@ impl Flow {
                 self.count_received(tag, landing.len());
                 (Verdict::Done(0), Some(arrival.landed(peer, landing)))
             }
-            Err((verdict, buffer)) => {
+            Err((verdict, landing)) => {
                 self.inbound.refused += 1;
                 self.discarded += u64::from(verdict == Verdict::Closing);
                 let error = verdict.into_result(peer, len).err();
                 let error = error.filter(|_| verdict != Verdict::Closing);
                 (
                     verdict,
-                    error.map(|error| Notice::Dropped(peer, tag, error, buffer)),
+                    error.map(|error| arrival.dropped(peer, error, landing)),
                 )
             }
         };
@@ -277,7 +329,7 @@ impl Flow {
             return Err(Violation::Unexpected("announcement"));
         }
         self.admit_message(header.tag, header.len)?;
-        let mut arrival = Arrival { header, held: 0 };
+        let mut arrival = Arrival::new(header, shared.now);
         let stream = match self.find_landing(shared, &mut arrival, ask) {
             Ok(landing) => Stream::Message(arrival, Filling::new(landing)),
             refusal => {

@@ -1,6 +1,6 @@
 //! Ending a peer: the turns of its goodbye, and the events that close its account.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::lifecycle::{Action, End, Input, Sending, Turn};
 use super::links::{Ended, TransportId};
@@ -12,14 +12,22 @@ use crate::{Error, OpId, Peer};
 impl Engine {
     /// Starts deleting a peer. A [`Notice::Deleted`] follows.
     pub(crate) fn delete(&mut self, peer: Peer, now: Instant) {
-        let deadline = now + self.shared.config.close_timeout;
+        let timeout = self.shared.config.close_timeout;
+        let deadline = now + timeout;
         self.step(peer, Input::Delete { deadline }, None);
         if let Some(link) = self.links.get_mut(peer)
             && link.lifecycle.is_leaving()
         {
-            link.flow().list(&mut self.shared);
+            let flow = link.flow();
+            flow.close_timeout = flow.close_timeout.min(timeout);
+            flow.list(&mut self.shared);
         }
         self.shared.moved = true;
+    }
+
+    /// Deletes a peer at once, with no goodbye. A [`Notice::Deleted`] follows.
+    pub(crate) fn abort(&mut self, peer: Peer) {
+        self.step(peer, Input::Abort, None);
     }
 
     /// Takes the goodbye of a leaving peer as far as it can go now. Answers `true` if the node is
@@ -90,12 +98,16 @@ impl Engine {
         let error = match end {
             End::Goodbye(_) | End::Refused => Error::PeerLeft { peer },
             End::Broken | End::Unreachable { .. } => failure(),
+            End::Aborted => Error::Aborted { peer },
             End::Unused | End::Held | End::TimedOut | End::Reported => Error::Cancelled { peer },
         };
         let (mut traffic, flow) = (link.traffic(), link.flow.take());
         let ledger = flow.as_ref().map(|flow| flow.ledger()).unwrap_or_default();
         let unsent = flow.as_ref().map_or(0, |flow| flow.unsent());
         let refusal = flow.as_ref().and_then(|flow| flow.first_refusal.clone());
+        let timeout = flow.as_ref().map_or(Duration::ZERO, |it| it.close_timeout);
+        let heard = flow.as_ref().map(|flow| flow.heard).unwrap_or_default();
+        traffic.one_sided_completed = traffic.one_sided;
         traffic.abandoned += match end {
             End::Goodbye(_) => ledger.unconfirmed(end) + ledger.failed_operations,
             _ => unsent as u64,
@@ -122,7 +134,7 @@ impl Engine {
                     Shortfall::Ended => error.clone(),
                     Shortfall::TimedOut => Error::CloseTimeout {
                         peer,
-                        timeout: shared.config.close_timeout,
+                        timeout,
                         unsent,
                     },
                 });
@@ -135,6 +147,7 @@ impl Engine {
             error,
             report,
             traffic,
+            heard,
         }));
         if was_used {
             self.detach_everywhere(peer);

@@ -68,6 +68,8 @@ pub(super) enum Input {
     Delete {
         deadline: Instant,
     },
+    /// The caller deletes the peer at once, with no goodbye.
+    Abort,
     /// A transport has taken the peer on.
     Routed,
     /// No transport is left that reaches the peer.
@@ -196,6 +198,7 @@ pub(super) enum End {
     /// The connection ended without a goodbye.
     Broken,
     TimedOut,
+    Aborted,
     /// It had ended, and the caller had been told, before the deletion.
     Reported,
 }
@@ -217,6 +220,7 @@ impl Lifecycle {
             Input::AddedAgain => (self.0.added_again(), None),
             Input::Wanted => self.0.wanted(),
             Input::Delete { deadline } => self.0.delete(deadline),
+            Input::Abort => self.0.abort(),
             Input::Routed => self.0.routed(),
             Input::Unroutable => match self.0 {
                 State::Unrouted(_, wanted) => self.0.release(End::Unreachable {
@@ -422,11 +426,9 @@ impl State {
     }
 
     fn delete(self, deadline: Instant) -> Next {
+        // A second deletion can only bring the deadline forward.
+        let deadline = self.deadline().map_or(deadline, |set| set.min(deadline));
         let intent = Intent::Delete { deadline };
-        let at_once = |end| {
-            let state = Self::Releasing { end, deleted: true };
-            (state, Some(Action::Release(end)))
-        };
         let deleting = |ours, theirs| {
             Self::Leaving(Leaving::Deleting {
                 deadline,
@@ -435,9 +437,9 @@ impl State {
             })
         };
         let state = match self {
-            _ if self.is_deleted() => self,
-            Self::Added { .. } | Self::Unrouted(_, None) => return at_once(End::Unused),
-            Self::Ended => return at_once(End::Reported),
+            Self::Leaving(Leaving::Deleting { ours, theirs, .. }) => deleting(ours, theirs),
+            Self::Added { .. } | Self::Unrouted(_, None) => return Self::deleted(End::Unused),
+            Self::Ended => return Self::deleted(End::Reported),
             Self::Unrouted(_, wanted) => Self::Unrouted(intent, wanted),
             Self::Connecting(_, attempt) => Self::Connecting(intent, attempt),
             Self::Greeting(_, attempt) => Self::Greeting(intent, attempt),
@@ -458,6 +460,31 @@ impl State {
             Self::Releasing { end, .. } => Self::Releasing { end, deleted: true },
         };
         (state, None)
+    }
+
+    fn abort(self) -> Next {
+        match self {
+            Self::Releasing { end, .. } => (Self::Releasing { end, deleted: true }, None),
+            Self::Ended => Self::deleted(End::Reported),
+            _ => Self::deleted(End::Aborted),
+        }
+    }
+
+    /// The caller's deletion ends the peer at once.
+    fn deleted(end: End) -> Next {
+        let state = Self::Releasing { end, deleted: true };
+        (state, Some(Action::Release(end)))
+    }
+
+    /// When the deletion that is under way gives up.
+    fn deadline(self) -> Option<Instant> {
+        match self {
+            Self::Unrouted(Intent::Delete { deadline }, _)
+            | Self::Connecting(Intent::Delete { deadline }, _)
+            | Self::Greeting(Intent::Delete { deadline }, _)
+            | Self::Leaving(Leaving::Deleting { deadline, .. }) => Some(deadline),
+            _ => None,
+        }
     }
 
     fn failed(self, failure: Failure) -> Next {

@@ -7,7 +7,8 @@ use slab::Slab;
 use super::flow::Flow;
 use super::lifecycle::{Lifecycle, Standing};
 use super::report::Report;
-use crate::transport::{NodeId, Round};
+use crate::clock::Tick;
+use crate::transport::{NodeId, Refusal, Round};
 use crate::{Error, Peer, Result, Traffic};
 
 /// A place in the node's list of open transports; a lower one is a better transport.
@@ -37,6 +38,14 @@ pub(super) struct Ended {
     pub(super) error: Error,
     pub(super) report: Report,
     pub(super) traffic: Traffic,
+    pub(super) heard: Tick,
+}
+
+/// What is kept of a deleted peer, to answer its late calls with.
+#[derive(Clone, Copy)]
+pub(super) struct Tombstone {
+    pub(super) rounds: Rounds,
+    pub(super) refusal: Refusal,
 }
 
 /// How often two nodes have added each other before.
@@ -87,7 +96,7 @@ impl Link {
     }
 
     pub(super) fn traffic(&self) -> Traffic {
-        let current = self.flow.as_ref().map(|flow| flow.traffic);
+        let current = self.flow.as_ref().map(|flow| flow.totals());
         (current.or(self.ended.as_ref().map(|ended| ended.traffic))).unwrap_or_default()
     }
 
@@ -101,7 +110,7 @@ pub(super) struct Links {
     /// The oldest handle on each node. Only it can have a transport.
     by_node: HashMap<NodeId, Peer>,
     generation: u32,
-    tombstones: HashMap<NodeId, Rounds>,
+    tombstones: HashMap<NodeId, Tombstone>,
     /// The nodes that have a tombstone, oldest first.
     tombstone_order: VecDeque<NodeId>,
     /// Later than the round of any expired tombstone, whose node may yet be added again.
@@ -166,7 +175,7 @@ impl Links {
         std::iter::successors(first, |link| self.get(link.successor?))
     }
 
-    pub(super) fn tombstone(&self, node: NodeId) -> Option<Rounds> {
+    pub(super) fn tombstone(&self, node: NodeId) -> Option<Tombstone> {
         self.tombstones.get(&node).copied()
     }
 
@@ -181,7 +190,9 @@ impl Links {
             ours: self.unused_round,
             theirs: Round(0),
         };
-        let rounds = latest.or(self.tombstone(node)).map_or(first, Rounds::next);
+        let rounds = latest
+            .or(self.tombstone(node).map(|it| it.rounds))
+            .map_or(first, Rounds::next);
         self.generation = self.generation.wrapping_add(1);
         if self.table.len() == self.table.capacity() {
             // Doubling would leave as much unused as the peers themselves take.
@@ -236,21 +247,26 @@ impl Links {
             }
             (None, None) => {
                 self.by_node.remove(&node);
-                self.bury(node, link.rounds);
+                let refusal = match link.ended.as_ref().map(|ended| &ended.error) {
+                    Some(Error::Aborted { .. }) => Refusal::Lost,
+                    _ => Refusal::Deleted,
+                };
+                let rounds = link.rounds;
+                self.bury(node, Tombstone { rounds, refusal });
             }
         }
         (link, None)
     }
 
-    fn bury(&mut self, node: NodeId, rounds: Rounds) {
-        if self.tombstones.insert(node, rounds).is_none() {
+    fn bury(&mut self, node: NodeId, tombstone: Tombstone) {
+        if self.tombstones.insert(node, tombstone).is_none() {
             self.tombstone_order.push_back(node);
         }
         if self.tombstone_order.len() > Self::MAX_TOMBSTONES
             && let Some(oldest) = self.tombstone_order.pop_front()
             && let Some(expired) = self.tombstones.remove(&oldest)
         {
-            self.unused_round = self.unused_round.max(expired.next().ours);
+            self.unused_round = self.unused_round.max(expired.rounds.next().ours);
         }
     }
 }

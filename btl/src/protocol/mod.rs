@@ -11,6 +11,7 @@ mod flow;
 mod frame;
 mod frame_queue;
 mod inbound;
+mod inspect;
 mod leave;
 mod lifecycle;
 mod links;
@@ -28,16 +29,19 @@ mod window;
 mod wire;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 pub(crate) use batch::{Batch, unpack};
 pub(crate) use frame::{Atomic, BATCH, message as message_label};
 pub(crate) use links::TransportId;
-pub(crate) use notice::{Ask, Choice, Landed, Notice};
+pub(crate) use notice::{Ask, Choice, Landed, Notice, Returned};
 pub(crate) use op::{Source, Target, Task};
 pub(crate) use wire::Wire;
 
 use crate::Peer;
+use crate::clock::Tick;
 use crate::config::Config;
+use crate::process::Process;
 use crate::transport::wire::Truncated;
 use crate::transport::{Cause, Landing, Pool, PoolUsage, RegionId};
 
@@ -58,6 +62,13 @@ struct Shared {
     unflushed: Vec<Peer>,
     /// Peers with a backlog.
     backlogged: Vec<Peer>,
+    /// Peers that may have unfinished work, and so may stall.
+    watched: Vec<Peer>,
+    /// The time, as the node last gave it. It dates work for snapshots, and decides nothing.
+    now: Tick,
+    process: Process,
+    /// Whether a shared node takes the segments of streams. Until then they are kept.
+    has_streams: bool,
     deferred: VecDeque<Deferred>,
     notices: VecDeque<Notice>,
     /// Whether anything has moved since the node last asked.
@@ -126,6 +137,7 @@ impl Engine {
         pool: Pool,
         transports: usize,
         first_generation: u32,
+        process: Process,
     ) -> Self {
         Self {
             links: links::Links::new(first_generation),
@@ -135,6 +147,10 @@ impl Engine {
                 listed: VecDeque::new(),
                 unflushed: Vec::new(),
                 backlogged: Vec::new(),
+                watched: Vec::new(),
+                now: Tick::default(),
+                process,
+                has_streams: false,
                 deferred: VecDeque::new(),
                 notices: VecDeque::new(),
                 moved: false,
@@ -149,6 +165,21 @@ impl Engine {
 
     pub(crate) fn config(&self) -> &Config {
         &self.shared.config
+    }
+
+    pub(crate) fn set_close_timeout(&mut self, timeout: Duration) {
+        self.shared.config.close_timeout = timeout;
+    }
+
+    #[inline]
+    pub(crate) fn set_time(&mut self, now: Tick) {
+        self.shared.now = now;
+    }
+
+    /// The process that opened the node.
+    #[inline]
+    pub(crate) fn process(&self) -> Process {
+        self.shared.process
     }
 
     pub(crate) fn pool_usage(&self) -> PoolUsage {
@@ -175,6 +206,10 @@ impl Engine {
 
     pub(crate) fn next_deferred(&mut self) -> Option<Deferred> {
         self.shared.deferred.pop_front()
+    }
+
+    pub(crate) fn note_woken(&mut self) {
+        self.shared.notices.push_back(Notice::Woken);
     }
 
     /// The next notice. A message in it no longer holds credit.

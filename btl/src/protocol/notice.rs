@@ -9,12 +9,21 @@ pub(crate) enum Notice {
     Message(Landed),
     Completed(Completion),
     Writable(Peer),
-    Dropped(Peer, Tag, Error, Option<Vec<u8>>),
+    Dropped(Peer, Tag, Error, Returned),
     Refused(Peer, Tag, Error),
     Undelivered(Peer, u64),
     Left(Peer),
     Lost(Peer, Error),
     Deleted(Peer, Result<()>),
+    Woken,
+}
+
+/// What becomes of the buffer that the handler named for a message which is dropped.
+pub(crate) enum Returned {
+    NoneNamed,
+    Buffer(Vec<u8>),
+    /// The transport keeps it, because the peer may still write to it.
+    Withheld,
 }
 
 /// A long message that has arrived.

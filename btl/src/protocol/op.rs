@@ -4,6 +4,7 @@ use bytes::Bytes;
 use slab::Slab;
 
 use super::frame::{Atomic, Place};
+use crate::clock::Tick;
 use crate::config::MAX_OPERATIONS;
 use crate::region::Span;
 use crate::{Access, Buffer, OpId, RegionKey, Tag};
@@ -31,6 +32,8 @@ pub(crate) struct Op {
     pub(crate) id: OpId,
     pub(crate) stage: Stage,
     pub(crate) task: Task,
+    /// When it was accepted.
+    pub(super) since: Tick,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -200,6 +203,10 @@ impl Task {
                 source: Source::Pieces { pieces, .. },
                 ..
             } => Buffer::Pieces(pieces),
+            // The transport has not given it back.
+            Self::Get { buffer, target, .. } if buffer.len() as u64 != target.len => {
+                Buffer::Withheld
+            }
             Self::Get { buffer, .. } => Buffer::Vec(buffer),
             Self::Send { .. } | Self::Atomic { .. } | Self::Flush => Buffer::None,
         }
@@ -256,12 +263,17 @@ impl Ops {
     }
 
     /// The caller keeps the count below [`SLOTS`].
-    pub(super) fn insert(&mut self, serial: &mut Serial, task: Task) -> OpId {
+    pub(super) fn insert(&mut self, serial: &mut Serial, task: Task, since: Tick) -> OpId {
         self.messages += usize::from(task.needs_credit());
         let slot = self.table.vacant_entry();
         let id = OpId(serial.next().0 | slot.key() as u64);
         let stage = Stage::Queued;
-        slot.insert(Op { id, stage, task });
+        slot.insert(Op {
+            id,
+            stage,
+            task,
+            since,
+        });
         id
     }
 

@@ -11,11 +11,14 @@ use std::collections::VecDeque;
 use super::credit::{cost, cost_of};
 use super::flow::Flow;
 use super::frame::{self, Frame, Header};
-use super::frame_queue::FrameQueue;
+use super::frame_queue::{self, FrameQueue};
 use super::inbound::MAX_OFFERS;
+use super::inspect::Unfinished;
 use super::op::{Source, Stage, Task};
 use super::wire::Writer;
 use super::{Shared, Violation, Wire};
+use crate::clock::Tick;
+use crate::snapshot::{Awaited, OperationKind};
 use crate::{OpId, Tag};
 
 /// What has been accepted and has not started.
@@ -38,8 +41,8 @@ pub(super) struct Queues {
 
 #[derive(Clone, Copy)]
 enum Message {
-    /// A run of this many short messages.
-    Short(usize),
+    /// A run of this many short messages, which were accepted in one tick.
+    Short(usize, Tick),
     Op(OpId),
 }
 
@@ -59,18 +62,38 @@ impl Queues {
 
     pub(super) fn short_messages(&self) -> usize {
         let runs = self.messages.iter().map(|message| match message {
-            Message::Short(count) => *count,
+            Message::Short(count, _) => *count,
             Message::Op(_) => 0,
         });
         runs.sum()
     }
 
-    pub(super) fn push_short(&mut self, tag: Tag, data: &[u8]) {
+    /// The bytes in the short messages themselves.
+    pub(super) fn short_payload(&self) -> u64 {
+        (self.short.size() - self.short_messages() * frame_queue::OVERHEAD) as u64
+    }
+
+    /// The first message, if it is a short one.
+    pub(super) fn oldest_short(&self, waits_for: Awaited) -> Option<Unfinished> {
+        let &Message::Short(_, since) = self.messages.front()? else {
+            return None;
+        };
+        Some(Unfinished {
+            kind: OperationKind::Send,
+            bytes: self.short.first_len()?.into(),
+            since,
+            waits_for,
+            number: self.dequeued,
+            moved: 0,
+        })
+    }
+
+    pub(super) fn push_short(&mut self, tag: Tag, data: &[u8], now: Tick) {
         self.short.push(frame::message(tag), data);
         self.enqueued += 1;
         match self.messages.back_mut() {
-            Some(Message::Short(count)) => *count += 1,
-            _ => self.messages.push_back(Message::Short(1)),
+            Some(Message::Short(count, since)) if *since == now => *count += 1,
+            _ => self.messages.push_back(Message::Short(1, now)),
         }
     }
 
@@ -166,7 +189,7 @@ impl Flow {
             return Ok(Step::Moved);
         }
         let step = match self.queues.oldest_message() {
-            Some(Message::Short(_)) => self.send_short(writer),
+            Some(Message::Short(..)) => self.send_short(writer),
             Some(Message::Op(id)) => self.start_message(shared, writer, id),
             None => None,
         };
@@ -222,7 +245,7 @@ impl Flow {
             credit.spend(if taken { cost(1, data.len() as u64) } else { 0 });
             taken
         });
-        if taken && let Some(Message::Short(count)) = queues.messages.front_mut() {
+        if taken && let Some(Message::Short(count, _)) = queues.messages.front_mut() {
             *count -= 1;
             queues.dequeued += 1;
             if *count == 0 {

@@ -2,7 +2,7 @@
 
 use super::frame::Frame;
 use super::lifecycle::{Action, Failure, Input, Lifecycle, Reroute, Signal, Standing};
-use super::links::TransportId;
+use super::links::{Tombstone, TransportId};
 use super::{Deferred, Engine, Violation};
 use crate::transport::{Admission, Cause, HungUp, Limits, NodeId, Refusal, Round};
 use crate::{Error, Peer, Result, Status, Traffic};
@@ -152,8 +152,8 @@ impl Engine {
         round: Round,
     ) -> Option<Admission> {
         let Some(link) = self.links.of_node(node).next() else {
-            let is_deleted = self.links.tombstone(node)?.covers(round);
-            return is_deleted.then_some(Admission::Refuse(Refusal::Deleted));
+            let Tombstone { rounds, refusal } = self.links.tombstone(node)?;
+            return rounds.covers(round).then_some(Admission::Refuse(refusal));
         };
         if let Some(ended) = &link.ended {
             // A failed attempt says nothing about a caller that has added this node anew.

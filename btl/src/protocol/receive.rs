@@ -12,6 +12,9 @@ use crate::{OpId, Peer, Tag};
 /// Far more than the answers to all that an honest peer can have in flight.
 const MAX_CONTROL_BYTES: usize = MAX_OPERATIONS * 1024;
 
+/// More than it takes to open and end all the streams that a peer may open ahead of this node.
+const MAX_EARLY_SEGMENT_BYTES: usize = 8 << 20;
+
 impl Engine {
     /// The fast path: gives the tag if the frame is a message that may go straight to the handler.
     #[inline(always)]
@@ -22,6 +25,7 @@ impl Engine {
             .arrive_below(flow.direct_until, cost(1, len as u64))
             .then_some(())?;
         flow.traffic.count_received(len);
+        flow.heard = self.shared.now;
         Some(tag)
     }
 
@@ -36,6 +40,7 @@ impl Engine {
     #[inline]
     pub(crate) fn count_batch(&mut self, peer: Peer, messages: u64, bytes: u64) {
         if let Some(flow) = self.links.flow(peer) {
+            flow.heard = self.shared.now;
             flow.traffic.messages_received += messages;
             flow.traffic.bytes_received += bytes;
             let cost = cost(messages, bytes);
@@ -82,6 +87,7 @@ impl Engine {
         if flow.control.size() > MAX_CONTROL_BYTES {
             return Err(Violation::Flood);
         }
+        flow.heard = shared.now;
         flow.list(shared);
         if !is_open {
             let Frame::Hello(round, limit) = Frame::decode(label, payload)? else {
@@ -96,6 +102,11 @@ impl Engine {
         if let Some(tag) = frame::message_tag(label) {
             flow.admit_message(tag, payload.len() as u64)?;
             flow.count_received(tag, payload.len());
+            if tag.is_reserved() && !shared.has_streams {
+                flow.early_segments.push(label, payload);
+                let fits = flow.early_segments.size() <= MAX_EARLY_SEGMENT_BYTES;
+                return fits.then_some(None).ok_or(Violation::Flood);
+            }
             return Ok(Some(tag));
         }
         match label {
@@ -109,7 +120,9 @@ impl Engine {
                 }
                 Frame::Credit(limit) => flow.credit.set_limit(limit),
                 Frame::Announce(header) => flow.on_announce(shared, header, ask)?,
-                Frame::Offer(header, ticket) => flow.inbound.on_offer(header, ticket)?,
+                Frame::Offer(header, ticket) => {
+                    flow.inbound.on_offer(header, ticket, shared.now)?
+                }
                 Frame::Resend(id) => flow.on_resend(id)?,
                 Frame::Resume(id) => flow.inbound.on_resume(id)?,
                 Frame::Abort => flow.inbound.on_abort()?,
@@ -126,6 +139,19 @@ impl Engine {
             },
         }
         Ok(None)
+    }
+
+    /// Hands `each` the stream segments that have come so far. Later ones go to the handler.
+    pub(crate) fn claim_streams(&mut self, mut each: impl FnMut(Peer, &[u8])) {
+        self.shared.has_streams = true;
+        for peer in self.peers().collect::<Vec<_>>() {
+            let kept = self.links.flow(peer).map(|flow| &mut flow.early_segments);
+            let mut kept = kept.map(std::mem::take).unwrap_or_default();
+            while kept.pop_if(|_, segment| {
+                each(peer, segment);
+                true
+            }) {}
+        }
     }
 
     /// The transport has finished work that it was given.

@@ -7,9 +7,10 @@ use super::frame::{AtomicRoute, Denial, Frame, Grant, Place};
 use super::lifecycle::Standing;
 use super::links::TransportId;
 use super::{Deferred, Engine, Notice, Violation, Wire};
+use crate::process::Process;
 use crate::region::Span;
 use crate::transport::{Atomics, Memory, NodeId, RegionId};
-use crate::{Access, Buffer, Completion, OpId, Peer, Region, RegionKey};
+use crate::{Access, Completion, OpId, Peer, Region, RegionKey};
 
 pub(super) struct Regions {
     table: BTreeMap<RegionId, Registered>,
@@ -49,7 +50,14 @@ impl Regions {
         }
     }
 
-    fn add(&mut self, owner: NodeId, secret: u64, memory: Memory, access: Access) -> Region {
+    fn add(
+        &mut self,
+        owner: NodeId,
+        secret: u64,
+        memory: Memory,
+        access: Access,
+        process: Process,
+    ) -> Region {
         let (region, len) = (RegionId(self.issued), memory.len() as u64);
         let key = RegionKey {
             owner,
@@ -71,6 +79,7 @@ impl Regions {
             key,
             memory,
             dropped: self.dropped.0.clone(),
+            process,
         }
     }
 
@@ -161,7 +170,8 @@ impl Engine {
         memory: Memory,
         access: Access,
     ) -> Region {
-        self.regions.add(owner, secret, memory, access)
+        self.regions
+            .add(owner, secret, memory, access, self.shared.process)
     }
 
     /// Starts revoking a region, and returns the id of the completion.
@@ -187,6 +197,9 @@ impl Engine {
         }
         for peer in region.holders.keys().copied().collect::<Vec<_>>() {
             self.tell(peer, Frame::Revoke(id));
+            if let Some(flow) = self.links.flow(peer) {
+                flow.revoking.insert(id, self.shared.now);
+            }
         }
     }
 
@@ -205,6 +218,9 @@ impl Engine {
         let region = region.filter(|region| region.holders.contains_key(&peer));
         let region = region.ok_or(Violation::Unexpected("detachment"))?;
         self.shared.deferred.extend(region.detach(peer));
+        if let Some(flow) = self.links.flow(peer) {
+            flow.revoking.remove(&id);
+        }
         Ok(())
     }
 
@@ -228,7 +244,7 @@ impl Engine {
                 peer: None,
                 result: Ok(()),
                 previous: None,
-                buffer: region.memory.into_vec().map_or(Buffer::None, Buffer::Vec),
+                buffer: region.memory.into_buffer(),
             }));
         }
     }

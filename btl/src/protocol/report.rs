@@ -71,7 +71,7 @@ impl Ledger {
             (End::Unused | End::Held | End::Reported, _) => Ok(()),
             (End::TimedOut, _) => Err(Shortfall::TimedOut),
             // Even if nothing was sent to it, it may have had messages on their way here.
-            (End::Broken, _) => Err(Shortfall::Ended),
+            (End::Broken | End::Aborted, _) => Err(Shortfall::Ended),
             (End::Goodbye(_) | End::Refused, _) if unconfirmed > 0 => {
                 Err(Shortfall::Undelivered(unconfirmed))
             }

@@ -54,6 +54,7 @@ impl Flow {
         len: u64,
     ) -> Result<(), Violation> {
         let rest = self.remainder(regions, place, len, Access::WRITE)?;
+        self.traffic.count_served(len);
         self.inbound.open(Stream::Put { id, rest })
     }
 
@@ -67,6 +68,7 @@ impl Flow {
             return Err(Violation::Flood);
         }
         let rest = self.remainder(regions, place, len, Access::READ)?;
+        self.traffic.count_served(len);
         self.serving.push_back(rest);
         Ok(())
     }
@@ -82,6 +84,7 @@ impl Flow {
         let previous = atomic
             .apply(memory, place.offset as usize)
             .ok_or(Violation::Trespass)?;
+        self.traffic.count_served(8);
         self.control
             .push_frame(Frame::Outcome(id, Verdict::Done(previous)));
         Ok(())

@@ -7,6 +7,7 @@ use super::links::TransportId;
 use super::op::{Source, Stage, Task};
 use super::wire::Writer;
 use super::{Batch, Engine, Shared, Wire, batch};
+use crate::clock::Tick;
 use crate::{Error, OpId, Peer, Result, Tag};
 
 /// Operations that finish on the spot would pile up completions without end for a caller that
@@ -82,7 +83,7 @@ impl Flow {
 
     fn enqueue(&mut self, shared: &mut Shared, task: Task) -> OpId {
         let needs_credit = task.needs_credit();
-        let id = self.ops.insert(&mut shared.serial, task);
+        let id = self.ops.insert(&mut shared.serial, task, shared.now);
         self.queues.push_op(id, needs_credit);
         id
     }
@@ -139,8 +140,8 @@ impl Flow {
     #[inline]
     fn note_sent(&mut self, messages: u64, bytes: u64) {
         self.credit.spend(cost(messages, bytes));
-        self.traffic.messages_sent += messages;
-        self.traffic.bytes_sent += bytes;
+        self.traffic.messages_accepted += messages;
+        self.traffic.bytes_accepted += bytes;
     }
 }
 
@@ -198,6 +199,7 @@ impl Engine {
 
     /// Accepts a message from a handler, during which no transport can be called.
     pub(crate) fn send_later(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
+        self.shared.process.check()?;
         self.send(peer, tag, data, None)
     }
 
@@ -223,10 +225,10 @@ impl Engine {
         }
         flow.claim_room(shared, Need::Message(data.len().max(1)))?;
         match short {
-            true => flow.queues.push_short(tag, data),
+            true => flow.queues.push_short(tag, data, shared.now),
             false => flow.enqueue_long(shared, tag, data, writer)?,
         }
-        flow.count_sent(tag, data.len());
+        flow.count_accepted(tag, data.len());
         if !flow.is_clear() {
             flow.direct_below = 0;
         }
@@ -240,7 +242,7 @@ impl Engine {
     #[inline]
     pub(crate) fn batch_room(&mut self, peer: Peer) -> Option<usize> {
         let flow = self.links.flow(peer)?;
-        let may_send = flow.direct_below > 0 && flow.credit.covers(Batch::MAX_COST);
+        let may_send = flow.direct_below > 0 && flow.credit.left() >= Batch::MAX_COST;
         Some(flow.limits.batch_size).filter(|&room| may_send && room > 0)
     }
 
@@ -250,6 +252,7 @@ impl Engine {
     pub(crate) fn send_batch(
         &mut self,
         batch: &mut Batch,
+        now: impl FnOnce() -> Tick,
         send: impl FnOnce(TransportId, Peer, &[u8]) -> bool,
     ) {
         let Some((peer, messages, bytes, frame)) = batch.close() else {
@@ -264,9 +267,10 @@ impl Engine {
         if flow.direct_below > 0 && send(transport, peer, frame) {
             return flow.note_sent(messages, bytes);
         }
+        shared.now = now();
         let enqueue = |tag, data: &[u8]| {
-            flow.queues.push_short(tag, data);
-            flow.count_sent(tag, data.len());
+            flow.queues.push_short(tag, data, shared.now);
+            flow.count_accepted(tag, data.len());
         };
         batch::unpack(frame, enqueue).expect("this node packed the batch");
         (flow.direct_below, flow.overflowed) = (0, true);
@@ -295,10 +299,18 @@ impl Engine {
         self.connect(peer).expect("claim_room found the peer open");
         let flow = self.links.flow(peer).expect("claim_room made the flow");
         match &task {
-            Task::Send { tag, len, .. } => flow.count_sent(*tag, *len),
+            Task::Send { tag, len, .. } => flow.count_accepted(*tag, *len),
             task => (flow.traffic).count_one_sided(task.target().map(|(target, _)| target.len)),
         }
         flow.direct_below = 0;
         flow.enqueue(&mut self.shared, task)
+    }
+
+    /// Dates an operation that is still in flight. One that has ended costs no reading of a clock.
+    #[inline]
+    pub(crate) fn date(&mut self, peer: Peer, id: OpId, now: impl FnOnce() -> Tick) {
+        if let Some(op) = self.links.flow(peer).and_then(|flow| flow.ops.get_mut(id)) {
+            op.since = now();
+        }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -12,9 +12,10 @@ use tokio::io::unix::AsyncFd;
 use tokio::task::coop::consume_budget;
 
 use super::driver::{self, Driver, Next};
-use super::handle::{End, Handle};
+use super::end::End;
+use super::handle::{Handle, Owner};
 use super::{AsyncStream, Delivery};
-use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Tag};
+use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Snapshot, Tag};
 
 /// A cloneable handle on a [`Node`] for tokio, with the calls of
 /// [`SharedNode`](super::SharedNode) as futures.
@@ -40,7 +41,10 @@ use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Tag};
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct AsyncNode(Arc<Handle>);
+pub struct AsyncNode {
+    handle: Owner,
+    timeout: Option<Duration>,
+}
 
 impl AsyncNode {
     /// Spawns a task that drives `node` until it is closed or the last handle and stream are gone.
@@ -62,77 +66,109 @@ impl AsyncNode {
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
         let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
             .map_err(|error| Error::system("watch the node's descriptor", error))?;
-        let (handle, driver) = Handle::new(node);
+        let (handle, driver) = Handle::new(node)?;
         runtime.spawn(async move {
             std::future::poll_fn(|cx| drive(&driver, &descriptor, cx)).await;
             // Closing blocks until the peers have taken what was accepted for them.
             tokio::task::spawn_blocking(move || drop(driver));
         });
-        Ok(Self(Arc::new(handle)))
+        Ok(Self {
+            handle: Owner::new(handle),
+            timeout: None,
+        })
+    }
+
+    /// A clone whose calls each wait at most `timeout`, and then fail with
+    /// [`Error::TimedOut`]. An operation that had started goes on; [`abort`](Self::abort) ends it.
+    ///
+    /// In `del_procs` and `close` it takes the place of `btl.close_timeout`. The runtime needs
+    /// `enable_time`.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self {
+            handle: self.handle.clone(),
+            timeout: timeout.into(),
+        }
     }
 
     /// See [`Node::address`].
     pub fn address(&self) -> &Address {
-        &self.0.address
+        &self.handle.address
     }
 
     /// See [`Node::add_procs`].
     pub fn add_procs(&self, addresses: &[Address]) -> Result<Vec<Peer>> {
-        self.0.call(|node| node.add_procs(addresses))
+        self.handle.call(|node| node.add_procs(addresses))
     }
 
     /// See [`Node::connect`].
     pub fn connect(&self, peer: Peer) -> Result<()> {
-        self.0.call(|node| node.connect(peer))
+        self.handle.call(|node| node.connect(peer))
     }
 
     /// See [`Node::del_procs`].
     pub async fn del_procs(&self, peers: &[Peer]) -> Result<()> {
-        self.0.del_procs(peers).await
+        self.handle.del_procs(peers, self.timeout).await
+    }
+
+    /// See [`Node::abort`]. The calls that wait for the peer fail.
+    pub fn abort(&self, peer: Peer) -> Result<()> {
+        self.handle.call(|node| node.abort(peer))
+    }
+
+    /// [`Node::abandon`] for all clones, unless the node is closing. Calls that are waiting fail.
+    pub fn abandon(&self) {
+        self.handle.abandon();
+    }
+
+    /// See [`Node::snapshot`].
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.handle.inspect(Node::snapshot)
     }
 
     /// Asks the node something, such as [`Node::route`]. `look` must not call this handle.
     pub fn inspect<T>(&self, look: impl FnOnce(&Node) -> T) -> Result<T> {
-        self.0.inspect(look)
+        self.handle.inspect(look)
     }
 
     /// [`Node::send`], waiting for room in the peer's queue.
     pub async fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
         // A fast receiver never makes this wait, and the loop around it would starve other tasks.
         consume_budget().await;
-        self.0.send(peer, tag, data).await
+        self.limit(self.handle.send(peer, tag, data)).await
     }
 
     /// [`Node::send`], which answers would-block if there is no room.
     pub fn try_send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.0.call(|node| node.send(peer, tag, data))
+        self.handle.call(|node| node.send(peer, tag, data))
     }
 
     /// [`Node::send_owned`], waiting for its completion. Keep a clone to use the bytes again.
     pub async fn send_owned(&self, peer: Peer, tag: Tag, data: impl Into<Bytes>) -> Result<()> {
-        self.0.send_owned(peer, tag, data.into()).await
+        self.limit(self.handle.send_owned(peer, tag, data.into()))
+            .await
     }
 
     /// See [`SharedNode::recv`](super::SharedNode::recv).
     pub async fn recv(&self) -> Result<Delivery> {
         consume_budget().await;
-        self.0.recv().await
+        self.limit(self.handle.recv()).await
     }
 
     /// See [`Node::allocate_region`].
     pub fn allocate_region(&self, len: usize, access: Access) -> Result<Region> {
-        self.0.call(|node| node.allocate_region(len, access))
+        self.handle.call(|node| node.allocate_region(len, access))
     }
 
     /// See [`Node::register_region`].
     pub fn register_region(&self, memory: Vec<u8>, access: Access) -> Result<Region> {
-        self.0
+        self.handle
             .call(|node| Ok(node.register_region(memory, access)?))
     }
 
     /// [`Node::revoke`], waiting for the memory; that of an allocated region comes back empty.
     pub async fn revoke(&self, region: Region) -> Result<Vec<u8>> {
-        self.0.revoke(region).await
+        self.limit(self.handle.revoke(region)).await
     }
 
     /// [`Node::put`], waiting until the bytes are in the region.
@@ -143,7 +179,8 @@ impl AsyncNode {
         offset: u64,
         data: impl Into<Bytes>,
     ) -> Result<()> {
-        self.0.put(peer, key, offset, data.into()).await
+        self.limit(self.handle.put(peer, key, offset, data.into()))
+            .await
     }
 
     /// [`Node::get`], waiting until all of `buffer` is filled.
@@ -154,7 +191,7 @@ impl AsyncNode {
         offset: u64,
         buffer: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        self.0.get(peer, key, offset, buffer).await
+        self.limit(self.handle.get(peer, key, offset, buffer)).await
     }
 
     /// [`Node::fetch_add`], waiting for the value from before.
@@ -165,9 +202,11 @@ impl AsyncNode {
         offset: u64,
         amount: u64,
     ) -> Result<u64> {
-        self.0
-            .atomic(peer, |node| node.fetch_add(peer, key, offset, amount))
-            .await
+        self.limit(
+            self.handle
+                .atomic(peer, |node| node.fetch_add(peer, key, offset, amount)),
+        )
+        .await
     }
 
     /// [`Node::compare_swap`], waiting for the value from before.
@@ -179,21 +218,28 @@ impl AsyncNode {
         expected: u64,
         new: u64,
     ) -> Result<u64> {
-        self.0
-            .atomic(peer, |node| {
-                node.compare_swap(peer, key, offset, expected, new)
-            })
-            .await
+        self.limit(self.handle.atomic(peer, |node| {
+            node.compare_swap(peer, key, offset, expected, new)
+        }))
+        .await
     }
 
     /// See [`SharedNode::stream`](super::SharedNode::stream).
     pub fn stream(&self, peer: Peer, channel: u16) -> Result<AsyncStream> {
-        End::open(&self.0, peer, channel).map(AsyncStream::new)
+        End::open(&self.handle, peer, channel).and_then(AsyncStream::new)
     }
 
     /// [`Node::close`] for all clones. Calls that are waiting end with a completion or an error.
     pub async fn close(&self) -> Result<()> {
-        self.0.close().await
+        self.handle.close(self.timeout).await
+    }
+
+    async fn limit<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let Some(timeout) = self.timeout else {
+            return call.await;
+        };
+        let limited = tokio::time::timeout(timeout, call).await;
+        limited.unwrap_or(Err(Error::TimedOut { timeout }))
     }
 }
 

@@ -7,9 +7,9 @@ use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::handle::End;
+use super::end::End;
 use super::state::Wait;
-use crate::Peer;
+use crate::{Peer, Result};
 
 /// The async twin of [`Stream`](super::Stream), from [`AsyncNode::stream`](super::AsyncNode::stream).
 ///
@@ -22,12 +22,12 @@ pub struct AsyncStream {
 }
 
 impl AsyncStream {
-    pub(super) fn new(end: End) -> Self {
-        Self {
-            readable: end.readable(),
-            writable: end.writable(),
+    pub(super) fn new(end: End) -> Result<Self> {
+        Ok(Self {
+            readable: end.readable()?,
+            writable: end.writable()?,
             end,
-        }
+        })
     }
 
     /// Who is at the other end.
@@ -43,6 +43,7 @@ impl AsyncRead for AsyncStream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let Self { readable, end, .. } = self.get_mut();
+        end.core()?;
         readable
             .poll(cx, |state| {
                 end.read(state, buffer.remaining(), |piece| buffer.put_slice(piece))
@@ -58,6 +59,7 @@ impl AsyncWrite for AsyncStream {
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
         let Self { writable, end, .. } = self.get_mut();
+        end.core()?;
         writable.poll(cx, |state| end.write(state, data))
     }
 
@@ -66,8 +68,7 @@ impl AsyncWrite for AsyncStream {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.end.shut_down(Shutdown::Write);
-        Poll::Ready(Ok(()))
+        Poll::Ready(self.end.shut_down(Shutdown::Write))
     }
 }
 

@@ -4,10 +4,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
 use super::state::{Core, Phase, State};
+use crate::process::spawn;
 use crate::{Error, Node, Result};
 
 /// Dropping it closes the node, however the thread or task that holds it ends.
@@ -31,6 +33,9 @@ pub(super) fn descriptor(node: &Node) -> Result<OwnedFd> {
 
 impl Driver {
     pub(super) fn turn(&self, waker: &Waker) -> Next {
+        if self.core.checked().is_err() {
+            return Next::Stop;
+        }
         self.core.with_fairness(|State { engine, mail }| {
             engine.driver = None;
             let (Phase::Running, Some(node)) = (&engine.phase, &mut engine.node) else {
@@ -52,10 +57,23 @@ impl Driver {
     pub(super) fn spawn_thread(self, descriptor: OwnedFd) -> Result<JoinHandle<()>> {
         let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
             .map_err(|error| Error::system("make an eventfd", error))?;
-        std::thread::Builder::new()
-            .name("btl-driver".into())
-            .spawn(move || self.run(&descriptor, &Arc::new(Bell(bell))))
-            .map_err(|error| Error::system("start the driver thread", error))
+        spawn("btl-driver", move || {
+            self.run(&descriptor, &Arc::new(Bell(bell)))
+        })
+        .map_err(|error| Error::system("start the driver thread", error))
+    }
+
+    fn close(&self, mut node: Node, timeout: Option<Duration>) -> Result<()> {
+        let peers: Vec<_> = node.peers().collect();
+        let begin = |state: &mut State| state.mail.begin_del_procs(&mut node, &peers, timeout);
+        let mut result = Ok(());
+        for outcome in self.core.with(begin)? {
+            while outcome.get().is_none() {
+                node.wait(None, |event| self.core.with(|state| state.mail.sort(event)))?;
+            }
+            result = result.and(outcome.wait().clone());
+        }
+        result.and(node.close_with(|event| self.core.with(|state| state.mail.sort(event))))
     }
 
     fn run(self, descriptor: &OwnedFd, bell: &Arc<Bell>) {
@@ -80,15 +98,21 @@ impl Driver {
 
 impl Drop for Driver {
     fn drop(&mut self) {
-        let (node, phase) = self.core.with(|State { engine, mail }| {
-            engine.stop(Phase::Abandoned);
+        if self.core.checked().is_err() {
+            return;
+        }
+        let (failed, node, phase) = self.core.with(|State { engine, mail }| {
+            engine.stop(Phase::Dropped);
             mail.waiters.wake_all();
-            (engine.node.take(), engine.phase.clone())
+            (
+                engine.take_if_failed(),
+                engine.node.take(),
+                engine.phase.clone(),
+            )
         });
+        failed.into_iter().for_each(Node::abandon);
         let result = match (node, phase) {
-            (Some(node), Phase::Closing) => {
-                node.close_with(|event| self.core.with(|state| state.mail.sort(event)))
-            }
+            (Some(node), Phase::Closing(timeout)) => self.close(node, timeout),
             // Dropping the node delivers too, and warns if it cannot, since no caller would hear.
             (node, _) => {
                 drop(node);

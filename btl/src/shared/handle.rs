@@ -1,56 +1,104 @@
 //! The operations of a shared node, written once as futures that need no particular runtime.
 
-use std::io;
-use std::net::Shutdown;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::task::Poll;
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::driver::Driver;
 use super::inbox::Delivery;
-use super::pipe::PipeId;
 use super::state::{Core, Phase, State, Wait};
 use super::waiters::Interest;
 use crate::{Address, Completion, Error, Node, OpId, Peer, Region, RegionKey, Result, Tag};
 
 /// What all clones of a handle, and its streams, share. Dropping it stops the driver.
 pub(super) struct Handle {
-    pub(super) core: Core,
+    core: Core,
     pub(super) address: Address,
     /// The driver, if it is a thread.
     pub(super) thread: Option<JoinHandle<()>>,
-    process: u32,
+}
+
+/// One owner of a [`Handle`]. If a panic drops it, the node says goodbye only when it is closed.
+#[derive(Clone)]
+pub(super) struct Owner(Arc<Handle>);
+
+impl Owner {
+    pub(super) fn new(handle: Handle) -> Self {
+        Self(Arc::new(handle))
+    }
+}
+
+impl Deref for Owner {
+    type Target = Handle;
+
+    fn deref(&self) -> &Handle {
+        &self.0
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if std::thread::panicking()
+            && let Ok(core) = self.core()
+        {
+            core.with(|state| state.engine.has_seen_panic = true);
+        }
+    }
 }
 
 impl Handle {
     /// The caller must set the driver going.
-    pub(super) fn new(node: Node) -> (Self, Driver) {
+    pub(super) fn new(node: Node) -> Result<(Self, Driver)> {
+        node.check_usable()?;
         let handle = Self {
             address: node.address().clone(),
             core: Core::new(node),
             thread: None,
-            process: std::process::id(),
         };
         let core = handle.core.clone();
-        (handle, Driver { core })
+        Ok((handle, Driver { core }))
     }
 
-    /// Whether this is a forked child's copy. The child has no driver, and may have inherited the
-    /// lock while the driver held it.
-    fn is_inherited(&self) -> bool {
-        self.process != std::process::id()
+    /// It fails in a forked child.
+    pub(super) fn core(&self) -> Result<&Core> {
+        self.core.checked()
     }
 
     /// A call that never waits.
     pub(super) fn call<T>(&self, call: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
-        self.core.with(|state| call(state.engine.node()?))
+        self.core()?.with(|state| call(state.engine.node()?))
     }
 
     pub(super) fn inspect<T>(&self, look: impl FnOnce(&Node) -> T) -> Result<T> {
-        self.core
+        self.core()?
             .with(|state| state.engine.node.as_ref().map(look).ok_or(Error::Closed))
+    }
+
+    pub(super) fn abandon(&self) {
+        let take = |State { engine, .. }: &mut State| {
+            engine.stop(Phase::Dropped);
+            engine.node.take()
+        };
+        if let Ok(Some(node)) = self.core().map(|core| core.with(take)) {
+            node.abandon();
+        }
+    }
+
+    /// Is ready after a wake-up that no call had taken when this was first polled.
+    pub(super) async fn woken(&self) {
+        let mut taken_before = None;
+        let attempt = |State { mail, .. }: &mut State| {
+            if mail.wakes == *taken_before.get_or_insert(mail.wakes_taken) {
+                return Poll::Pending;
+            }
+            mail.wakes_taken = mail.wakes;
+            Poll::Ready(())
+        };
+        Wait::new(&self.core, Interest::Woken).until(attempt).await;
     }
 
     /// Repeats a call until it no longer answers would-block.
@@ -63,7 +111,7 @@ impl Handle {
             Err(error) if error.is_would_block() => Poll::Pending,
             result => Poll::Ready(result),
         };
-        Wait::new(&self.core, Interest::Room(peer))
+        Wait::new(self.core()?, Interest::Room(peer))
             .until(attempt)
             .await
     }
@@ -131,7 +179,7 @@ impl Handle {
 
     pub(super) async fn revoke(&self, region: Region) -> Result<Vec<u8>> {
         let started = self
-            .core
+            .core()?
             .with(|state| Started::new(state, |node| Ok(node.revoke(region)?)))?;
         Ok(started.finish(&self.core).await?.buffer.into_vec())
     }
@@ -142,18 +190,15 @@ impl Handle {
             let delivery = mail.inbox.pop(|peer, len| engine.release(peer, len));
             state.unless_closed(delivery)
         };
-        Wait::new(&self.core, Interest::Inbox).until(attempt).await
+        Wait::new(self.core()?, Interest::Inbox)
+            .until(attempt)
+            .await
     }
 
-    pub(super) async fn del_procs(&self, peers: &[Peer]) -> Result<()> {
-        let slots = self.core.with(|State { engine, mail }| -> Result<Vec<_>> {
-            engine.node()?.begin_del_procs(peers)?;
-            let slots = peers.iter().map(|&peer| {
-                mail.waiters.wake(Interest::Room(peer));
-                Arc::clone(mail.deletions.entry(peer).or_default())
-            });
-            Ok(slots.collect())
-        })?;
+    pub(super) async fn del_procs(&self, peers: &[Peer], timeout: Option<Duration>) -> Result<()> {
+        let slots = self
+            .core()?
+            .with(|State { engine, mail }| mail.begin_del_procs(engine.node()?, peers, timeout))?;
         let mut outcome = Ok(());
         for (&peer, slot) in peers.iter().zip(slots) {
             let wait = Wait::new(&self.core, Interest::Deleted(peer));
@@ -165,29 +210,31 @@ impl Handle {
         outcome
     }
 
-    pub(super) async fn close(&self) -> Result<()> {
+    pub(super) async fn close(&self, timeout: Option<Duration>) -> Result<()> {
         let attempt = |state: &mut State| {
-            state.engine.stop(Phase::Closing);
+            state.engine.stop(Phase::Closing(timeout));
             match &state.engine.phase {
                 Phase::Closed(result) => Poll::Ready(result.clone()),
                 _ => Poll::Pending,
             }
         };
-        Wait::new(&self.core, Interest::Closed).until(attempt).await
+        Wait::new(self.core()?, Interest::Closed)
+            .until(attempt)
+            .await
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.is_inherited() {
+        if self.core().is_err() {
             return std::mem::forget(self.thread.take());
         }
-        // A node that a panicking thread drops says no goodbye, so this one is not left to the driver.
-        let crashed = self.core.with(|State { engine, .. }| {
-            engine.stop(Phase::Abandoned);
-            engine.node.take_if(|_| std::thread::panicking())
+        // The driver of an async node may get no further turn before the process ends.
+        let failed = self.core.with(|State { engine, .. }| {
+            engine.stop(Phase::Dropped);
+            engine.take_if_failed()
         });
-        drop(crashed);
+        failed.into_iter().for_each(Node::abandon);
         // Without the join, a `main` that returns would cut off what is still being delivered.
         if let Some(driver) = self.thread.take()
             && driver.thread().id() != std::thread::current().id()
@@ -218,67 +265,5 @@ impl Started {
             .until(|state| state.unless_closed(self.slot.lock().take()))
             .await?;
         completion.result.clone().map(|()| completion)
-    }
-}
-
-/// One end of a stream. Dropping it shuts down both directions.
-pub(super) struct End {
-    handle: Arc<Handle>,
-    pub(super) id: PipeId,
-}
-
-impl End {
-    pub(super) fn open(handle: &Arc<Handle>, peer: Peer, channel: u16) -> Result<Self> {
-        let id = handle
-            .core
-            .with(|State { engine, mail }| mail.pipes.open(engine.node()?, peer, channel))?;
-        Ok(Self {
-            handle: Arc::clone(handle),
-            id,
-        })
-    }
-
-    pub(super) fn readable(&self) -> Wait {
-        Wait::new(&self.handle.core, Interest::Readable(self.id))
-    }
-
-    pub(super) fn writable(&self) -> Wait {
-        Wait::new(&self.handle.core, Interest::Room(self.id.peer))
-    }
-
-    pub(super) fn read(
-        &self,
-        state: &mut State,
-        room: usize,
-        sink: impl FnMut(&[u8]),
-    ) -> Poll<io::Result<usize>> {
-        let outcome = state.mail.pipes.read(self.id, room, sink);
-        if outcome.is_ready() && state.mail.pipes.has_news() {
-            state.engine.disturb();
-        }
-        outcome
-    }
-
-    pub(super) fn write(&self, state: &mut State, data: &[u8]) -> Poll<io::Result<usize>> {
-        state.mail.pipes.write(state.engine.node()?, self.id, data)
-    }
-
-    pub(super) fn shut_down(&self, how: Shutdown) {
-        self.handle.core.with(|State { engine, mail }| {
-            mail.pipes.shut_down(self.id, how, &mut mail.waiters);
-            engine.disturb();
-        });
-    }
-}
-
-impl Drop for End {
-    fn drop(&mut self) {
-        if self.handle.is_inherited() {
-            return;
-        }
-        self.handle.core.with(|State { engine, mail }| {
-            mail.pipes.release(self.id);
-            engine.disturb();
-        });
     }
 }

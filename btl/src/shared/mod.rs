@@ -18,6 +18,12 @@
 //!
 //! A stream holds at most `btl.stream_window` unread bytes. One that nobody reads holds up neither
 //! messages nor other streams.
+//!
+//! # Panics
+//!
+//! A panic that drops a stream, or a clone of one, resets it: its reader gets an error in place of
+//! the end. After a panic has dropped any handle or stream the node goes on working, but only
+//! `close` says goodbye. If the node is merely dropped, its peers are told that it is lost.
 
 #[cfg(feature = "tokio")]
 mod async_node;
@@ -25,6 +31,7 @@ mod async_node;
 mod async_stream;
 mod block;
 mod driver;
+mod end;
 mod handle;
 mod inbox;
 mod node;

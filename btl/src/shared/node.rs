@@ -2,24 +2,24 @@
 
 use std::fmt;
 use std::pin::pin;
-use std::sync::Arc;
 use std::task::{Poll, ready};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::block::{block_for, block_on};
 use super::driver;
-use super::handle::{End, Handle};
+use super::end::End;
+use super::handle::{Handle, Owner};
 use super::{Delivery, Stream};
-use crate::{Access, Address, Node, Peer, Region, RegionKey, Result, Tag};
+use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Snapshot, Tag, Waker};
 
 /// A cloneable, thread-safe handle on a [`Node`], whose calls wait instead of answering
 /// would-block.
 ///
 /// Dropping the last clone and the last [`Stream`] closes the node, and returns when what was
 /// accepted has been delivered. After [`close`](Self::close) calls fail with
-/// [`Error::Closed`](crate::Error::Closed).
+/// [`Error::Closed`].
 ///
 /// ```no_run
 /// # use btl::shared::{Delivery, SharedNode};
@@ -36,56 +36,93 @@ use crate::{Access, Address, Node, Peer, Region, RegionKey, Result, Tag};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct SharedNode(Arc<Handle>);
+pub struct SharedNode {
+    handle: Owner,
+    timeout: Option<Duration>,
+}
 
 impl SharedNode {
     /// Starts a thread that drives `node`, which may already have peers and regions.
-    ///
-    /// If a peer may open a stream, call this before any `progress` or `wait`: a plain node takes
-    /// the opening for a message, and this end of that stream could never write.
     ///
     /// The node's [`Help`](crate::help::Help) sink runs under the handle's lock, and so must not
     /// call the handle.
     pub fn new(node: Node) -> Result<Self> {
         let descriptor = driver::descriptor(&node)?;
-        let (mut handle, driver) = Handle::new(node);
+        let (mut handle, driver) = Handle::new(node)?;
         handle.thread = Some(driver.spawn_thread(descriptor)?);
-        Ok(Self(Arc::new(handle)))
+        Ok(Self {
+            handle: Owner::new(handle),
+            timeout: None,
+        })
+    }
+
+    /// A clone whose calls each wait at most `timeout`, and then fail with
+    /// [`Error::TimedOut`]. An operation that had started goes on; [`abort`](Self::abort) ends it.
+    ///
+    /// In `del_procs` and `close` it takes the place of `btl.close_timeout`. Streams have
+    /// timeouts of their own.
+    #[must_use]
+    pub fn with_timeout(&self, timeout: impl Into<Option<Duration>>) -> Self {
+        Self {
+            handle: self.handle.clone(),
+            timeout: timeout.into(),
+        }
     }
 
     /// See [`Node::address`].
     pub fn address(&self) -> &Address {
-        &self.0.address
+        &self.handle.address
     }
 
     /// See [`Node::add_procs`].
     pub fn add_procs(&self, addresses: &[Address]) -> Result<Vec<Peer>> {
-        self.0.call(|node| node.add_procs(addresses))
+        self.handle.call(|node| node.add_procs(addresses))
     }
 
     /// See [`Node::connect`].
     pub fn connect(&self, peer: Peer) -> Result<()> {
-        self.0.call(|node| node.connect(peer))
+        self.handle.call(|node| node.connect(peer))
     }
 
     /// See [`Node::del_procs`]. Other threads go on meanwhile.
     pub fn del_procs(&self, peers: &[Peer]) -> Result<()> {
-        block_on(self.0.del_procs(peers))
+        block_on(self.handle.del_procs(peers, self.timeout))
+    }
+
+    /// See [`Node::abort`]. The calls that wait for the peer fail.
+    pub fn abort(&self, peer: Peer) -> Result<()> {
+        self.handle.call(|node| node.abort(peer))
+    }
+
+    /// [`Node::abandon`] for all clones, unless the node is closing. Calls that are waiting fail.
+    pub fn abandon(&self) {
+        self.handle.abandon();
+    }
+
+    /// A [`Waker`] that ends the calls which are waiting, or else the next that would, with
+    /// [`Error::Woken`]. That leaves out streams, `del_procs` and `close`.
+    pub fn waker(&self) -> Result<Waker> {
+        self.handle.call(Node::waker)
+    }
+
+    /// See [`Node::snapshot`].
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        self.handle.inspect(Node::snapshot)
     }
 
     /// Asks the node something, such as [`Node::route`]. `look` must not call this handle.
     pub fn inspect<T>(&self, look: impl FnOnce(&Node) -> T) -> Result<T> {
-        self.0.inspect(look)
+        self.handle.inspect(look)
     }
 
     /// [`Node::send`], waiting for room in the peer's queue.
     pub fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        block_on(self.0.send(peer, tag, data))
+        self.wait(self.handle.send(peer, tag, data))
     }
 
     /// [`Node::send`], which answers would-block if there is no room.
     pub fn try_send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.0.call(|node| node.send(peer, tag, data))
+        self.handle.call(|node| node.send(peer, tag, data))
     }
 
     /// [`send`](Self::send) that passes deliveries to `receive` for as long as it has to wait.
@@ -98,54 +135,59 @@ impl SharedNode {
         data: &[u8],
         mut receive: impl FnMut(Delivery),
     ) -> Result<()> {
-        let mut sending = pin!(self.0.send(peer, tag, data));
+        let start = Instant::now();
+        let mut sending = pin!(self.handle.send(peer, tag, data));
         loop {
-            let mut receiving = pin!(self.0.recv());
+            let mut receiving = pin!(self.handle.recv());
             let either = std::future::poll_fn(|cx| match sending.as_mut().poll(cx) {
                 Poll::Ready(sent) => Poll::Ready(sent.map(|()| None)),
                 Poll::Pending => Poll::Ready(ready!(receiving.as_mut().poll(cx)).map(Some)),
             });
-            match block_on(either)? {
+            match self.wait_from(start, either)? {
                 Some(delivery) => receive(delivery),
                 None => return Ok(()),
+            }
+            // A peer that never stops sending must not keep the timeout off.
+            if let Some(timeout) = self.timeout.filter(|&it| start.elapsed() > it) {
+                return Err(Error::TimedOut { timeout });
             }
         }
     }
 
     /// [`Node::send_owned`], waiting for its completion. Keep a clone to use the bytes again.
     pub fn send_owned(&self, peer: Peer, tag: Tag, data: impl Into<Bytes>) -> Result<()> {
-        block_on(self.0.send_owned(peer, tag, data.into()))
+        self.wait(self.handle.send_owned(peer, tag, data.into()))
     }
 
     /// Waits for the next delivery from any peer. Each goes to one caller.
     ///
     /// # Errors
     ///
-    /// [`Error::Closed`](crate::Error::Closed), once all that arrived before has been received.
+    /// [`Error::Closed`], once all that arrived before has been received.
     pub fn recv(&self) -> Result<Delivery> {
-        block_on(self.0.recv())
+        self.wait(self.handle.recv())
     }
 
     /// [`recv`](Self::recv) that gives `None` after `timeout`, which may be zero.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<Delivery>> {
-        block_for(Some(timeout), self.0.recv()).transpose()
+        block_for(Some(timeout), self.unless_woken(self.handle.recv())).transpose()
     }
 
     /// See [`Node::allocate_region`]. Dropping a region does not wake the driver, so an idle node
     /// keeps the memory until its next turn; [`revoke`](Self::revoke) frees it at once.
     pub fn allocate_region(&self, len: usize, access: Access) -> Result<Region> {
-        self.0.call(|node| node.allocate_region(len, access))
+        self.handle.call(|node| node.allocate_region(len, access))
     }
 
     /// See [`Node::register_region`].
     pub fn register_region(&self, memory: Vec<u8>, access: Access) -> Result<Region> {
-        self.0
+        self.handle
             .call(|node| Ok(node.register_region(memory, access)?))
     }
 
     /// [`Node::revoke`], waiting for the memory; that of an allocated region comes back empty.
     pub fn revoke(&self, region: Region) -> Result<Vec<u8>> {
-        block_on(self.0.revoke(region))
+        self.wait(self.handle.revoke(region))
     }
 
     /// [`Node::put`], waiting until the bytes are in the region.
@@ -156,7 +198,7 @@ impl SharedNode {
         offset: u64,
         data: impl Into<Bytes>,
     ) -> Result<()> {
-        block_on(self.0.put(peer, key, offset, data.into()))
+        self.wait(self.handle.put(peer, key, offset, data.into()))
     }
 
     /// [`Node::get`], waiting until all of `buffer` is filled.
@@ -167,13 +209,13 @@ impl SharedNode {
         offset: u64,
         buffer: Vec<u8>,
     ) -> Result<Vec<u8>> {
-        block_on(self.0.get(peer, key, offset, buffer))
+        self.wait(self.handle.get(peer, key, offset, buffer))
     }
 
     /// [`Node::fetch_add`], waiting for the value from before.
     pub fn fetch_add(&self, peer: Peer, key: &RegionKey, offset: u64, amount: u64) -> Result<u64> {
-        block_on(
-            self.0
+        self.wait(
+            self.handle
                 .atomic(peer, |node| node.fetch_add(peer, key, offset, amount)),
         )
     }
@@ -187,7 +229,7 @@ impl SharedNode {
         expected: u64,
         new: u64,
     ) -> Result<u64> {
-        block_on(self.0.atomic(peer, |node| {
+        self.wait(self.handle.atomic(peer, |node| {
             node.compare_swap(peer, key, offset, expected, new)
         }))
     }
@@ -198,14 +240,33 @@ impl SharedNode {
     /// the peer opens to it there. Channels have nothing to do with tags. A node's stream to
     /// itself reads what it writes.
     pub fn stream(&self, peer: Peer, channel: u16) -> Result<Stream> {
-        End::open(&self.0, peer, channel).map(Stream::new)
+        End::open(&self.handle, peer, channel).map(Stream::new)
     }
 
     /// [`Node::close`] for all clones. Calls that are waiting end with a completion or an error.
     ///
     /// The messages in the inbox, and those that still arrive, can be received afterwards.
     pub fn close(&self) -> Result<()> {
-        block_on(self.0.close())
+        block_on(self.handle.close(self.timeout))
+    }
+
+    fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        self.wait_from(Instant::now(), call)
+    }
+
+    fn wait_from<T>(&self, start: Instant, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let timeout = self.timeout.unwrap_or(Duration::MAX);
+        let left = timeout.saturating_sub(start.elapsed());
+        block_for(Some(left), self.unless_woken(call)).unwrap_or(Err(Error::TimedOut { timeout }))
+    }
+
+    async fn unless_woken<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let (mut call, mut woken) = (pin!(call), pin!(self.handle.woken()));
+        std::future::poll_fn(|cx| match call.as_mut().poll(cx) {
+            Poll::Pending => woken.as_mut().poll(cx).map(|()| Err(Error::Woken)),
+            ready => ready,
+        })
+        .await
     }
 }
 

@@ -30,6 +30,8 @@ pub(super) const MAX_SEGMENT: usize = HEADER_LEN + MAX_DATA;
 const HEADER_LEN: usize = 11;
 const WRITES_NO_MORE: u8 = 1;
 const READS_NO_MORE: u8 = 2;
+/// With `WRITES_NO_MORE`: the writer has failed, so what it wrote is not the whole.
+const RESET: u8 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct PipeId {
@@ -138,6 +140,7 @@ impl Pipe {
     /// Hands up to `room` bytes to `sink`, in at most two pieces, and returns how many.
     pub(super) fn read(
         &mut self,
+        peer: Peer,
         room: usize,
         mut sink: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
@@ -151,7 +154,9 @@ impl Pipe {
             self.to_grant += len;
             return Poll::Ready(Ok(len));
         }
-        if self.our_flags & READS_NO_MORE != 0 || self.their_flags & WRITES_NO_MORE != 0 {
+        if self.their_flags & RESET != 0 {
+            return Poll::Ready(Err(Error::StreamReset { peer }.into()));
+        } else if self.our_flags & READS_NO_MORE != 0 || self.their_flags & WRITES_NO_MORE != 0 {
             return Poll::Ready(Ok(0));
         }
         match &self.failure {
@@ -163,11 +168,14 @@ impl Pipe {
     }
 
     /// How many bytes the next segment may carry.
-    pub(super) fn room(&self) -> io::Result<usize> {
+    pub(super) fn room(&self, peer: Peer) -> io::Result<usize> {
         let broken = |why| Err(io::Error::new(io::ErrorKind::BrokenPipe, why));
         match &self.failure {
             _ if self.our_flags & WRITES_NO_MORE != 0 => {
                 broken("the stream is shut down for writing")
+            }
+            _ if self.their_flags & (READS_NO_MORE | RESET) == READS_NO_MORE | RESET => {
+                Err(Error::StreamReset { peer }.into())
             }
             _ if self.their_flags & READS_NO_MORE != 0 => {
                 broken("the peer no longer reads the stream")
@@ -185,6 +193,17 @@ impl Pipe {
             self.our_flags |= READS_NO_MORE;
             self.unread = VecDeque::new();
         }
+    }
+
+    /// Ends the writing direction as a failure, unless it has ended already.
+    pub(super) fn reset(&mut self) {
+        if self.our_flags & WRITES_NO_MORE == 0 {
+            self.our_flags |= WRITES_NO_MORE | RESET;
+        }
+    }
+
+    pub(super) fn has_untold_reset(&self) -> bool {
+        self.failure.is_none() && (self.our_flags ^ self.told_flags) & RESET != 0
     }
 
     pub(super) fn fail(&mut self, error: &Error) {

@@ -26,11 +26,39 @@ pub(super) struct Pipes {
 
 #[derive(Default)]
 struct Pairing {
-    /// By channel, how many streams this node has opened.
-    opened: HashMap<u16, u32>,
+    channels: HashMap<u16, Opened>,
+    /// The streams that only the peer has opened.
     unopened: usize,
+    /// Those that only this node has, as far as it knows.
+    ahead: usize,
     /// A lost segment may have belonged to any stream, so none can be trusted again.
     failure: Option<Error>,
+}
+
+/// How many streams each side has opened on one channel.
+#[derive(Clone, Copy, Default)]
+struct Opened {
+    ours: u32,
+    theirs: u32,
+}
+
+/// How far `count` is past `other`, or 0. Both wrap.
+fn lead(count: u32, other: u32) -> usize {
+    (count.wrapping_sub(other) as i32).max(0) as usize
+}
+
+impl Pairing {
+    /// Changes a channel's counts, and keeps `ahead` in step.
+    fn count(&mut self, channel: u16, change: impl FnOnce(&mut Opened)) {
+        let opened = self.channels.entry(channel).or_default();
+        self.ahead -= lead(opened.ours, opened.theirs);
+        change(opened);
+        self.ahead += lead(opened.ours, opened.theirs);
+    }
+
+    fn opened(&self, channel: u16) -> Opened {
+        self.channels.get(&channel).copied().unwrap_or_default()
+    }
 }
 
 impl Pipes {
@@ -51,13 +79,17 @@ impl Pipes {
         if let Some(error) = &pairing.failure {
             return Err(error.clone());
         }
-        let opened = pairing.opened.entry(channel).or_default();
+        let Opened { ours, theirs } = pairing.opened(channel);
+        if pairing.ahead == MAX_UNOPENED && lead(theirs, ours) == 0 {
+            let limit = MAX_UNOPENED;
+            return Err(Error::TooManyStreams { peer, limit });
+        }
         let id = PipeId {
             peer,
             channel,
-            serial: *opened,
+            serial: ours,
         };
-        *opened = opened.wrapping_add(1);
+        pairing.count(channel, |opened| opened.ours = ours.wrapping_add(1));
         pairing.unopened -= usize::from(self.pipes.contains_key(&id));
         self.pipes.entry(id).or_default().open(self.window);
         self.with_news.insert(id);
@@ -71,7 +103,7 @@ impl Pipes {
         sink: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
         let pipe = self.held(id);
-        let result = ready!(pipe.read(room, sink));
+        let result = ready!(pipe.read(id.peer, room, sink));
         if pipe.has_news() {
             self.with_news.insert(id);
         }
@@ -84,7 +116,7 @@ impl Pipes {
         id: PipeId,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        match self.held(id).room()?.min(data.len()) {
+        match self.held(id).room(id.peer)?.min(data.len()) {
             0 if data.is_empty() => Poll::Ready(Ok(0)),
             0 => Poll::Pending,
             len => match self.send(node, id, &data[..len]) {
@@ -99,6 +131,17 @@ impl Pipes {
         self.with_news.insert(id);
         waiters.wake(Interest::Readable(id));
         waiters.wake(Interest::Room(id.peer));
+    }
+
+    pub(super) fn reset(&mut self, id: PipeId, waiters: &mut Waiters) {
+        self.held(id).reset();
+        self.shut_down(id, Shutdown::Write, waiters);
+    }
+
+    /// The peers that have not been sent the reset of some stream.
+    pub(super) fn with_untold_resets(&self) -> impl Iterator<Item = Peer> {
+        let untold = |id: &&PipeId| self.pipes[id].has_untold_reset();
+        self.with_news.iter().filter(untold).map(|id| id.peer)
     }
 
     /// The stream's last handle is gone.
@@ -160,10 +203,13 @@ impl Pipes {
     fn accept(&mut self, peer: Peer, bytes: &[u8], waiters: &mut Waiters) -> Result<(), Violation> {
         let segment = Segment::decode(peer, bytes)?;
         let id = segment.id;
+        let pairing = self.peers.entry(peer).or_default();
+        pairing.count(id.channel, |opened| {
+            let further = lead(id.serial.wrapping_add(1), opened.theirs);
+            opened.theirs = opened.theirs.wrapping_add(further as u32);
+        });
         if !self.pipes.contains_key(&id) {
-            let pairing = self.peers.entry(peer).or_default();
-            let opened = pairing.opened.get(&id.channel).copied().unwrap_or(0);
-            let was_released = id.serial.wrapping_sub(opened) > u32::MAX / 2;
+            let was_released = lead(pairing.opened(id.channel).ours, id.serial) > 0;
             if was_released || pairing.failure.is_some() {
                 return Ok(());
             }

@@ -7,6 +7,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -15,10 +16,11 @@ use super::pipe::MAX_SEGMENT;
 use super::pipes::Pipes;
 use super::waiters::{Interest, Seat, Waiters};
 use crate::config::{ALLOCATION_LIMIT, STREAM_WINDOW};
+use crate::process::Process;
 use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
 
 #[derive(Clone)]
-pub(super) struct Core(Arc<Mutex<State>>);
+pub(super) struct Core(Arc<Mutex<State>>, Process);
 
 pub(super) struct State {
     pub(super) engine: Engine,
@@ -33,15 +35,17 @@ pub(super) struct Engine {
     /// Set while the driver sleeps.
     pub(super) driver: Option<Waker>,
     disturbed: bool,
+    /// Whether a panic has dropped a handle or a stream.
+    pub(super) has_seen_panic: bool,
 }
 
 #[derive(Clone, Debug)]
 pub(super) enum Phase {
     Running,
-    /// A handle called `close`, and wants to know how it goes.
-    Closing,
+    /// A handle called `close`, and wants to know how it goes. It may have a timeout of its own.
+    Closing(Option<Duration>),
     /// The handles, or the driver's runtime, are gone.
-    Abandoned,
+    Dropped,
     Closed(Result<()>),
 }
 
@@ -53,26 +57,42 @@ pub(super) struct Mail {
     /// The caller holds the other reference, so one that is cancelled leaves nothing behind.
     pub(super) operations: HashMap<OpId, Arc<Mutex<Option<Completion>>>>,
     pub(super) deletions: HashMap<Peer, Arc<OnceLock<Result<()>>>>,
+    /// How often the node was woken, and how many of those times have ended a call.
+    pub(super) wakes: u64,
+    pub(super) wakes_taken: u64,
     allocation_limit: usize,
 }
 
 impl Core {
-    pub(super) fn new(node: Node) -> Self {
-        let mail = Mail {
+    pub(super) fn new(mut node: Node) -> Self {
+        let mut mail = Mail {
             inbox: Inbox::new(node.help().clone()),
             pipes: Pipes::new(node.params().get(&STREAM_WINDOW)),
             waiters: Waiters::default(),
             operations: HashMap::new(),
             deletions: HashMap::new(),
+            wakes: 0,
+            wakes_taken: 0,
             allocation_limit: node.params().get(&ALLOCATION_LIMIT),
         };
+        node.claim_streams(|peer, segment| mail.pipes.on_segment(peer, segment, &mut mail.waiters));
         let engine = Engine {
             node: Some(node),
             phase: Phase::Running,
             driver: None,
             disturbed: false,
+            has_seen_panic: false,
         };
-        Self(Arc::new(Mutex::new(State { engine, mail })))
+        Self(
+            Arc::new(Mutex::new(State { engine, mail })),
+            Process::current(),
+        )
+    }
+
+    /// It fails in a forked child, which has no driver and may have inherited the lock while the
+    /// driver held it.
+    pub(super) fn checked(&self) -> Result<&Self> {
+        self.1.check().map(|()| self)
     }
 
     /// Runs `action` under the lock, then wakes those whom it concerns.
@@ -111,6 +131,12 @@ impl Engine {
         self.disturbed |= self.node.as_mut().is_some_and(|it| it.release(peer, len));
     }
 
+    /// The node, if it is to end with no goodbye.
+    pub(super) fn take_if_failed(&mut self) -> Option<Node> {
+        let has_failed = self.has_seen_panic && matches!(self.phase, Phase::Dropped);
+        self.node.take_if(|_| has_failed)
+    }
+
     /// Has the driver take a turn.
     pub(super) fn disturb(&mut self) {
         self.disturbed = true;
@@ -137,6 +163,37 @@ impl State {
 }
 
 impl Mail {
+    /// [`Node::begin_del_procs`], with a place for each peer's outcome.
+    ///
+    /// A goodbye would end a stream whose reset has found no room as if all were well, so such a
+    /// peer is aborted.
+    pub(super) fn begin_del_procs(
+        &mut self,
+        node: &mut Node,
+        peers: &[Peer],
+        timeout: Option<Duration>,
+    ) -> Result<Vec<Arc<OnceLock<Result<()>>>>> {
+        self.pipes.announce(node);
+        let usual = node.close_timeout();
+        node.set_close_timeout(timeout.unwrap_or(usual));
+        let begun = node.begin_del_procs(peers);
+        node.set_close_timeout(usual);
+        begun?;
+        for peer in self
+            .pipes
+            .with_untold_resets()
+            .filter(|it| peers.contains(it))
+        {
+            // It is stale if it had several.
+            let _ = node.abort(peer);
+        }
+        let outcomes = peers.iter().map(|&peer| {
+            self.waiters.wake(Interest::Room(peer));
+            Arc::clone(self.deletions.entry(peer).or_default())
+        });
+        Ok(outcomes.collect())
+    }
+
     pub(super) fn sort(&mut self, event: Event<'_>) {
         let Self {
             inbox,
@@ -161,6 +218,10 @@ impl Mail {
                 return segment.land_in(buffer);
             }
             Event::Incoming(_) => return,
+            Event::Woken => {
+                self.wakes += 1;
+                return waiters.wake(Interest::Woken);
+            }
             Event::Writable(peer) => return waiters.wake(Interest::Room(peer)),
             Event::Completed(completion) => {
                 pipes.on_completion(&completion, waiters);
@@ -171,7 +232,11 @@ impl Mail {
                 return;
             }
             Event::Deleted { peer, result } => {
-                pipes.forget(peer, &Error::Cancelled { peer }, waiters);
+                let error = result
+                    .clone()
+                    .err()
+                    .filter(|it| matches!(it, Error::Aborted { .. }));
+                pipes.forget(peer, &error.unwrap_or(Error::Cancelled { peer }), waiters);
                 if let Some(slot) = self.deletions.remove(&peer) {
                     waiters.wake(Interest::Deleted(peer));
                     slot.get_or_init(|| result);
@@ -255,10 +320,8 @@ impl Wait {
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        if let Some(seat) = self.seat {
-            let _waker = self
-                .core
-                .with(|state| state.mail.waiters.unseat(self.interest, seat));
+        if let (Some(seat), Ok(core)) = (self.seat, self.core.checked()) {
+            let _waker = core.with(|state| state.mail.waiters.unseat(self.interest, seat));
         }
     }
 }

@@ -9,7 +9,7 @@ use bytes::BufMut;
 use parking_lot::Mutex;
 
 use super::block::block_for;
-use super::handle::End;
+use super::end::End;
 use crate::{Error, Peer};
 
 /// A byte stream to a peer, from [`SharedNode::stream`](super::SharedNode::stream), that stands
@@ -24,7 +24,7 @@ use crate::{Error, Peer};
 /// | shuts down writing | the end | |
 /// | shuts down reading | | `BrokenPipe` |
 /// | drops its end, deletes this node or closes | the end | `BrokenPipe` |
-/// | is lost | `ConnectionReset` | `ConnectionReset` |
+/// | is lost, or panics with its end in hand | `ConnectionReset` | `ConnectionReset` |
 ///
 /// ```no_run
 /// # use std::io::{Read, Write};
@@ -81,10 +81,9 @@ impl Stream {
 
     /// Ends one direction or both, for all clones. What was written before is still delivered.
     ///
-    /// It cannot fail; the result is there for code that was written for sockets.
+    /// It fails only in a forked child.
     pub fn shutdown(&self, how: Shutdown) -> io::Result<()> {
-        self.0.end.shut_down(how);
-        Ok(())
+        self.0.end.shut_down(how)
     }
 
     /// Makes reads and writes of all clones answer `WouldBlock` rather than wait.
@@ -107,7 +106,7 @@ impl io::Read for &Stream {
     fn read(&mut self, mut buffer: &mut [u8]) -> io::Result<usize> {
         let (end, patience) = (&self.0.end, *self.0.patience.lock());
         let reading = end
-            .readable()
+            .readable()?
             .until(|state| end.read(state, buffer.len(), |piece| buffer.put_slice(piece)));
         patience.run(patience.read, reading)
     }
@@ -118,7 +117,7 @@ impl io::Write for &Stream {
         let (end, patience) = (&self.0.end, *self.0.patience.lock());
         patience.run(
             patience.write,
-            end.writable().until(|state| end.write(state, data)),
+            end.writable()?.until(|state| end.write(state, data)),
         )
     }
 
@@ -143,6 +142,12 @@ impl io::Write for Stream {
     }
 }
 
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.0.end.reset_if_panicking();
+    }
+}
+
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Stream").field(&self.0.end.id).finish()
@@ -155,11 +160,15 @@ impl From<Error> for io::Error {
         let kind = match error {
             Error::WouldBlock { .. } => io::ErrorKind::WouldBlock,
             Error::PeerLeft { .. } => io::ErrorKind::BrokenPipe,
-            Error::PeerLost { .. } | Error::Transfer { .. } => io::ErrorKind::ConnectionReset,
+            Error::PeerLost { .. } | Error::Transfer { .. } | Error::StreamReset { .. } => {
+                io::ErrorKind::ConnectionReset
+            }
             Error::Unreachable { .. } => io::ErrorKind::HostUnreachable,
-            Error::Deleting { .. } | Error::Cancelled { .. } => io::ErrorKind::ConnectionAborted,
+            Error::Deleting { .. } | Error::Cancelled { .. } | Error::Aborted { .. } => {
+                io::ErrorKind::ConnectionAborted
+            }
             Error::StalePeer { .. } | Error::Closed => io::ErrorKind::NotConnected,
-            Error::CloseTimeout { .. } => io::ErrorKind::TimedOut,
+            Error::CloseTimeout { .. } | Error::TimedOut { .. } => io::ErrorKind::TimedOut,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)

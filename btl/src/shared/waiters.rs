@@ -16,6 +16,7 @@ pub(super) enum Interest {
     Completed(OpId),
     Deleted(Peer),
     Closed,
+    Woken,
 }
 
 /// Tells apart those who wait for the same thing.

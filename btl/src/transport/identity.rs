@@ -45,14 +45,9 @@ impl fmt::Debug for NodeId {
 pub struct Secret([u8; 16]);
 
 impl Secret {
-    /// The secret as it travels.
+    /// The secret, to key a proof with. Never send it.
     pub const fn to_bytes(self) -> [u8; 16] {
         self.0
-    }
-
-    /// Whether `presented` is this secret. The time taken does not depend on where they differ.
-    pub fn matches(&self, presented: &[u8; 16]) -> bool {
-        u128::from_ne_bytes(self.0) ^ u128::from_ne_bytes(*presented) == 0
     }
 }
 
@@ -113,7 +108,7 @@ impl Identity {
         self.0.node
     }
 
-    /// What a connection to this node must present.
+    /// What both ends of a call to this node must prove that they hold.
     pub fn secret(&self) -> Secret {
         self.0.secret
     }

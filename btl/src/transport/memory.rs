@@ -12,6 +12,7 @@ use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 use super::connect::keep_files_free;
+use crate::Buffer;
 
 /// Address space that a new mapping must leave free. A mapping that fails has a fallback or an
 /// error, whereas the heap allocation after one that only just fitted would abort the process.
@@ -76,6 +77,19 @@ impl Memory {
     /// The file has no name in any file system, so nothing is left behind however the job ends.
     /// `name` shows in `/proc/PID/maps`.
     pub fn shareable(name: &str, len: usize) -> io::Result<Self> {
+        Self::sealed(name, len, SealFlags::empty())
+    }
+
+    /// Like [`Memory::shareable`], but the kernel lets only this mapping write to it. Before Linux
+    /// 5.1 it cannot, and the memory is private.
+    pub(crate) fn shareable_read_only(name: &str, len: usize) -> io::Result<Self> {
+        match Self::sealed(name, len, SealFlags::FUTURE_WRITE) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput => Self::private(len),
+            sealed => sealed,
+        }
+    }
+
+    fn sealed(name: &str, len: usize, further_seals: SealFlags) -> io::Result<Self> {
         let size = len.max(1) as u64;
         // The kernel would raise `SIGXFSZ` along with this error.
         if (getrlimit(Resource::Fsize).current).is_some_and(|limit| size > limit) {
@@ -84,9 +98,12 @@ impl Memory {
         let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
         keep_files_free(&file);
         rustix::fs::ftruncate(&file, size)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         let start = map_file(file.as_fd(), len, true)?;
-        Self::mapped(start, len, Some(file), true)
+        let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | further_seals;
+        let sealed = rustix::fs::fcntl_add_seals(&file, seals);
+        // The mapping needs an owner even if sealing has failed.
+        let memory = Self::mapped(start, len, Some(file), true)?;
+        Ok(sealed.map(|()| memory)?)
     }
 
     /// Maps the first `len` bytes of another process's [`Memory::file`].
@@ -129,17 +146,14 @@ impl Memory {
         }))
     }
 
-    /// The vector that this was made from, or a copy of it if a clone is still about.
-    /// `None` for a mapping.
-    pub(crate) fn into_vec(mut self) -> Option<Vec<u8>> {
-        if let Some(Backing::Heap(bytes)) = Arc::get_mut(&mut self.0).map(|s| &mut s.backing) {
-            return Some(std::mem::take(bytes));
+    /// What the completion of a revocation hands back.
+    pub(crate) fn into_buffer(mut self) -> Buffer {
+        let is_mapping = self.has_own_pages();
+        match Arc::get_mut(&mut self.0).map(|stretch| &mut stretch.backing) {
+            Some(Backing::Heap(bytes)) => Buffer::Vec(std::mem::take(bytes)),
+            _ if is_mapping => Buffer::None,
+            _ => Buffer::Withheld,
         }
-        (!self.has_own_pages()).then(|| {
-            let mut copy = vec![0; self.len()];
-            self.read(0, &mut copy);
-            copy
-        })
     }
 
     /// The length in bytes.

@@ -44,7 +44,8 @@ pub trait Module: Any + Send {
     ///
     /// Draining is the node's business and is over by now. Nothing more is reported about these
     /// peers, and neither they nor a device may touch the memory of their offers and [`Work`]
-    /// after this returns. It returns the landings of their unfinished [`Work::Get`]s.
+    /// after this returns, unless the module keeps that memory for as long. It returns the landings
+    /// of their unfinished [`Work::Get`]s; one that it keeps is reported as withheld.
     fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)>;
 
     /// Starts connecting to a peer, unless a connection is there or on its way.
@@ -181,6 +182,11 @@ pub trait Module: Any + Send {
         work: Work,
     ) -> Result<(), Work> {
         Err(work)
+    }
+
+    /// How far connecting to a peer has come, in words, for the node's snapshot.
+    fn describe(&self, _peer: Peer) -> Option<String> {
+        None
     }
 
     /// What the module found and chose when it opened, as pairs of subject and text.

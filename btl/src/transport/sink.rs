@@ -13,7 +13,7 @@ pub trait Sink {
     /// A message whose payload is aligned to 8 bytes is lent as it is; any other is copied first.
     fn frame(&mut self, peer: Peer, label: Label, payload: &[u8]);
 
-    /// Asks what to do with a connection that has presented this node's secret.
+    /// Asks what to do with a connection that has proved this node's secret.
     fn admit(&mut self, node: NodeId, round: Round) -> Admission;
 
     /// Both ends are ready for frames.

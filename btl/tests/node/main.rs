@@ -3,6 +3,7 @@
 mod bounds;
 mod limits;
 mod routing;
+mod seeing;
 mod support;
 
 const TAG: btl::Tag = btl::Tag::new(1);

@@ -38,7 +38,7 @@ pub(crate) fn run(command: Command, options: Options) -> Result<()> {
 
 /// The program gets `--btl`, `--param` and `--config` through its environment.
 fn run_program(setup: &Setup, args: &Run) -> Result<()> {
-    launch::run(args.ranks, &args.program[0], |command| {
+    launch::run(args, |command| {
         let overrides = setup
             .overrides()
             .map(|entry| (entry.variable(), entry.value()));

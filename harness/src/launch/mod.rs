@@ -5,7 +5,6 @@ mod supervise;
 mod sweeper;
 
 use std::env;
-use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::process::{Command, Stdio};
 use std::thread;
@@ -17,9 +16,9 @@ use rustix::process::Pid;
 
 use self::binding::Binding;
 pub(crate) use self::supervise::Casualties;
-use self::supervise::supervise;
+use self::supervise::{Interrupts, supervise};
 use self::sweeper::Sweeper;
-use crate::cli::{Bind, Ranks};
+use crate::cli::{Bind, Ranks, Run};
 use crate::failure::{Failure, Result};
 use crate::setup::Setup;
 
@@ -88,7 +87,7 @@ pub(crate) fn on_each_rank(
         return threads(shape, &body);
     }
     let program = env::current_exe().map_err(Failure::io("find this program"))?;
-    processes(shape, |_| {
+    processes(shape, None, |_| {
         let mut command = Command::new(&program);
         command.args(env::args_os().skip(1)).stdin(Stdio::null());
         command
@@ -104,10 +103,15 @@ pub(crate) fn once(setup: &Setup, body: impl FnOnce() -> Result<()>) -> Result<(
 }
 
 /// Starts any program as the ranks of a job. Rank 0 gets standard input, unless that is a terminal.
-pub(crate) fn run(ranks: Ranks, program: &OsString, prepare: impl Fn(&mut Command)) -> Result<()> {
+pub(crate) fn run(args: &Run, prepare: impl Fn(&mut Command)) -> Result<()> {
     let sweeper = Sweeper::start().map_err(cannot_start("start /bin/sh"))?;
-    processes(Shape::new(ranks, 1), |rank| {
-        let mut command = Command::new(program);
+    let mut interrupts = Interrupts::catch(&sweeper).map_err(Failure::io("catch signals"))?;
+    let mut shape = Shape::new(args.ranks, 1);
+    if args.keep_going {
+        shape.grace = Duration::MAX;
+    }
+    processes(shape, Some(&mut interrupts), |rank| {
+        let mut command = Command::new(&args.program[0]);
         // Reading the terminal would stop a process outside its foreground group.
         if rank > 0 || io::stdin().is_terminal() {
             command.stdin(Stdio::null());
@@ -131,7 +135,11 @@ fn as_rank(mut job: Job, body: &impl Fn(&mut Job) -> Result<()>) -> Result<()> {
     })
 }
 
-fn processes(shape: Shape, command: impl Fn(usize) -> Command) -> Result<()> {
+fn processes(
+    shape: Shape,
+    interrupts: Option<&mut Interrupts<'_>>,
+    command: impl Fn(usize) -> Command,
+) -> Result<()> {
     let mut job = LocalJob::new(shape.size())?;
     let mut binding = shape.binding();
     let mut pids = Vec::new();
@@ -146,7 +154,7 @@ fn processes(shape: Shape, command: impl Fn(usize) -> Command) -> Result<()> {
             cause: cause.into(),
         })?);
     }
-    supervise(job, &pids, shape.grace)
+    supervise(job, &pids, shape.grace, interrupts)
 }
 
 /// Runs the ranks as threads of this process.

@@ -8,6 +8,8 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
+use rustix::process::{Pid, Signal, kill_process_group};
+
 pub(super) struct Sweeper(Child);
 
 impl Sweeper {
@@ -24,6 +26,23 @@ impl Sweeper {
 
     pub(super) fn adopt(&self, rank: &mut Command) {
         rank.process_group(self.0.id() as i32);
+    }
+
+    /// Signals the ranks and what they have started.
+    pub(super) fn signal(&self, signal: Signal) {
+        let _ = kill_process_group(Pid::from_child(&self.0), signal);
+    }
+
+    /// Whether anything is running that a rank has started.
+    pub(super) fn has_members(&self) -> bool {
+        let group = self.0.id().to_string();
+        let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter(|it| it.file_name() != *group).any(|entry| {
+            let status = std::fs::read_to_string(entry.path().join("stat")).unwrap_or_default();
+            // The state, the parent and the group follow the name.
+            let mut fields = status.rsplit(") ").next().unwrap_or("").split(' ');
+            fields.next() != Some("Z") && fields.nth(1) == Some(&group)
+        })
     }
 }
 

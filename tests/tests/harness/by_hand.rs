@@ -173,3 +173,39 @@ fn a_test_rank_that_panics_ends_the_others_and_fails_its_test() {
     });
     assert!(panics.unwrap_err().to_string().contains("the reason"));
 }
+
+/// Run alone it starts itself as the ranks. Rank 1 ends as `BY` says, and is started again.
+#[test]
+fn a_rank_that_is_started_again_is_told_so_at_once() {
+    const BY: &str = "ENDS_BY";
+    if let Ok(by) = std::env::var(BY) {
+        let job = btl::bootstrap::from_env().unwrap_or_else(|error| {
+            eprintln!("{error}");
+            std::process::exit(5)
+        });
+        println!("joined");
+        if by == "error" {
+            drop(job);
+            std::process::exit(1);
+        }
+        return std::thread::sleep(PATIENCE);
+    }
+    for by in ["signal", "error"] {
+        let job = HandJob::new(2);
+        let start = |rank, by| {
+            let mut command = job.rank(rank, crate::launchers::this_test());
+            command
+                .env(BY, by)
+                .env("BTL_BOOTSTRAP_TIMEOUT", "1h")
+                .start()
+        };
+        let (_root, mut first) = (start(0, "signal"), start(1, by));
+        first.await_output("joined", 1);
+        if by == "signal" {
+            first.signal(Signal::KILL);
+        }
+        first.finish();
+        let again = start(1, by).finish().exits(5);
+        again.says("rank 1 of this job has died or failed");
+    }
+}

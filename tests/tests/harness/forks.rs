@@ -1,34 +1,27 @@
-//! A forked child that drops what it inherited, as one that returns from `main` does, takes nothing
-//! from its parent.
+//! Forks, panics and signals. A forked child that drops what it inherited, as one that returns from
+//! `main` does, takes nothing from its parent.
 
 use std::io::{Read, Write};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::Command;
 use std::time::Duration;
 
 use btl::bootstrap::{self, LocalJob, test_ranks};
 use btl::shared::SharedNode;
 use btl_tests::PATIENCE;
-use rustix::process::{Pid, WaitOptions, waitpid};
 
 use crate::launchers::rerun;
 use crate::scenarios::Launcher::{Hydra, Mpirun};
+use crate::scenarios::failures::{exit_status, failure_tests, fork};
 use crate::scenarios::open;
 
-/// Has a forked child drop its copy of `value` and exit. Only for a process that runs one test.
+failure_tests!(sm);
+failure_tests!(tcp);
+
+/// Has a forked child drop its copy of `value` and exit.
 fn drop_in_a_child<T>(value: T) -> T {
-    // SAFETY: the child only drops `value` and exits, and glibc's allocator works after a fork.
-    let child = unsafe { libc::fork() };
-    if child == 0 {
-        // SAFETY: the call has no preconditions. It ends a child that hangs.
-        unsafe { libc::alarm(60) };
-        let dropped = catch_unwind(AssertUnwindSafe(|| drop(value)));
-        std::process::exit(dropped.is_err().into());
-    }
-    let child = Pid::from_raw(child).unwrap();
-    let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
-    assert_eq!(status.exit_status(), Some(0));
-    value
+    let mut value = Some(value);
+    assert_eq!(exit_status(fork(|| value = None)), Some(0));
+    value.unwrap()
 }
 
 /// Run alone it starts itself in each of the three ways.

@@ -1,5 +1,10 @@
 //! MPICH's Hydra (PMI-1) and Open MPI's mpirun (PMIx), each in a network of its own.
 
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
 use btl::bootstrap::{self, BootstrapError, Job};
 use btl_tests::{Finished, Run, children_of, harness_path, in_private_network};
 use rustix::process::Signal;
@@ -7,6 +12,7 @@ use rustix::thread::sched_getaffinity;
 
 use crate::scenarios::FLOWING;
 use crate::scenarios::Launcher::{self, Hydra, Mpirun};
+use crate::scenarios::failures::{assert_new_threads_block_signals, threads};
 
 #[test]
 fn hydra_carries_a_job() {
@@ -79,27 +85,79 @@ fn a_rank_without_its_pmix_server_never_becomes_a_job_of_one() {
         }
         return;
     }
-    let mut orphan = std::process::Command::new(std::env::current_exe().unwrap());
-    orphan.args([
-        std::thread::current().name().unwrap(),
-        "--exact",
-        "--nocapture",
-    ]);
+    let mut orphan = this_test();
     orphan.env("PMIX_RANK", "0").env("PMIX_NAMESPACE", "gone");
     orphan.env("TMPDIR", btl_tests::scratch_folder());
     let run = in_private_network(&orphan).run().success();
     assert_eq!(run.stderr.matches("PMIx_Init answered").count(), 2, "{run}");
 }
 
-/// Starts the calling test as the ranks of a job.
-pub(crate) fn rerun(launcher: Launcher, ranks: usize) -> Finished {
-    let mut command = launcher.command(ranks);
-    command.arg(std::env::current_exe().unwrap());
+/// Run alone it starts itself with each kind of descriptor that a stale `PMI_FD` may name.
+#[test]
+fn nothing_is_written_to_a_descriptor_that_is_not_the_launchers() {
+    const KIND: &str = "DESCRIPTOR_KIND";
+    let Ok(kind) = std::env::var(KIND) else {
+        for kind in ["own pair", "own inheritable pair", "tcp", "closed"] {
+            let mut rank = this_test();
+            rank.envs([
+                (KIND, kind),
+                ("PMI_FD", "77"),
+                ("PMI_RANK", "0"),
+                ("PMI_SIZE", "2"),
+            ]);
+            rank.run().success().says("is not the launcher's socket");
+        }
+        return;
+    };
+    let (ours, other): (OwnedFd, OwnedFd) = match kind.as_str() {
+        "tcp" => {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let ours = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            (ours.into(), listener.accept().unwrap().0.into())
+        }
+        _ => UnixStream::pair()
+            .map(|(a, b)| (a.into(), b.into()))
+            .unwrap(),
+    };
+    if kind != "closed" {
+        let flags = if kind == "own pair" {
+            libc::O_CLOEXEC
+        } else {
+            0
+        };
+        // SAFETY: nothing in this process has descriptor 77.
+        assert_eq!(unsafe { libc::dup3(ours.as_raw_fd(), 77, flags) }, 77);
+    }
+    eprintln!("{}", bootstrap::from_env().unwrap_err());
+    assert_eq!(rustix::io::ioctl_fionread(other), Ok(0));
+}
+
+/// Run alone it starts itself under `mpirun`.
+#[test]
+fn the_thread_of_libpmix_blocks_signals() {
+    if bootstrap::Launcher::detect().is_none() {
+        return drop(rerun(Mpirun, 1).success());
+    }
+    let before = threads();
+    let _job = bootstrap::from_env().unwrap();
+    assert!(assert_new_threads_block_signals(&before) > 0);
+}
+
+/// Runs the calling test alone.
+pub(crate) fn this_test() -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap());
     command.args([
         std::thread::current().name().unwrap(),
         "--exact",
         "--nocapture",
     ]);
+    command
+}
+
+/// Starts the calling test as the ranks of a job.
+pub(crate) fn rerun(launcher: Launcher, ranks: usize) -> Finished {
+    let (mut command, test) = (launcher.command(ranks), this_test());
+    command.arg(test.get_program()).args(test.get_args());
     in_private_network(&command).run()
 }
 

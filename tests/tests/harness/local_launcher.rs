@@ -61,6 +61,35 @@ fn a_failing_rank_is_named_and_the_rest_are_stopped() {
 }
 
 #[test]
+fn with_a_flag_the_rest_go_on() {
+    let script = r#"[ "$BTL_RANK" = 1 ] && exit 7; sleep 2; echo done"#;
+    let run = run_script("-n 3 --keep-going", script).run().exits(1);
+    assert_eq!(
+        run.says("rank 1 exited with status 7").stdout,
+        "done\ndone\n"
+    );
+}
+
+#[test]
+fn a_signal_is_passed_on_and_the_ranks_get_time_to_end() {
+    const SAVER: &str =
+        "trap 'sleep 0.3; echo saved; exit 0' INT TERM; echo up; while :; do sleep 0.1; done";
+    let wrapped = format!(r#"sh -c "{SAVER}"; exit 9"#);
+    for (script, signal, saved, status) in [
+        (SAVER, Signal::TERM, 2, 0),
+        (SAVER, Signal::INT, 2, 0),
+        (&wrapped, Signal::TERM, 2, 143),
+        ("trap '' INT; echo up; sleep 3600", Signal::INT, 0, 130),
+    ] {
+        let mut launcher = run_script("", script).start();
+        launcher.await_output("up", 2);
+        launcher.signal(signal);
+        let run = launcher.finish().exits(status);
+        assert_eq!(run.stdout.matches("saved").count(), saved, "{run}");
+    }
+}
+
+#[test]
 fn a_program_that_cannot_start_is_named() {
     harness("run -- /no/such/program")
         .run()

@@ -10,6 +10,7 @@ mod launchers;
 mod local_launcher;
 #[path = "../scenarios/mod.rs"]
 mod scenarios;
+mod shared_memory;
 mod transports;
 
 use std::path::PathBuf;

@@ -1,5 +1,7 @@
 //! What must hold on every transport between processes, with or without a device.
 
+pub(crate) mod failures;
+
 use std::process::Command;
 
 use btl::bootstrap::test_ranks;

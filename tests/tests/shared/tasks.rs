@@ -9,6 +9,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 use tokio::task::yield_now;
 
+use crate::stopping::with_hung_peer;
 use crate::{TAG, await_sleep, builder, data, mixed, pattern, plain_pair, share};
 
 crate::on_each_transport!(
@@ -18,10 +19,12 @@ crate::on_each_transport!(
     an_echo_survives_half_close,
     dropping_the_last_handle_delivers,
     no_wake_up_is_lost_between_worker_threads,
+    a_task_that_panics_in_mid_stream_is_lost,
+    calls_take_a_timeout_and_an_abort_ends_them,
 );
 
 fn runtime() -> Runtime {
-    Builder::new_current_thread().enable_io().build().unwrap()
+    Builder::new_current_thread().enable_all().build().unwrap()
 }
 
 fn pair(transport: &str) -> [(AsyncNode, Peer); 2] {
@@ -32,6 +35,39 @@ fn pair(transport: &str) -> [(AsyncNode, Peer); 2] {
 /// Polls a future once and drops it.
 fn once<T>(future: impl Future<Output = T>) -> Poll<T> {
     pin!(future).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+fn a_task_that_panics_in_mid_stream_is_lost(transport: &str) {
+    runtime().block_on(async {
+        let [(worker, to_boss), (boss, to_worker)] = pair(transport);
+        let mut stream = boss.stream(to_worker, 0).unwrap();
+        let work = tokio::spawn(async move {
+            let mut stream = worker.stream(to_boss, 0).unwrap();
+            stream.write_all(b"first half").await.unwrap();
+            stream.read_u8().await.unwrap();
+            std::panic::resume_unwind(Box::new(()))
+        });
+        stream.read_exact(&mut [0; 10]).await.unwrap();
+        stream.write_u8(1).await.unwrap();
+        let error = stream.read_to_end(&mut Vec::new()).await.unwrap_err();
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+        assert!(matches!(boss.recv().await, Ok(Delivery::Lost { .. })));
+        assert!(work.await.is_err());
+    });
+}
+
+fn calls_take_a_timeout_and_an_abort_ends_them(transport: &str) {
+    runtime().block_on(async {
+        let (node, peer, _hung) = with_hung_peer(transport, |it| AsyncNode::new(it).unwrap());
+        let hasty = node.with_timeout(std::time::Duration::from_millis(20));
+        assert!(matches!(hasty.recv().await, Err(Error::TimedOut { .. })));
+        let sent = hasty.send_owned(peer, TAG, vec![0; 64 << 20]).await;
+        assert!(matches!(sent, Err(Error::TimedOut { .. })));
+        let abort = async { node.abort(peer).unwrap() };
+        let (sent, ()) = tokio::join!(biased; node.send_owned(peer, TAG, vec![0; 1 << 20]), abort);
+        assert!(matches!(sent, Err(Error::Aborted { .. })), "{sent:?}");
+        hasty.close().await.unwrap();
+    });
 }
 
 fn tasks_flood_each_other(transport: &str) {

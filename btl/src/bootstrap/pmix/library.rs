@@ -11,9 +11,11 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use crate::bootstrap::{BootstrapError, Result};
+use crate::process::with_signals_blocked;
 
 pub(super) type Status = c_int;
 const SUCCESS: Status = 0;
+pub(super) const TIMEOUT: Status = -24;
 /// A non-blocking call finished at once and will not call back.
 const OPERATION_SUCCEEDED: Status = -157;
 const EVERY_RANK: u32 = u32::MAX - 1;
@@ -76,7 +78,9 @@ impl Value {
 
 type Callback = unsafe extern "C" fn(Status, *mut c_void);
 
+#[derive(Clone, Copy)]
 struct Calls {
+    abort: unsafe extern "C" fn(c_int, *const c_char, *mut Proc, usize) -> Status,
     init: unsafe extern "C" fn(*mut Proc, *mut Info, usize) -> Status,
     finalize: unsafe extern "C" fn(*const Info, usize) -> Status,
     put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> Status,
@@ -107,6 +111,7 @@ impl Calls {
         unsafe {
             let library = ManuallyDrop::new(Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL)?);
             Ok(Self {
+                abort: *library.get(b"PMIx_Abort\0")?,
                 init: *library.get(b"PMIx_Init\0")?,
                 finalize: *library.get(b"PMIx_Finalize\0")?,
                 put: *library.get(b"PMIx_Put\0")?,
@@ -135,6 +140,7 @@ unsafe extern "C" fn fence_done(status: Status, fence: *mut c_void) {
 }
 
 /// An initialised PMIx client.
+#[derive(Clone)]
 pub(super) struct Client {
     calls: Calls,
     me: Proc,
@@ -156,7 +162,9 @@ impl Client {
             rank: 0,
         };
         // SAFETY: `me` is writable, and an empty list of directives may be null.
-        let status = unsafe { (calls.init)(&mut me, ptr::null_mut(), 0) };
+        let init = || unsafe { (calls.init)(&mut me, ptr::null_mut(), 0) };
+        // The library starts a thread.
+        let status = with_signals_blocked(init);
         let client = Self { calls, me };
         match client.check("PMIx_Init", status) {
             Ok(()) => Ok(client),
@@ -222,8 +230,9 @@ impl Client {
         Err(fault(format!("{key:?} has a value of the wrong type")))
     }
 
-    /// Starts a fence over the whole job; its status arrives on the channel.
-    pub(super) fn start_fence(&self, collect_data: bool) -> Receiver<Status> {
+    /// Starts a fence over the whole job, which collects what was published; its status arrives on
+    /// the channel.
+    pub(super) fn start_fence(&self) -> Receiver<Status> {
         const COLLECT_DATA: &[u8] = b"pmix.collect";
         let mut collect = Info {
             key: [0; 512],
@@ -231,7 +240,7 @@ impl Client {
             value: Value::empty(BOOL),
         };
         collect.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
-        collect.value.data.flag = collect_data;
+        collect.value.data.flag = true;
         let (done, outcome) = mpsc::channel();
         let everyone = Proc {
             rank: EVERY_RANK,
@@ -253,6 +262,14 @@ impl Client {
             }
         }
         outcome
+    }
+
+    /// Asks the launcher to end the whole job.
+    pub(super) fn abort(&self, exit_status: c_int) -> Result<()> {
+        let message = c"a rank of this btl job has failed".as_ptr();
+        // SAFETY: the message is a C string, and no list of processes means all of the job's.
+        let status = unsafe { (self.calls.abort)(exit_status, message, ptr::null_mut(), 0) };
+        self.check("PMIx_Abort", status)
     }
 
     pub(super) fn finalize(&self) -> Result<()> {

@@ -6,8 +6,9 @@ use std::ffi::CString;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use self::library::{Client, Status};
+use self::library::{Client, Status, TIMEOUT};
 use super::detect::check_place;
+use super::exit::{Ending, Farewell};
 use super::job::{Backend, Gathered, check_room};
 use super::{BootstrapError, Job, Launcher, Result};
 
@@ -44,14 +45,18 @@ impl Backend for Pmix {
             // A leading byte keeps an empty contribution from being taken for no value.
             self.client.publish(&key, &[&[0], bytes].concat())?;
             self.key = Some(key);
+        } else {
+            // Under Slurm, a fence with nothing to collect may wait for one node's ranks only.
+            self.client.publish(c"btl.barrier", &[0])?;
         }
-        self.fence = Some(self.client.start_fence(self.key.is_some()));
+        self.fence = Some(self.client.start_fence());
         Ok(())
     }
 
     fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>> {
         let fence = self.fence.as_ref().ok_or(BootstrapError::Abandoned)?;
         match fence.recv_timeout(patience) {
+            Ok(TIMEOUT) => return Err(BootstrapError::LauncherTimeout),
             Ok(status) => self.client.check("PMIx_Fence", status)?,
             Err(RecvTimeoutError::Timeout) => return Ok(None),
             Err(RecvTimeoutError::Disconnected) => return Err(BootstrapError::Abandoned),
@@ -67,9 +72,14 @@ impl Backend for Pmix {
         (0..self.size).map(fetch).collect::<Result<_>>().map(Some)
     }
 
-    fn finalize(self: Box<Self>) {
-        if let Err(error) = self.client.finalize() {
-            tracing::debug!(%error, "could not take leave of the launcher");
-        }
+    fn farewell(&self) -> Option<Farewell> {
+        let client = self.client.clone();
+        // Nothing more can be done about an error.
+        Some(Box::new(move |ending| {
+            let _ = match ending {
+                Ending::Success => client.finalize(),
+                Ending::Failure(status) => client.abort(status),
+            };
+        }))
     }
 }

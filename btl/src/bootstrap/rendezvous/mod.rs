@@ -1,6 +1,7 @@
 //! Jobs without a launcher: the ranks meet at a port of rank 0.
 
 mod call;
+mod door;
 mod root;
 #[cfg(test)]
 mod tests;
@@ -10,25 +11,33 @@ mod wire;
 pub use wire::fuzz;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
-use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 use std::time::Duration;
 use std::{fmt, io};
 
+use rustix::net::Shutdown;
+
+use self::door::Door;
 use self::root::Root;
-use self::wire::{Fault, LONGEST_KEY, Message};
+use self::wire::{Fault, Message};
 use super::detect::{KEY, LONGEST_TIMEOUT, RANK, ROOT, SIZE, TIMEOUT, check_place};
+use super::exit::{Ending, Farewell};
 use super::job::{Backend, Gathered, check_room};
 use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
 use crate::params::Params;
-use crate::transport::connect::{Exhausted, PEER_TIMEOUT};
+use crate::process::{close_on_fork, spawn};
+use crate::transport::connect::proof::{Key, Purpose};
+use crate::transport::connect::{Exhausted, PEER_TIMEOUT, unix_pair};
+
+const LONGEST_KEY: usize = 1024;
 
 /// What `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT` and `BTL_KEY` say, for programs that learn it otherwise.
 ///
 /// Rank 0 listens at the root address, on a thread of its own, and the others connect to it. They
-/// may start in any order. The key keeps strangers out; it is not encrypted on its way.
+/// may start in any order. Both ends of each connection prove that they hold the key, and neither
+/// sends it. Make it long and random, since a wrong listener can test guesses against a proof.
 ///
 /// ```no_run
 /// let job = btl::bootstrap::Rendezvous::new(1, 4, "node0:7000", "a long random text").join()?;
@@ -107,16 +116,17 @@ impl Rendezvous {
     }
 
     fn host(&self, addresses: &[SocketAddr]) -> Result<Member> {
-        let listener = TcpListener::bind(&*listening_addresses(&self.root, addresses));
-        let listener = listener.map_err(|cause| self.explain_busy_port(addresses, cause))?;
+        let own = listening_addresses(&self.root, addresses);
+        let listener = close_on_fork(|| TcpListener::bind(&*own).map(|it| [it.into()]));
+        let [listener] = listener.map_err(|cause| self.explain_busy_port(addresses, cause))?;
         let start = || {
-            listener.set_nonblocking(true)?;
+            rustix::io::ioctl_fionbio(&listener, true)?;
             // The kernel cuts the backlog down to its own limit.
             rustix::net::listen(&listener, i32::MAX)?;
-            let (ours, roots) = UnixStream::pair()?;
-            let root = Root::new(listener, Link::new(roots), self);
-            let thread = thread::Builder::new().name("btl-bootstrap".into());
-            let thread = Some(thread.spawn(|| root.run())?);
+            let (ours, roots) = unix_pair()?;
+            let door = Door::new(listener, self.key(), self.host_timeout());
+            let root = Root::new(door, Link::new(roots), self);
+            let thread = Some(spawn("btl-bootstrap", || root.run())?);
             Ok(Member {
                 link: Link::new(ours),
                 size: self.size,
@@ -138,6 +148,10 @@ impl Rendezvous {
             root: self.root.clone(),
             cause: Arc::new(cause),
         }
+    }
+
+    fn key(&self) -> Key {
+        Key::new(Purpose::Rendezvous, &self.key)
     }
 
     fn host_timeout(&self) -> Duration {
@@ -175,7 +189,7 @@ fn listening_addresses(root: &str, resolved: &[SocketAddr]) -> Vec<SocketAddr> {
 struct Member {
     link: Link,
     size: usize,
-    /// After `link`, whose closing is what ends the thread.
+    /// After `link`, whose closing ends the thread if no message has.
     _root: RootThread,
 }
 
@@ -223,7 +237,7 @@ impl Member {
     fn explain(&self, fault: Fault) -> BootstrapError {
         let at_root = BootstrapError::system("serve the job at rank 0");
         match fault {
-            Fault::WrongKey => BootstrapError::WrongKey,
+            Fault::Replacement { rank } => BootstrapError::Replacement { rank },
             Fault::WrongSize { root } => BootstrapError::SizeMismatch {
                 ours: self.size,
                 root,
@@ -259,6 +273,29 @@ impl Backend for Member {
             None => Ok(None),
         }
     }
+
+    /// The socket stays open for the farewell, which tells the root whether a process that claims
+    /// this rank later is in the next job or is a replacement.
+    fn leave(&mut self, has_failed: bool) {
+        match has_failed {
+            true => hang_up(&self.link),
+            false => self.link.send(Message::Leaving.encode()),
+        }
+    }
+
+    fn farewell(&self) -> Option<Farewell> {
+        let mut link = Link::sharing(Arc::clone(&self.link.socket));
+        Some(Box::new(move |ending| {
+            if ending == Ending::Success {
+                link.send(Message::Succeeded.encode());
+            }
+            hang_up(&link);
+        }))
+    }
+}
+
+fn hang_up(link: &Link) {
+    let _ = rustix::net::shutdown(&link.socket, Shutdown::Write);
 }
 
 fn protocol(problem: impl ToString) -> BootstrapError {

@@ -3,35 +3,24 @@
 //! It has a thread of its own so that ranks are admitted, and strangers dropped, while rank 0 is
 //! busy. Rank 0 talks to it over a socket pair, like any other member.
 
-use std::collections::VecDeque;
 use std::io;
-use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-
 use super::Rendezvous;
-use super::call::tune;
-use super::wire::{Fault, Garbled, LONGEST_HELLO, Message};
+use super::door::{Arrival, Door};
+use super::wire::{Fault, Message};
 use crate::bootstrap::Job;
 use crate::bootstrap::job::check_room;
 use crate::bootstrap::link::{Link, drain, sleep_on};
-use crate::transport::connect::{Exhausted, keep_files_free};
+use crate::transport::connect::Exhausted;
 
-/// Callers that have not shown the key. The oldest gives way; if it was a rank, it calls again.
-const MOST_CALLERS: usize = 128;
-const TIME_TO_SAY_HELLO: Duration = Duration::from_secs(10);
 const TIME_TO_DRAIN: Duration = Duration::from_secs(30);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct Root {
-    listener: TcpListener,
-    key: Vec<u8>,
+    door: Door,
     opened: Instant,
     timeout: Duration,
-    host_timeout: Duration,
-    callers: VecDeque<(Link, Instant)>,
     seats: Vec<Seat>,
     /// Seats never taken. The job has formed when there are none.
     vacant: usize,
@@ -48,20 +37,20 @@ pub(super) struct Root {
 enum Seat {
     Vacant,
     Taken(Link),
-    Left,
+    /// The rank has dropped its job, and its process has yet to end.
+    Leaving(Link),
+    Succeeded,
+    Failed,
 }
 
 impl Root {
-    pub(super) fn new(listener: TcpListener, rank_zero: Link, job: &Rendezvous) -> Self {
+    pub(super) fn new(door: Door, rank_zero: Link, job: &Rendezvous) -> Self {
         let size = job.size;
         let others = (1..size).map(|_| Seat::Vacant);
         Self {
-            listener,
-            key: job.key.clone(),
+            door,
             opened: Instant::now(),
             timeout: job.timeout,
-            host_timeout: job.host_timeout(),
-            callers: VecDeque::new(),
             seats: [Seat::Taken(rank_zero)].into_iter().chain(others).collect(),
             vacant: size - 1,
             refused: 0,
@@ -97,10 +86,17 @@ impl Root {
         for rank in self.sleep()? {
             self.hear_member(rank);
         }
-        for (link, since) in std::mem::take(&mut self.callers) {
-            self.hear_caller(link, since);
+        let served = self.door.serve();
+        for arrival in self.door.take_arrivals() {
+            self.admit(arrival);
         }
-        self.accept();
+        if let Err(error) = served {
+            // Those that have greeted get to hear why.
+            if self.vacant > 0 && !self.door.expects_arrivals() {
+                self.fail_with(&error);
+            }
+            std::thread::sleep(ACCEPT_PAUSE);
+        }
         self.look_for_absentees();
         Ok(())
     }
@@ -110,19 +106,14 @@ impl Root {
         let members = self.seats.iter().enumerate();
         let (ranks, mut watched): (Vec<_>, Vec<_>) = members
             .filter_map(|(rank, seat)| match seat {
-                Seat::Taken(link) => Some((rank, link.interest())),
+                Seat::Taken(link) | Seat::Leaving(link) => Some((rank, link.interest())),
                 _ => None,
             })
             .unzip();
-        watched.extend(self.callers.iter().map(|(link, _)| link.interest()));
-        watched.push(PollFd::new(&self.listener, PollFlags::IN));
+        watched.extend(self.door.interests());
 
         let forming = (self.vacant > 0 && self.fault.is_none()).then(|| self.opened + self.timeout);
-        let greeting = self
-            .callers
-            .front()
-            .map(|(_, since)| *since + TIME_TO_SAY_HELLO);
-        let next = forming.into_iter().chain(greeting).min();
+        let next = forming.into_iter().chain(self.door.deadline()).min();
         let patience = next.map_or(Duration::MAX, |at| {
             at.saturating_duration_since(Instant::now())
         });
@@ -135,54 +126,16 @@ impl Root {
             .collect())
     }
 
-    fn accept(&mut self) {
-        // Half a list at most, so that every caller is heard before it can be pushed out.
-        for _ in 0..MOST_CALLERS / 2 {
-            let error = match self.listener.accept() {
-                Ok((stream, _)) => {
-                    keep_files_free(&stream);
-                    if self.callers.len() == MOST_CALLERS {
-                        self.callers.pop_front();
-                    }
-                    if tune(&stream, self.host_timeout).is_ok() {
-                        self.hear_caller(Link::new(stream), Instant::now());
-                    }
-                    continue;
-                }
-                Err(error) => error,
-            };
-            if let Some(Errno::MFILE | Errno::NFILE | Errno::NOMEM | Errno::NOBUFS) =
-                Errno::from_io_error(&error)
-                && self.callers.pop_front().is_none()
-            {
-                if self.vacant > 0 {
-                    self.fail_with(&error);
-                }
-                std::thread::sleep(ACCEPT_PAUSE);
-            }
-            return;
-        }
-    }
-
-    fn hear_caller(&mut self, mut link: Link, since: Instant) {
-        if link.pump().is_err() {
-            return;
-        }
-        match Message::take(&mut link.input, LONGEST_HELLO) {
-            Ok(Some(Message::Hello { rank, size, key })) => self.admit(link, rank, size, &key),
-            Ok(None) if since.elapsed() < TIME_TO_SAY_HELLO => {
-                self.callers.push_back((link, since))
-            }
-            // Any frame of ours shows the caller which version this is.
-            Err(Garbled::Version(_)) => link.send(Message::Failed(Fault::WrongKey).encode()),
-            _ => tracing::debug!("dropped a stranger at the job's root"),
-        }
-    }
-
-    fn admit(&mut self, mut link: Link, rank: usize, size: usize, key: &[u8]) {
+    fn admit(
+        &mut self,
+        Arrival {
+            mut link,
+            rank,
+            size,
+        }: Arrival,
+    ) {
         let root = self.seats.len();
         let fault = match self.seats.get(rank) {
-            _ if !same_secret(key, &self.key) => Fault::WrongKey,
             Some(Seat::Vacant) if size == root => match &self.fault {
                 Some(fault) => fault.clone(),
                 None => {
@@ -193,8 +146,11 @@ impl Root {
                 }
             },
             Some(Seat::Taken(_)) if size == root => Fault::Duplicate { rank },
-            // It is ahead of us, in the next job at this address, and will call again.
-            Some(Seat::Left) if size == root => return,
+            Some(Seat::Failed) if size == root => Fault::Replacement { rank },
+            // It is ahead of rank 0, in the next job at this address.
+            Some(Seat::Leaving(_) | Seat::Succeeded) if size == root => {
+                return link.send(Message::Later.encode());
+            }
             _ => Fault::WrongSize { root },
         };
         tracing::warn!(rank, ?fault, "turned a caller away from the job");
@@ -216,25 +172,40 @@ impl Root {
         if let Err(error) = check_room(self.received) {
             self.fail_with(&error);
         }
-        let Seat::Taken(link) = &mut self.seats[rank] else {
+        let (Seat::Taken(link) | Seat::Leaving(link)) = &mut self.seats[rank] else {
             return;
         };
         let had = link.input.len();
-        let heard = link.pump().ok();
+        let is_open = link.pump().is_ok();
         self.received += link.input.len() - had;
-        if self.fault.is_some() {
-            // Only the member's leaving matters now.
-            link.input = Default::default();
+        while let Seat::Taken(link) | Seat::Leaving(link) = &mut self.seats[rank] {
+            // After a fault only the member's leaving matters, and memory may have run out.
+            let limit = if self.fault.is_some() {
+                0
+            } else {
+                Job::MAX_CONTRIBUTION
+            };
+            match Message::take(&mut link.input, limit) {
+                Ok(None) if is_open => return,
+                Ok(Some(Message::Contribution(_))) | Err(_) if self.fault.is_some() => {
+                    link.discard_input()
+                }
+                Ok(Some(Message::Contribution(bytes))) if self.contributions[rank].is_none() => {
+                    self.contribute(rank, bytes);
+                }
+                Ok(Some(Message::Leaving)) => self.unseat(rank, Seat::Leaving),
+                Ok(Some(Message::Succeeded)) => self.unseat(rank, |_| Seat::Succeeded),
+                _ => self.unseat(rank, |_| Seat::Failed),
+            }
         }
-        match heard.map(|()| Message::take(&mut link.input, Job::MAX_CONTRIBUTION)) {
-            Some(Ok(None)) => {}
-            Some(Ok(Some(Message::Contribution(bytes)))) if self.contributions[rank].is_none() => {
-                self.contribute(rank, bytes);
-            }
-            _ => {
-                self.seats[rank] = Seat::Left;
-                self.gone.push(rank);
-            }
+    }
+
+    fn unseat(&mut self, rank: usize, next: impl FnOnce(Link) -> Seat) {
+        let seat = std::mem::replace(&mut self.seats[rank], Seat::Failed);
+        self.gone
+            .extend(matches!(seat, Seat::Taken(_)).then_some(rank));
+        if let Seat::Taken(link) | Seat::Leaving(link) = seat {
+            self.seats[rank] = next(link);
         }
     }
 
@@ -265,7 +236,7 @@ impl Root {
             let ranks = (0..self.seats.len()).filter(|&at| matches!(self.seats[at], Seat::Vacant));
             self.fail(Fault::Missing {
                 ranks: ranks.collect(),
-                refused: self.refused,
+                refused: self.refused + self.door.wrong_keys,
                 waited: self.timeout,
             });
         }
@@ -296,10 +267,4 @@ impl Root {
             }
         }
     }
-}
-
-/// Takes the same time wherever the first difference is.
-fn same_secret(a: &[u8], b: &[u8]) -> bool {
-    let differences = a.iter().zip(b).fold(0, |all, (a, b)| all | (a ^ b));
-    a.len() == b.len() && std::hint::black_box(differences) == 0
 }

@@ -1,10 +1,12 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
+use std::thread;
 use std::time::Instant;
 
 use super::*;
 use crate::bootstrap::local::reserve_port;
+use crate::transport::connect::proof::OPENING_LEN;
 
 const PATIENT: Duration = Duration::from_secs(60);
 const BRIEF: Duration = Duration::from_millis(300);
@@ -252,6 +254,95 @@ fn strangers_and_misfits_are_turned_away_and_the_job_forms() {
     let jobs = vec![finish(port.start(1, 2)).unwrap(), finish(root).unwrap()];
     on_each(jobs, |mut job| job.barrier().unwrap());
     drop(silent);
+}
+
+/// Passes one connection on to `to`, and returns what each end has said once both have closed.
+fn relay(listener: TcpListener, to: TcpStream) -> [Vec<u8>; 2] {
+    let (from, _) = listener.accept().unwrap();
+    let pass = |mut from: &TcpStream, mut to: &TcpStream| {
+        let (mut said, mut piece) = (Vec::new(), [0; 256]);
+        while let Ok(len @ 1..) = from.read(&mut piece) {
+            said.extend(&piece[..len]);
+            let _ = to.write_all(&piece[..len]);
+        }
+        let _ = to.shutdown(std::net::Shutdown::Write);
+        said
+    };
+    thread::scope(|scope| {
+        let root = scope.spawn(|| pass(&to, &from));
+        [pass(&from, &to), root.join().unwrap()]
+    })
+}
+
+#[test]
+fn a_recorded_handshake_holds_no_key_and_its_replay_is_refused() {
+    const KEY: &[u8] = b"Qz7#vK1!pW9$xR4&";
+    let start = |rank, root: &str| {
+        let rendezvous = Rendezvous::new(rank, 2, root, KEY).timeout(PATIENT);
+        thread::spawn(|| rendezvous.join())
+    };
+    let listen = || {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        (listener.local_addr().unwrap().to_string(), listener)
+    };
+    let (port, (address, tap)) = (Port::new(), listen());
+    let ranks = [start(0, &port.root), start(1, &address)];
+    let to_root = port.stranger();
+    let recording = thread::spawn(|| relay(tap, to_root));
+    drop(ranks.map(|rank| finish(rank).unwrap()));
+    let [rank_said, root_said] = finish(recording);
+    for said in [&rank_said, &root_said] {
+        assert!(
+            !said
+                .windows(5)
+                .any(|it| KEY.windows(5).any(|part| part == it))
+        );
+    }
+
+    let root = start(0, &port.root);
+    let (mut replay, mut answer) = (port.stranger(), Vec::new());
+    replay.write_all(&rank_said).unwrap();
+    let _ = replay.read_to_end(&mut answer);
+    assert_eq!(answer.len(), OPENING_LEN, "only a challenge");
+
+    let (address, impostor) = listen();
+    let rank = start(1, &address);
+    let (mut stream, mut heard) = (impostor.accept().unwrap().0, Vec::new());
+    stream.write_all(&root_said).unwrap();
+    assert!(matches!(finish(rank), Err(BootstrapError::WrongKey)));
+    let _ = stream.read_to_end(&mut heard);
+    assert!(heard.len() <= OPENING_LEN, "only a greeting");
+
+    drop([start(1, &port.root), root].map(|rank| finish(rank).unwrap()));
+}
+
+#[test]
+fn a_rank_that_comes_back_is_told_what_became_of_its_place() {
+    let port = Port::new();
+    let mut jobs = port.job(3);
+    jobs.remove(2).abandon();
+    drop(jobs.remove(1));
+    let error = port.rank(2, 3).join().unwrap_err();
+    assert!(
+        matches!(error, BootstrapError::Replacement { rank: 2 }),
+        "{error}"
+    );
+    let error = port.rank(1, 3).timeout(BRIEF).join().unwrap_err();
+    assert!(
+        matches!(error, BootstrapError::EarlierJob { rank: 1, .. }),
+        "{error}"
+    );
+}
+
+#[test]
+fn a_collective_can_be_given_a_timeout() {
+    for mut jobs in both_kinds(2) {
+        jobs[0].set_timeout(Duration::from_millis(20));
+        let serve = || Ok::<_, BootstrapError>(());
+        for result in [jobs[0].barrier_with(serve), jobs[0].barrier()] {
+            assert!(matches!(result, Err(BootstrapError::TimedOut { .. })));
+        }
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! What ranks and the root say to each other.
 //!
-//! A frame is the magic, a version byte, a kind byte, the body's length as a little-endian `u64`,
-//! and the body.
+//! Frames follow the proof of the key. Each is a kind byte, the body's length as a little-endian
+//! `u64`, and the body. The proof's version covers them.
 
 use std::time::Duration;
 
@@ -9,30 +9,35 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::bootstrap::job::Gathered;
 
-const MAGIC: &[u8] = b"btljob";
-const VERSION: u8 = 1;
-const HEADER: usize = MAGIC.len() + 2 + 8;
-pub(super) const LONGEST_KEY: usize = 1024;
-pub(super) const LONGEST_HELLO: usize = 16 + LONGEST_KEY;
+const HEADER: usize = 1 + 8;
+pub(super) const LONGEST_HELLO: usize = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Message {
     Hello {
         rank: usize,
         size: usize,
-        key: Vec<u8>,
     },
     /// The root knows this rank, and will speak again when the job has formed or failed.
     Admitted,
+    /// The rank has left this job in good order, and is to call again for the next.
+    Later,
     Formed,
     Contribution(Vec<u8>),
     Gathered(Gathered),
     Failed(Fault),
+    /// The rank has dropped its job, with no failure so far.
+    Leaving,
+    /// The rank has ended well.
+    Succeeded,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Fault {
-    WrongKey,
+    /// The caller's rank has died or failed.
+    Replacement {
+        rank: usize,
+    },
     WrongSize {
         root: usize,
     },
@@ -58,14 +63,8 @@ pub(super) enum Fault {
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub(super) enum Garbled {
-    #[error("what answers there is not the root of a btl job")]
-    Stranger,
-    #[error("the other side speaks version {0} of the protocol, and this build version {VERSION}")]
-    Version(u8),
-    #[error("a message is malformed")]
-    Malformed,
-}
+#[error("a message is malformed")]
+pub(super) struct Garbled;
 
 impl Message {
     pub(super) fn encode(&self) -> Bytes {
@@ -75,12 +74,14 @@ impl Message {
             body.put_slice(bytes);
         };
         match self {
-            Self::Hello { rank, size, key } => put(&[*rank, *size], key),
-            Self::Admitted | Self::Formed | Self::Failed(Fault::WrongKey) => {}
+            Self::Hello { rank, size } => put(&[*rank, *size], &[]),
+            Self::Admitted | Self::Later | Self::Formed | Self::Leaving | Self::Succeeded => {}
             Self::Contribution(bytes) => put(&[], bytes),
             Self::Gathered(all) => all.iter().for_each(|one| put(&[one.len()], one)),
             Self::Failed(Fault::WrongSize { root }) => put(&[*root], &[]),
-            Self::Failed(Fault::Duplicate { rank } | Fault::Lost { rank }) => put(&[*rank], &[]),
+            Self::Failed(
+                Fault::Duplicate { rank } | Fault::Lost { rank } | Fault::Replacement { rank },
+            ) => put(&[*rank], &[]),
             Self::Failed(Fault::System { errno }) => put(&[*errno as usize], &[]),
             Self::Failed(Fault::OpenFiles { limit }) => put(&[*limit as usize], &[]),
             Self::Failed(Fault::Missing {
@@ -93,9 +94,7 @@ impl Message {
             }
         }
         let length = (body.len() as u64).to_le_bytes();
-        [MAGIC, &[VERSION, self.kind()], &length, &body]
-            .concat()
-            .into()
+        [&[self.kind()][..], &length, &body].concat().into()
     }
 
     fn kind(&self) -> u8 {
@@ -105,37 +104,34 @@ impl Message {
             Self::Formed => 2,
             Self::Contribution(_) => 3,
             Self::Gathered(_) => 4,
-            Self::Failed(Fault::WrongKey) => 5,
+            Self::Failed(Fault::Replacement { .. }) => 5,
             Self::Failed(Fault::WrongSize { .. }) => 6,
             Self::Failed(Fault::Duplicate { .. }) => 7,
             Self::Failed(Fault::Missing { .. }) => 8,
             Self::Failed(Fault::Lost { .. }) => 9,
             Self::Failed(Fault::System { .. }) => 10,
             Self::Failed(Fault::OpenFiles { .. }) => 11,
+            Self::Later => 12,
+            Self::Leaving => 13,
+            Self::Succeeded => 14,
         }
     }
 
     /// Removes the first message from `input` if all of it is there. A body above `limit` is
     /// refused from its header.
     pub(super) fn take(input: &mut BytesMut, limit: usize) -> Result<Option<Self>, Garbled> {
-        if !MAGIC.starts_with(&input[..input.len().min(MAGIC.len())]) {
-            return Err(Garbled::Stranger);
-        }
-        let Some(mut header) = input.get(MAGIC.len()..HEADER) else {
+        let Some(mut header) = input.get(..HEADER) else {
             return Ok(None);
         };
-        let (version, kind) = (header.get_u8(), header.get_u8());
-        if version != VERSION {
-            return Err(Garbled::Version(version));
-        }
+        let kind = header.get_u8();
         let length = number(&mut header).filter(|&length| length <= limit);
-        let length = length.ok_or(Garbled::Malformed)?;
+        let length = length.ok_or(Garbled)?;
         if input.len() - HEADER < length {
             return Ok(None);
         }
         let frame = input.split_to(HEADER + length);
         let message = Self::decode(kind, &mut &frame[HEADER..]);
-        message.map(Some).ok_or(Garbled::Malformed)
+        message.map(Some).ok_or(Garbled)
     }
 
     fn decode(kind: u8, body: &mut &[u8]) -> Option<Self> {
@@ -143,7 +139,6 @@ impl Message {
             0 => Self::Hello {
                 rank: number(body)?,
                 size: number(body)?,
-                key: body.to_vec(),
             },
             1 => Self::Admitted,
             2 => Self::Formed,
@@ -152,7 +147,9 @@ impl Message {
                 let length = number(body)?;
                 body.split_off(..length).map(<[u8]>::to_vec)
             })?),
-            5 => Self::Failed(Fault::WrongKey),
+            5 => Self::Failed(Fault::Replacement {
+                rank: number(body)?,
+            }),
             6 => Self::Failed(Fault::WrongSize {
                 root: number(body)?,
             }),
@@ -173,6 +170,9 @@ impl Message {
             11 => Self::Failed(Fault::OpenFiles {
                 limit: number(body)? as u64,
             }),
+            12 => Self::Later,
+            13 => Self::Leaving,
+            14 => Self::Succeeded,
             _ => return None,
         })
     }

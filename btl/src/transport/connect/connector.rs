@@ -14,6 +14,7 @@ use super::dial::RouteId;
 use super::incoming::{Caller, Door};
 use super::listing::{Listing, Target, UnixName};
 use super::outgoing::Call;
+use super::proof::Nonce;
 use super::{ConnectError, Interfaces, RetryPolicy, keep_files_free, settings, socket};
 use crate::Peer;
 use crate::help::Help;
@@ -37,7 +38,7 @@ pub enum Outcome {
     Connected {
         /// The peer.
         peer: Peer,
-        /// Non-blocking and close-on-exec; write to it with `MSG_NOSIGNAL`. One to this very node
+        /// Non-blocking, and closed on `exec` and in a forked child; write to it with `MSG_NOSIGNAL`. One to this very node
         /// reads what it writes, unless there is an `other_end`.
         ///
         /// A TCP socket has `TCP_NODELAY`, and fails within `btl.peer_timeout` of losing the other
@@ -105,7 +106,10 @@ pub(super) struct Socket {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Role {
     Connecting(LinkId, RouteId),
-    Greeted(LinkId, RouteId),
+    /// The listener's challenge is due.
+    Greeted(LinkId, RouteId, Nonce),
+    /// The listener has proved the secret, and its verdict is due.
+    Introduced(LinkId, RouteId),
     Incoming(Caller),
 }
 
@@ -174,7 +178,7 @@ impl Connector {
             clock: context.clock.clone(),
             seeds: fastrand::Rng::with_seed(node as u64),
             epoll,
-            door: Door::new(listener, spare, max_strangers),
+            door: Door::new(listener, spare, context.identity, max_strangers),
             peers: PeerMap::default(),
             by_node: HashMap::new(),
             sockets: Slab::new(),
@@ -296,7 +300,11 @@ impl Connector {
                 // An earlier event may have given the id to another socket, which is harmless:
                 // every step just tries its system call.
                 match self.sockets.get(id.0).map(|socket| socket.role) {
-                    Some(Role::Connecting(link, _) | Role::Greeted(link, _)) => {
+                    Some(
+                        Role::Connecting(link, _)
+                        | Role::Greeted(link, ..)
+                        | Role::Introduced(link, _),
+                    ) => {
                         self.step_call(id, now);
                         self.run_call(link, now);
                     }

@@ -23,7 +23,7 @@ pub(super) struct RouteId(pub(super) usize);
 pub(super) enum Event {
     /// It connected, and took the greeting.
     Greeted,
-    /// The other host has acknowledged the greeting.
+    /// The other host has acknowledged the greeting, or the peer has answered it.
     Delivered,
     Answered(Verdict),
     Broke(Trouble),
@@ -180,7 +180,6 @@ impl Dial {
                 Verdict::Welcome => self.state = State::Welcomed(id),
                 Verdict::Refused(why) => self.state = State::Failed(Failure::Refused(why)),
                 Verdict::Exhausted => self.state = State::Failed(Failure::PeerExhausted),
-                Verdict::WrongNode => self.broke(id, Trouble::Stranger, since, now),
             },
             (Event::Broke(trouble), _) => self.broke(id, trouble, since, now),
             (Event::PeerGone, _) => self.state = State::Failed(Failure::Gone),

@@ -168,7 +168,7 @@ pub enum Trouble {
     /// In a way that is worth another attempt.
     #[error(transparent)]
     Setback(Setback),
-    /// Another node or another program answered.
+    /// What answered did not prove the secret: another node, another release or another program.
     #[error("something else answered")]
     Stranger,
     /// This process or host has run out of something.

@@ -1,6 +1,6 @@
-//! The listener's side: accepts, drops strangers, and answers those who know the secret.
+//! The listener's side: accepts, drops strangers, and answers those who prove the secret.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -8,11 +8,13 @@ use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
 
 use super::connector::{LISTENER, LinkId, Role, SocketId};
-use super::handshake::{CONFIRMATION, Greeting, Junk, Verdict};
+use super::handshake::{CONFIRMATION, Introduction, Verdict, key_of};
 use super::listing::Listing;
+use super::proof::{Key, Nonce, Nonces, OPENING_LEN, TAG_LEN};
 use super::{ConnectError, Connector, Exhausted, HELP, Lane, socket};
 use crate::help::show;
-use crate::transport::{Admission, NodeId, Round, Sink};
+use crate::process::random;
+use crate::transport::{Admission, Identity, NodeId, Round, Sink};
 
 /// How long a caller has to greet. A peer that was slower calls again.
 pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -23,8 +25,10 @@ const ACCEPTS_PER_SERVICE: usize = 256;
 /// How far an accepted socket has come.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Caller {
-    /// It has not presented the secret.
+    /// It has not greeted.
     Stranger,
+    /// Its response is due. It has no deadline, since the caller may be busy.
+    Challenged(Nonces),
     /// It waits for an answer.
     Parked(NodeId, Round, Lane),
     /// It has been welcomed, and its confirmation is due.
@@ -35,20 +39,30 @@ pub(super) enum Caller {
 #[derive(Debug)]
 pub(super) struct Door {
     listener: OwnedFd,
+    key: Key,
     /// Given up when descriptors run out, so that a caller can be told so and need not hang.
     spare: Option<OwnedFd>,
     paused_until: Option<Instant>,
     /// With the time at which each is dropped, oldest first.
     strangers: VecDeque<(SocketId, Instant)>,
     max_strangers: usize,
+    /// The nonces of the challenged callers. With it, whoever replays a greeting holds one socket.
+    challenged: HashSet<Nonce>,
     /// Oldest first, which is the caller's best address if it has tried several.
     parked: Vec<SocketId>,
 }
 
 impl Door {
-    pub(super) fn new(listener: OwnedFd, spare: OwnedFd, max_strangers: usize) -> Self {
+    pub(super) fn new(
+        listener: OwnedFd,
+        spare: OwnedFd,
+        own: &Identity,
+        max_strangers: usize,
+    ) -> Self {
         Self {
             listener,
+            key: key_of(own),
+            challenged: HashSet::new(),
             spare: Some(spare),
             paused_until: None,
             strangers: VecDeque::new(),
@@ -66,6 +80,7 @@ impl Door {
     pub(super) fn strike_off(&mut self, id: SocketId, caller: Caller) {
         match caller {
             Caller::Stranger => self.strangers.retain(|&(other, _)| other != id),
+            Caller::Challenged(nonces) => drop(self.challenged.remove(&nonces.caller)),
             Caller::Parked(..) => self.parked.retain(|&other| other != id),
             Caller::Welcomed(_) => {}
         }
@@ -171,36 +186,58 @@ impl Connector {
             return;
         };
         let due = match caller {
-            Caller::Stranger => Greeting::LEN,
+            Caller::Stranger => OPENING_LEN,
+            Caller::Challenged(_) => TAG_LEN + Introduction::LEN,
             Caller::Parked(..) | Caller::Welcomed(_) => 1,
         };
         let open = socket::receive(&socket.fd, &mut socket.inbox, due).is_ok();
         match (caller, open, &socket.inbox[..]) {
             (_, true, []) => {}
-            (Caller::Stranger, true, bytes) => match Greeting::decode(bytes) {
-                Ok(None) => {}
-                Ok(Some(greeting)) => self.check_greeting(id, greeting),
-                Err(Junk) => drop(self.release(id)),
-            },
+            (Caller::Stranger, true, _) => self.hear_greeting(id),
+            (Caller::Challenged(nonces), true, _) => self.hear_response(id, nonces),
             (Caller::Welcomed(link), true, [CONFIRMATION]) => self.confirmed(id, link),
             (Caller::Welcomed(link), ..) => self.welcome_lapsed(id, link),
             _ => drop(self.release(id)),
         }
     }
 
-    fn check_greeting(&mut self, id: SocketId, greeting: Greeting) {
-        if greeting.callee != self.identity.node() {
-            let answer = Verdict::WrongNode.encode(greeting.callee);
-            let _ = socket::send(&self.sockets[id.0].fd, &answer);
-            self.release(id);
-        } else if self.identity.secret().matches(&greeting.secret) {
-            let parked = Caller::Parked(greeting.caller, greeting.round, greeting.lane);
-            self.advance(id, parked);
-            self.door.parked.push(id);
-        } else {
-            tracing::debug!("dropped a caller with a wrong secret");
-            self.release(id);
+    fn hear_greeting(&mut self, id: SocketId) {
+        let socket = &self.sockets[id.0];
+        let caller = match self.door.key.read_greeting(&socket.inbox) {
+            Ok(None) => return,
+            Ok(Some(nonce)) => nonce,
+            Err(why) => {
+                let _ = why.answer().map(|answer| socket::send(&socket.fd, &answer));
+                return self.drop_unproved(id);
+            }
+        };
+        let challenged = random().and_then(|listener| {
+            let nonces = Nonces { caller, listener };
+            socket::send(&socket.fd, &self.door.key.challenge(nonces)).map(|()| nonces)
+        });
+        match challenged {
+            Ok(nonces) if self.door.challenged.insert(caller) => {
+                self.advance(id, Caller::Challenged(nonces));
+            }
+            _ => drop(self.release(id)),
         }
+    }
+
+    fn hear_response(&mut self, id: SocketId, nonces: Nonces) {
+        let Some((response, rest)) = self.sockets[id.0].inbox.split_at_checked(TAG_LEN) else {
+            return;
+        };
+        if self.door.key.check_response(nonces, response).is_err() {
+            self.drop_unproved(id);
+        } else if let Ok(it) = Introduction::decode(rest) {
+            self.advance(id, Caller::Parked(it.caller, it.round, it.lane));
+            self.door.parked.push(id);
+        }
+    }
+
+    fn drop_unproved(&mut self, id: SocketId) {
+        tracing::debug!("dropped a caller that did not prove the secret");
+        self.release(id);
     }
 
     fn advance(&mut self, id: SocketId, stage: Caller) {
@@ -260,7 +297,7 @@ impl Connector {
 
     fn dismiss(&mut self, id: SocketId, verdict: Verdict) {
         if let Some(socket) = self.release(id) {
-            let _ = socket::send(&socket, &verdict.encode(self.identity.node()));
+            let _ = socket::send(&socket, &[verdict.encode()]);
         }
     }
 
@@ -279,7 +316,7 @@ impl Connector {
             // If both sides went on, each could confirm its own call.
             self.hang_up(link_id);
         }
-        if socket::send(&self.sockets[id.0].fd, &Verdict::Welcome.encode(own)).is_err() {
+        if socket::send(&self.sockets[id.0].fd, &[Verdict::Welcome.encode()]).is_err() {
             self.welcome_lapsed(id, link_id);
         }
     }

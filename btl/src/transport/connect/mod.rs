@@ -5,15 +5,17 @@
 //!
 //! # The handshake
 //!
-//! 1. The caller *greets*: it names both nodes and presents the secret from the listener's address.
+//! 1. The caller *greets*. By challenge and response, each end then proves that it holds the secret
+//!    from the listener's address, and the caller says who it is.
 //! 2. The listener asks its node ([`Sink::admit`](super::Sink::admit)) and *answers*.
 //! 3. The caller *confirms* one welcome. Until then either side may drop the socket without harm,
 //!    which is what makes it safe to race addresses and to give up on an attempt.
 //!
 //! When both nodes call at once, the one with the lower id hangs up as it welcomes the other.
 //!
-//! Traffic, the secret included, is not encrypted.
+//! The secret is never sent. Traffic is not encrypted.
 
+mod closing;
 mod connector;
 mod dial;
 mod error;
@@ -25,12 +27,14 @@ mod incoming;
 mod interfaces;
 mod listing;
 mod outgoing;
+pub(crate) mod proof;
 mod retry;
 mod settings;
 mod socket;
 #[cfg(test)]
 mod tests;
 
+pub use closing::drop_after_close;
 pub use connector::{Connector, Lane, Outcome};
 pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
 pub(crate) use file_limit::keep_files_free;
@@ -39,7 +43,8 @@ pub use interfaces::{Interface, Interfaces};
 pub use retry::{Backoff, RetryPolicy, Setback};
 pub(crate) use settings::PARAMS;
 pub use settings::PEER_TIMEOUT;
-pub(crate) use socket::keep_alive;
+pub use socket::peer_pid;
+pub(crate) use socket::{accept, dial_tcp, tune, unix_pair};
 
 use crate::help::Catalog;
 

@@ -7,16 +7,21 @@ use rustix::io::Errno;
 
 use super::connector::{LinkId, Role, SocketId};
 use super::dial::{Action, Dial, Event, Failure, RouteId, State};
-use super::handshake::{CONFIRMATION, Greeting, Junk, Verdict};
+use super::handshake::{CONFIRMATION, Introduction, Verdict, key_of};
 use super::listing::{Listing, Target};
+use super::proof::{Nonce, OPENING_LEN};
 use super::{ConnectError, Connector, HELP, Lane, Outcome, RouteFailure, Trouble, error, socket};
 use crate::Peer;
 use crate::help::show;
+use crate::process::random;
 use crate::transport::Cause;
 
 /// On one host an attempt succeeds at once or was dropped, and a death must be noticed soon.
 const LOCAL_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
 const LOCAL_BACKOFF_MAX: Duration = Duration::from_millis(700);
+
+/// What one step on a socket came to. `None` if it has to wait.
+type Stepped = rustix::io::Result<Option<Event>>;
 
 #[derive(Debug)]
 pub(super) struct Call {
@@ -153,51 +158,86 @@ impl Connector {
         self.tell(id, route, event, now);
     }
 
-    /// Greets or reads the answer, as far as the socket allows.
+    /// Takes the next step of the handshake, as far as the socket allows.
     pub(super) fn step_call(&mut self, socket: SocketId, now: Instant) {
-        let (id, route, event) = match self.sockets[socket.0].role {
+        let (id, route, stepped) = match self.sockets[socket.0].role {
             Role::Connecting(id, route) => (id, route, self.greet(socket, id, route)),
-            Role::Greeted(id, route) => (id, route, self.read_answer(socket, id.0)),
+            Role::Greeted(id, route, nonce) => (id, route, self.respond(socket, id, route, nonce)),
+            Role::Introduced(id, route) => (id, route, self.read_verdict(socket)),
             Role::Incoming(_) => return,
         };
-        if let Some(event) = event {
+        if let Some(event) = stepped.unwrap_or_else(|errno| Some(Event::Broke(Trouble::of(errno))))
+        {
             self.tell(id, route, event, now);
         }
     }
 
-    fn greet(&mut self, id: SocketId, link: LinkId, route: RouteId) -> Option<Event> {
-        let known = self.peers.get(link.0)?;
-        let greeting = Greeting {
+    fn greet(&mut self, id: SocketId, link: LinkId, route: RouteId) -> Stepped {
+        let Some(known) = self.peers.get(link.0) else {
+            return Ok(None);
+        };
+        let (socket, nonce) = (&mut self.sockets[id.0], random()?);
+        match socket::send(&socket.fd, &key_of(&known.identity).greet(nonce)) {
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
+            sent => sent?,
+        }
+        let token = EventData::new_u64(id.0 as u64);
+        epoll::modify(&self.epoll, &socket.fd, token, EventFlags::IN)?;
+        socket.role = Role::Greeted(link, route, nonce);
+        Ok(Some(Event::Greeted))
+    }
+
+    fn respond(&mut self, id: SocketId, link: LinkId, route: RouteId, nonce: Nonce) -> Stepped {
+        let Some(known) = self.peers.get(link.0) else {
+            return Ok(None);
+        };
+        let socket = &mut self.sockets[id.0];
+        socket::receive(&socket.fd, &mut socket.inbox, OPENING_LEN)?;
+        let response = match key_of(&known.identity).respond(nonce, &socket.inbox) {
+            Ok(Some(response)) => response,
+            Ok(None) => return Ok(None),
+            Err(_) => return Ok(Some(Event::Broke(Trouble::Stranger))),
+        };
+        let introduction = Introduction {
             caller: self.identity.node(),
-            callee: known.identity.node(),
-            secret: known.identity.secret().to_bytes(),
             round: known.round,
             lane: link.1,
         };
-        let socket = &mut self.sockets[id.0];
-        let token = EventData::new_u64(id.0 as u64);
-        let sent = socket::send(&socket.fd, &greeting.encode())
-            .and_then(|()| epoll::modify(&self.epoll, &socket.fd, token, EventFlags::IN));
-        match sent {
-            Ok(()) => {
-                socket.role = Role::Greeted(link, route);
-                Some(Event::Greeted)
-            }
-            Err(Errno::AGAIN | Errno::INTR) => None,
-            Err(errno) => Some(Event::Broke(Trouble::of(errno))),
-        }
+        socket::send(
+            &socket.fd,
+            &[&response[..], &introduction.encode()].concat(),
+        )?;
+        (socket.role, socket.inbox) = (Role::Introduced(link, route), Vec::new());
+        Ok(Some(Event::Delivered))
     }
 
-    fn read_answer(&mut self, id: SocketId, peer: Peer) -> Option<Event> {
-        let callee = self.peers.get(peer)?.identity.node();
+    fn read_verdict(&mut self, id: SocketId) -> Stepped {
         let socket = &mut self.sockets[id.0];
-        if let Err(errno) = socket::receive(&socket.fd, &mut socket.inbox, Verdict::LEN) {
-            return Some(Event::Broke(Trouble::of(errno)));
-        }
-        match Verdict::decode(&socket.inbox, callee) {
-            Ok(verdict) => verdict.map(Event::Answered),
-            Err(Junk) => Some(Event::Broke(Trouble::Stranger)),
-        }
+        socket::receive(&socket.fd, &mut socket.inbox, 1)?;
+        let verdict = socket.inbox.first().map(|&byte| Verdict::decode(byte));
+        Ok(verdict.map(|it| it.map_or(Event::Broke(Trouble::Stranger), Event::Answered)))
+    }
+
+    /// How far this node's call to a peer has come, for
+    /// [`Module::describe`](crate::transport::Module::describe).
+    pub fn describe(&self, peer: Peer) -> Option<String> {
+        let mut links = self.peers.get(peer)?.links.iter();
+        let call = links.find(|link| link.lane == Lane::MAIN)?.call.as_ref()?;
+        let stages = call
+            .targets
+            .iter()
+            .zip(&call.sockets)
+            .map(|(target, socket)| {
+                let stage = match socket.map(|socket| self.sockets[socket.0].role) {
+                    Some(Role::Introduced(..)) => "the peer answers, and has yet to add this node",
+                    Some(Role::Greeted(..)) => {
+                        "the host took the call, and no program has answered"
+                    }
+                    _ => "not connected yet",
+                };
+                format!("{target}: {stage}")
+            });
+        Some(error::list(stages))
     }
 
     fn tell(&mut self, id: LinkId, route: RouteId, mut event: Event, now: Instant) {

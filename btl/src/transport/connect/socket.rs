@@ -13,11 +13,14 @@ use rustix::net::{
 
 use super::ConnectError;
 use super::listing::{Target, UnixName};
+use crate::process::close_on_fork;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
 
+/// Like every socket from this file, it does not block, and no child process inherits it.
 fn stream(family: AddressFamily) -> Result<OwnedFd> {
-    net::socket_with(family, SocketType::STREAM, FLAGS, None)
+    let open = || net::socket_with(family, SocketType::STREAM, FLAGS, None);
+    close_on_fork(|| open().map(|socket| [socket])).map(|[socket]| socket)
 }
 
 fn family(address: IpAddr) -> AddressFamily {
@@ -75,8 +78,9 @@ pub(super) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
     net::getsockname(socket)?.try_into()
 }
 
-pub(super) fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
-    net::accept_with(listener, FLAGS)
+pub(crate) fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
+    let open = || net::accept_with(listener, FLAGS);
+    close_on_fork(|| open().map(|socket| [socket])).map(|[socket]| socket)
 }
 
 /// Starts connecting. The first [`send`] that does not answer `AGAIN` tells how it went.
@@ -99,6 +103,11 @@ pub(super) fn dial(target: Target, peer_timeout: Duration) -> Result<OwnedFd> {
     }
 }
 
+/// [`dial`] for a TCP address.
+pub(crate) fn dial_tcp(address: SocketAddr, peer_timeout: Duration) -> Result<OwnedFd> {
+    dial(Target::Tcp(address), peer_timeout)
+}
+
 /// A TCP socket that is connected to itself, and so reads what it writes.
 pub(super) fn tcp_mirror(peer_timeout: Duration) -> Result<OwnedFd> {
     let socket = stream(AddressFamily::INET)?;
@@ -110,8 +119,27 @@ pub(super) fn tcp_mirror(peer_timeout: Duration) -> Result<OwnedFd> {
     }
 }
 
-pub(super) fn unix_pair() -> Result<(OwnedFd, OwnedFd)> {
-    net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)
+pub(crate) fn unix_pair() -> Result<(OwnedFd, OwnedFd)> {
+    let open = || net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None);
+    close_on_fork(|| open().map(<[OwnedFd; 2]>::from)).map(Into::into)
+}
+
+/// The process that made the other end of a Unix socket, or 0 if it has no id in this process's
+/// namespace.
+pub fn peer_pid(socket: impl AsFd) -> io::Result<i32> {
+    // rustix's own type for the answer cannot hold 0.
+    let mut peer = libc::ucred {
+        pid: 0,
+        uid: 0,
+        gid: 0,
+    };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    let (socket, into) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
+    // SAFETY: `peer` and `len` are valid for writing, and `len` is the size of `peer`.
+    match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
+        0 => Ok(peer.pid),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// A descriptor that only holds a place in the process's table.
@@ -164,22 +192,13 @@ pub(super) fn has_ended(pid: u32) -> bool {
     }
 }
 
-/// Makes a TCP socket send at once, and fail within `timeout` of losing the other host.
-pub(super) fn tune(socket: impl AsFd, timeout: Duration) -> Result<()> {
-    sockopt::set_tcp_nodelay(&socket, true)?;
-    watch(socket, timeout)
-}
-
-/// Makes a TCP socket fail within `timeout` (at least 3 s) of losing the other host.
+/// Makes a TCP socket send at once, and fail within `timeout` (at least 3 s) of losing the other
+/// host.
 ///
 /// The other host's kernel answers the probes, so a paused process is not lost, with one exception:
 /// `TCP_USER_TIMEOUT`, which this sets, also ends a connection whose reader leaves the window shut
 /// for that long. Whoever may fill the window must clear it and watch unacknowledged data itself.
-pub(crate) fn keep_alive(socket: impl AsFd, timeout: Duration) -> io::Result<()> {
-    Ok(watch(socket, timeout)?)
-}
-
-fn watch(socket: impl AsFd, timeout: Duration) -> Result<()> {
+pub(crate) fn tune(socket: impl AsFd, timeout: Duration) -> Result<()> {
     /// The kernel's limit on both periods.
     const LONGEST: u64 = 32767;
     // Kernel timers count whole seconds here and run up to an eighth late.
@@ -187,6 +206,7 @@ fn watch(socket: impl AsFd, timeout: Duration) -> Result<()> {
     let interval = (seconds / 12).max(1);
     let probes = (seconds * 2 / 3 / interval).max(1);
     let idle = seconds - probes * interval;
+    sockopt::set_tcp_nodelay(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, Duration::from_secs(idle))?;
     sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(interval))?;
     sockopt::set_tcp_keepcnt(&socket, probes as u32)?;

@@ -237,7 +237,7 @@ fn keepalive_gives_up_within_the_timeout() {
     use rustix::net::sockopt;
     let socket = socket::tcp_mirror(HOUR).unwrap();
     for timeout in [3, 4, 10, 30, 600, 86_400].map(Duration::from_secs) {
-        keep_alive(&socket, timeout).unwrap();
+        tune(&socket, timeout).unwrap();
         let idle = sockopt::tcp_keepidle(&socket).unwrap();
         let probing =
             sockopt::tcp_keepintvl(&socket).unwrap() * sockopt::tcp_keepcnt(&socket).unwrap();

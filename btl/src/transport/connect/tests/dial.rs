@@ -145,7 +145,6 @@ fn any_events_in_any_order_end_in_a_state_that_stays() {
         Event::Delivered,
         Event::PeerGone,
         Event::Answered(Verdict::Welcome),
-        Event::Answered(Verdict::WrongNode),
         Event::Answered(Verdict::Exhausted),
         Event::Broke(Trouble::Setback(Setback::Reset)),
         Event::Broke(Trouble::Stranger),

@@ -1,6 +1,7 @@
 mod calls;
 mod dial;
 mod interfaces;
+mod secret;
 mod strangers;
 
 use std::collections::HashMap;
@@ -26,12 +27,14 @@ enum Kind {
 const KINDS: [Kind; 2] = [Kind::Unix, Kind::Tcp];
 const PEER: Peer = Peer::for_tests(0);
 
-/// Stands in for the node; callers that it has no answer for are told to wait.
+/// Stands in for the node; callers that it has no answer for are told to wait. It lists all
+/// that it was asked about.
 #[derive(Default)]
-struct Gate(HashMap<NodeId, Admission>);
+struct Gate(HashMap<NodeId, Admission>, Vec<NodeId>);
 
 impl Sink for Gate {
     fn admit(&mut self, node: NodeId, _: Round) -> Admission {
+        self.1.push(node);
         self.0.get(&node).copied().unwrap_or(Admission::Later)
     }
 

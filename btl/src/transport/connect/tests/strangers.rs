@@ -3,21 +3,10 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use super::super::handshake::Greeting;
 use super::super::incoming::GREETING_TIMEOUT;
 use super::*;
 
-fn greeting(from: &Side, to: &Side) -> Greeting {
-    Greeting {
-        caller: from.node(),
-        callee: to.node(),
-        secret: to.connector.identity.secret().to_bytes(),
-        round: Round(0),
-        lane: Lane::MAIN,
-    }
-}
-
-fn call(side: &Side, saying: &[u8]) -> TcpStream {
+pub(super) fn call(side: &Side, saying: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(side.address()).unwrap();
     stream.write_all(saying).unwrap();
     stream.set_nonblocking(true).unwrap();
@@ -36,19 +25,10 @@ fn assert_dropped_unanswered(side: &mut Side, mut stream: &TcpStream) {
 }
 
 #[test]
-fn junk_and_a_wrong_secret_are_dropped() {
+fn junk_is_dropped() {
     let (mut a, mut b) = Side::pair(Kind::Tcp, &[]);
-    let mut wrong = greeting(&a, &b);
-    wrong.secret[15] ^= 1;
-    let mut too_long = greeting(&b, &b).encode();
-    too_long.push(0);
     drop(call(&b, b""));
-    for saying in [
-        &b"GET / HTTP/1.1\r\n"[..],
-        &[0xff; 999],
-        &wrong.encode(),
-        &too_long,
-    ] {
+    for saying in [&b"GET / HTTP/1.1\r\n"[..], &[0xff; 999]] {
         let stranger = call(&b, saying);
         assert_dropped_unanswered(&mut b, &stranger);
     }
@@ -73,27 +53,6 @@ fn silent_callers_are_capped_and_timed_out_and_hold_nobody_up() {
     assert_joined(a.socket(), b.socket());
     b.step(GREETING_TIMEOUT);
     assert!(b.connector.sockets.is_empty());
-}
-
-#[test]
-fn a_greeting_may_trickle_in() {
-    let (a, mut b) = Side::pair(Kind::Tcp, &[]);
-    let mut caller = call(&b, b"");
-    caller.set_nodelay(true).unwrap();
-    for byte in greeting(&a, &b).encode() {
-        caller.write_all(&[byte]).unwrap();
-        b.step(MILLISECOND);
-    }
-    until(|| {
-        b.step(Duration::ZERO);
-        caller.read(&mut [0; 64]).is_ok_and(|len| len > 0)
-    });
-    caller.write_all(&[handshake::CONFIRMATION]).unwrap();
-    until(|| {
-        b.step(Duration::ZERO);
-        !b.outcomes.is_empty()
-    });
-    assert_joined(b.socket(), &caller.into());
 }
 
 #[test]

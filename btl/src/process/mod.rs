@@ -1,0 +1,16 @@
+//! What the library asks of the process that it lives in: forks, threads and random bytes.
+
+mod fork;
+mod threads;
+
+pub(crate) use fork::{Process, close_on_fork, forks};
+pub(crate) use threads::{spawn, with_signals_blocked};
+
+/// Bytes from the kernel's generator, fit for secrets.
+pub(crate) fn random<const N: usize>() -> rustix::io::Result<[u8; N]> {
+    const { assert!(N <= 256, "a longer request may be cut short") };
+    let mut bytes = [0; N];
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, flags))?;
+    Ok(bytes)
+}

@@ -1,0 +1,127 @@
+//! Jobs on two Slurm nodes, under both protocols. Run it inside `scripts/slurm-cluster`.
+
+use std::ffi::OsStr;
+use std::path::Path;
+use std::process::{Command, exit};
+use std::thread::sleep;
+use std::time::Duration;
+
+use btl::bootstrap::{self, Job, Launcher};
+use btl_tests::{Finished, PATIENCE, Run, harness_path, scratch_folder};
+
+const PROTOCOLS: [&str; 2] = ["pmi2", "pmix"];
+/// Tells the ranks of a test which of its cases to play.
+const CASE: &str = "TEST_CASE";
+
+/// Two ranks on each node.
+fn srun(protocol: &str, program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new("srun");
+    command.args(["--nodes=2", "--ntasks=4", "--mpi", protocol]);
+    command.arg(program).env("BTL_TCP_IF_INCLUDE", "eth0");
+    command
+}
+
+/// Starts the calling test as the ranks of a job.
+fn this_test(protocol: &str, case: impl AsRef<OsStr>) -> Command {
+    let mut command = srun(protocol, std::env::current_exe().unwrap());
+    let test = std::thread::current();
+    command.args([test.name().unwrap(), "--exact", "--nocapture"]);
+    command.env(CASE, case);
+    command
+}
+
+fn as_rank() -> Option<(Job, String)> {
+    Launcher::detect()?;
+    Some((bootstrap::from_env().unwrap(), std::env::var(CASE).unwrap()))
+}
+
+#[track_caller]
+fn assert_failed(run: &Finished) {
+    assert!(
+        !run.status.success() && !run.stdout.contains("passed the barrier"),
+        "{run}"
+    );
+}
+
+#[test]
+fn ranks_on_one_node_get_sm_and_the_others_tcp() {
+    for protocol in PROTOCOLS {
+        let mut command = srun(protocol, harness_path());
+        let run = command
+            .args(["doctor", "--btl", "sm,tcp", "--json"])
+            .run()
+            .success();
+        let pairs = run.rows_of("pair");
+        let count = |transport: &str| pairs.iter().filter(|it| it["btl"] == transport).count();
+        assert!(count("sm") > 0 && count("tcp") == 2 * count("sm"), "{run}");
+    }
+}
+
+/// Each rank in turn comes late, and makes a file just before it arrives.
+#[test]
+fn a_barrier_waits_for_the_ranks_of_both_nodes() {
+    let Some((mut job, folder)) = as_rank() else {
+        for protocol in PROTOCOLS {
+            let folder = scratch_folder().join(protocol);
+            let _ = std::fs::remove_dir_all(&folder);
+            std::fs::create_dir(&folder).unwrap();
+            this_test(protocol, folder).run().success();
+        }
+        return;
+    };
+    for late in 0..job.size() {
+        let mark = Path::new(&folder).join(late.to_string());
+        if job.rank() == late {
+            sleep(Duration::from_millis(300));
+            std::fs::write(&mark, "").unwrap();
+        }
+        job.barrier().unwrap();
+        assert!(
+            mark.exists(),
+            "rank {} passed before rank {late} came",
+            job.rank()
+        );
+    }
+}
+
+#[test]
+fn a_rank_that_fails_ends_the_step() {
+    let Some((mut job, case)) = as_rank() else {
+        for case in ["abandons", "returns an error", "exits", "panics"] {
+            for protocol in PROTOCOLS {
+                assert_failed(&this_test(protocol, case).run().says("rank 1 fails"));
+            }
+        }
+        return;
+    };
+    job.barrier().unwrap();
+    if job.rank() != 1 {
+        job.barrier().unwrap();
+        return println!("passed the barrier");
+    }
+    eprintln!("rank 1 fails");
+    match case.as_str() {
+        "abandons" => job.abandon(),
+        "returns an error" => {
+            drop(job);
+            exit(1)
+        }
+        "exits" => exit(1),
+        _ => panic!("a bug"),
+    }
+}
+
+#[test]
+fn a_fence_that_slurm_gives_up_ends_every_rank_and_names_the_setting() {
+    let Some((mut job, _)) = as_rank() else {
+        let run = this_test("pmix", "").env("SLURM_PMIX_TIMEOUT", "2").run();
+        return assert_failed(&run.says("raise SLURM_PMIX_TIMEOUT"));
+    };
+    if job.rank() == 3 {
+        sleep(2 * PATIENCE);
+    }
+    match job.barrier() {
+        Ok(()) => println!("passed the barrier"),
+        Err(error) => eprintln!("{error}"),
+    }
+}
