@@ -25,5 +25,9 @@ pub use watchdog::{PATIENCE, Watchdog, eventually};
 mod embedding_page {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/stuck.md")]
+mod stuck_page {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 mod readme {}

@@ -81,7 +81,11 @@ impl<V: Verbs> OpenIbModule<V> {
             std::thread::sleep(FLUSH_PAUSE);
         }
         let device = &mut self.host.devices[index];
-        tracing::debug!(device = device.domain.name, ?awaited, "no word of a flush");
+        tracing::debug!(
+            device = device.domain.name,
+            ?awaited,
+            "no last-WQE event came"
+        );
         device.reports_flushes.get_or_insert(false);
     }
 

@@ -128,7 +128,7 @@ pub fn select<V: Verbs>(
         );
     }
     for (subject, text) in selection.facts() {
-        tracing::info!("openib {subject}: {text}");
+        tracing::info!(%subject, %text, "openib looked at its ports");
     }
     let used = listing(
         selection

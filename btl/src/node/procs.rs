@@ -216,7 +216,7 @@ impl Node {
                     None => Err(not_in_address.clone()),
                 };
                 let path = paths.get_mut(peer).expect("every peer has a path");
-                tracing::trace!(%peer, transport = transport.name, ?reach);
+                tracing::trace!(%peer, transport = transport.name, ?reach, "asked a transport to take a peer");
                 path.held = reach.is_ok();
                 path.passed_over.extend(reach.err());
                 !path.held

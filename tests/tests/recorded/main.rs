@@ -5,6 +5,7 @@
 mod layers;
 mod public_api;
 mod reference;
+mod tracing_events;
 
 use std::path::{Path, PathBuf};
 
