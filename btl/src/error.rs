@@ -218,8 +218,8 @@ pub enum Error {
     #[non_exhaustive]
     TooManyStreams { peer: Peer, limit: usize },
 
-    /// The other end of a stream was dropped by a panic.
-    #[error("a panic at {peer} has dropped its end of the stream")]
+    /// The other end of a stream was reset, or dropped by a panic.
+    #[error("{peer} has reset the stream, or a panic there has dropped it; the data is not whole")]
     #[non_exhaustive]
     StreamReset { peer: Peer },
 

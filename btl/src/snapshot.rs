@@ -118,6 +118,8 @@ pub enum OperationKind {
     Atomic,
     Flush,
     Revoke,
+    /// A write to a stream, from when it finds no room until there is some.
+    Write,
 }
 
 /// What an [`Operation`] waits for. `Display` says it in words.
@@ -147,6 +149,10 @@ pub enum Awaited {
     Transport,
     /// This node must receive or release earlier messages, or stop throttling the peer.
     OwnInbox,
+    /// The peer must open its end of a stream.
+    StreamEnd,
+    /// The peer must read a stream.
+    StreamReader,
 }
 
 impl fmt::Display for Awaited {
@@ -161,6 +167,8 @@ impl fmt::Display for Awaited {
             Self::Data => "the rest of it: the peer must poll",
             Self::Transport => "the transport to finish the transfer",
             Self::OwnInbox => "this node to receive or release messages, or to stop throttling",
+            Self::StreamEnd => "the peer to open its end of the stream",
+            Self::StreamReader => "the peer to read the stream",
         })
     }
 }
@@ -183,10 +191,14 @@ fn ago(time: Option<Duration>) -> String {
     })
 }
 
-/// Peers that were never used are only counted.
+/// Peers that were never used, reachable or not, are only counted.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let is_used = |peer: &&PeerSnapshot| peer.state != PeerState::Unused;
+        let is_used = |peer: &&PeerSnapshot| match peer.state {
+            PeerState::Unused => false,
+            PeerState::Unreachable => peer.traffic != Traffic::default(),
+            _ => true,
+        };
         let (all, used) = (self.peers.len(), self.peers.iter().filter(is_used));
         write!(f, "{}, last polled {}", self.node, ago(self.last_polled))?;
         write!(

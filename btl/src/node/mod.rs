@@ -31,6 +31,7 @@ use crate::clock::Tick;
 use crate::help::Help;
 use crate::params::Params;
 use crate::protocol::{Batch, Engine};
+use crate::snapshot::Awaited;
 use crate::transport::{Cause, Clock, Module, PeerMap};
 use crate::{Address, Peer, Traffic};
 
@@ -120,6 +121,18 @@ impl Node {
     /// Hands `each` the stream segments that have come so far. Later ones go to the handler.
     pub(crate) fn claim_streams(&mut self, each: impl FnMut(Peer, &[u8])) {
         self.engine.claim_streams(each);
+    }
+
+    /// Has snapshots and the stall event show that a write of so many bytes to the stream with this
+    /// number waits, or with `None` that it does so no longer.
+    pub(crate) fn note_blocked_write(
+        &mut self,
+        peer: Peer,
+        stream: u64,
+        write: Option<(usize, Awaited)>,
+    ) {
+        self.engine.set_time(Tick::now());
+        self.engine.note_blocked_write(peer, stream, write);
     }
 
     /// Fails in a forked child, and after a handler has panicked.

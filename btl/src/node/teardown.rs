@@ -54,7 +54,7 @@ impl Node {
 
     /// Deletes a peer at once, whatever it is doing, and whether or not it is being deleted.
     ///
-    /// Nothing more is delivered either way, and the peer gets [`Event::Lost`]. The next `progress`
+    /// Nothing more is sent to it or read from it, and after what had left it gets [`Event::Lost`]. The next `progress`
     /// or `wait` has the completion of each operation, with [`Error::Aborted`] and its buffer, and
     /// then [`Event::Deleted`].
     ///

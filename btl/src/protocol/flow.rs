@@ -8,7 +8,7 @@ use super::credit::{Credit, Grants};
 use super::frame::{Frame, Verdict};
 use super::frame_queue::FrameQueue;
 use super::inbound::Inbound;
-use super::inspect::StallWatch;
+use super::inspect::{StallWatch, Unfinished};
 use super::lifecycle::{Lifecycle, Sending};
 use super::op::{Op, Ops, Source, Stage, Task};
 use super::outbound::Queues;
@@ -83,6 +83,8 @@ pub(super) struct Flow {
     pub(super) refused_unsent: (u64, u64),
     /// This node's regions that the peer has been asked to detach from, and when.
     pub(super) revoking: BTreeMap<RegionId, Tick>,
+    /// The writes to streams that wait for their windows, by stream.
+    pub(super) blocked_writes: BTreeMap<u64, Unfinished>,
     /// `Some` while the peer is in [`Shared::watched`].
     pub(super) stall_watch: Option<StallWatch>,
     /// The openings of streams that came before this node had a handle to take them.
@@ -129,6 +131,7 @@ impl Flow {
             close_timeout: Duration::MAX,
             refused_unsent: (0, 0),
             revoking: BTreeMap::new(),
+            blocked_writes: BTreeMap::new(),
             stall_watch: None,
             early_segments: FrameQueue::default(),
             inbound: Inbound::default(),

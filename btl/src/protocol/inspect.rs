@@ -29,7 +29,7 @@ pub(super) struct Unfinished {
 #[derive(Default)]
 pub(super) struct StallWatch {
     /// The oldest work at the last check, and how far it had come.
-    seen: Option<(OperationKind, Awaited, u64, usize)>,
+    seen: Option<(OperationKind, Awaited, Tick, u64, usize)>,
     /// For how many checks that has not changed.
     checks: u32,
 }
@@ -130,12 +130,16 @@ impl Flow {
                 moved: 0,
             });
         let all = [started, short, queued, self.inbound.oldest(), revocation];
-        all.into_iter().flatten().min_by_key(|it| it.since)
+        let writes = self.blocked_writes.values().copied();
+        all.into_iter()
+            .flatten()
+            .chain(writes)
+            .min_by_key(|it| it.since)
     }
 
     fn may_stall(&self) -> bool {
         let is_idle = self.queues.is_empty() && self.ops.len() == 0 && self.inbound.is_idle();
-        !(is_idle && self.revoking.is_empty())
+        !(is_idle && self.revoking.is_empty() && self.blocked_writes.is_empty())
     }
 }
 
@@ -183,7 +187,10 @@ impl Engine {
         snapshot.queued_bytes = queued.sum::<u64>() + flow.queues.short_payload();
         snapshot.credit = flow.credit.left();
         (snapshot.held_bytes, snapshot.throttled) = (flow.grants.held(), flow.grants.throttled);
-        snapshot.operations = flow.unsent() + flow.inbound.arrivals() + flow.revoking.len();
+        snapshot.operations = flow.unsent()
+            + flow.inbound.arrivals()
+            + flow.revoking.len()
+            + flow.blocked_writes.len();
         snapshot.last_heard = now.since(flow.heard);
         snapshot.oldest = flow.oldest().map(|oldest| Operation {
             kind: oldest.kind,
@@ -195,6 +202,30 @@ impl Engine {
             },
         });
         Some(snapshot)
+    }
+
+    pub(crate) fn note_blocked_write(
+        &mut self,
+        peer: Peer,
+        stream: u64,
+        write: Option<(usize, Awaited)>,
+    ) {
+        let Some(flow) = self.links.flow(peer) else {
+            return;
+        };
+        let Some((len, waits_for)) = write else {
+            flow.blocked_writes.remove(&stream);
+            return;
+        };
+        flow.blocked_writes.entry(stream).or_insert(Unfinished {
+            kind: OperationKind::Write,
+            bytes: len as u64,
+            since: self.shared.now,
+            waits_for,
+            number: stream,
+            moved: 0,
+        });
+        flow.list(&mut self.shared);
     }
 
     /// Whether any peer has work that could stall. It stops watching those found to have none.
@@ -217,7 +248,8 @@ impl Engine {
             let Some(flow) = self.links.flow(peer) else {
                 return false;
             };
-            let seen = (flow.oldest()).map(|it| (it.kind, it.waits_for, it.number, it.moved));
+            let seen =
+                (flow.oldest()).map(|it| (it.kind, it.waits_for, it.since, it.number, it.moved));
             let checks = match &flow.stall_watch {
                 Some(watch) if seen.is_some() && watch.seen == seen => {
                     watch.checks.saturating_add(1)

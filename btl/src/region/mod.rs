@@ -23,7 +23,8 @@ pub struct Region {
     pub(crate) memory: Memory,
     /// Tells the node that the region is no longer wanted.
     pub(crate) dropped: Sender<RegionId>,
-    /// A forked child shares the memory with its parent, or has a copy that no peer reaches.
+    /// A forked child may not write: it shares the memory with its parent, or has a copy that no
+    /// peer reaches.
     pub(crate) process: Process,
 }
 
@@ -45,7 +46,6 @@ impl Region {
 
     /// Fills `into` from the region. Bytes that a peer is writing meanwhile may be old or new.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.process.check()?;
         let len = into.len();
         self.memory
             .read(offset, into)
@@ -62,7 +62,6 @@ impl Region {
 
     /// Reads, all at once, a word on which peers do atomics.
     pub fn load(&self, offset: usize) -> Result<u64> {
-        self.process.check()?;
         match self.memory.word(offset) {
             Some(word) => Ok(word.load(Ordering::Acquire)),
             None if offset.saturating_add(8) > self.len() => Err(self.outside(offset, 8)),

@@ -6,14 +6,14 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop::consume_budget;
 
-use super::driver::{self, Driver, Next};
+use super::driver::{self, Driver, Next, is_readable};
 use super::end::End;
 use super::handle::{Handle, Owner};
+use super::panics::PanicWatch;
 use super::{AsyncStream, Delivery};
 use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Snapshot, Tag};
 
@@ -66,7 +66,7 @@ impl AsyncNode {
         // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
         let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
             .map_err(|error| Error::system("watch the node's descriptor", error))?;
-        let (handle, driver) = Handle::new(node)?;
+        let (handle, driver) = Handle::new(node, Some(PanicWatch::new(runtime.id())))?;
         runtime.spawn(async move {
             std::future::poll_fn(|cx| drive(&driver, &descriptor, cx)).await;
             // Closing blocks until the peers have taken what was accepted for them.
@@ -113,17 +113,17 @@ impl AsyncNode {
 
     /// See [`Node::abort`]. The calls that wait for the peer fail.
     pub fn abort(&self, peer: Peer) -> Result<()> {
-        self.handle.call(|node| node.abort(peer))
+        self.handle.abort(peer)
     }
 
-    /// [`Node::abandon`] for all clones, unless the node is closing. Calls that are waiting fail.
+    /// [`Node::abandon`] for all clones. Calls that are waiting fail.
     pub fn abandon(&self) {
         self.handle.abandon();
     }
 
     /// See [`Node::snapshot`].
     pub fn snapshot(&self) -> Result<Snapshot> {
-        self.handle.inspect(Node::snapshot)
+        self.handle.snapshot()
     }
 
     /// Asks the node something, such as [`Node::route`]. `look` must not call this handle.
@@ -270,9 +270,4 @@ fn drive(driver: &Driver, descriptor: &AsyncFd<OwnedFd>, cx: &mut Context<'_>) -
         },
     }
     Poll::Pending
-}
-
-fn is_readable(descriptor: &OwnedFd) -> bool {
-    let watched = &mut [PollFd::new(descriptor, PollFlags::IN)];
-    rustix::event::poll(watched, Some(&Timespec::default())) != Ok(0)
 }

@@ -30,6 +30,12 @@ impl AsyncStream {
         })
     }
 
+    /// Ends the writing direction as a failure, unless it is shut down already. After what was
+    /// written, the reader gets `ConnectionReset` in place of the end.
+    pub fn reset(&self) {
+        self.end.reset();
+    }
+
     /// Who is at the other end.
     pub fn peer(&self) -> Peer {
         self.end.id.peer

@@ -4,9 +4,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::state::{Core, Phase, State};
 use crate::process::spawn;
@@ -31,6 +30,11 @@ pub(super) fn descriptor(node: &Node) -> Result<OwnedFd> {
         .map_err(|error| Error::system("copy the node's descriptor", error))
 }
 
+pub(super) fn is_readable(descriptor: &impl AsFd) -> bool {
+    let watched = &mut [PollFd::new(descriptor, PollFlags::IN)];
+    rustix::event::poll(watched, Some(&Timespec::default())) != Ok(0)
+}
+
 impl Driver {
     pub(super) fn turn(&self, waker: &Waker) -> Next {
         if self.core.checked().is_err() {
@@ -38,7 +42,9 @@ impl Driver {
         }
         self.core.with_fairness(|State { engine, mail }| {
             engine.driver = None;
-            let (Phase::Running, Some(node)) = (&engine.phase, &mut engine.node) else {
+            let (Phase::Running | Phase::Closing(_), Some(node)) =
+                (&engine.phase, &mut engine.node)
+            else {
                 return Next::Stop;
             };
             if node.progress(|event| mail.sort(event)).is_err() {
@@ -46,6 +52,9 @@ impl Driver {
             }
             mail.inbox.count_news(node);
             mail.pipes.announce(node);
+            if matches!(engine.phase, Phase::Closing(_)) && node.peers().next().is_none() {
+                return Next::Stop;
+            }
             if !node.arm() {
                 return Next::Again;
             }
@@ -61,19 +70,6 @@ impl Driver {
             self.run(&descriptor, &Arc::new(Bell(bell)))
         })
         .map_err(|error| Error::system("start the driver thread", error))
-    }
-
-    fn close(&self, mut node: Node, timeout: Option<Duration>) -> Result<()> {
-        let peers: Vec<_> = node.peers().collect();
-        let begin = |state: &mut State| state.mail.begin_del_procs(&mut node, &peers, timeout);
-        let mut result = Ok(());
-        for outcome in self.core.with(begin)? {
-            while outcome.get().is_none() {
-                node.wait(None, |event| self.core.with(|state| state.mail.sort(event)))?;
-            }
-            result = result.and(outcome.wait().clone());
-        }
-        result.and(node.close_with(|event| self.core.with(|state| state.mail.sort(event))))
     }
 
     fn run(self, descriptor: &OwnedFd, bell: &Arc<Bell>) {
@@ -112,7 +108,12 @@ impl Drop for Driver {
         });
         failed.into_iter().for_each(Node::abandon);
         let result = match (node, phase) {
-            (Some(node), Phase::Closing(timeout)) => self.close(node, timeout),
+            // Peers are left only if the driver's runtime has shut down.
+            (Some(node), Phase::Closing(outcomes)) => {
+                let rest = node.close_with(|event| self.core.with(|state| state.mail.sort(event)));
+                let outcomes = outcomes.iter().filter_map(|it| it.get().cloned());
+                outcomes.chain([rest]).collect()
+            }
             // Dropping the node delivers too, and warns if it cannot, since no caller would hear.
             (node, _) => {
                 drop(node);

@@ -5,6 +5,7 @@ use std::net::Shutdown;
 use std::task::Poll;
 
 use super::handle::Owner;
+use super::panics::PanicWatch;
 use super::pipe::PipeId;
 use super::state::{Core, State, Wait};
 use super::waiters::Interest;
@@ -14,15 +15,17 @@ use crate::{Peer, Result};
 pub(super) struct End {
     owner: Owner,
     pub(super) id: PipeId,
+    panic_watch: Option<PanicWatch>,
 }
 
 impl End {
     pub(super) fn open(owner: &Owner, peer: Peer, channel: u16) -> Result<Self> {
-        let open =
-            |State { engine, mail }: &mut State| mail.pipes.open(engine.node()?, peer, channel);
-        Ok(Self {
-            id: owner.core()?.with(open)?,
-            owner: owner.clone(),
+        owner.core()?.with(|State { engine, mail }| {
+            Ok(Self {
+                id: mail.pipes.open(engine.node()?, peer, channel)?,
+                panic_watch: engine.panic_watch.as_ref().map(PanicWatch::renewed),
+                owner: owner.clone(),
+            })
         })
     }
 
@@ -64,16 +67,21 @@ impl End {
         Ok(())
     }
 
-    /// Call it when any owner of the stream is dropped. What a panic cuts short must not look whole.
-    pub(super) fn reset_if_panicking(&self) {
-        if std::thread::panicking()
-            && let Ok(core) = self.core()
-        {
+    pub(super) fn reset(&self) {
+        if let Ok(core) = self.core() {
             core.with(|State { engine, mail }| {
-                engine.has_seen_panic = true;
                 mail.pipes.reset(self.id, &mut mail.waiters);
                 engine.disturb();
             });
+        }
+    }
+
+    /// Call it when any owner of the stream is dropped. What a panic cuts short must not look whole.
+    pub(super) fn reset_if_panicking(&self) {
+        let has_fired = || self.panic_watch.as_ref().is_some_and(PanicWatch::has_fired);
+        if self.core().is_ok() && (std::thread::panicking() || has_fired()) {
+            self.owner.note_panic();
+            self.reset();
         }
     }
 }

@@ -8,11 +8,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::driver::Driver;
+use super::driver::{Driver, is_readable};
 use super::inbox::Delivery;
+use super::panics::PanicWatch;
 use super::state::{Core, Phase, State, Wait};
 use super::waiters::Interest;
-use crate::{Address, Completion, Error, Node, OpId, Peer, Region, RegionKey, Result, Tag};
+use crate::{
+    Address, Completion, Error, Node, OpId, Peer, Region, RegionKey, Result, Snapshot, Tag,
+};
 
 /// What all clones of a handle, and its streams, share. Dropping it stops the driver.
 pub(super) struct Handle {
@@ -42,21 +45,19 @@ impl Deref for Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        if std::thread::panicking()
-            && let Ok(core) = self.core()
-        {
-            core.with(|state| state.engine.has_seen_panic = true);
+        if std::thread::panicking() {
+            self.note_panic();
         }
     }
 }
 
 impl Handle {
     /// The caller must set the driver going.
-    pub(super) fn new(node: Node) -> Result<(Self, Driver)> {
+    pub(super) fn new(node: Node, panic_watch: Option<PanicWatch>) -> Result<(Self, Driver)> {
         node.check_usable()?;
         let handle = Self {
             address: node.address().clone(),
-            core: Core::new(node),
+            core: Core::new(node, panic_watch),
             thread: None,
         };
         let core = handle.core.clone();
@@ -66,6 +67,12 @@ impl Handle {
     /// It fails in a forked child.
     pub(super) fn core(&self) -> Result<&Core> {
         self.core.checked()
+    }
+
+    pub(super) fn note_panic(&self) {
+        if let Ok(core) = self.core() {
+            core.with(|state| state.engine.has_seen_panic = true);
+        }
     }
 
     /// A call that never waits.
@@ -78,9 +85,37 @@ impl Handle {
             .with(|state| state.engine.node.as_ref().map(look).ok_or(Error::Closed))
     }
 
+    pub(super) fn snapshot(&self) -> Result<Snapshot> {
+        self.core()?.with(|State { engine, .. }| {
+            let node = engine.node.as_ref().ok_or(Error::Closed)?;
+            let mut snapshot = node.snapshot();
+            // A driver that sleeps with nothing to wake it is as good as polling.
+            if engine.driver.is_some() && !is_readable(node) {
+                snapshot.last_polled = Some(Duration::ZERO);
+            }
+            Ok(snapshot)
+        })
+    }
+
+    pub(super) fn abort(&self, peer: Peer) -> Result<()> {
+        self.core()?
+            .with(|state| state.engine.node_while_closing()?.abort(peer))
+    }
+
+    /// Fails if the node was woken, and no call has ended for that.
+    pub(super) fn take_wake(&self) -> Result<()> {
+        self.core()?.with(|State { mail, .. }| {
+            match std::mem::replace(&mut mail.wakes_taken, mail.wakes) == mail.wakes {
+                true => Ok(()),
+                false => Err(Error::Woken),
+            }
+        })
+    }
+
     pub(super) fn abandon(&self) {
         let take = |State { engine, .. }: &mut State| {
             engine.stop(Phase::Dropped);
+            engine.disturb();
             engine.node.take()
         };
         if let Ok(Some(node)) = self.core().map(|core| core.with(take)) {
@@ -211,16 +246,12 @@ impl Handle {
     }
 
     pub(super) async fn close(&self, timeout: Option<Duration>) -> Result<()> {
-        let attempt = |state: &mut State| {
-            state.engine.stop(Phase::Closing(timeout));
-            match &state.engine.phase {
-                Phase::Closed(result) => Poll::Ready(result.clone()),
-                _ => Poll::Pending,
-            }
+        self.core()?.with(|state| state.begin_close(timeout))?;
+        let attempt = |state: &mut State| match &state.engine.phase {
+            Phase::Closed(result) => Poll::Ready(result.clone()),
+            _ => Poll::Pending,
         };
-        Wait::new(self.core()?, Interest::Closed)
-            .until(attempt)
-            .await
+        Wait::new(&self.core, Interest::Closed).until(attempt).await
     }
 }
 

@@ -24,6 +24,9 @@
 //! A panic that drops a stream, or a clone of one, resets it: its reader gets an error in place of
 //! the end. After a panic has dropped any handle or stream the node goes on working, but only
 //! `close` says goodbye. If the node is merely dropped, its peers are told that it is lost.
+//!
+//! A panic in the `block_on` of an async node's runtime, as in `#[tokio::main]`, counts as one that
+//! drops them all. The first `AsyncNode` adds a panic hook to see it, which calls the one before.
 
 #[cfg(feature = "tokio")]
 mod async_node;
@@ -35,6 +38,7 @@ mod end;
 mod handle;
 mod inbox;
 mod node;
+mod panics;
 mod pipe;
 mod pipes;
 mod state;

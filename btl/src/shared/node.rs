@@ -48,7 +48,7 @@ impl SharedNode {
     /// call the handle.
     pub fn new(node: Node) -> Result<Self> {
         let descriptor = driver::descriptor(&node)?;
-        let (mut handle, driver) = Handle::new(node)?;
+        let (mut handle, driver) = Handle::new(node, None)?;
         handle.thread = Some(driver.spawn_thread(descriptor)?);
         Ok(Self {
             handle: Owner::new(handle),
@@ -91,15 +91,15 @@ impl SharedNode {
 
     /// See [`Node::abort`]. The calls that wait for the peer fail.
     pub fn abort(&self, peer: Peer) -> Result<()> {
-        self.handle.call(|node| node.abort(peer))
+        self.handle.abort(peer)
     }
 
-    /// [`Node::abandon`] for all clones, unless the node is closing. Calls that are waiting fail.
+    /// [`Node::abandon`] for all clones. Calls that are waiting fail.
     pub fn abandon(&self) {
         self.handle.abandon();
     }
 
-    /// A [`Waker`] that ends the calls which are waiting, or else the next that would, with
+    /// A [`Waker`] that ends the calls which are waiting, or else the next that could, with
     /// [`Error::Woken`]. That leaves out streams, `del_procs` and `close`.
     pub fn waker(&self) -> Result<Waker> {
         self.handle.call(Node::waker)
@@ -107,7 +107,7 @@ impl SharedNode {
 
     /// See [`Node::snapshot`].
     pub fn snapshot(&self) -> Result<Snapshot> {
-        self.handle.inspect(Node::snapshot)
+        self.handle.snapshot()
     }
 
     /// Asks the node something, such as [`Node::route`]. `look` must not call this handle.
@@ -170,7 +170,10 @@ impl SharedNode {
 
     /// [`recv`](Self::recv) that gives `None` after `timeout`, which may be zero.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<Delivery>> {
-        block_for(Some(timeout), self.unless_woken(self.handle.recv())).transpose()
+        match self.timeout {
+            Some(own) if own < timeout => self.recv().map(Some),
+            _ => block_for(Some(timeout), self.unless_woken(self.handle.recv())).transpose(),
+        }
     }
 
     /// See [`Node::allocate_region`]. Dropping a region does not wake the driver, so an idle node
@@ -261,6 +264,7 @@ impl SharedNode {
     }
 
     async fn unless_woken<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        self.handle.take_wake()?;
         let (mut call, mut woken) = (pin!(call), pin!(self.handle.woken()));
         std::future::poll_fn(|cx| match call.as_mut().poll(cx) {
             Poll::Pending => woken.as_mut().poll(cx).map(|()| Err(Error::Woken)),

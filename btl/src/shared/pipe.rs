@@ -33,12 +33,19 @@ const READS_NO_MORE: u8 = 2;
 /// With `WRITES_NO_MORE`: the writer has failed, so what it wrote is not the whole.
 const RESET: u8 = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct PipeId {
     pub(super) peer: Peer,
     pub(super) channel: u16,
     /// How many streams to the peer were opened on the channel before this one.
     pub(super) serial: u32,
+}
+
+impl PipeId {
+    /// Tells it from the other streams to its peer.
+    pub(super) fn number(self) -> u64 {
+        u64::from(self.channel) << 32 | u64::from(self.serial)
+    }
 }
 
 /// What only a faulty peer sends.

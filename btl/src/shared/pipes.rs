@@ -7,6 +7,7 @@ use std::task::{Poll, ready};
 
 use super::pipe::{Pipe, PipeId, Segment, TAG, Violation};
 use super::waiters::{Interest, Waiters};
+use crate::snapshot::Awaited;
 use crate::{Completion, Error, Node, OpId, Peer, Result, Tag};
 
 /// How many streams a peer may open ahead of this node.
@@ -22,6 +23,10 @@ pub(super) struct Pipes {
     /// Those whose handles are gone, kept until the peer has been told.
     released: BTreeSet<PipeId>,
     in_flight: HashSet<OpId>,
+    /// Those whose last write found no credit, as the node has been told.
+    blocked: HashSet<PipeId>,
+    /// Those of them that are no longer blocked, which it has not.
+    unblocked: Vec<PipeId>,
 }
 
 #[derive(Default)]
@@ -70,6 +75,8 @@ impl Pipes {
             with_news: BTreeSet::new(),
             released: BTreeSet::new(),
             in_flight: HashSet::new(),
+            blocked: HashSet::new(),
+            unblocked: Vec::new(),
         }
     }
 
@@ -118,7 +125,17 @@ impl Pipes {
     ) -> Poll<io::Result<usize>> {
         match self.held(id).room(id.peer)?.min(data.len()) {
             0 if data.is_empty() => Poll::Ready(Ok(0)),
-            0 => Poll::Pending,
+            0 => {
+                let opened = self.peers.get(&id.peer).map(|it| it.opened(id.channel));
+                let waits_for = match opened.is_some_and(|it| lead(it.theirs, id.serial) > 0) {
+                    true => Awaited::StreamReader,
+                    false => Awaited::StreamEnd,
+                };
+                self.report_unblocked(node);
+                self.blocked.insert(id);
+                node.note_blocked_write(id.peer, id.number(), Some((data.len(), waits_for)));
+                Poll::Pending
+            }
             len => match self.send(node, id, &data[..len]) {
                 Err(error) if error.is_would_block() => Poll::Pending,
                 result => Poll::Ready(result.map(|()| len).map_err(io::Error::from)),
@@ -128,6 +145,9 @@ impl Pipes {
 
     pub(super) fn shut_down(&mut self, id: PipeId, how: Shutdown, waiters: &mut Waiters) {
         self.held(id).shut_down(how);
+        if how != Shutdown::Read {
+            self.unblock(id);
+        }
         self.with_news.insert(id);
         waiters.wake(Interest::Readable(id));
         waiters.wake(Interest::Room(id.peer));
@@ -149,6 +169,17 @@ impl Pipes {
         self.held(id).shut_down(Shutdown::Both);
         self.with_news.insert(id);
         self.released.insert(id);
+        self.unblock(id);
+    }
+
+    fn unblock(&mut self, id: PipeId) {
+        self.unblocked.extend(self.blocked.take(&id));
+    }
+
+    fn report_unblocked(&mut self, node: &mut Node) {
+        for id in self.unblocked.drain(..) {
+            node.note_blocked_write(id.peer, id.number(), None);
+        }
     }
 
     pub(super) fn has_news(&self) -> bool {
@@ -157,6 +188,7 @@ impl Pipes {
 
     /// Sends the news that there is room for. The rest stays for after the `Writable` event.
     pub(super) fn announce(&mut self, node: &mut Node) {
+        self.report_unblocked(node);
         let mut full = None;
         for id in std::mem::take(&mut self.with_news) {
             // Any other error means that the peer is going, and its last event ends the stream.
@@ -221,6 +253,7 @@ impl Pipes {
         self.pipes.entry(id).or_default().accept(&segment)?;
         waiters.wake(Interest::Readable(id));
         if segment.concerns_writer() {
+            self.unblock(id);
             waiters.wake(Interest::Room(peer));
         }
         Ok(())

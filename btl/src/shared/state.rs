@@ -12,6 +12,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::inbox::{Delivery, Inbox};
+use super::panics::PanicWatch;
 use super::pipe::MAX_SEGMENT;
 use super::pipes::Pipes;
 use super::waiters::{Interest, Seat, Waiters};
@@ -37,13 +38,18 @@ pub(super) struct Engine {
     disturbed: bool,
     /// Whether a panic has dropped a handle or a stream.
     pub(super) has_seen_panic: bool,
+    /// `Some` in an async node.
+    pub(super) panic_watch: Option<PanicWatch>,
 }
+
+/// How the deletion of a peer has ended, once it has.
+pub(super) type Outcome = Arc<OnceLock<Result<()>>>;
 
 #[derive(Clone, Debug)]
 pub(super) enum Phase {
     Running,
-    /// A handle called `close`, and wants to know how it goes. It may have a timeout of its own.
-    Closing(Option<Duration>),
+    /// A handle called `close`, and wants to know how the deletion of each peer goes.
+    Closing(Vec<Outcome>),
     /// The handles, or the driver's runtime, are gone.
     Dropped,
     Closed(Result<()>),
@@ -56,7 +62,7 @@ pub(super) struct Mail {
     pub(super) waiters: Waiters,
     /// The caller holds the other reference, so one that is cancelled leaves nothing behind.
     pub(super) operations: HashMap<OpId, Arc<Mutex<Option<Completion>>>>,
-    pub(super) deletions: HashMap<Peer, Arc<OnceLock<Result<()>>>>,
+    pub(super) deletions: HashMap<Peer, Outcome>,
     /// How often the node was woken, and how many of those times have ended a call.
     pub(super) wakes: u64,
     pub(super) wakes_taken: u64,
@@ -64,7 +70,7 @@ pub(super) struct Mail {
 }
 
 impl Core {
-    pub(super) fn new(mut node: Node) -> Self {
+    pub(super) fn new(mut node: Node, panic_watch: Option<PanicWatch>) -> Self {
         let mut mail = Mail {
             inbox: Inbox::new(node.help().clone()),
             pipes: Pipes::new(node.params().get(&STREAM_WINDOW)),
@@ -82,6 +88,7 @@ impl Core {
             driver: None,
             disturbed: false,
             has_seen_panic: false,
+            panic_watch,
         };
         Self(
             Arc::new(Mutex::new(State { engine, mail })),
@@ -119,11 +126,16 @@ impl Core {
 
 impl Engine {
     pub(super) fn node(&mut self) -> Result<&mut Node> {
+        match self.phase {
+            Phase::Running => self.node_while_closing(),
+            _ => Err(Error::Closed),
+        }
+    }
+
+    /// The node, also if `close` is under way.
+    pub(super) fn node_while_closing(&mut self) -> Result<&mut Node> {
         self.disturb();
-        self.node
-            .as_mut()
-            .filter(|_| matches!(self.phase, Phase::Running))
-            .ok_or(Error::Closed)
+        self.node.as_mut().ok_or(Error::Closed)
     }
 
     /// Gives back a delivery's credit. Most such calls leave the driver asleep.
@@ -133,7 +145,8 @@ impl Engine {
 
     /// The node, if it is to end with no goodbye.
     pub(super) fn take_if_failed(&mut self) -> Option<Node> {
-        let has_failed = self.has_seen_panic && matches!(self.phase, Phase::Dropped);
+        let has_fired = self.panic_watch.as_ref().is_some_and(PanicWatch::has_fired);
+        let has_failed = (self.has_seen_panic || has_fired) && matches!(self.phase, Phase::Dropped);
         self.node.take_if(|_| has_failed)
     }
 
@@ -152,6 +165,16 @@ impl Engine {
 }
 
 impl State {
+    /// Starts closing. If that is under way, `timeout` may bring its end forward.
+    pub(super) fn begin_close(&mut self, timeout: Option<Duration>) -> Result<()> {
+        if let Ok(node) = self.engine.node_while_closing() {
+            let peers: Vec<_> = node.peers().collect();
+            let outcomes = self.mail.begin_del_procs(node, &peers, timeout)?;
+            self.engine.stop(Phase::Closing(outcomes));
+        }
+        Ok(())
+    }
+
     /// `found`, or an error if it never will be.
     pub(super) fn unless_closed<T>(&self, found: Option<T>) -> Poll<Result<T>> {
         match (found, &self.engine.phase) {
@@ -172,7 +195,7 @@ impl Mail {
         node: &mut Node,
         peers: &[Peer],
         timeout: Option<Duration>,
-    ) -> Result<Vec<Arc<OnceLock<Result<()>>>>> {
+    ) -> Result<Vec<Outcome>> {
         self.pipes.announce(node);
         let usual = node.close_timeout();
         node.set_close_timeout(timeout.unwrap_or(usual));

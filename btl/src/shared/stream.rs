@@ -24,7 +24,8 @@ use crate::{Error, Peer};
 /// | shuts down writing | the end | |
 /// | shuts down reading | | `BrokenPipe` |
 /// | drops its end, deletes this node or closes | the end | `BrokenPipe` |
-/// | is lost, or panics with its end in hand | `ConnectionReset` | `ConnectionReset` |
+/// | resets its end | `ConnectionReset` | |
+/// | is lost, or a panic drops its end | `ConnectionReset` | `ConnectionReset` |
 ///
 /// ```no_run
 /// # use std::io::{Read, Write};
@@ -72,6 +73,12 @@ impl Stream {
             end,
             patience: Mutex::default(),
         }))
+    }
+
+    /// Ends the writing direction as a failure, unless it is shut down already. After what was
+    /// written, the reader gets `ConnectionReset` in place of the end.
+    pub fn reset(&self) {
+        self.0.end.reset();
     }
 
     /// Who is at the other end.

@@ -78,7 +78,6 @@ pub(crate) fn a_forked_child_is_refused_and_its_parent_goes_on(transport: &str) 
                 node.abort(peer),
                 node.allocate_region(8, Access::ALL).map(drop),
                 region.write(0, b"changed!"),
-                region.load(0).map(drop),
             ];
             for (index, call) in calls.iter().enumerate() {
                 assert!(matches!(call, Err(Error::Forked)), "{index}: {call:?}");

@@ -5,7 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use btl::shared::{Delivery, SharedNode};
+use btl::snapshot::{Awaited, PeerState};
 use btl::{Access, Error, Node, Peer};
+use btl_tests::eventually;
 
 use crate::{TAG, builder, data, pair, plain_pair, share};
 
@@ -17,6 +19,9 @@ crate::on_each_transport!(
     aborting_and_abandoning_end_the_calls_that_wait,
     a_waker_ends_the_calls_that_wait_or_else_the_next,
     a_stream_that_was_opened_before_the_handle_was_made_works,
+    a_waker_stops_a_receiver_that_never_has_to_wait,
+    a_close_that_is_stuck_can_be_seen_and_cut_short,
+    a_snapshot_shows_a_writer_that_waits,
 );
 
 const BRIEF: Duration = Duration::from_millis(20);
@@ -65,6 +70,13 @@ fn a_panic_resets_its_stream_and_spares_the_others(transport: &str) {
     writer.shutdown(std::net::Shutdown::Write).unwrap();
     crash(writer);
     assert_eq!(std::io::read_to_string(reader).unwrap(), "whole");
+
+    let (writer, mut reader) = ends(2);
+    writer.reset();
+    assert_eq!(
+        reader.read(&mut [0]).unwrap_err().kind(),
+        ErrorKind::ConnectionReset
+    );
 }
 
 fn a_node_that_has_seen_a_panic_says_goodbye_only_when_closed(transport: &str) {
@@ -140,7 +152,7 @@ fn aborting_and_abandoning_end_the_calls_that_wait(transport: &str) {
             let sending = scope.spawn(|| node.send_owned(peer, TAG, vec![0; 64 << 20]));
             let reading = scope.spawn(|| stream.read(&mut [0]));
             let is_waiting = || node.snapshot().unwrap().peers[0].queued_bytes > 1 << 20;
-            btl_tests::eventually("the send waits", is_waiting);
+            eventually("the send waits", is_waiting);
             match abandons {
                 true => node.abandon(),
                 false => node.abort(peer).unwrap(),
@@ -178,6 +190,72 @@ fn a_waker_ends_the_calls_that_wait_or_else_the_next(transport: &str) {
     });
     b.send(to_a, TAG, b"afterwards").unwrap();
     assert_eq!(data(a.recv().or_else(|_| a.recv()).unwrap()), b"afterwards");
+}
+
+fn a_waker_stops_a_receiver_that_never_has_to_wait(transport: &str) {
+    let [(a, to_b), (b, to_a)] = pair(transport);
+    (0..400).for_each(|_| b.send(to_a, TAG, b"").unwrap());
+    let has_all = || {
+        a.snapshot().unwrap().peers[to_b.index()]
+            .traffic
+            .messages_received
+            == 400
+    };
+    eventually("the inbox is full", has_all);
+    a.waker().unwrap().wake();
+    let mut received = 0;
+    while a.recv().is_ok() {
+        received += 1;
+        thread::sleep(BRIEF);
+    }
+    assert!(received < 400);
+    (received..400).for_each(|_| drop(data(a.recv().unwrap())));
+}
+
+fn a_close_that_is_stuck_can_be_seen_and_cut_short(transport: &str) {
+    for how in ["timeout", "abort", "abandon"] {
+        let (node, peer, _hung) = with_hung_peer(transport, |it| SharedNode::new(it).unwrap());
+        let sent = node
+            .with_timeout(BRIEF)
+            .send_owned(peer, TAG, vec![0; 64 << 20]);
+        assert!(sent.is_err());
+        thread::scope(|scope| {
+            let closing = scope.spawn(|| node.close());
+            let is_closing = || node.snapshot().unwrap().peers[0].state == PeerState::Deleting;
+            eventually("the node closes", is_closing);
+            match how {
+                "timeout" => assert!(node.with_timeout(BRIEF).close().is_err()),
+                "abort" => node.abort(peer).unwrap(),
+                _ => node.abandon(),
+            }
+            match (how, closing.join().unwrap().unwrap_err()) {
+                ("timeout", Error::CloseTimeout { timeout: BRIEF, .. })
+                | ("abort", Error::Aborted { .. })
+                | ("abandon", Error::Closed) => {}
+                other => panic!("{other:?}"),
+            }
+        });
+    }
+}
+
+fn a_snapshot_shows_a_writer_that_waits(transport: &str) {
+    let [(a, to_b), (b, to_a)] = pair(transport);
+    let shows = |awaited| {
+        let oldest = || a.snapshot().unwrap().peers[0].oldest.map(|it| it.waits_for);
+        eventually("the snapshot shows it", || oldest() == awaited);
+    };
+    let mut writer = a.stream(to_b, 0).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| writer.write_all(&[0; 1 << 20]).unwrap());
+        shows(Some(Awaited::StreamEnd));
+        let mut reader = b.stream(to_a, 0).unwrap();
+        shows(Some(Awaited::StreamReader));
+        reader.read_exact(&mut vec![0; 1 << 20]).unwrap();
+        shows(None);
+    });
+    let is_up_to_date = || a.snapshot().unwrap().last_polled == Some(Duration::ZERO);
+    thread::sleep(BRIEF);
+    eventually("an idle driver counts as polling", is_up_to_date);
 }
 
 fn a_stream_that_was_opened_before_the_handle_was_made_works(transport: &str) {

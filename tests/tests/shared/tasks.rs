@@ -1,6 +1,7 @@
 //! `AsyncNode` and `AsyncStream`. Both nodes share one thread, so a call that blocked would hang.
 
 use std::pin::pin;
+use std::sync::mpsc;
 use std::task::{Context, Poll, Waker};
 
 use btl::shared::{AsyncNode, Delivery};
@@ -20,6 +21,7 @@ crate::on_each_transport!(
     dropping_the_last_handle_delivers,
     no_wake_up_is_lost_between_worker_threads,
     a_task_that_panics_in_mid_stream_is_lost,
+    a_panic_in_main_is_a_failure_of_the_node_that_a_task_holds,
     calls_take_a_timeout_and_an_abort_ends_them,
 );
 
@@ -54,6 +56,30 @@ fn a_task_that_panics_in_mid_stream_is_lost(transport: &str) {
         assert!(matches!(boss.recv().await, Ok(Delivery::Lost { .. })));
         assert!(work.await.is_err());
     });
+}
+
+fn a_panic_in_main_is_a_failure_of_the_node_that_a_task_holds(transport: &str) {
+    let [(worker, to_boss), boss] = plain_pair(builder(transport), builder(transport));
+    let (boss, to_worker) = share(boss);
+    let main = std::thread::spawn(move || {
+        let runtime = Builder::new_multi_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let (worker, (written, is_written)) =
+                (AsyncNode::new(worker).unwrap(), mpsc::channel());
+            tokio::spawn(async move {
+                let mut stream = worker.stream(to_boss, 0).unwrap();
+                stream.write_all(b"first half").await.unwrap();
+                written.send(()).unwrap();
+                std::future::pending::<()>().await;
+            });
+            is_written.recv().unwrap();
+            panic!("a bug in main");
+        })
+    });
+    let error = std::io::read_to_string(boss.stream(to_worker, 0).unwrap()).unwrap_err();
+    assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset);
+    assert!(matches!(boss.recv(), Ok(Delivery::Lost { .. })));
+    assert!(main.join().is_err());
 }
 
 fn calls_take_a_timeout_and_an_abort_ends_them(transport: &str) {
