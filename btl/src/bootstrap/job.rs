@@ -36,7 +36,8 @@ pub(super) trait Backend: Send {
 /// Every rank must call the same collectives in the same order. They wait as long as the others
 /// live, unless there is a [timeout](Self::set_timeout), and after one has failed every later one
 /// returns the same error. Dropping the job leaves it; that is safe as soon as this rank's last
-/// collective has returned. A forked child's copy refuses collectives, and dropping it does nothing.
+/// collective has returned. A forked child's copy refuses collectives, and dropping it does
+/// nothing.
 pub struct Job {
     rank: usize,
     size: usize,

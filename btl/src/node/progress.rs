@@ -17,8 +17,9 @@ impl Node {
     ///
     /// # Errors
     ///
-    /// [`Error::Poisoned`](crate::Error::Poisoned) if a handler has panicked before, and [`Error::Forked`](crate::Error::Forked). What goes wrong with a peer is an
-    /// [`Event`], never an error of this call.
+    /// [`Error::Poisoned`](crate::Error::Poisoned) if a handler has panicked before, and
+    /// [`Error::Forked`](crate::Error::Forked) in a forked child. What goes wrong with a peer is
+    /// an [`Event`], never an error of this call.
     pub fn progress(&mut self, handler: impl FnMut(Event<'_>)) -> Result<usize> {
         let events = Cell::new(0);
         let handler = &mut counting(&events, self.engine.process(), handler);

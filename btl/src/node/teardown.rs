@@ -54,9 +54,9 @@ impl Node {
 
     /// Deletes a peer at once, whatever it is doing, and whether or not it is being deleted.
     ///
-    /// Nothing more is sent to it or read from it, and after what had left it gets [`Event::Lost`]. The next `progress`
-    /// or `wait` has the completion of each operation, with [`Error::Aborted`] and its buffer, and
-    /// then [`Event::Deleted`].
+    /// Nothing more is sent to it or read from it. It gets the messages that had already left, and
+    /// then [`Event::Lost`]. The next `progress` or `wait` has the completion of each operation,
+    /// with [`Error::Aborted`] and its buffer, and then [`Event::Deleted`].
     ///
     /// # Errors
     ///

@@ -102,8 +102,8 @@ impl Node {
     /// Waits until all that was accepted for `peer` has left this process, so that it arrives
     /// while the caller computes. Events go to `handler` meanwhile, as in [`Node::wait`].
     ///
-    /// It answers `false` if `timeout` passed or a [`Waker`] woke it first. A message that the receiver fetches has left
-    /// once it has been fetched.
+    /// It answers `false` if `timeout` passed or a [`Waker`] woke it first. A message that the
+    /// receiver fetches has left once it has been fetched.
     ///
     /// # Errors
     ///

@@ -76,7 +76,8 @@ impl End {
         }
     }
 
-    /// Call it when any owner of the stream is dropped. What a panic cuts short must not look whole.
+    /// Call it when any owner of the stream is dropped. What a panic cuts short must not look
+    /// whole.
     pub(super) fn reset_if_panicking(&self) {
         let has_fired = || self.panic_watch.as_ref().is_some_and(PanicWatch::has_fired);
         if self.core().is_ok() && (std::thread::panicking() || has_fired()) {

@@ -38,8 +38,9 @@ pub enum Outcome {
     Connected {
         /// The peer.
         peer: Peer,
-        /// Non-blocking, and closed on `exec` and in a forked child; write to it with `MSG_NOSIGNAL`. One to this very node
-        /// reads what it writes, unless there is an `other_end`.
+        /// Non-blocking, and closed on `exec` and in a forked child; write to it with
+        /// `MSG_NOSIGNAL`. One to this very node reads what it writes, unless there is an
+        /// `other_end`.
         ///
         /// A TCP socket has `TCP_NODELAY`, and fails within `btl.peer_timeout` of losing the other
         /// host. That takes `TCP_USER_TIMEOUT`, which also ends a connection whose paused reader
