@@ -210,11 +210,14 @@ impl Engine {
         stream: u64,
         write: Option<(usize, Awaited)>,
     ) {
-        let Some(flow) = self.links.flow(peer) else {
+        let Some((len, waits_for)) = write else {
+            if let Some(flow) = self.links.flow(peer) {
+                flow.blocked_writes.remove(&stream);
+            }
             return;
         };
-        let Some((len, waits_for)) = write else {
-            flow.blocked_writes.remove(&stream);
+        // A write may be the first use of the peer, which makes its flow.
+        let Ok(flow) = self.links.open(peer).map(Link::flow) else {
             return;
         };
         flow.blocked_writes.entry(stream).or_insert(Unfinished {

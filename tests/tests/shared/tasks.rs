@@ -5,6 +5,7 @@ use std::sync::mpsc;
 use std::task::{Context, Poll, Waker};
 
 use btl::shared::{AsyncNode, Delivery};
+use btl::snapshot::{Awaited, OperationKind};
 use btl::{Access, Error, Peer};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
@@ -23,6 +24,7 @@ crate::on_each_transport!(
     a_task_that_panics_in_mid_stream_is_lost,
     a_panic_in_main_is_a_failure_of_the_node_that_a_task_holds,
     calls_take_a_timeout_and_an_abort_ends_them,
+    a_snapshot_shows_a_write_that_came_before_the_connection,
 );
 
 fn runtime() -> Runtime {
@@ -166,6 +168,19 @@ fn a_cancelled_get_harms_nothing(transport: &str) {
         assert_eq!(a.compare_swap(to_b, &key, 0, 2, 9).await.unwrap(), 2);
         b.revoke(region).await.unwrap();
         a.del_procs(&[to_b]).await.unwrap();
+    });
+}
+
+fn a_snapshot_shows_a_write_that_came_before_the_connection(transport: &str) {
+    runtime().block_on(async {
+        let [(a, to_b), _b] = pair(transport);
+        let mut stream = a.stream(to_b, 0).unwrap();
+        assert!(once(stream.write(b"early")).is_pending());
+        let oldest = || a.snapshot().unwrap().peers[0].oldest.unwrap();
+        assert_eq!((oldest().kind, oldest().bytes), (OperationKind::Write, 5));
+        while oldest().waits_for != Awaited::StreamEnd {
+            yield_now().await;
+        }
     });
 }
 
