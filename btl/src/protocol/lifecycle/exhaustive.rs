@@ -11,7 +11,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use world::{Call, Move, World};
 
 /// The calls on both sides together. `BTL_TEST_DEPTH` sets another number.
-const DEPTH: u8 = 3;
+const DEPTH: u8 = 4;
 
 #[derive(Default)]
 struct Search {
