@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Index, IndexMut};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -113,7 +114,11 @@ impl Member {
 
     /// Drops the node with no goodbye, as the death of its process would.
     pub(super) fn kill(&mut self) {
-        self.take_node().abandon();
+        let node = self.take_node();
+        let _ = catch_unwind(AssertUnwindSafe(move || {
+            let _dropped_while_unwinding = node;
+            resume_unwind(Box::new(()))
+        }));
     }
 }
 
