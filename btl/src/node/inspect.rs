@@ -22,12 +22,10 @@ impl Node {
         let peers = self
             .peers()
             .filter_map(|peer| self.peer_snapshot(peer, now));
-        let is_added = |node| {
-            self.engine
-                .latest(node)
-                .is_some_and(|it| !self.engine.is_departing(it))
-        };
-        let callers = self.unanswered.callers().filter(|&node| !is_added(node));
+        let callers = self
+            .unanswered
+            .callers()
+            .filter(|&node| self.engine.current(node).is_none());
         Snapshot {
             node: self.address.identity().to_string(),
             last_polled: now.since(self.tick),

@@ -82,9 +82,9 @@ impl Node {
         let (mut drafts, mut drafted) = (Vec::new(), HashMap::new());
         let mut handle = |address: &Address| {
             let node = address.identity().node();
-            match self.engine.latest(node) {
-                Some(peer) if !self.engine.is_departing(peer) => peer,
-                _ => *drafted
+            match self.engine.current(node) {
+                Some(peer) => peer,
+                None => *drafted
                     .entry(node)
                     .or_insert_with(|| self.draft(address, &mut drafts)),
             }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::event::deliver;
 use super::wire::PeerWire;
 use super::{Event, Node};
-use crate::config::LONGEST_CLOSE_TIMEOUT;
 use crate::help::show;
 use crate::protocol::Choice;
 use crate::{Completion, Error, HELP, Peer, Result};
@@ -45,10 +44,22 @@ impl Node {
     ///
     /// [`Error::StalePeer`], and nothing is deleted.
     pub fn begin_del_procs(&mut self, peers: &[Peer]) -> Result<()> {
+        self.begin_del_procs_within(peers, None)
+    }
+
+    /// [`Node::begin_del_procs`], with `timeout` in place of the node's close timeout.
+    pub(crate) fn begin_del_procs_within(
+        &mut self,
+        peers: &[Peer],
+        timeout: Option<Duration>,
+    ) -> Result<()> {
         self.begin_call()?;
         peers.iter().try_for_each(|&peer| self.engine.check(peer))?;
         let now = self.clock.now();
-        peers.iter().for_each(|&peer| self.engine.delete(peer, now));
+        let timeout = timeout.unwrap_or(self.engine.config().close_timeout);
+        for &peer in peers {
+            self.engine.delete(peer, now, timeout);
+        }
         Ok(())
     }
 
@@ -77,11 +88,7 @@ impl Node {
     /// Replaces `btl.close_timeout` for the deletions that begin from now on, in
     /// [`Node::del_procs`], [`Node::close`] or a drop. It is at most a day.
     pub fn set_close_timeout(&mut self, timeout: Duration) {
-        (self.engine).set_close_timeout(timeout.min(LONGEST_CLOSE_TIMEOUT));
-    }
-
-    pub(crate) fn close_timeout(&self) -> Duration {
-        self.engine.config().close_timeout
+        self.engine.set_close_timeout(timeout);
     }
 
     /// Deletes all peers, as [`Node::del_procs`] does, and releases everything.

@@ -6,13 +6,14 @@ use super::lifecycle::{Action, End, Input, Sending, Turn};
 use super::links::{Ended, TransportId};
 use super::report::{Report, Shortfall};
 use super::{Deferred, Engine, Notice, Wire};
+use crate::config::LONGEST_CLOSE_TIMEOUT;
 use crate::transport::Landing;
 use crate::{Error, OpId, Peer};
 
 impl Engine {
     /// Starts deleting a peer. A [`Notice::Deleted`] follows.
-    pub(crate) fn delete(&mut self, peer: Peer, now: Instant) {
-        let timeout = self.shared.config.close_timeout;
+    pub(crate) fn delete(&mut self, peer: Peer, now: Instant, timeout: Duration) {
+        let timeout = timeout.min(LONGEST_CLOSE_TIMEOUT);
         let deadline = now + timeout;
         self.step(peer, Input::Delete { deadline }, None);
         if let Some(link) = self.links.get_mut(peer)

@@ -86,6 +86,11 @@ impl Engine {
         self.links.of_node(node).last().map(|link| link.peer)
     }
 
+    /// The latest handle on a node, unless that is departing.
+    pub(crate) fn current(&self, node: NodeId) -> Option<Peer> {
+        self.latest(node).filter(|&peer| !self.is_departing(peer))
+    }
+
     /// Whether the handle is over or soon will be, so that `add_procs` must make a new one.
     pub(crate) fn is_departing(&self, peer: Peer) -> bool {
         self.links.get(peer).is_none_or(|link| {

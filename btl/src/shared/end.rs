@@ -7,7 +7,7 @@ use std::task::Poll;
 use super::handle::Owner;
 use super::panics::PanicWatch;
 use super::pipe::PipeId;
-use super::state::{Core, State, Wait};
+use super::state::{Core, Mail, State, Wait};
 use super::waiters::Interest;
 use crate::{Peer, Result};
 
@@ -60,20 +60,20 @@ impl End {
     }
 
     pub(super) fn shut_down(&self, how: Shutdown) -> io::Result<()> {
-        self.core()?.with(|State { engine, mail }| {
-            mail.pipes.shut_down(self.id, how, &mut mail.waiters);
-            engine.disturb();
-        });
-        Ok(())
+        Ok(self.change(|mail| mail.pipes.shut_down(self.id, how, &mut mail.waiters))?)
     }
 
     pub(super) fn reset(&self) {
-        if let Ok(core) = self.core() {
-            core.with(|State { engine, mail }| {
-                mail.pipes.reset(self.id, &mut mail.waiters);
-                engine.disturb();
-            });
-        }
+        let _ = self.change(|mail| mail.pipes.reset(self.id, &mut mail.waiters));
+    }
+
+    /// Changes this end, and has the driver tell the peer. It fails in a forked child.
+    fn change(&self, change: impl FnOnce(&mut Mail)) -> Result<()> {
+        self.core()?.with(|State { engine, mail }| {
+            change(mail);
+            engine.disturb();
+        });
+        Ok(())
     }
 
     /// Call it when any owner of the stream is dropped. What a panic cuts short must not look
@@ -90,11 +90,6 @@ impl End {
 impl Drop for End {
     fn drop(&mut self) {
         self.reset_if_panicking();
-        if let Ok(core) = self.core() {
-            core.with(|State { engine, mail }| {
-                mail.pipes.release(self.id);
-                engine.disturb();
-            });
-        }
+        let _ = self.change(|mail| mail.pipes.release(self.id));
     }
 }

@@ -143,7 +143,7 @@ impl SharedNode {
                 Poll::Ready(sent) => Poll::Ready(sent.map(|()| None)),
                 Poll::Pending => Poll::Ready(ready!(receiving.as_mut().poll(cx)).map(Some)),
             });
-            match self.wait_from(start, either)? {
+            match self.wait_after(start.elapsed(), either)? {
                 Some(delivery) => receive(delivery),
                 None => return Ok(()),
             }
@@ -254,13 +254,17 @@ impl SharedNode {
     }
 
     fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.wait_from(Instant::now(), call)
+        self.wait_after(Duration::ZERO, call)
     }
 
-    fn wait_from<T>(&self, start: Instant, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let timeout = self.timeout.unwrap_or(Duration::MAX);
-        let left = timeout.saturating_sub(start.elapsed());
-        block_for(Some(left), self.unless_woken(call)).unwrap_or(Err(Error::TimedOut { timeout }))
+    /// Waits for what is left of the timeout after `spent`.
+    fn wait_after<T>(&self, spent: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+        let call = self.unless_woken(call);
+        let Some(timeout) = self.timeout else {
+            return block_on(call);
+        };
+        block_for(Some(timeout.saturating_sub(spent)), call)
+            .unwrap_or(Err(Error::TimedOut { timeout }))
     }
 
     async fn unless_woken<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {

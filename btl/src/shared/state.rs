@@ -197,11 +197,7 @@ impl Mail {
         timeout: Option<Duration>,
     ) -> Result<Vec<Outcome>> {
         self.pipes.announce(node);
-        let usual = node.close_timeout();
-        node.set_close_timeout(timeout.unwrap_or(usual));
-        let begun = node.begin_del_procs(peers);
-        node.set_close_timeout(usual);
-        begun?;
+        node.begin_del_procs_within(peers, timeout)?;
         for peer in self
             .pipes
             .with_untold_resets()
