@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use btl::bootstrap::{self, Job, Launcher};
 use btl_tests::{Finished, PATIENCE, Run, harness_path, scratch_folder};
+use rustix::process::{Signal, getpid, kill_process};
 
 const PROTOCOLS: [&str; 2] = ["pmi2", "pmix"];
 /// Tells the ranks of a test which of its cases to play.
@@ -109,6 +110,34 @@ fn a_rank_that_fails_ends_the_step() {
         "exits" => exit(1),
         _ => panic!("a bug"),
     }
+}
+
+/// Slurm completes a fence that the rest of a node enters after one of its ranks has died. That
+/// races with its ending of the step, so the test tries several times.
+#[test]
+fn a_barrier_does_not_pass_without_a_rank_that_has_died() {
+    let Some((mut job, case)) = as_rank() else {
+        for case in ["exits", "is killed"].repeat(15) {
+            assert_failed(&this_test("pmix", case).run().says("rank 1 dies"));
+        }
+        return;
+    };
+    let ids = job.all_gather(std::process::id().to_string().as_bytes());
+    let victims_file = format!("/proc/{}/fd/0", ids.unwrap()[1].escape_ascii());
+    match job.rank() {
+        0 => while Path::new(&victims_file).exists() {},
+        1 => {
+            sleep(Duration::from_millis(50));
+            eprintln!("rank 1 dies");
+            if case == "is killed" {
+                kill_process(getpid(), Signal::KILL).unwrap();
+            }
+            exit(1)
+        }
+        _ => {}
+    }
+    job.barrier().unwrap();
+    println!("passed the barrier");
 }
 
 #[test]

@@ -20,7 +20,6 @@ pub(super) fn join(library: &str) -> Result<Job> {
         client,
         size,
         round: 0,
-        key: None,
         fence: None,
     };
     Ok(Job::new(Launcher::Pmix, rank, size, pmix))
@@ -29,26 +28,25 @@ pub(super) fn join(library: &str) -> Result<Job> {
 struct Pmix {
     client: Client,
     size: usize,
-    /// Libraries cache what they have fetched, so each collective has its own key.
     round: u64,
-    /// The key to fetch after the fence; none in a barrier.
-    key: Option<CString>,
     fence: Option<Receiver<Status>>,
+}
+
+impl Pmix {
+    /// Libraries cache what they have fetched, so each collective has its own key.
+    fn key(&self) -> CString {
+        CString::new(format!("btl.{}", self.round)).unwrap_or_default()
+    }
 }
 
 impl Backend for Pmix {
     fn enter(&mut self, contribution: Option<&[u8]>) -> Result<()> {
         self.round += 1;
-        self.key = None;
-        if let Some(bytes) = contribution {
-            let key = CString::new(format!("btl.{}", self.round)).unwrap_or_default();
-            // A leading byte keeps an empty contribution from being taken for no value.
-            self.client.publish(&key, &[&[0], bytes].concat())?;
-            self.key = Some(key);
-        } else {
-            // Under Slurm, a fence with nothing to collect may wait for one node's ranks only.
-            self.client.publish(c"btl.barrier", &[0])?;
-        }
+        // A barrier gathers too. Under Slurm a fence with nothing to collect may wait for one node's
+        // ranks only, and any fence may succeed without a rank that has died.
+        let bytes = contribution.unwrap_or_default();
+        // A leading byte keeps an empty contribution from being taken for no value.
+        self.client.publish(&self.key(), &[&[0], bytes].concat())?;
         self.fence = Some(self.client.start_fence());
         Ok(())
     }
@@ -61,9 +59,7 @@ impl Backend for Pmix {
             Err(RecvTimeoutError::Timeout) => return Ok(None),
             Err(RecvTimeoutError::Disconnected) => return Err(BootstrapError::Abandoned),
         }
-        let Some(key) = &self.key else {
-            return Ok(Some(Vec::new()));
-        };
+        let key = &self.key();
         let fetch = |rank| {
             check_room(0).map_err(BootstrapError::system("gather from the ranks"))?;
             let value = self.client.fetch(rank as u32, key)?;
