@@ -5,10 +5,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use btl::transport::{
-    Admission, Cause, Identity, Label, Landing, Limits, Module, NodeId, PeerMap, Proc, Reach,
-    Round, Sink,
+    Admission, Cause, Identity, Label, Limits, Module, NodeId, PeerMap, Proc, Reach, Round, Sink,
 };
-use btl::{OpId, Peer};
+use btl::{Buffer, OpId, Peer};
 
 use crate::hub::{Answer, Call, Hub};
 use crate::pipe::{MAX_FRAME, Pipe};
@@ -166,7 +165,7 @@ impl Module for LoopbackModule {
         Ok(procs.iter().map(reach).collect())
     }
 
-    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         for &peer in peers {
             self.endpoints.remove(peer);
         }

@@ -9,7 +9,7 @@ use crate::ports::PortAddress;
 use crate::setup::Methods;
 
 /// Covers the address, the control messages, packets and tickets.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Address {

@@ -2,12 +2,13 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
-use btl::Access;
 use btl::help::{Help, show};
-use btl::transport::connect::Exhausted;
+use btl::transport::connect::{Exhausted, is_own_user};
 use btl::transport::wire::Reader as Fields;
-use btl::transport::{Cause, HungUp, Label, Limits, Memory, Ticket};
+use btl::transport::{Cause, HungUp, Label, Limits, Sink, Ticket, Volatile, Work};
+use btl::{Access, Buffer, OpId, Peer};
 use rustix::io::Errno;
 
 use crate::HELP;
@@ -17,7 +18,7 @@ use crate::notes::Note;
 use crate::params::Config;
 use crate::ring::{Duplex, RingSize, Side};
 use crate::segment::Segment;
-use crate::single_copy::{Process, SingleCopy, Token};
+use crate::single_copy::{self, Mappings, Process, SingleCopy, Token};
 
 /// Notes read from one socket in one go, so that a chatty peer cannot hold the node.
 const NOTES_AT_A_TIME: usize = 512;
@@ -45,6 +46,8 @@ pub(crate) struct Channel {
     /// How many polls in a row have found nothing; `None` while the ring is parked.
     pub(crate) idle_polls: Option<u32>,
     pub(crate) single_copy: SingleCopy,
+    pub(crate) mappings: Mappings,
+    help: Help,
     exported: u64,
     /// The memory of the region that the peer exported last. It attaches to one at a time.
     /// The kernel drops the descriptor if this process has no room for it.
@@ -53,7 +56,7 @@ pub(crate) struct Channel {
 
 /// The means of getting the peer's attention.
 pub(crate) struct Remote {
-    pub(crate) socket: OwnedFd,
+    pub(crate) socket: Arc<OwnedFd>,
     clapper: Clapper,
 }
 
@@ -68,7 +71,7 @@ impl Remote {
 }
 
 fn map(file: impl AsFd, len: usize) -> Result<Segment, Cause> {
-    let memory = Memory::map(file.as_fd(), len, true).map_err(system("map shared memory"))?;
+    let memory = Buffer::map(file.as_fd(), len, true).map_err(system("map shared memory"))?;
     Ok(Segment::new(memory))
 }
 
@@ -88,13 +91,13 @@ impl Greeting {
     pub(crate) fn send(
         &mut self,
         size: RingSize,
-        bell: &Memory,
+        bell: &Buffer<Volatile>,
         group: u8,
         token: Token,
     ) -> Result<(), Cause> {
         let ring =
-            Memory::shareable("btl-sm-ring", size.segment_len()).map_err(system("make a ring"))?;
-        let files: Vec<_> = [&ring, bell].into_iter().filter_map(Memory::file).collect();
+            Buffer::shareable("btl-sm-ring", size.segment_len()).map_err(system("make a ring"))?;
+        let files: Vec<_> = [&ring, bell].into_iter().filter_map(Buffer::file).collect();
         // A second mapping holds no descriptor, as `ring` would for the connection's life.
         let incoming = map(files[0], size.segment_len())?;
         let hello = Note::Hello {
@@ -153,12 +156,15 @@ impl Greeting {
     }
 
     /// The channel, if the greeting is complete.
-    pub(crate) fn finish(self, side: Side) -> Option<Channel> {
+    pub(crate) fn finish(self, side: Side, help: &Help) -> Option<Channel> {
         let (incoming, hello) = self.incoming.zip(self.received)?;
         let outgoing = hello.outgoing;
+        let socket = Arc::new(self.socket);
         Some(Channel {
+            mappings: Mappings::new(is_own_user(&socket).then(|| Arc::clone(&socket))),
+            help: help.clone(),
             remote: Remote {
-                socket: self.socket,
+                socket,
                 clapper: hello.clapper,
             },
             single_copy: SingleCopy::new(hello.process, outgoing.0.clone(), incoming.0.clone()),
@@ -175,6 +181,7 @@ impl Channel {
     pub(crate) fn limits(&self, config: &Config) -> Limits {
         let mut limits = Limits::new(self.rings.writer.size().max_frame());
         limits.fetch_from = config.single_copy_from.unwrap_or(usize::MAX);
+        limits.fetch_mapped_from = 0;
         limits.batch_size = config.batch_size;
         limits
     }
@@ -206,6 +213,7 @@ impl Channel {
 
     /// Reads the notes that have come. It fails when the peer is gone.
     pub(crate) fn read_notes(&mut self) -> Result<(), Cause> {
+        let mut has_mapped = false;
         for _ in 0..NOTES_AT_A_TIME {
             match Note::receive(&self.remote.socket)? {
                 None => break,
@@ -213,18 +221,75 @@ impl Channel {
                 Some((Note::Region(ticket), mut files)) => {
                     self.imported = Some((ticket, files.pop()))
                 }
+                Some((Note::Buffer { id, len }, mut files)) => {
+                    has_mapped = true;
+                    let mapped = self.mappings.map(id, len, files.pop());
+                    mapped.unwrap_or_else(|error| {
+                        show!(
+                            &self.help,
+                            HELP,
+                            "buffer not mapped",
+                            cause = describe(error)
+                        )
+                    });
+                }
+                Some((Note::BufferDropped(id), _)) => {
+                    has_mapped = true;
+                    self.mappings.unmap(id);
+                }
                 Some((Note::Hello { .. }, _)) => return Err(SmError::BadNote.into()),
             }
         }
+        if has_mapped {
+            // The peer may have more such notes, for which the socket has had no room.
+            let _ = Note::Wake.send(&self.remote.socket, &[]);
+        }
+        self.mappings.report_dropped();
         Ok(())
     }
 
+    pub(crate) fn start(
+        &mut self,
+        id: OpId,
+        ticket: &Ticket,
+        offset: u64,
+        work: Work,
+    ) -> Result<(), Work> {
+        match (single_copy::Remote::from_ticket(ticket), work) {
+            (Ok(single_copy::Remote::Offer(offered)), Work::Get(landing)) => {
+                if offered
+                    .place
+                    .is_some_and(|it| self.mappings.get(it.buffer).is_none())
+                {
+                    // A closed socket stays closed, so `service` will come across that too.
+                    let _ = self.read_notes();
+                }
+                let started = self.single_copy.start(id, offered, &self.mappings, landing);
+                started.map(|()| self.notify()).map_err(Work::Get)
+            }
+            (Ok(single_copy::Remote::Region(region)), work) => {
+                let has_deleted = || self.rings.writer.is_closed();
+                self.single_copy
+                    .transfer(id, (region, offset), work, has_deleted)
+            }
+            (_, work) => Err(work),
+        }
+    }
+
+    /// Reports the puts and gets that are done, and counts them.
+    pub(crate) fn report_transfers(&mut self, peer: Peer, sink: &mut dyn Sink) -> u64 {
+        let transferred = self.single_copy.transferred.drain(..);
+        let count = transferred.len() as u64;
+        transferred.for_each(|(id, done)| sink.finished(peer, id, done));
+        count
+    }
+
     /// Sends a region's memory ahead of the frame that will carry the ticket.
-    pub(crate) fn export(&mut self, memory: &Memory, help: &Help) -> Option<Ticket> {
+    pub(crate) fn export(&mut self, memory: &Buffer<Volatile>) -> Option<Ticket> {
         self.exported += 1;
         Note::Region(self.exported)
             .send(&self.remote.socket, &[memory.file()?])
-            .map_err(|errno| warn_unmapped(help, errno.into()))
+            .map_err(|errno| warn_unmapped(&self.help, errno.into()))
             .ok()?;
         Ticket::new(&self.exported.to_le_bytes())
     }
@@ -234,25 +299,29 @@ impl Channel {
         ticket: &Ticket,
         len: usize,
         access: Access,
-        help: &Help,
-    ) -> Option<Memory> {
+    ) -> Option<Buffer<Volatile>> {
         let ticket = Fields::new(ticket).u64().ok()?;
         // A closed socket stays closed, so `service` will come across that too.
         let _ = self.read_notes();
         let (_, file) = self.imported.take_if(|(number, _)| *number == ticket)?;
         file.ok_or(Errno::MFILE.into())
-            .and_then(|file| Memory::map(file.as_fd(), len, access != Access::READ))
-            .map_err(|error| warn_unmapped(help, error))
+            .and_then(|file| Buffer::map(file.as_fd(), len, access != Access::READ))
+            .map_err(|error| warn_unmapped(&self.help, error))
             .ok()
     }
 }
 
 /// Says why a region is not mapped, unless it is only that the socket is closed or full.
 fn warn_unmapped(help: &Help, error: io::Error) {
-    let cause = match (error.kind(), Exhausted::of(&error)) {
-        (io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe, _) => return,
-        (_, Some(limit)) => limit.to_string(),
-        (_, None) => error.to_string(),
-    };
-    show!(help, HELP, "region not mapped", cause);
+    if !matches!(
+        error.kind(),
+        io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe
+    ) {
+        show!(help, HELP, "region not mapped", cause = describe(error));
+    }
+}
+
+/// The limit that an error is due to, or else the error.
+fn describe(error: io::Error) -> String {
+    Exhausted::of(&error).map_or_else(|| error.to_string(), |limit| limit.to_string())
 }

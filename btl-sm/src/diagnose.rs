@@ -2,14 +2,14 @@
 
 use std::os::unix::net::UnixStream;
 
-use btl::transport::{Finding, Memory};
+use btl::transport::Finding;
 
 use crate::error::system;
 use crate::params::Config;
 use crate::single_copy::{Process, Token};
 
 pub(crate) fn findings(config: &Config) -> Vec<Finding> {
-    let memory = match Memory::shareable("btl-sm-check", 4096) {
+    let memory = match btl::Buffer::shareable("btl-sm-check", 4096) {
         Ok(_) => Finding::fine("shared memory", "memfd_create works"),
         Err(error) => Finding::problem(
             "shared memory",

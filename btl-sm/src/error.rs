@@ -7,8 +7,6 @@ use btl::transport::connect::ConnectError;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum SmError {
-    #[error("a node reaches itself through loopback")]
-    ThisNode,
     #[error("the peer's process has ended, or has dropped the connection")]
     Closed,
     #[error(

@@ -3,7 +3,8 @@
 //! Each direction of a pair has a lock-free ring in anonymous shared memory, made on first use.
 //! A Unix socket between the two carries the memory's descriptors and the wake-ups, and its end
 //! tells of the peer's. Long messages are copied straight from process to process where the
-//! kernel allows it, half by each side, and through the ring where it does not.
+//! kernel allows it, half by each side, and through the ring where it does not. Those in
+//! registered buffers are read from a mapping.
 
 mod bell;
 mod channel;
@@ -11,6 +12,7 @@ mod diagnose;
 mod error;
 mod module;
 mod notes;
+mod own;
 mod params;
 mod ring;
 mod segment;
@@ -28,8 +30,7 @@ pub static HELP: Catalog = Catalog::new("sm", include_str!("help.txt"));
 
 /// The shared-memory transport, for `Node::builder().with(Sm)`.
 ///
-/// It reaches other nodes on the same host and in the same network namespace. A node reaches
-/// itself through `btl-loopback`.
+/// It reaches the node itself, and others on the same host and in the same network namespace.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Sm;
 

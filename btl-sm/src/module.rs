@@ -9,10 +9,10 @@ use std::time::Instant;
 use btl::help::{Help, show};
 use btl::transport::connect::{Connector, drop_after_close};
 use btl::transport::{
-    Atomics, Cause, Context, Export, Import, Label, Landing, Memory, Module, NodeId, PeerMap, Proc,
-    Reach, RegionId, Sink, Ticket, Work,
+    Atomics, Cause, Context, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId,
+    Sink, Ticket, Volatile, Work,
 };
-use btl::{Access, Bytes, OpId, Peer};
+use btl::{Access, Buffer, OpId, Peer};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::PTracer;
 
@@ -20,23 +20,27 @@ use self::connections::UnsentHellos;
 use crate::HELP;
 use crate::bell::Bell;
 use crate::channel::{Channel, Greeting};
-use crate::error::{SmError, system};
+use crate::error::system;
+use crate::own::Own;
 use crate::params::Config;
 use crate::ring::{Side, order};
 use crate::segment::Segment;
-use crate::single_copy::Remains;
+use crate::single_copy::{Published, Remains};
 
 /// The epoll token of the connector; those of sockets are their peers' indices.
 const CONNECTOR: u64 = u64::MAX;
 
 pub(crate) struct SmModule {
     channels: PeerMap<Box<Channel>>,
+    /// The node itself, if it has been added.
+    own: Option<Own>,
+    published: Published,
     /// The peers whose rings are polled.
     polled: Vec<Peer>,
     /// The peers with a long message on its way in or out.
     copying: Vec<Peer>,
     bell: Bell,
-    bell_memory: Memory,
+    bell_memory: Buffer<Volatile>,
     /// The connected peers behind each bit of the bell.
     groups: [Vec<Peer>; Bell::GROUPS],
     /// Peers whose rings have refused a frame.
@@ -53,6 +57,7 @@ pub(crate) struct SmModule {
     config: Config,
     help: Help,
     single_copies: u64,
+    mapped_copies: u64,
 }
 
 fn group(peer: Peer) -> usize {
@@ -82,9 +87,11 @@ impl SmModule {
         )
         .map_err(system("watch the listener"))?;
         let bell_memory =
-            Memory::shareable("btl-sm-bell", Bell::LEN).map_err(system("make shared memory"))?;
+            Buffer::shareable("btl-sm-bell", Bell::LEN).map_err(system("make shared memory"))?;
         Ok(Self {
             channels: PeerMap::default(),
+            own: None,
+            published: Published::default(),
             polled: Vec::new(),
             copying: Vec::new(),
             bell: Bell::new(Segment::new(bell_memory.clone())),
@@ -102,7 +109,12 @@ impl SmModule {
             config,
             help: context.help.clone(),
             single_copies: 0,
+            mapped_copies: 0,
         })
+    }
+
+    fn own(&mut self, peer: Peer) -> Option<&mut Own> {
+        self.own.as_mut().filter(|own| own.peer == peer)
     }
 }
 
@@ -114,7 +126,8 @@ impl Module for SmModule {
     fn add_procs(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause> {
         let reach = |proc: &Proc<'_>| {
             if proc.identity.node() == self.node {
-                return Err(SmError::ThisNode.into());
+                self.own = Some(Own::new(proc.peer));
+                return Ok(());
             }
             self.connector
                 .add(proc.peer, proc.identity, proc.address, proc.round)?;
@@ -128,12 +141,16 @@ impl Module for SmModule {
         Ok(procs.iter().map(reach).collect())
     }
 
-    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
+        self.own.take_if(|own| peers.contains(&own.peer));
         self.disconnect(peers)
     }
 
     fn connect(&mut self, peer: Peer) {
-        self.connector.connect(peer);
+        match self.own(peer) {
+            Some(own) => own.connect(),
+            None => self.connector.connect(peer),
+        }
     }
 
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
@@ -171,6 +188,9 @@ impl Module for SmModule {
             if let Err(error) = channel.read_frames(|label, data| sink.frame(peer, label, data)) {
                 sink.failed(peer, error.into());
             }
+            self.single_copies += channel.report_transfers(peer, sink);
+        } else if let Some(own) = self.own(peer) {
+            own.deliver(sink);
         }
     }
 
@@ -178,6 +198,7 @@ impl Module for SmModule {
         // A closed socket stays closed, so `service` will come across that too.
         let channel = self.channels.get_mut(peer);
         channel.is_some_and(|it| !it.rings.writer.is_closed() && it.read_notes().is_ok())
+            || self.own(peer).is_some()
     }
 
     fn has_deleted(&self, peer: Peer) -> bool {
@@ -185,9 +206,9 @@ impl Module for SmModule {
         channel.is_none_or(|channel| channel.rings.writer.is_closed())
     }
 
-    fn is_drained(&mut self, _peer: Peer) -> bool {
-        // The ring is the peer's memory, and outlives this side's mapping of it.
-        true
+    fn is_drained(&mut self, peer: Peer) -> bool {
+        // Any other peer's ring is its own memory, and outlives this side's mapping of it.
+        self.own(peer).is_none_or(|own| own.is_empty())
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {
@@ -195,7 +216,9 @@ impl Module for SmModule {
     }
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.own.iter_mut().for_each(|own| own.service(sink));
         self.serve_sockets(now, sink);
+        (self.published).sweep(now, |peer| Some(&self.channels.get(peer)?.single_copy));
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
@@ -203,16 +226,24 @@ impl Module for SmModule {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let retry = self.unsent.deadline();
-        retry.into_iter().chain(self.connector.deadline()).min()
+        let timers = [
+            self.unsent.deadline(),
+            self.published.deadline(),
+            self.connector.deadline(),
+        ];
+        timers.into_iter().flatten().min()
     }
 
     fn arm(&mut self) -> bool {
-        self.fall_asleep()
+        self.own.as_ref().is_none_or(Own::is_empty) && self.fall_asleep()
     }
 
-    fn offer(&mut self, peer: Peer, id: OpId, source: &Bytes) -> Option<Ticket> {
-        let ticket = self.channels.get_mut(peer)?.single_copy.offer(id, source);
+    fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
+        let channel = self.channels.get_mut(peer)?;
+        let place = channel.mappings.show(&source);
+        let is_long = (self.config.single_copy_from).is_some_and(|len| source.len() >= len);
+        (place.is_some() || is_long).then_some(())?;
+        let ticket = channel.single_copy.offer(id, source, place);
         match ticket {
             Some(_) => enlist(&mut self.copying, peer),
             None => show!(&self.help, HELP, "single copy unavailable"),
@@ -226,16 +257,37 @@ impl Module for SmModule {
         }
     }
 
-    fn export(&mut self, peer: Peer, _: RegionId, memory: &Memory, _: Access) -> Option<Export> {
-        let ticket = self.channels.get_mut(peer)?.export(memory, &self.help)?;
+    fn export(
+        &mut self,
+        peer: Peer,
+        _: RegionId,
+        memory: &Buffer<Volatile>,
+        _: Access,
+    ) -> Option<Export> {
+        let ticket = self.channels.get_mut(peer)?.export(memory)?;
         Some(Export::new(ticket, Atomics::Processor))
+    }
+
+    fn publish(
+        &mut self,
+        region: RegionId,
+        memory: &Buffer<Volatile>,
+        access: Access,
+    ) -> Option<Ticket> {
+        self.config.single_copy_from?;
+        self.published.publish(region, memory, access, *self.token)
+    }
+
+    fn unexport(&mut self, region: RegionId) {
+        let channels = self.channels.iter();
+        (self.published).revoke(region, channels.map(|(peer, it)| (peer, &it.single_copy)));
     }
 
     fn import(&mut self, peer: Peer, ticket: &Ticket, len: usize, access: Access) -> Import {
         let memory = self
             .channels
             .get_mut(peer)
-            .and_then(|channel| channel.import(ticket, len, access, &self.help));
+            .and_then(|channel| channel.import(ticket, len, access));
         memory.map_or(Import::Frames, Import::Mapped)
     }
 
@@ -244,21 +296,15 @@ impl Module for SmModule {
         peer: Peer,
         id: OpId,
         ticket: &Ticket,
-        _: u64,
+        offset: u64,
         work: Work,
     ) -> Result<(), Work> {
-        match (self.channels.get_mut(peer), work) {
-            (Some(channel), Work::Get(landing)) => {
-                channel
-                    .single_copy
-                    .start(id, ticket, landing)
-                    .map_err(Work::Get)?;
-                channel.notify();
-                enlist(&mut self.copying, peer);
-                Ok(())
-            }
-            (_, work) => Err(work),
-        }
+        let Some(channel) = self.channels.get_mut(peer) else {
+            return Err(work);
+        };
+        channel.start(id, ticket, offset, work)?;
+        enlist(&mut self.copying, peer);
+        Ok(())
     }
 
     fn describe(&self, peer: Peer) -> Option<String> {
@@ -281,6 +327,7 @@ impl Module for SmModule {
         vec![
             ("retries".into(), self.connector.retries()),
             ("single_copies".into(), self.single_copies),
+            ("mapped_copies".into(), self.mapped_copies),
         ]
     }
 }

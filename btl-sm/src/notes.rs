@@ -22,7 +22,7 @@ use crate::error::{SmError, system};
 use crate::ring::RingSize;
 use crate::single_copy::Token;
 
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 const LEN: usize = 24;
 const MAX_FILES: usize = 2;
 
@@ -38,6 +38,12 @@ pub(crate) enum Note {
     Wake,
     /// Comes with the memory of the region that has this ticket.
     Region(u64),
+    /// Comes with the file of a registered buffer, to map until it has been dropped.
+    Buffer {
+        id: u64,
+        len: u64,
+    },
+    BufferDropped(u64),
 }
 
 impl Note {
@@ -50,6 +56,8 @@ impl Note {
             } => (0, group, ring_size.bytes(), token.address, token.value),
             Self::Wake => (1, 0, 0, 0, 0),
             Self::Region(ticket) => (2, 0, 0, ticket, 0),
+            Self::Buffer { id, len } => (3, 0, 0, id, len),
+            Self::BufferDropped(id) => (4, 0, 0, id, 0),
         };
         let mut bytes = [0; LEN];
         let mut out = &mut bytes[..];
@@ -85,6 +93,8 @@ impl Note {
             }
             ([_, 1, ..], ..) => Ok(Self::Wake),
             ([_, 2, ..], _, ticket, _) => Ok(Self::Region(ticket)),
+            ([_, 3, ..], _, id, len) => Ok(Self::Buffer { id, len }),
+            ([_, 4, ..], _, id, _) => Ok(Self::BufferDropped(id)),
             _ => Err(SmError::BadNote),
         }
     }
@@ -131,7 +141,7 @@ impl Note {
         };
         let note = Self::decode(&bytes[..got.bytes])?;
         // The kernel drops descriptors for which this process has no room. Without its memory a
-        // region is reached through frames, but a hello is worthless.
+        // region or buffer is reached in some slower way, but a hello is worthless.
         if got.flags.contains(ReturnFlags::CTRUNC) && matches!(note, Self::Hello { .. }) {
             return Err(system("receive the peer's shared memory")(Errno::MFILE));
         }
@@ -166,7 +176,13 @@ mod tests {
             group: 9,
             token,
         };
-        for note in [hello, Note::Wake, Note::Region(7)] {
+        for note in [
+            hello,
+            Note::Wake,
+            Note::Region(7),
+            Note::Buffer { id: 8, len: 9 },
+            Note::BufferDropped(8),
+        ] {
             assert_eq!(Note::decode(&note.encode()).unwrap(), note);
             assert!(matches!(
                 Note::decode(&note.encode()[..LEN - 1]),
@@ -177,8 +193,8 @@ mod tests {
         odd_ring[4] = 1;
         assert!(matches!(Note::decode(&odd_ring), Err(SmError::BadNote)));
         assert!(matches!(
-            Note::decode(&[3]),
-            Err(SmError::Version { theirs: 3, ours: 2 })
+            Note::decode(&[9]),
+            Err(SmError::Version { theirs: 9, ours: 3 })
         ));
     }
 }

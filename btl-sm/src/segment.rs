@@ -11,7 +11,8 @@ mod real {
     use std::sync::atomic::AtomicU64;
     pub(crate) use std::sync::atomic::fence;
 
-    use btl::transport::Memory;
+    use btl::Buffer;
+    use btl::transport::Volatile;
 
     /// A writable mapping that another process has too. Each method panics outside its bounds,
     /// which its callers never let a peer bring about.
@@ -20,14 +21,14 @@ mod real {
         /// Copies of the memory's start and length, to spare the fast path a load.
         start: *mut u8,
         len: usize,
-        _memory: Memory,
+        _memory: Buffer<Volatile>,
     }
 
     // SAFETY: `start` points into `_memory`, which is `Send`.
     unsafe impl Send for Segment {}
 
     impl Segment {
-        pub(crate) fn new(memory: Memory) -> Self {
+        pub(crate) fn new(memory: Buffer<Volatile>) -> Self {
             assert!(
                 memory.word(0).is_some(),
                 "the memory is aligned and writable"
@@ -41,7 +42,7 @@ mod real {
 
         #[cfg(test)]
         pub(crate) fn for_tests(len: usize) -> Self {
-            Self::new(Memory::private(len).unwrap())
+            Self::new(Buffer::private(len).unwrap())
         }
 
         #[inline]
@@ -145,7 +146,7 @@ mod model {
     pub(crate) struct Segment(Arc<[AtomicU64]>);
 
     impl Segment {
-        pub(crate) fn new(memory: btl::transport::Memory) -> Self {
+        pub(crate) fn new(memory: btl::Buffer<btl::transport::Volatile>) -> Self {
             Self::for_tests(memory.len())
         }
 

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use btl::OpId;
-use btl::transport::Landing;
+use btl::{Buffer, OpId};
 use bytes::Bytes;
 
 use crate::Nonsense;
+use crate::outbox::Part;
 use crate::record::{Chunk, FetchId, OfferId, Request};
 
 /// The most requests that a node has unanswered at one peer.
@@ -28,6 +28,7 @@ struct Offer {
     op: OpId,
     id: OfferId,
     source: Bytes,
+    is_borrowed: bool,
     requested: bool,
 }
 
@@ -36,13 +37,14 @@ struct Serving {
     fetch: FetchId,
     offset: u64,
     rest: Bytes,
+    is_borrowed: bool,
 }
 
 #[derive(Debug)]
 struct Fetch {
     id: OpId,
     request: Request,
-    landing: Landing,
+    landing: Buffer,
     announced: usize,
     landed: usize,
 }
@@ -72,12 +74,13 @@ impl Bulk {
         self.offers.is_empty() && self.fetches.is_empty()
     }
 
-    pub(crate) fn offer(&mut self, op: OpId, source: Bytes) -> OfferId {
+    pub(crate) fn offer(&mut self, op: OpId, source: Buffer) -> OfferId {
         self.serial += 1;
         self.offers.push_back(Offer {
             op,
             id: OfferId(self.serial),
-            source,
+            is_borrowed: source.is_borrowed(),
+            source: source.into_bytes(),
             requested: false,
         });
         OfferId(self.serial)
@@ -89,7 +92,10 @@ impl Bulk {
 
     /// The messages of which a socket may hold some part.
     pub(crate) fn sources_in_use(&self) -> Vec<Bytes> {
-        let requested = self.offers.iter().filter(|offer| offer.requested);
+        let requested = self
+            .offers
+            .iter()
+            .filter(|offer| offer.requested && !offer.is_borrowed);
         requested.map(|offer| offer.source.clone()).collect()
     }
 
@@ -102,7 +108,10 @@ impl Bulk {
             .iter_mut()
             .find(|offer| offer.id == request.offer);
         let Offer {
-            source, requested, ..
+            source,
+            requested,
+            is_borrowed,
+            ..
         } = offer.ok_or(Nonsense::NotOffered)?;
         *requested = true;
         let range = span(request.offset, request.len, source.len()).ok_or(Nonsense::NotOffered)?;
@@ -110,6 +119,7 @@ impl Bulk {
             fetch: request.fetch,
             offset: 0,
             rest: source.slice(range),
+            is_borrowed: *is_borrowed,
         });
         Ok(())
     }
@@ -125,8 +135,9 @@ impl Bulk {
     }
 
     /// The next piece of the oldest request, of at most `size` bytes.
-    pub(crate) fn next_chunk(&mut self, size: usize) -> Option<(Chunk, Bytes)> {
+    pub(crate) fn next_chunk(&mut self, size: usize) -> Option<(Chunk, Part)> {
         let serving = self.serving.front_mut()?;
+        let is_borrowed = serving.is_borrowed;
         let bytes = serving.rest.split_to(size.min(serving.rest.len()));
         let chunk = Chunk {
             fetch: serving.fetch,
@@ -137,10 +148,10 @@ impl Bulk {
         if serving.rest.is_empty() {
             self.serving.pop_front();
         }
-        Some((chunk, bytes))
+        Some((chunk, Part { bytes, is_borrowed }))
     }
 
-    pub(crate) fn fetch(&mut self, id: OpId, offer: OfferId, offset: u64, landing: Landing) {
+    pub(crate) fn fetch(&mut self, id: OpId, offer: OfferId, offset: u64, landing: Buffer) {
         self.serial += 1;
         self.fetches.push_back(Fetch {
             id,
@@ -196,7 +207,7 @@ impl Bulk {
     }
 
     /// Books `len` bytes at the start of the arrival's room. Answers the fetch if that ends it.
-    pub(crate) fn landed(&mut self, arrival: &mut Arrival, len: usize) -> Option<(OpId, Landing)> {
+    pub(crate) fn landed(&mut self, arrival: &mut Arrival, len: usize) -> Option<(OpId, Buffer)> {
         arrival.range.start += len;
         let place = self.place(arrival.fetch).ok()?;
         let fetch = &mut self.fetches[place];
@@ -209,7 +220,7 @@ impl Bulk {
         Some((fetch.id, fetch.landing))
     }
 
-    pub(crate) fn into_landings(self) -> impl Iterator<Item = (OpId, Landing)> {
+    pub(crate) fn into_landings(self) -> impl Iterator<Item = (OpId, Buffer)> {
         (self.fetches.into_iter()).map(|fetch| (fetch.id, fetch.landing))
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{IoSliceMut, Read};
 
 use btl::transport::connect::Lane;
-use btl::transport::{Admission, Cause, Done, Label, Landing, Limits, NodeId, Round, Sink};
+use btl::transport::{Admission, Cause, Done, Label, Limits, NodeId, Round, Sink};
 use btl::{OpId, Peer};
 
 use crate::bulk::Bulk;
@@ -55,7 +55,7 @@ fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Heard {
     for len in FETCHES {
         let id = OpId::for_tests(len as u64);
         bulk.offer(id, vec![0; len].into());
-        bulk.fetch(id, OfferId(1), 0, Landing::Heap(vec![0; len]));
+        bulk.fetch(id, OfferId(1), 0, vec![0; len].into());
         bulk.next_request();
     }
     let (mut inbox, mut buffers) = (Inbox::default(), Buffers::default());

@@ -14,10 +14,10 @@ use btl::transport::connect::{
 };
 use btl::transport::wire::Reader;
 use btl::transport::{
-    Cause, Context, Identity, Label, Landing, Module, PeerMap, Proc, Reach, Sink, Ticket, Work,
+    Cause, Context, Identity, Label, Module, PeerMap, Proc, Reach, Sink, Ticket, Work,
 };
-use btl::{OpId, Peer};
-use bytes::{BufMut, Bytes};
+use btl::{Buffer, OpId, Peer};
+use bytes::BufMut;
 
 use crate::endpoint::Endpoint;
 use crate::link::Shared;
@@ -149,7 +149,7 @@ impl Module for TcpModule {
         Ok(procs.iter().map(|proc| self.add(proc)).collect())
     }
 
-    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         let mut landings = Vec::new();
         for &peer in peers {
             self.connector.forget(peer);
@@ -229,8 +229,8 @@ impl Module for TcpModule {
         !std::mem::take(&mut self.shared.made_room) && self.listed.is_empty()
     }
 
-    fn offer(&mut self, peer: Peer, id: OpId, source: &Bytes) -> Option<Ticket> {
-        let offer = self.peers.connected(peer)?.bulk.offer(id, source.clone());
+    fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
+        let offer = self.peers.connected(peer)?.bulk.offer(id, source);
         self.open_rails(peer);
         Ticket::new(&offer.0.to_le_bytes())
     }

@@ -4,6 +4,14 @@ use std::io::IoSlice;
 
 use bytes::{Buf, Bytes};
 
+/// The bytes of one chunk of a long message.
+#[derive(Debug)]
+pub(crate) struct Part {
+    pub(crate) bytes: Bytes,
+    /// Borrowed pages never go into a socket by reference, where a paused peer would keep them.
+    pub(crate) is_borrowed: bool,
+}
+
 /// Copies of records, with at most one chunk's bytes lent in between.
 #[derive(Debug, Default)]
 pub(crate) struct Outbox {
@@ -11,6 +19,7 @@ pub(crate) struct Outbox {
     /// How much of `copied` has been written.
     written: usize,
     chunk: Bytes,
+    chunk_is_borrowed: bool,
     /// Where in `copied` the chunk belongs, if there is one.
     chunk_at: usize,
 }
@@ -40,15 +49,17 @@ impl Outbox {
         !self.chunk.is_empty()
     }
 
-    pub(crate) fn push_chunk(&mut self, chunk: Bytes) {
+    pub(crate) fn push_chunk(&mut self, chunk: Part) {
         debug_assert!(!self.has_chunk());
-        self.chunk = chunk;
+        (self.chunk, self.chunk_is_borrowed) = (chunk.bytes, chunk.is_borrowed);
         self.chunk_at = self.copied.len();
     }
 
-    /// Which of the parts that [`Outbox::write`] offers is the chunk, if it has `len` bytes left.
+    /// Which of the parts that [`Outbox::write`] offers is the chunk, if it has `len` bytes left
+    /// and may go by reference.
     pub(crate) fn place_of_chunk(&self, len: usize) -> Option<usize> {
-        (self.chunk.len() >= len).then_some(usize::from(self.written < self.chunk_at))
+        (self.chunk.len() >= len && !self.chunk_is_borrowed)
+            .then_some(usize::from(self.written < self.chunk_at))
     }
 
     /// Offers `write` all that waits and then `extra`, and keeps a copy of what it leaves.

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use btl::transport::connect::Lane;
-use btl::transport::{Admission, Cause, Done, Label, Landing, Limits, NodeId, Round, Sink};
+use btl::transport::{Admission, Cause, Done, Label, Limits, NodeId, Round, Sink};
 use btl::{OpId, Peer};
 use bytes::Bytes;
 use fastrand::Rng;
@@ -98,8 +98,13 @@ fn transmit(random: &mut Rng) -> (Vec<u8>, Bulk, Heard) {
         let len = 1 + any_len(random, 18);
         let source = Bytes::from(any_bytes(random, len));
         let offset = random.usize(..len);
-        let landing = Landing::Heap(vec![0; len - offset]);
-        receiver.fetch(OP, sender.offer(OP, source.clone()), offset as u64, landing);
+        let landing = vec![0; len - offset].into();
+        receiver.fetch(
+            OP,
+            sender.offer(OP, source.clone().into()),
+            offset as u64,
+            landing,
+        );
         sender.requested(receiver.next_request().unwrap()).unwrap();
         due.fetched.push(source[offset..].to_vec());
         sources.push(source);
@@ -209,8 +214,8 @@ fn each_kind_of_nonsense_is_named() {
     ];
     for (wire, lane, nonsense) in cases {
         let mut bulk = Bulk::default();
-        bulk.offer(OP, Bytes::from(vec![0; 100]));
-        bulk.fetch(OP, OfferId(1), 0, Landing::Heap(vec![0; 100]));
+        bulk.offer(OP, vec![0; 100].into());
+        bulk.fetch(OP, OfferId(1), 0, vec![0; 100].into());
         assert_eq!(bulk.next_request().unwrap().fetch, FetchId(2));
         let heard = receive(&wire, lane, &mut bulk, &mut Rng::with_seed(0));
         assert_eq!(heard, Err(nonsense));
@@ -222,7 +227,7 @@ fn each_kind_of_nonsense_is_named() {
 fn requests_beyond_the_limit_wait_for_their_turn() {
     let mut bulk = Bulk::default();
     for _ in 0..=MAX_REQUESTS {
-        bulk.fetch(OP, OfferId(1), 0, Landing::Heap(vec![0]));
+        bulk.fetch(OP, OfferId(1), 0, vec![0].into());
     }
     let asked: Vec<_> = std::iter::from_fn(|| bulk.next_request()).collect();
     assert_eq!(asked.len(), MAX_REQUESTS);

@@ -1,10 +1,6 @@
 //! How an operation ends.
 
-use std::fmt;
-
-use bytes::Bytes;
-
-use crate::{OpId, Peer, Result};
+use crate::{Buffer, OpId, Peer, Rejected, Result};
 
 /// The end of an operation. Every accepted operation has exactly one.
 #[derive(Debug)]
@@ -18,48 +14,27 @@ pub struct Completion {
     pub result: Result<()>,
     /// For an atomic that succeeded, the value that the word had before.
     pub previous: Option<u64>,
-    /// The memory that was handed over for it, whether it succeeded or not.
+    /// The word from [`Node::with_context`](crate::Node::with_context), or else 0.
+    pub context: u64,
+    /// The memory that was handed over for it, whether it succeeded or not. It is empty if there
+    /// was none, or if it is withheld.
     pub buffer: Buffer,
+    /// Whether a paused peer or a device may still write the memory, so that the layer frees it
+    /// once they cannot. Only a `get` that has failed or a `revoke` ends like this.
+    pub withheld: bool,
 }
 
-/// The memory that a [`Completion`] hands back.
-#[derive(Default)]
-#[non_exhaustive]
-pub enum Buffer {
-    /// The operation had none.
-    #[default]
-    None,
-    /// From `send_owned` or `put`.
-    Bytes(Bytes),
-    /// From `send_vectored`.
-    Pieces(Vec<Bytes>),
-    /// From `get`, or the memory of a revoked region that `register_region` was given.
-    Vec(Vec<u8>),
-    /// A paused peer or a device may still touch the buffer, so the layer frees it once they
-    /// cannot. Only a `get` that has failed or a `revoke` ends like this.
-    Withheld,
-}
-
-impl Buffer {
-    /// The bytes as one vector. A buffer that began as one, and has no clones, is not copied.
-    pub fn into_vec(self) -> Vec<u8> {
-        match self {
-            Self::None | Self::Withheld => Vec::new(),
-            Self::Bytes(bytes) => bytes.into(),
-            Self::Pieces(pieces) => pieces.concat(),
-            Self::Vec(vec) => vec,
-        }
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::None => f.write_str("None"),
-            Self::Withheld => f.write_str("Withheld"),
-            Self::Bytes(bytes) => write!(f, "Bytes({} bytes)", bytes.len()),
-            Self::Pieces(pieces) => write!(f, "Pieces({} pieces)", pieces.len()),
-            Self::Vec(vec) => write!(f, "Vec({} bytes)", vec.len()),
+impl Completion {
+    /// The buffer of an operation that has succeeded.
+    ///
+    /// # Errors
+    ///
+    /// Why it failed, with the buffer.
+    pub fn into_buffer(self) -> Result<Buffer, Rejected<Buffer>> {
+        let buffer = self.buffer;
+        match self.result {
+            Ok(()) => Ok(buffer),
+            Err(error) => Err(Rejected { error, buffer }),
         }
     }
 }

@@ -7,6 +7,9 @@ use crate::params::{Declaration, Param, Params};
 /// The highest value of `btl.max_operations`.
 pub(crate) const MAX_OPERATIONS: usize = 4096;
 
+/// The highest value of `btl.max_attachments`.
+pub(crate) const MAX_ATTACHMENTS: usize = 65_536;
+
 pub(crate) const LONGEST_CLOSE_TIMEOUT: Duration = Duration::from_secs(86_400);
 
 pub(crate) static TRANSPORTS: Param<Vec<String>> = Param::list(
@@ -45,6 +48,14 @@ static OPERATIONS: Param<u32> = Param::count(
      As many one-sided operations may be in flight besides.",
 );
 
+static ATTACHMENTS: Param<u32> = Param::count(
+    "btl.max_attachments",
+    "16384",
+    1..=MAX_ATTACHMENTS as u32,
+    "The regions of one peer that a node stays attached to. Beyond that it detaches from one that \
+     it has not used lately, whose next use needs the owner to drive its node again.",
+);
+
 static INBOX_LIMIT: Param<usize> = Param::size(
     "btl.inbox_limit",
     "1m",
@@ -78,7 +89,8 @@ static LINGER: Param<Duration> = Param::duration(
     "btl.linger",
     "100ms",
     Duration::ZERO..=Duration::from_secs(86_400),
-    "How long del_procs and close go on receiving from a peer that has not answered their goodbye.",
+    "How long del_procs and close go on receiving from a peer that has not answered their goodbye, \
+     and how long a scope waits for room for its last answers.",
 );
 
 static CONNECT_WARNING: Param<Duration> = Param::duration(
@@ -125,6 +137,7 @@ static PARAMS: &[&dyn Declaration] = &[
     &ALLOCATION_LIMIT,
     &QUEUE_LIMIT,
     &OPERATIONS,
+    &ATTACHMENTS,
     &INBOX_LIMIT,
     &STREAM_WINDOW,
     &POOL_SIZE,
@@ -143,6 +156,7 @@ pub(crate) struct Config {
     pub(crate) allocation_limit: usize,
     pub(crate) queue_limit: usize,
     pub(crate) max_operations: usize,
+    pub(crate) max_attachments: usize,
     pub(crate) inbox_limit: usize,
     pub(crate) pool_size: usize,
     pub(crate) close_timeout: Duration,
@@ -160,6 +174,7 @@ impl Config {
             allocation_limit: params.get(&ALLOCATION_LIMIT),
             queue_limit: params.get(&QUEUE_LIMIT),
             max_operations: params.get(&OPERATIONS) as usize,
+            max_attachments: params.get(&ATTACHMENTS) as usize,
             inbox_limit: params.get(&INBOX_LIMIT),
             linger: params.get(&LINGER),
             connect_warning: params.get(&CONNECT_WARNING),

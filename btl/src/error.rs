@@ -120,6 +120,33 @@ pub enum Error {
     #[non_exhaustive]
     BufferTooSmall { peer: Peer, len: u64, capacity: u64 },
 
+    /// A message's header is above [`Node::MAX_HEADER`](crate::Node::MAX_HEADER).
+    #[error("a header of {len} bytes is above the limit of {limit}; move the rest to the payload")]
+    #[non_exhaustive]
+    HeaderTooLarge { len: usize, limit: usize },
+
+    /// Memory that is not [writable](crate::Buffer::is_writable) was to be written.
+    #[error(
+        "the memory is read-only or shared, and this call would have it written; drop its other \
+         shares, or use it only for reading"
+    )]
+    ReadOnly,
+
+    /// A scope waits for a message behind others that nobody has received.
+    #[error(
+        "the message that the scope waits for cannot come, because unreceived ones from {peer} \
+         fill btl.inbox_limit, or it is throttled; receive them first, or in the same scope"
+    )]
+    #[non_exhaustive]
+    InboxFull { peer: Peer },
+
+    /// A wait was for an operation that is not in flight.
+    #[error(
+        "the operation is not in flight on this node; its completion has gone to a handler or to \
+         an earlier wait"
+    )]
+    NotInFlight,
+
     /// The key names no memory that the peer has ever registered.
     #[error("the key names no memory that {peer} has registered; use it with the region's owner")]
     #[non_exhaustive]
@@ -161,6 +188,13 @@ pub enum Error {
     #[non_exhaustive]
     MixedAtomics { peer: Peer },
 
+    /// A device does peers' atomics on the region, and its owner's would not be atomic with them.
+    #[error(
+        "a device does peers' atomics on this region, and they would not be atomic with its \
+         owner's; call Region::word once before you hand out the key"
+    )]
+    DeviceAtomics,
+
     /// One transfer failed in the transport; the connection goes on.
     #[error("a transfer to or from {peer} failed: {cause}")]
     #[non_exhaustive]
@@ -200,8 +234,8 @@ pub enum Error {
     #[error("this process is a forked child, and the node is its parent's; open one after forking")]
     Forked,
 
-    /// A call on a shared or async node has reached its handle's timeout. An operation that had
-    /// started goes on, and its result is discarded.
+    /// A call has reached its timeout. An operation that had started goes on, unless it was a
+    /// [`Scope`](crate::Scope)'s; on a shared or async node its result is discarded.
     #[error(
         "the call did not finish within {timeout:?}; the node's snapshot says what it waits for, \
          and aborting the peer ends that"
@@ -209,7 +243,7 @@ pub enum Error {
     #[non_exhaustive]
     TimedOut { timeout: Duration },
 
-    /// A [`Waker`](crate::Waker) has ended a call on a shared node, as a timeout would.
+    /// A [`Waker`](crate::Waker) has ended a call, as a timeout would.
     #[error("the call was ended by the node's waker")]
     Woken,
 
@@ -304,15 +338,24 @@ impl fmt::Display for Reasons {
     }
 }
 
-/// An operation that was not accepted, with the buffer that was handed over for it.
+/// An operation that was not accepted or has failed, with the buffer that was handed over for it.
 ///
 /// `?` turns it into its [`Error`].
 #[non_exhaustive]
 pub struct Rejected<B> {
-    /// Why it was not accepted.
+    /// Why it was not accepted, or failed.
     pub error: Error,
-    /// The buffer, untouched.
+    /// The buffer. It is untouched if the operation was not accepted.
     pub buffer: B,
+}
+
+impl<B> Rejected<B> {
+    pub(crate) fn map<T>(self, convert: impl FnOnce(B) -> T) -> Rejected<T> {
+        Rejected {
+            error: self.error,
+            buffer: convert(self.buffer),
+        }
+    }
 }
 
 impl<B> From<Rejected<B>> for Error {

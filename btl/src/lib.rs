@@ -28,6 +28,7 @@
 
 mod address;
 pub mod bootstrap;
+mod buffer;
 mod clock;
 mod completion;
 mod config;
@@ -49,10 +50,11 @@ pub mod transport;
 
 pub use address::{Address, AddressError};
 pub use btl_help_text as help;
+pub use buffer::{Buffer, IntoBuffer};
 pub use bytes::Bytes;
-pub use completion::{Buffer, Completion};
+pub use completion::Completion;
 pub use error::{Error, Reasons, Rejected, Result};
-pub use node::{Builder, Event, Incoming, Message, Node, Waker};
+pub use node::{Builder, Event, Incoming, Message, Node, Operations, Received, Scope, Waker};
 pub use peer::{OpId, Peer, Tag};
 pub use region::{Access, KeyError, Region, RegionKey};
 pub use report::{Route, Status, Traffic, TransportReport};

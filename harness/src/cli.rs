@@ -107,9 +107,20 @@ pub(crate) struct Bench {
     /// Has the sender write, and the receiver read, every cache line of each message
     #[arg(long, conflicts_with = "verify")]
     pub(crate) touch: bool,
+    /// The kind of memory that long messages, puts and gets use
+    #[arg(long, value_enum, default_value_t = Buffers::Heap)]
+    pub(crate) buffers: Buffers,
     /// Draws the results against message size
     #[arg(long, value_name = "FILE.svg")]
     pub(crate) plot: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Buffers {
+    /// Vectors
+    Heap,
+    /// Pieces of registered buffers
+    Registered,
 }
 
 #[derive(Debug, Args)]

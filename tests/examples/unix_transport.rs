@@ -10,10 +10,10 @@ use std::time::Instant;
 use btl::transport::connect::{Connector, Outcome};
 use btl::transport::wire::Reader;
 use btl::transport::{
-    Cause, Component, Context, Exclusivity, Label, Landing, Limits, Module, NodeId, OpenError,
-    PeerMap, Proc, Reach, Sink,
+    Cause, Component, Context, Exclusivity, Label, Limits, Module, NodeId, OpenError, PeerMap,
+    Proc, Reach, Sink,
 };
-use btl::{OpId, Peer};
+use btl::{Buffer, OpId, Peer};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
@@ -93,7 +93,7 @@ impl Module for Sockets {
         Ok(procs.iter().map(add).collect())
     }
 
-    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         for &peer in peers {
             self.connector.forget(peer);
             self.close(peer);

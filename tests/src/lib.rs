@@ -25,6 +25,10 @@ pub use watchdog::{PATIENCE, Watchdog, eventually};
 mod embedding_page {}
 
 #[cfg(doctest)]
+#[doc = include_str!("../../docs/memory.md")]
+mod memory_page {}
+
+#[cfg(doctest)]
 #[doc = include_str!("../../docs/stuck.md")]
 mod stuck_page {}
 

@@ -13,6 +13,11 @@ fn all_reduce() {
 }
 
 #[test]
+fn halo() {
+    example_support::halo("openib");
+}
+
+#[test]
 fn key_value() {
     example_support::key_value("openib");
 }

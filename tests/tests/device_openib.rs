@@ -1,5 +1,7 @@
 //! openib on a host that is set up in a particular way.
 
+mod copies;
+
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::{env, fs};
@@ -49,6 +51,16 @@ fn a_tiny_locked_memory_limit_is_explained_and_the_next_transport_used() {
 fn with_no_other_transport_the_limit_is_the_error() {
     let run = with_little_locked_memory("pingpong --btl openib --sizes 8");
     run.exits(1).says("the locked-memory limit is 65536 bytes");
+}
+
+#[test]
+fn the_table_of_copies_is_true() {
+    let builder = || {
+        Node::builder()
+            .with(OpenIb)
+            .param("openib.control_if_include", "lo")
+    };
+    copies::check_table("openib", &|| builder().open().unwrap());
 }
 
 /// A second soft-RoCE device. Only a throw-away guest is changed; a host must have two ports.

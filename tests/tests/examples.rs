@@ -15,6 +15,11 @@ fn all_reduce() {
 }
 
 #[test]
+fn halo() {
+    TRANSPORTS.into_iter().for_each(example_support::halo);
+}
+
+#[test]
 fn key_value() {
     TRANSPORTS.into_iter().for_each(example_support::key_value);
 }

@@ -19,8 +19,8 @@ pub(crate) mod watch;
 
 use std::collections::{HashMap, VecDeque};
 
-use btl::transport::{Landing, Limits};
-use btl::{OpId, Peer};
+use btl::transport::Limits;
+use btl::{Buffer, OpId, Peer};
 
 use self::credit::Account;
 use self::link::Link;
@@ -30,7 +30,7 @@ use self::ring::{RingReader, RingWriter};
 use self::send::Holds;
 use self::send_queue::SendQueue;
 use self::tag::{Posted, WorkTag};
-use self::ticket::Pins;
+use self::ticket::Offer;
 use self::transfer::{Stage, Transfers};
 use crate::device::ReceiveBuffers;
 use crate::host::Host;
@@ -46,7 +46,7 @@ pub(crate) struct Connection<V: Verbs> {
     links: Vec<Link<V>>,
     mailbox: Mailbox<V>,
     transfers: Transfers<V>,
-    pub(crate) offers: HashMap<OpId, Pins<V>>,
+    pub(crate) offers: HashMap<OpId, Offer<V>>,
     /// By device.
     shares: Vec<(usize, Share)>,
 
@@ -180,7 +180,7 @@ impl<V: Verbs> Connection<V> {
     pub(crate) fn destroy(
         self,
         host: &mut Host<V>,
-    ) -> impl Iterator<Item = (OpId, Landing)> + use<V> {
+    ) -> impl Iterator<Item = (OpId, Buffer)> + use<V> {
         let mut buffers = Vec::new();
         let first = self.links.first().map(|link| link.device);
         for lane in self.lanes {

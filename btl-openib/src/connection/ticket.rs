@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use btl::Bytes;
-use btl::transport::Ticket;
+use btl::Buffer;
 use btl::transport::wire::Reader;
+use btl::transport::{Allocation, Ticket};
 
 use super::MAX_RAILS;
 use crate::device::Pinned;
@@ -36,12 +36,19 @@ impl Keys {
     }
 
     /// The place `offset` bytes into what the ticket stands for.
-    pub(crate) fn from_ticket(ticket: &Ticket, offset: u64) -> Option<Self> {
+    /// `ports` are the peer's numbers for the far end of each rail.
+    pub(crate) fn from_ticket(
+        ticket: &Ticket,
+        offset: u64,
+        ports: impl Iterator<Item = usize>,
+    ) -> Option<Self> {
         let mut from = Reader::new(ticket);
         let address = from.u64().ok()?.checked_add(offset)?;
         let mut keys = [RemoteKey::default(); MAX_RAILS];
-        for key in &mut keys {
-            *key = RemoteKey(from.u32().ok()?);
+        let is_published = ticket.len() % 2 == 1;
+        for ((rail, key), port) in keys.iter_mut().enumerate().zip(ports) {
+            let place = if is_published { port } else { rail };
+            *key = RemoteKey(Reader::new(from.rest().get(4 * place..)?).u32().ok()?);
         }
         Some(Self { address, keys })
     }
@@ -54,18 +61,47 @@ impl Keys {
     }
 }
 
+/// The ticket of a published region. Its owner cannot know which rails a peer has to it, so there is
+/// a key for each of the owner's ports.
+pub(crate) fn published(start: *const u8, by_port: &[RemoteKey]) -> Option<Ticket> {
+    let mut bytes = (start.expose_provenance() as u64).to_le_bytes().to_vec();
+    bytes.extend(by_port.iter().flat_map(|key| key.0.to_le_bytes()));
+    // No other ticket has an odd length.
+    bytes.push(0);
+    Ticket::new(&bytes)
+}
+
+/// An offered message. Its registration goes before its memory.
+pub(crate) struct Offer<V: Verbs> {
+    pub(crate) _pins: Pins<V>,
+    pub(crate) _source: Buffer,
+}
+
 /// The application's memory, registered with the device of each rail.
 pub(crate) struct Pins<V: Verbs>([Option<Arc<Pinned<V>>>; MAX_RAILS]);
 
 impl<V: Verbs> Pins<V> {
+    /// Like [`Pins::of_bytes`] for a piece of a registered buffer.
+    pub(crate) fn of_registered(
+        host: &mut Host<V>,
+        devices: impl Iterator<Item = usize>,
+        whole: &Allocation,
+    ) -> Option<Self> {
+        Self::collect(host, devices, whole.has_own_pages(), |host, device| {
+            // SAFETY: an offer and a transfer each drop their pins before their piece.
+            let pinned = unsafe { host.devices[device].pin_registered(whole, &mut host.counters) };
+            host.or_warn(pinned)?
+        })
+    }
+
     /// `None` if the bytes cannot be registered and must be copied.
     pub(crate) fn of_bytes(
         host: &mut Host<V>,
         devices: impl Iterator<Item = usize>,
-        bytes: &Bytes,
+        bytes: &mut Buffer,
         peers_read: bool,
     ) -> Option<Self> {
-        Self::collect(host, devices, |host, device| {
+        Self::collect(host, devices, false, |host, device| {
             let pinned = host.devices[device].pin_bytes(bytes, peers_read, &mut host.counters);
             host.or_warn(pinned)
         })
@@ -79,7 +115,7 @@ impl<V: Verbs> Pins<V> {
         devices: impl Iterator<Item = usize>,
         landing: &mut [u8],
     ) -> Option<Self> {
-        Self::collect(host, devices, |host, device| {
+        Self::collect(host, devices, false, |host, device| {
             host.counters.registrations += 1;
             // SAFETY: passed on to the caller.
             let pinned = unsafe { host.devices[device].pin_landing(landing) };
@@ -90,10 +126,11 @@ impl<V: Verbs> Pins<V> {
     fn collect(
         host: &mut Host<V>,
         devices: impl Iterator<Item = usize>,
+        has_own_pages: bool,
         mut pin: impl FnMut(&mut Host<V>, usize) -> Option<Arc<Pinned<V>>>,
     ) -> Option<Self> {
         // On older kernels a child would lose whatever else is on these pages.
-        if host.fork_safety != ForkSafety::Native {
+        if host.fork_safety != ForkSafety::Native && !has_own_pages {
             return None;
         }
         let mut pins = [const { None }; MAX_RAILS];

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use btl::OpId;
-use btl::transport::{Block, Cause, Done, Landing, Sink, Work};
+use btl::transport::{Cause, Done, Sink, Work};
+use btl::{Buffer, OpId};
 use slab::Slab;
 
 use super::Connection;
@@ -12,7 +12,7 @@ use crate::device::SendBuffer;
 use crate::host::Host;
 use crate::verbs::{LocalKey, Operation, Piece, Remote, SendRequest, Verbs};
 
-/// Shorter transfers are copied, which costs less than registering their memory.
+/// Shorter transfers are copied, unless their memory is a registered buffer.
 const REGISTER_FROM: usize = 32 << 10;
 /// Staged chunks up to this length use a send buffer, and so need not lock the node's pool.
 const SMALL_STAGE: usize = 4 << 10;
@@ -61,7 +61,7 @@ pub(super) struct Chunk {
 
 pub(super) enum Stage {
     Buffer(SendBuffer),
-    Block(Block),
+    Block(Buffer),
 }
 
 impl<V: Verbs> Transfers<V> {
@@ -79,7 +79,7 @@ impl<V: Verbs> Transfers<V> {
     }
 
     /// The landings of unfinished gets. The queue pairs must be gone.
-    pub(super) fn into_landings(self) -> impl Iterator<Item = (OpId, Landing)> {
+    pub(super) fn into_landings(self) -> impl Iterator<Item = (OpId, Buffer)> {
         self.all.into_iter().filter_map(|(_, transfer)| {
             drop(transfer.local);
             match transfer.work {
@@ -111,7 +111,6 @@ impl<V: Verbs> Transfer<V> {
 
     fn start(&mut self) -> *const u8 {
         match &mut self.work {
-            Work::Get(Landing::Heap(buffer)) => buffer.as_mut_ptr(),
             Work::Get(landing) => landing.as_mut_ptr(),
             Work::Put(bytes) => bytes.as_ptr(),
             Work::FetchAdd(_) | Work::CompareSwap { .. } => std::ptr::null(),
@@ -262,8 +261,13 @@ impl<V: Verbs> Connection<V> {
         let devices = self.links.iter().map(|link| link.device);
         let transfer = &mut self.transfers.all[key];
         let pins = match &mut transfer.work {
-            Work::Get(Landing::Pool(_)) if devices.clone().all(|d| host.register_pool(d)) => {
+            Work::Get(landing)
+                if landing.is_pooled() && devices.clone().all(|d| host.register_pool(d)) =>
+            {
                 return Local::InPool;
+            }
+            Work::Get(piece) | Work::Put(piece) if piece.registered().is_some() => {
+                (piece.registered()).and_then(|whole| Pins::of_registered(host, devices, whole))
             }
             _ if transfer.len < REGISTER_FROM => None,
             Work::Put(bytes) => Pins::of_bytes(host, devices, bytes, false),

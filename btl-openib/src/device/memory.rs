@@ -1,9 +1,10 @@
 //! Registering memory. Every registration owns what it covers, or is outlived by its owner.
 
-use std::sync::Arc;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use btl::Bytes;
-use btl::transport::{Cause, Memory};
+use btl::Buffer;
+use btl::transport::{Allocation, Cause, Volatile};
 
 use super::Device;
 use crate::counters::Counters;
@@ -25,7 +26,7 @@ impl<V: Verbs> Domain<V> {
         access: Access,
         purpose: &'static str,
     ) -> Result<Registered<V>, Cause> {
-        let memory = Memory::private(len).map_err(|source| Failure::Allocation {
+        let memory = Buffer::private(len).map_err(|source| Failure::Allocation {
             len,
             purpose,
             source,
@@ -35,7 +36,7 @@ impl<V: Verbs> Domain<V> {
 
     pub(crate) fn register(
         &self,
-        memory: Memory,
+        memory: Buffer<Volatile>,
         access: Access,
         purpose: &'static str,
     ) -> Result<Registered<V>, Cause> {
@@ -63,7 +64,7 @@ impl<V: Verbs> Domain<V> {
 
 pub(crate) struct Registered<V: Verbs> {
     pub(crate) region: V::Mr,
-    memory: Memory,
+    memory: Buffer<Volatile>,
 }
 
 impl<V: Verbs> Registered<V> {
@@ -87,20 +88,67 @@ impl<V: Verbs> Registered<V> {
     }
 }
 
-/// The application's memory, registered while operations on it are in flight.
+/// The application's memory, registered for the operations in flight on it or for as long as it
+/// lives.
 pub(crate) struct Pinned<V: Verbs> {
     pub(crate) region: V::Mr,
-    _owner: Option<Bytes>,
+    _owner: Option<Buffer>,
 }
 
+/// A device's registrations of registered buffers, by their ids. `None` if it has refused one.
+///
+/// A buffer takes its own out before it is freed, on whichever thread that happens.
+pub(crate) type PinnedBuffers<V> = Arc<Mutex<HashMap<u64, Option<Arc<Pinned<V>>>>>>;
+
 impl<V: Verbs> Device<V> {
+    /// The registration of a whole registered buffer, which is made on first use. Only the first
+    /// attempt gives an error.
+    ///
+    /// # Safety
+    ///
+    /// The result must be dropped before the last piece of the buffer is.
+    pub(crate) unsafe fn pin_registered(
+        &mut self,
+        whole: &Allocation,
+        counters: &mut Counters,
+    ) -> Result<Option<Arc<Pinned<V>>>, Cause> {
+        let mut table = self.buffers.lock().unwrap_or_else(PoisonError::into_inner);
+        let (id, bytes) = (whole.id(), whole.bytes());
+        if let Some(pinned) = table.get(&id) {
+            return Ok(pinned.clone());
+        }
+        let access = match whole.is_writable() {
+            true => Access::REMOTE_READ | Access::LOCAL_WRITE,
+            false => Access::REMOTE_READ,
+        };
+        let (start, purpose) = (bytes.cast().as_ptr(), "a registered buffer");
+        // SAFETY: the table's reference goes before the memory does, as arranged below, and the
+        // caller's as promised. No peer may write.
+        let region = unsafe { (self.domain).register_raw(start, bytes.len(), access, purpose) };
+        counters.registrations += 1;
+        let pinned = region.map(|region| {
+            Arc::new(Pinned {
+                region,
+                _owner: None,
+            })
+        });
+        table.insert(id, pinned.as_ref().ok().cloned());
+        whole.on_release(&self.buffers, move |table| {
+            table
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .remove(&id);
+        });
+        pinned.map(Some)
+    }
+
     /// Registers bytes, or shares the registration of an operation in flight on the same ones.
     ///
     /// The address is a sound key because a live entry holds the memory: it cannot have been freed
     /// and mapped again.
     pub(crate) fn pin_bytes(
         &mut self,
-        bytes: &Bytes,
+        bytes: &mut Buffer,
         peers_read: bool,
         counters: &mut Counters,
     ) -> Result<Arc<Pinned<V>>, Cause> {
@@ -114,13 +162,17 @@ impl<V: Verbs> Device<V> {
             Access::NONE
         };
         let start = bytes.as_ptr().cast_mut();
-        // SAFETY: `Pinned` drops the registration before its clone of the bytes, and the access
+        // SAFETY: `Pinned` drops the registration before its share of the bytes, and the access
         // lets nobody write them.
         let region =
             unsafe { (self.domain).register_raw(start, bytes.len(), access, "a message")? };
         counters.registrations += 1;
-        let _owner = Some(bytes.clone());
+        let _owner = Some(bytes.share());
         let pinned = Arc::new(Pinned { region, _owner });
+        // Another operation that shared it could outlast the borrow.
+        if bytes.is_borrowed() {
+            return Ok(pinned);
+        }
         if self.pinned.len() == self.pinned.capacity() {
             self.pinned.retain(|_, entry| entry.strong_count() > 0);
         }
@@ -140,5 +192,16 @@ impl<V: Verbs> Device<V> {
             region,
             _owner: None,
         }))
+    }
+}
+
+/// Ends every registration now, even if another thread is dropping a buffer and so holds the table.
+/// That thread must not free its memory while this one is still deregistering it.
+impl<V: Verbs> Drop for Device<V> {
+    fn drop(&mut self) {
+        self.buffers
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .clear();
     }
 }

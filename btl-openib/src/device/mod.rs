@@ -9,6 +9,7 @@ use std::sync::Weak;
 use btl::help::Help;
 use btl::transport::{Cause, Pool};
 
+use self::memory::PinnedBuffers;
 pub(crate) use self::memory::{Domain, Pinned, Registered};
 pub(crate) use self::stock::{ReceiveBuffers, SendBuffer, Stock, send_buffer_count, stride};
 use crate::error::Failure;
@@ -30,6 +31,7 @@ pub(crate) struct Device<V: Verbs> {
     pool: PoolState<V>,
     /// Registrations in use, by address, length and whether peers may read.
     pinned: HashMap<(usize, usize, bool), Weak<Pinned<V>>>,
+    buffers: PinnedBuffers<V>,
     pub(crate) queues: CompletionQueues<V>,
     pub(crate) domain: Domain<V>,
     pub(crate) context: V::Context,
@@ -65,6 +67,7 @@ impl<V: Verbs> Device<V> {
             stock: Stock::empty(),
             pool: PoolState::Untried,
             pinned: HashMap::new(),
+            buffers: Default::default(),
             queues: CompletionQueues::new(verbs.clone(), channel, &name, limits.max_cqe, layout),
             domain: Domain {
                 verbs: verbs.clone(),

@@ -14,14 +14,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use btl::transport::{
-    Cause, Export, Import, Label, Landing, Memory, Module, NodeId, PeerMap, Proc, Reach, RegionId,
-    Sink, Ticket, Work,
+    Cause, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId, Sink, Ticket,
+    Volatile, Work,
 };
-use btl::{Access, Bytes, OpId, Peer};
+use btl::{Access, Buffer, OpId, Peer};
 
 use self::connecting::Handshake;
 use crate::address::Address;
-use crate::connection::Connection;
+use crate::connection::{Connection, MAX_RAILS};
 use crate::control::Control;
 use crate::device::Registered;
 use crate::host::Host;
@@ -68,6 +68,8 @@ struct Endpoint<V: Verbs> {
     node: NodeId,
     /// Each local rail that reaches the peer, best first, with the port at its other end.
     rails: Box<[(usize, PortAddress)]>,
+    /// Where each of those ports is in the peer's address.
+    far_ports: [u8; MAX_RAILS],
     connection: Option<Box<Connection<V>>>,
     handshake: Option<Box<Handshake<V>>>,
     /// From the report that it is connected to the report that it has failed.
@@ -161,7 +163,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         self.add_peers(procs)
     }
 
-    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         self.delete_peers(peers)
     }
 
@@ -242,7 +244,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         self.prepare_to_sleep()
     }
 
-    fn offer(&mut self, peer: Peer, id: OpId, source: &Bytes) -> Option<Ticket> {
+    fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
         self.offer_bytes(peer, id, source)
     }
 
@@ -260,10 +262,19 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         &mut self,
         peer: Peer,
         region: RegionId,
-        memory: &Memory,
+        memory: &Buffer<Volatile>,
         access: Access,
     ) -> Option<Export> {
         self.export_region(peer, region, memory, access)
+    }
+
+    fn publish(
+        &mut self,
+        region: RegionId,
+        memory: &Buffer<Volatile>,
+        access: Access,
+    ) -> Option<Ticket> {
+        self.publish_region(region, memory, access)
     }
 
     fn unexport(&mut self, region: RegionId) {

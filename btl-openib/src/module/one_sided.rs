@@ -1,12 +1,12 @@
 //! Opening memory to peers, and starting work on theirs.
 
-use btl::transport::{Atomics, Export, Import, Memory, RegionId, Ticket, Work};
-use btl::{Access, Bytes, OpId, Peer};
+use btl::transport::{Atomics, Export, Import, RegionId, Ticket, Volatile, Work};
+use btl::{Access, Buffer, OpId, Peer};
 
 use super::OpenIbModule;
 use crate::connection::Connection;
-use crate::connection::ticket::{Keys, Pins};
-use crate::verbs::{self, ForkSafety, MemoryRegion, Verbs};
+use crate::connection::ticket::{self, Keys, Offer, Pins};
+use crate::verbs::{self, ForkSafety, MemoryRegion, RemoteKey, Verbs};
 
 impl<V: Verbs> OpenIbModule<V> {
     /// A peer's connection, unless one of the devices cannot read.
@@ -15,11 +15,26 @@ impl<V: Verbs> OpenIbModule<V> {
         connection.filter(|connection| connection.one_sided)
     }
 
-    pub(super) fn offer_bytes(&mut self, peer: Peer, id: OpId, source: &Bytes) -> Option<Ticket> {
+    pub(super) fn offer_bytes(
+        &mut self,
+        peer: Peer,
+        id: OpId,
+        mut source: Buffer,
+    ) -> Option<Ticket> {
         let connection = self.endpoints.get_mut(peer)?.connection.as_mut()?;
-        let pins = Pins::of_bytes(&mut self.host, connection.devices(), source, true)?;
+        let (host, devices) = (&mut self.host, connection.devices());
+        let pins = match source.registered() {
+            Some(whole) => Pins::of_registered(host, devices, whole),
+            None => Pins::of_bytes(host, devices, &mut source, true),
+        }?;
         let ticket = Keys::new(source.as_ptr(), pins.remote_keys()).to_ticket();
-        connection.offers.insert(id, pins);
+        connection.offers.insert(
+            id,
+            Offer {
+                _pins: pins,
+                _source: source,
+            },
+        );
         ticket
     }
 
@@ -27,20 +42,54 @@ impl<V: Verbs> OpenIbModule<V> {
         &mut self,
         peer: Peer,
         region: RegionId,
-        memory: &Memory,
+        memory: &Buffer<Volatile>,
         access: Access,
     ) -> Option<Export> {
         let connection = self.one_sided(peer)?;
-        let survives_fork = memory.has_own_pages() || self.host.fork_safety == ForkSafety::Native;
-        if memory.is_empty() || !survives_fork {
-            return None;
-        }
         let atomics = match connection.peer_has_atomics {
             true => self.atomics(),
             false => Atomics::None,
         };
         let devices: Vec<_> = connection.devices().collect();
-        let rights = rights(access, self.atomics() != Atomics::None);
+        let keys = self.register_region(region, memory, access, devices)?;
+        let ticket = Keys::new(memory.as_ptr(), keys.into_iter()).to_ticket()?;
+        Some(Export::new(ticket, atomics))
+    }
+
+    pub(super) fn publish_region(
+        &mut self,
+        region: RegionId,
+        memory: &Buffer<Volatile>,
+        access: Access,
+    ) -> Option<Ticket> {
+        // Nothing is pinned for a job that has no peer on the fabric.
+        (!self.endpoints.is_empty()).then_some(())?;
+        let devices = self
+            .host
+            .rails
+            .iter()
+            .map(|rail| rail.port.device)
+            .collect();
+        // The owner's processor does a published region's atomics.
+        let access = [Access::READ, Access::WRITE]
+            .into_iter()
+            .filter(|&it| access.contains(it))
+            .reduce(|a, b| a | b)?;
+        let keys = self.register_region(region, memory, access, devices)?;
+        ticket::published(memory.as_ptr(), &keys)
+    }
+
+    /// The region's key on each of `devices`, which registers it unless it has before.
+    fn register_region(
+        &mut self,
+        region: RegionId,
+        memory: &Buffer<Volatile>,
+        access: Access,
+        devices: Vec<usize>,
+    ) -> Option<Vec<RemoteKey>> {
+        let survives_fork = memory.has_own_pages() || self.host.fork_safety == ForkSafety::Native;
+        survives_fork.then_some(())?;
+        let rights = rights(memory, access, self.atomics() != Atomics::None);
         let registrations = self.regions.entry(region).or_default();
         registrations.resize_with(self.host.devices.len(), || None);
         let mut keys = Vec::new();
@@ -53,8 +102,7 @@ impl<V: Verbs> OpenIbModule<V> {
             }
             keys.push(registrations[device].as_ref()?.region.remote_key());
         }
-        let ticket = Keys::new(memory.as_ptr(), keys.into_iter()).to_ticket()?;
-        Some(Export::new(ticket, atomics))
+        Some(keys)
     }
 
     /// Peers may come through different devices, whose atomics know nothing of each other.
@@ -67,8 +115,15 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
+    /// The place `offset` bytes into what the peer's ticket stands for.
+    fn keys(&self, peer: Peer, ticket: &Ticket, offset: u64) -> Option<Keys> {
+        let rails = self.one_sided(peer)?.devices().count();
+        let ports = self.endpoints.get(peer)?.far_ports.into_iter().take(rails);
+        Keys::from_ticket(ticket, offset, ports.map(usize::from))
+    }
+
     pub(super) fn import_region(&self, peer: Peer, ticket: &Ticket) -> Import {
-        match self.one_sided(peer).and(Keys::from_ticket(ticket, 0)) {
+        match self.keys(peer, ticket, 0) {
             Some(_) => Import::Native,
             None => Import::Frames,
         }
@@ -82,10 +137,10 @@ impl<V: Verbs> OpenIbModule<V> {
         offset: u64,
         work: Work,
     ) -> Result<(), Work> {
+        let keys = self.keys(peer, ticket, offset);
         let endpoint = self.endpoints.get_mut(peer);
         let connection = endpoint.and_then(|endpoint| endpoint.connection.as_mut());
-        let connection = connection.filter(|connection| connection.one_sided);
-        let (Some(connection), Some(keys)) = (connection, Keys::from_ticket(ticket, offset)) else {
+        let (Some(connection), Some(keys)) = (connection, keys) else {
             return Err(work);
         };
         // On a connection that has just failed it stays queued, and ends in `del_procs`.
@@ -95,10 +150,13 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 }
 
-fn rights(access: Access, atomics: bool) -> verbs::Access {
+fn rights(memory: &Buffer<Volatile>, access: Access, atomics: bool) -> verbs::Access {
     use verbs::Access as Right;
     // Even for reading: without it, a driver may pin a page that the next store replaces by a copy.
-    let mut rights = Right::LOCAL_WRITE;
+    let mut rights = match memory.has_writable_pages() {
+        true => Right::LOCAL_WRITE,
+        false => Right::NONE,
+    };
     if access.contains(Access::READ) {
         rights = rights | Right::REMOTE_READ;
     }

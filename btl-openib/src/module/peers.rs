@@ -45,6 +45,8 @@ impl<V: Verbs> OpenIbModule<V> {
             theirs: theirs.methods,
         })?;
         let pairs = ports::pair(&ours.ports, &theirs.ports)?.into_iter();
+        let far_ports =
+            std::array::from_fn(|at| pairs.as_slice().get(at).map_or(0, |it| it.1 as u8));
         let pairs = pairs.map(|(rail, port)| (rail, theirs.ports[port]));
         let rails: Box<[_]> = pairs.take(MAX_RAILS).collect();
         let devices = rails
@@ -68,6 +70,7 @@ impl<V: Verbs> OpenIbModule<V> {
             method,
             node: proc.identity.node(),
             rails,
+            far_ports,
             connection: None,
             handshake: None,
             delivering: false,

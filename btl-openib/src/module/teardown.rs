@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use btl::transport::Landing;
-use btl::{OpId, Peer};
+use btl::{Buffer, OpId, Peer};
 
 use super::{Endpoint, OpenIbModule};
 use crate::verbs::Verbs;
@@ -13,7 +12,7 @@ const FLUSH_LOOKS: u32 = 100;
 const FLUSH_PAUSE: Duration = Duration::from_micros(100);
 
 impl<V: Verbs> OpenIbModule<V> {
-    pub(super) fn delete_peers(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    pub(super) fn delete_peers(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         let landings = self.tear_down(peers);
         self.host
             .devices
@@ -25,7 +24,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// Stops the queue pairs, lets their flushed work out, destroys them, and frees their memory.
-    pub(super) fn tear_down(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    pub(super) fn tear_down(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         let remove = |&peer| Some((peer, self.endpoints.remove(peer)?));
         let leaving: Vec<_> = peers.iter().filter_map(remove).collect();
         let mut had_queue_pairs = false;
@@ -89,7 +88,7 @@ impl<V: Verbs> OpenIbModule<V> {
         device.reports_flushes.get_or_insert(false);
     }
 
-    fn release(&mut self, mut endpoint: Endpoint<V>) -> Vec<(OpId, Landing)> {
+    fn release(&mut self, mut endpoint: Endpoint<V>) -> Vec<(OpId, Buffer)> {
         endpoint.handshake = None;
         for (position, &(rail, _)) in endpoint.rails.iter().enumerate() {
             let device = &mut self.host.devices[self.host.rails[rail].port.device];

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use btl::transport::Memory;
-use btl::{Access, Bytes};
+use btl::transport::Volatile;
+use btl::{Access, Buffer, Bytes};
 
 use crate::pair::{Pair, pattern};
 
@@ -29,7 +29,7 @@ fn twenty_mebibytes_as_a_message_a_put_and_a_get() {
     assert_eq!(pair.counter(0, "staged_bytes"), 0);
 }
 
-struct Mapping(Memory);
+struct Mapping(Buffer<Volatile>);
 
 impl AsRef<[u8]> for Mapping {
     fn as_ref(&self) -> &[u8] {
@@ -44,7 +44,7 @@ fn memory_mapped_again_at_one_address_is_never_stale() {
     for round in 0..8 {
         let (data, memory) = (
             pattern(round, 256 << 10),
-            Memory::private(256 << 10).unwrap(),
+            Buffer::private(256 << 10).unwrap(),
         );
         // SAFETY: the mapping is new, and as long as the data.
         unsafe { memory.as_ptr().copy_from(data.as_ptr(), data.len()) };

@@ -1,5 +1,6 @@
 //! Whole nodes on the simulator.
 
+mod buffers;
 mod bulk;
 mod conformance;
 mod connecting;

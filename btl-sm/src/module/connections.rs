@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use btl::params::Params;
 use btl::transport::connect::{Backoff, ConnectError, Exhausted, Outcome, RetryPolicy};
-use btl::transport::{Cause, Landing, Sink};
-use btl::{OpId, Peer};
+use btl::transport::{Cause, Sink};
+use btl::{Buffer, OpId, Peer};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::Shutdown;
 
@@ -121,7 +122,7 @@ impl SmModule {
     fn connect_if_greeted(&mut self, peer: Peer, sink: &mut dyn Sink) {
         if self.greetings.get(peer).is_some_and(Greeting::is_complete)
             && let Some((greeting, &side)) = self.greetings.remove(peer).zip(self.held.get(peer))
-            && let Some(channel) = greeting.finish(side)
+            && let Some(channel) = greeting.finish(side, &self.help)
         {
             let limits = channel.limits(&self.config);
             self.channels.insert(peer, Box::new(channel));
@@ -154,7 +155,7 @@ impl SmModule {
         Ok(())
     }
 
-    pub(super) fn disconnect(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    pub(super) fn disconnect(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         let mut returned = Vec::new();
         for &peer in peers {
             self.held.remove(peer);
@@ -168,13 +169,15 @@ impl SmModule {
                 let Channel {
                     single_copy,
                     remote,
+                    mappings,
                     ..
                 } = *channel;
-                let (landing, remains) = single_copy.close();
+                let (landings, remains) = single_copy.close(&self.published);
                 self.hang_up(&remote.socket);
-                returned.extend(landing);
+                returned.extend(landings);
+                mappings.close();
                 self.remains
-                    .extend(remains.map(|remains| (remains, remote.socket)));
+                    .extend(remains.zip(Arc::into_inner(remote.socket)));
             }
         }
         self.polled

@@ -42,6 +42,10 @@ impl SmModule {
         if !self.copying.is_empty() {
             moved |= self.copy(sink);
         }
+        if let Some(own) = self.own.as_mut().filter(|own| !own.is_empty()) {
+            own.deliver(sink);
+            moved = true;
+        }
         moved
     }
 
@@ -107,7 +111,7 @@ impl SmModule {
         last: bool,
     ) -> bool {
         let Some(channel) = self.channels.get_mut(peer) else {
-            return false;
+            return self.own(peer).is_some_and(|own| own.send(label, data));
         };
         if !channel.rings.write(label, data) {
             enlist(&mut self.refused, peer);
@@ -133,11 +137,19 @@ impl SmModule {
             let Some(channel) = self.channels.get_mut(peer) else {
                 return false;
             };
+            let transfers = channel.report_transfers(peer, sink);
+            self.single_copies += transfers;
+            moved |= transfers > 0;
             match channel.single_copy.fetch() {
                 Ok(Fetched::Nothing) => {}
                 Ok(Fetched::Piece) => moved = true,
-                Ok(Fetched::Over(id, done)) => {
-                    self.single_copies += 1;
+                Ok(Fetched::Over {
+                    id,
+                    done,
+                    was_mapped,
+                }) => {
+                    self.single_copies += u64::from(!was_mapped);
+                    self.mapped_copies += u64::from(was_mapped);
                     moved = true;
                     sink.finished(peer, id, done);
                 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::ring::SINGLE_COPY;
+use crate::ring::{SINGLE_COPY, order};
 use crate::segment::Segment;
 
 const STATE: usize = SINGLE_COPY;
@@ -20,9 +20,11 @@ const READABLE: usize = SINGLE_COPY + 24;
 const READING: usize = SINGLE_COPY + 32;
 /// Set by the sender when it takes all its offers back.
 const WITHDRAWN: usize = SINGLE_COPY + 40;
+/// Set by the ring's writer to the token of the reader's published region that it is copying.
+const TOUCHED: usize = SINGLE_COPY + 48;
 
 /// Bounds the time for which one `progress` copies.
-const MAX_PIECE: usize = 2 << 20;
+pub(super) const MAX_PIECE: usize = 2 << 20;
 
 /// Pieces from `front` up to `back` are unclaimed. The epoch keeps a claim meant for one copy
 /// from succeeding on the next.
@@ -161,12 +163,28 @@ impl Job {
     }
 
     /// Receiver: runs `read` unless the sender has taken its offers back, and keeps it from
-    /// letting their memory go meanwhile.
+    /// letting their memory go meanwhile. Borrowed memory goes all the same, so the read counts only
+    /// if the offers still stand afterwards.
     pub(crate) fn while_offered<T>(&self, read: impl FnOnce() -> T) -> Option<T> {
         self.set_flag(READING, true);
         let result = (!self.flag(WITHDRAWN)).then(read);
+        order();
+        let result = result.filter(|_| !self.flag(WITHDRAWN));
         self.set_flag(READING, false);
         result
+    }
+
+    /// Runs `copy` on the other side's published region with this token.
+    pub(crate) fn while_touching<T>(&self, token: u64, copy: impl FnOnce() -> T) -> T {
+        self.0.word(TOUCHED).store(token, SeqCst);
+        order();
+        let result = copy();
+        self.0.word(TOUCHED).store(0, SeqCst);
+        result
+    }
+
+    pub(crate) fn touched(&self) -> Option<u64> {
+        Some(self.0.word(TOUCHED).load(SeqCst)).filter(|&token| token != 0)
     }
 
     /// Receiver: leaves no piece to claim, not even one that the sender hands back.
@@ -273,6 +291,12 @@ mod tests {
         job.unclaim(false);
         assert!(!job.is_writing());
         assert!(job.claim(|_| Some(((), pieces))).is_none());
+    }
+
+    #[test]
+    fn a_read_that_a_withdrawal_overtakes_does_not_count() {
+        let (job, _) = job(1);
+        assert_eq!(job.while_offered(|| job.withdraw_all()), None);
     }
 
     #[test]

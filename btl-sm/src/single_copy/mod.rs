@@ -1,16 +1,25 @@
-//! Long messages, copied once from the sender's memory to the receiver's, by both at a time.
+//! Bytes that are copied once, from one process's memory to another's.
+//!
+//! A long message in a registered buffer is read from a mapping of that. Any other is copied by the
+//! kernel, half at the receiver's request and half at the sender's.
 
 mod job;
+mod mappings;
 mod process;
+mod published;
+mod ticket;
 
 use std::collections::VecDeque;
 use std::io;
+use std::sync::Arc;
 
-use btl::transport::wire::Reader;
-use btl::transport::{Done, Landing, Ticket};
-use btl::{Bytes, OpId};
-use job::{Job, Pieces, Turn};
+use btl::transport::{Done, Ticket, Volatile};
+use btl::{Buffer, OpId};
+use job::{Job, MAX_PIECE, Pieces, Turn};
+pub(crate) use mappings::{Mappings, Place};
 pub(crate) use process::{Process, Token};
+pub(crate) use published::Published;
+pub(crate) use ticket::{Offered, Remote};
 
 use crate::error::SmError;
 use crate::segment::Segment;
@@ -26,34 +35,48 @@ pub(crate) struct SingleCopy {
     incoming: Job,
     /// The node asks for one at a time.
     fetch: Option<Fetch>,
+    /// The puts and gets that are done, and have yet to be reported.
+    pub(crate) transferred: Vec<(OpId, Done)>,
 }
 
 struct Offer {
     id: OpId,
     number: u64,
-    source: Bytes,
+    source: Buffer,
 }
 
 struct Fetch {
     id: OpId,
-    source: u64,
-    landing: Landing,
+    source: Source,
+    landing: Buffer,
+    /// How much has been read, if the sender is not asked to help.
+    read_alone: Option<usize>,
     /// Why the copy was stopped, while the sender finishes the piece in hand.
     stopped: Option<io::Error>,
+}
+
+enum Source {
+    Process(Process, u64),
+    Mapping(Buffer<Volatile>, usize),
 }
 
 /// What one step of the receiver came to.
 pub(crate) enum Fetched {
     Nothing,
     Piece,
-    Over(OpId, Done),
+    Over {
+        id: OpId,
+        done: Done,
+        was_mapped: bool,
+    },
 }
 
 /// Memory that a peer may still be touching although its connection is gone, because it was
 /// paused in the middle of a copy.
 pub(crate) struct Remains {
     copy: SingleCopy,
-    landing: Option<Landing>,
+    landing: Option<Buffer>,
+    region: Option<Arc<published::Region>>,
 }
 
 impl SingleCopy {
@@ -69,29 +92,37 @@ impl SingleCopy {
             may_write: true,
             incoming,
             fetch: None,
+            transferred: Vec::new(),
         }
     }
 
     pub(crate) fn is_busy(&self) -> bool {
-        self.fetch.is_some() || !self.offers.is_empty()
+        self.fetch.is_some() || !(self.offers.is_empty() && self.transferred.is_empty())
     }
 
-    /// Whether a fetch can go on without the sender.
+    /// Whether there is something to report, or a fetch that can go on without the sender.
     pub(crate) fn has_work(&self) -> bool {
-        self.fetch.is_some() && !self.incoming.is_with_sender()
+        let can_go_on = |it: &Fetch| it.read_alone.is_some() || !self.incoming.is_with_sender();
+        self.fetch.as_ref().is_some_and(can_go_on) || !self.transferred.is_empty()
     }
 
-    /// `None` if the peer cannot read this process's memory.
-    pub(crate) fn offer(&mut self, id: OpId, source: &Bytes) -> Option<Ticket> {
-        self.outgoing.is_readable().then_some(())?;
+    /// `None` if the peer can neither read this process's memory nor find the message at `place`.
+    pub(crate) fn offer(
+        &mut self,
+        id: OpId,
+        source: Buffer,
+        place: Option<Place>,
+    ) -> Option<Ticket> {
+        (place.is_some() || self.outgoing.is_readable()).then_some(())?;
         self.issued += 1;
-        self.offers.push_back(Offer {
-            id,
-            number: self.issued,
-            source: source.clone(),
-        });
-        let address = source.as_ptr().expose_provenance() as u64;
-        Ticket::new([self.issued, address].map(u64::to_le_bytes).as_flattened())
+        let (number, address) = (self.issued, source.as_ptr().expose_provenance() as u64);
+        self.offers.push_back(Offer { id, number, source });
+        Remote::Offer(Offered {
+            number,
+            address,
+            place,
+        })
+        .to_ticket()
     }
 
     pub(crate) fn withdraw(&mut self, id: OpId) {
@@ -121,65 +152,97 @@ impl SingleCopy {
     pub(crate) fn start(
         &mut self,
         id: OpId,
-        ticket: &Ticket,
-        mut landing: Landing,
-    ) -> Result<(), Landing> {
-        let mut ticket = Reader::new(ticket);
-        let (Ok(number), Ok(source), Some(_), None) =
-            (ticket.u64(), ticket.u64(), self.process, &self.fetch)
-        else {
-            return Err(landing);
+        offered: Offered,
+        mappings: &Mappings,
+        mut landing: Buffer,
+    ) -> Result<(), Buffer> {
+        let mapped = (offered.place).and_then(|it| Some((mappings.get(it.buffer)?, it.offset)));
+        let source = match (mapped, self.process) {
+            _ if self.fetch.is_some() => return Err(landing),
+            (Some((mapping, offset)), _) => Source::Mapping(mapping.clone(), offset as usize),
+            (None, Some(process)) => Source::Process(process, offered.address),
+            (None, None) => return Err(landing),
         };
-        let destination = landing.as_mut_ptr().expose_provenance() as u64;
-        self.incoming
-            .publish(number, destination, Pieces(landing.len()));
+        // A sender that is paused in the middle of its write would prolong the borrow.
+        let is_alone = landing.is_borrowed() || matches!(source, Source::Mapping(..));
+        if !is_alone {
+            let destination = landing.as_mut_ptr().expose_provenance() as u64;
+            (self.incoming).publish(offered.number, destination, Pieces(landing.len()));
+        }
         self.fetch = Some(Fetch {
             id,
             source,
             landing,
+            read_alone: is_alone.then_some(0),
             stopped: None,
         });
         Ok(())
     }
 
-    /// Reads a piece of the message that is being fetched, or finishes it.
+    /// Reads a piece of the message that is being fetched, and finishes it if that was the last.
     pub(crate) fn fetch(&mut self) -> Result<Fetched, SmError> {
-        let (Some(fetch), Some(process)) = (&mut self.fetch, &self.process) else {
+        let Some(fetch) = &mut self.fetch else {
             return Ok(Fetched::Nothing);
         };
-        let piece = match self.incoming.next_turn(Pieces(fetch.landing.len())) {
-            Turn::Read(piece) => piece,
-            Turn::Wait => return Ok(Fetched::Nothing),
-            Turn::Corrupt => return Err(SmError::Corrupt),
-            Turn::Done => return Ok(self.fetch.take().map_or(Fetched::Nothing, Fetch::finish)),
+        let len = fetch.landing.len();
+        let piece = match &mut fetch.read_alone {
+            Some(read) => std::mem::replace(read, len.min(*read + MAX_PIECE))..*read,
+            None => match self.incoming.next_turn(Pieces(len)) {
+                Turn::Read(piece) => piece,
+                Turn::Wait => return Ok(Fetched::Nothing),
+                Turn::Corrupt => return Err(SmError::Corrupt),
+                Turn::Done => return Ok(self.finish()),
+            },
         };
-        let source = fetch.source.wrapping_add(piece.start as u64);
-        match self
-            .incoming
-            .while_offered(|| process.read(source, &mut fetch.landing[piece]))
-        {
+        let (offset, into) = (piece.start, &mut fetch.landing[piece]);
+        let read = self.incoming.while_offered(|| match &fetch.source {
+            Source::Process(process, address) => {
+                process.read(address.wrapping_add(offset as u64), into)
+            }
+            Source::Mapping(mapping, start) => (mapping.read(start.saturating_add(offset), into))
+                .ok_or_else(|| io::ErrorKind::InvalidInput.into()),
+        });
+        match read {
             Some(Ok(())) => {}
             Some(Err(error)) if error.raw_os_error() != Some(libc::ESRCH) => {
                 self.incoming.set_readable(false);
                 self.incoming.stop();
                 fetch.stopped = Some(error);
             }
-            Some(Err(_)) | None => return Err(SmError::Closed),
+            Some(Err(_)) | None => {
+                // What was read may have been the sender's for something else by then.
+                into.fill(0);
+                return Err(SmError::Closed);
+            }
         }
-        Ok(Fetched::Piece)
+        Ok(match fetch.read_alone {
+            Some(read) if read == len || fetch.stopped.is_some() => self.finish(),
+            _ => Fetched::Piece,
+        })
     }
 
-    /// Ends all copies. Returns the landing of the fetch, unless the sender is still writing to it,
-    /// and whatever must outlive the connection.
-    pub(crate) fn close(mut self) -> (Option<(OpId, Landing)>, Option<Remains>) {
+    fn finish(&mut self) -> Fetched {
+        self.fetch.take().map_or(Fetched::Nothing, Fetch::finish)
+    }
+
+    /// Ends all copies. Returns the landings, but for one that the sender is still writing to, and
+    /// whatever must outlive the connection.
+    pub(crate) fn close(mut self, published: &Published) -> (Vec<(OpId, Buffer)>, Option<Remains>) {
         self.outgoing.withdraw_all();
         self.incoming.stop();
-        let mut returned = self.fetch.take().map(|fetch| (fetch.id, fetch.landing));
-        let withheld = returned.take_if(|_| self.incoming.is_writing());
-        let landing = withheld.map(|(_, landing)| landing);
+        // A read of these that is still under way is discarded by its reader.
+        self.offers.retain(|offer| !offer.source.is_borrowed());
+        let mut fetch = self.fetch.take();
+        let withheld = fetch.take_if(|it| it.read_alone.is_none() && self.incoming.is_writing());
+        let mut returned = Vec::from_iter(fetch.map(|fetch| (fetch.id, fetch.landing)));
+        returned.extend(self.transferred.drain(..).filter_map(|done| match done {
+            (id, Done::Get(landing)) => Some((id, landing)),
+            _ => None,
+        }));
         let remains = Remains {
+            region: published.touched_by(&self),
             copy: self,
-            landing,
+            landing: withheld.map(|fetch| fetch.landing),
         };
         (returned, remains.is_in_use().then_some(remains))
     }
@@ -187,13 +250,14 @@ impl SingleCopy {
 
 impl Fetch {
     fn finish(self) -> Fetched {
-        Fetched::Over(
-            self.id,
-            match self.stopped {
+        Fetched::Over {
+            id: self.id,
+            was_mapped: matches!(self.source, Source::Mapping(..)),
+            done: match self.stopped {
                 None => Done::Get(self.landing),
                 Some(error) => Done::Failed(SmError::Unreadable(error).into(), Some(self.landing)),
             },
-        )
+        }
     }
 }
 
@@ -201,5 +265,9 @@ impl Remains {
     pub(crate) fn is_in_use(&self) -> bool {
         (self.landing.is_some() && self.copy.incoming.is_writing())
             || (!self.copy.offers.is_empty() && self.copy.outgoing.is_reading())
+            || self
+                .region
+                .as_ref()
+                .is_some_and(|it| self.copy.is_touching(it))
     }
 }

@@ -54,6 +54,11 @@ impl Process {
         process.read(0, &mut []).map(|()| process)
     }
 
+    /// A random word that the two modules know, and that is in no key or address.
+    pub(crate) fn secret(&self) -> u64 {
+        self.token.value
+    }
+
     /// Fills `into` from `address`. It fails with `ESRCH` if the peer's process is gone, even if
     /// another has taken its id.
     pub(crate) fn read(&self, address: u64, into: &mut [u8]) -> io::Result<()> {
@@ -82,8 +87,8 @@ impl Process {
         self.read(0, &mut [])?;
         let local = iovec(from.as_ptr().expose_provenance(), from.len());
         let remote = iovec(address as usize, from.len());
-        // SAFETY: the local range is `from`. The remote one is a landing that its node holds
-        // still until the claim on this piece is given up, which happens after this returns.
+        // SAFETY: the local range is `from`. The remote one is a landing or a published region,
+        // which its node keeps until this side gives up its claim, after this returns.
         whole(
             unsafe { libc::process_vm_writev(self.pid, &local, 1, &remote, 1, 0) },
             from.len(),

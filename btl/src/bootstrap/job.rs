@@ -8,8 +8,8 @@ use std::{fmt, io};
 use super::exit::{Ending, Farewell, at_exit};
 use super::{BootstrapError, Launcher, Result};
 use crate::Address;
+use crate::buffer::check_free_memory;
 use crate::process::Process;
-use crate::transport::check_free_memory;
 
 /// One contribution from each rank, in rank order.
 pub(super) type Gathered = Vec<Vec<u8>>;

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Factory;
-use crate::{Address, Builder, Completion, Error, Event, Node, OpId, Peer, Result, Status, Tag};
+use crate::{
+    Address, Buffer, Builder, Completion, Error, Event, Node, OpId, Peer, Result, Status, Tag,
+};
 
 /// Only a hang takes this long, also under emulation on a loaded machine.
 pub(super) const PATIENCE: Duration = Duration::from_secs(120);
@@ -47,6 +49,12 @@ pub(super) struct Heard {
     pub(super) deleted: Vec<(Peer, Result<()>)>,
     /// What to do with the next long messages; after these, the layer finds the memory.
     pub(super) landings: VecDeque<Option<Vec<u8>>>,
+    /// Buffers for the next long messages. Each moves to `landed` when its message is over.
+    pub(super) buffers: Vec<Buffer>,
+    pub(super) landed: Vec<Buffer>,
+    is_landing: bool,
+    /// Every header that a handler has seen.
+    pub(super) headers: Vec<Vec<u8>>,
     /// Messages with this tag are sent back under [`TAG`], if there is room.
     pub(super) echo: Option<Tag>,
     pub(super) echoed: usize,
@@ -57,7 +65,25 @@ pub(super) struct Heard {
 
 impl Heard {
     pub(super) fn record(&mut self, event: Event<'_>) {
+        let header = match &event {
+            Event::Message(message) => message.header(),
+            Event::Incoming(incoming) => incoming.header(),
+            _ => &[],
+        };
+        self.headers
+            .extend((!header.is_empty()).then(|| header.to_vec()));
         match event {
+            Event::Incoming(incoming) if !self.buffers.is_empty() => {
+                self.is_landing = true;
+                incoming.land_in(self.buffers.remove(0));
+            }
+            Event::Message(message) if std::mem::take(&mut self.is_landing) => {
+                (self.messages).push_back((message.peer(), message.tag(), message.data().to_vec()));
+                self.landed.push(message.into_buffer());
+            }
+            Event::Dropped { buffer, .. } if std::mem::take(&mut self.is_landing) => {
+                self.landed.extend(buffer);
+            }
             Event::Message(message) => {
                 let peer = message.peer();
                 assert!(
@@ -88,7 +114,9 @@ impl Heard {
                 assert!(again.is_none(), "an operation completed twice: {again:?}");
             }
             Event::Writable(peer) => self.writable.push(peer),
-            Event::Dropped { error, buffer, .. } => self.dropped.push((error, buffer)),
+            Event::Dropped { error, buffer, .. } => {
+                self.dropped.push((error, buffer.map(Buffer::into_vec)))
+            }
             Event::Refused { error, .. } => self.refused.push(error),
             Event::Undelivered { peer, messages } => self.undelivered.push((peer, messages)),
             Event::Left(peer) => self.left.push(peer),

@@ -2,7 +2,7 @@
 
 use super::Factory;
 use super::cluster::{Cluster, TAG, pattern};
-use crate::{Buffer, Bytes, Error, Tag};
+use crate::{Bytes, Error, Tag};
 
 pub fn every_size_arrives_whole_and_in_order(factory: Factory<'_>) {
     let mut cluster = Cluster::new(factory, 2);
@@ -79,7 +79,7 @@ pub fn pieces_arrive_as_one_message(factory: Factory<'_>) {
             Ok(node.send_vectored(peer, TAG, pieces.clone())?)
         });
         cluster.expect(1, 0, &pieces.concat());
-        assert!(matches!(cluster.success(0, id).buffer, Buffer::Pieces(back) if back == pieces));
+        assert!(cluster.success(0, id).buffer.into_pieces() == pieces);
     }
 }
 

@@ -14,9 +14,12 @@
 
 #![allow(missing_docs, reason = "the name of each check says what it checks")]
 
+mod borrowing;
 mod cluster;
+mod keys;
 mod leaving;
 mod lifecycle;
+mod memory;
 mod messages;
 mod one_sided;
 mod pressure;
@@ -27,8 +30,11 @@ mod stopping;
 /// The checks, for the macro. More are added as the layer learns of new ways to fail.
 #[doc(hidden)]
 pub mod checks {
+    pub use super::borrowing::*;
+    pub use super::keys::*;
     pub use super::leaving::*;
     pub use super::lifecycle::*;
+    pub use super::memory::*;
     pub use super::messages::*;
     pub use super::one_sided::*;
     pub use super::pressure::*;
@@ -107,6 +113,29 @@ macro_rules! conformance_suite {
             a_deleted_peer_can_start_nothing
             operations_on_a_dead_owner_fail
             a_shared_counter_ends_exact
+            each_kind_of_memory_is_sent_and_landed_in
+            each_kind_of_memory_is_put_from_got_into_and_a_region
+            pieces_and_shares_are_in_flight_together
+            each_kind_of_memory_comes_back_when_its_operation_is_cut_short
+            a_header_is_seen_before_the_buffer_is_named
+            a_handler_acts_and_completions_return_their_context
+            operations_are_waited_for_while_other_events_go_on
+            borrowed_memory_is_exchanged_in_both_directions
+            borrowed_memory_is_put_from_and_got_into
+            a_scope_keeps_the_messages_that_are_not_its_own
+            a_scope_does_not_wait_for_a_message_that_cannot_come
+            a_paused_peer_neither_prolongs_a_borrow_nor_outlives_it
+            a_narrowed_key_reaches_only_its_part
+            foreign_regions_overlap_and_are_revoked_with_no_help
+            an_edited_key_to_a_foreign_region_gives_no_more
+            a_scope_sends_more_than_there_is_room_for_before_it_receives
+            a_handler_sets_a_message_aside_for_a_scope
+            a_dropped_message_fails_one_receive
+            a_waker_ends_a_scope_that_waits_for_room
+            revoking_a_foreign_region_ends_what_is_in_flight
+            a_revocation_cuts_off_a_peer_at_its_deadline
+            the_owner_has_atomics_and_waits_for_a_change
+            a_reader_stays_attached_to_a_bounded_number_of_regions
             aborting_hands_back_the_callers_own_buffers_at_once
             a_peer_that_is_aborted_before_it_connects_hears_of_a_loss
             abandoning_the_node_is_a_loss_and_no_goodbye

@@ -1,10 +1,11 @@
-//! Put, get and atomics, on regions of both kinds.
+//! Put, get and atomics, on regions of each kind.
 
 use std::time::{Duration, Instant};
 
 use super::Factory;
 use super::cluster::{Cluster, PATIENCE, TAG, pattern};
-use crate::{Access, Buffer, Bytes, Error, Event, Node, OpId, Region, RegionKey};
+use super::memory::Kinds;
+use crate::{Access, Bytes, Error, Event, Node, OpId, Region, RegionKey};
 
 /// A region that the layer allocated, and one of the caller's own memory.
 fn both_kinds(node: &mut Node, len: usize, access: Access) -> [Region; 2] {
@@ -16,20 +17,28 @@ fn both_kinds(node: &mut Node, len: usize, access: Access) -> [Region; 2] {
     ]
 }
 
-fn put(cluster: &mut Cluster, key: &RegionKey, offset: usize, data: Vec<u8>) -> OpId {
+/// Those, and one of foreign memory.
+pub(super) fn all_kinds(node: &mut Node, len: usize, access: Access) -> [Region; 3] {
+    let [allocated, own] = both_kinds(node, len, access);
+    let foreign = Kinds::default().foreign(vec![0; len], Access::ALL);
+    let foreign = node.register_region(foreign, access);
+    [allocated, own, foreign.expect("register_region")]
+}
+
+pub(super) fn put(cluster: &mut Cluster, key: &RegionKey, offset: usize, data: Vec<u8>) -> OpId {
     let data = Bytes::from(data);
     cluster.insist(0, 1, |node, peer| {
         Ok(node.put(peer, key, offset as u64, data.clone())?)
     })
 }
 
-fn get(cluster: &mut Cluster, key: &RegionKey, offset: usize, len: usize) -> OpId {
+pub(super) fn get(cluster: &mut Cluster, key: &RegionKey, offset: usize, len: usize) -> OpId {
     cluster.insist(0, 1, |node, peer| {
         Ok(node.get(peer, key, offset as u64, vec![0; len])?)
     })
 }
 
-fn contents(region: &Region) -> Vec<u8> {
+pub(super) fn contents(region: &Region) -> Vec<u8> {
     let mut bytes = vec![0; region.len()];
     region.read(0, &mut bytes).expect("read");
     bytes
@@ -40,7 +49,7 @@ pub fn puts_and_gets_of_every_size(factory: Factory<'_>) {
     let mut lengths = cluster.lengths();
     lengths.retain(|&len| !(20..=130).contains(&len));
     let room = lengths[lengths.len() - 1] + 16;
-    for region in both_kinds(cluster[1].node(), room, Access::ALL) {
+    for region in all_kinds(cluster[1].node(), room, Access::ALL) {
         let key = RegionKey::from_bytes(&region.key().to_bytes()).expect("the key survives");
         let mut expected = vec![0; room];
         for (seed, &len) in lengths.iter().enumerate() {
@@ -67,7 +76,7 @@ pub fn puts_and_gets_of_every_size(factory: Factory<'_>) {
 pub fn a_put_is_visible_before_the_next_message(factory: Factory<'_>) {
     let mut cluster = Cluster::new(factory, 2);
     for len in cluster.kinds() {
-        for region in both_kinds(cluster[1].node(), len, Access::WRITE) {
+        for region in all_kinds(cluster[1].node(), len, Access::WRITE) {
             for seed in 0..3 {
                 put(&mut cluster, &region.key(), 0, pattern(seed, len));
                 cluster.send(0, 1, b"it is there");
@@ -208,10 +217,8 @@ pub fn revoking_waits_for_what_is_in_flight(factory: Factory<'_>) {
             cluster.completion(0, late).result,
             Err(Error::RegionRevoked { .. })
         ));
-        match cluster.success(1, revocation).buffer {
-            Buffer::Vec(memory) => assert!(kind == 1 && memory == pattern(0, LEN)),
-            other => assert!(kind == 0, "the caller's memory came back as {other:?}"),
-        }
+        let memory = cluster.success(1, revocation).buffer.into_vec();
+        assert!(memory == pattern(0, kind * LEN), "other memory came back");
         cluster.ping(0, 1);
     }
 }
@@ -220,7 +227,7 @@ pub fn a_shared_counter_ends_exact(factory: Factory<'_>) {
     const WORKERS: usize = 4;
     const EACH: usize = 200;
     let mut cluster = Cluster::new(factory, 1 + WORKERS);
-    for region in both_kinds(cluster[0].node(), 24, Access::ATOMIC) {
+    for region in all_kinds(cluster[0].node(), 24, Access::ATOMIC) {
         let key = region.key();
         let mut previous =
             |ranks: usize, call: &dyn Fn(&mut Node, crate::Peer, usize) -> crate::Result<OpId>| {
@@ -262,9 +269,9 @@ pub fn a_shared_counter_ends_exact(factory: Factory<'_>) {
 }
 
 /// Member 0 has used a region of each kind of member 1's, and calls nothing for now.
-fn attached(factory: Factory<'_>) -> (Cluster, [Region; 2]) {
+fn attached(factory: Factory<'_>) -> (Cluster, [Region; 3]) {
     let mut cluster = Cluster::new(factory, 2);
-    let regions = both_kinds(cluster[1].node(), 8, Access::ALL);
+    let regions = all_kinds(cluster[1].node(), 8, Access::ALL);
     for region in &regions {
         let id = put(&mut cluster, &region.key(), 0, vec![1; 8]);
         cluster.success(0, id);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Factory;
 use super::cluster::{Cluster, PATIENCE, TAG};
-use crate::{Access, Buffer, Error, Event};
+use crate::{Access, Error, Event};
 
 /// Longer than any check, so that only the call under test can end a wait.
 const FOR_EVER: &str = "1h";
@@ -37,11 +37,7 @@ pub fn aborting_hands_back_the_callers_own_buffers_at_once(factory: Factory<'_>)
         let returned = [send, get].map(|id| {
             let completion = heard.completions.remove(&id).expect("it has completed");
             assert!(matches!(completion.result, Err(Error::Aborted { .. })));
-            match &completion.buffer {
-                Buffer::Bytes(bytes) => bytes.as_ptr(),
-                Buffer::Vec(page) => page.as_ptr(),
-                other => panic!("{other:?}"),
-            }
+            completion.buffer.as_ptr()
         });
         assert_eq!(returned, addresses);
         assert!(matches!(

@@ -4,16 +4,16 @@ use super::Node;
 use super::sink::ToBacklog;
 use super::wire::PeerWire;
 use crate::clock::Tick;
-use crate::protocol::{BATCH, Batch, Task, message_label};
+use crate::protocol::{BATCH, Batch, Extras, Task, message_label};
 use crate::{OpId, Peer, Result, Tag};
 
 /// Ends a scope, also when a panic unwinds through it.
-struct Scope<'a> {
+struct Batching<'a> {
     node: &'a mut Node,
     was_batching: bool,
 }
 
-impl Drop for Scope<'_> {
+impl Drop for Batching<'_> {
     #[inline]
     fn drop(&mut self) {
         self.node.mode.set_batching(self.was_batching);
@@ -43,7 +43,7 @@ impl Node {
     #[inline]
     pub fn batch<T>(&mut self, scope: impl FnOnce(&mut Self) -> T) -> T {
         let was_batching = self.mode.set_batching(true);
-        let guard = Scope {
+        let guard = Batching {
             node: self,
             was_batching,
         };
@@ -122,17 +122,41 @@ impl Node {
     /// Reads what the peer has sent, for the credit and the answers in it, and sends what those
     /// let go.
     pub(super) fn look_for_room(&mut self, peer: Peer) {
-        if self.engine.has_room_for_backlog(peer) {
-            self.poll_peer(peer, &mut ToBacklog);
-        }
+        self.read_ahead(peer);
         while self.pump(peer) {}
     }
 
+    /// Takes in the peer's credit and answers, and keeps its other frames for the next handler.
+    pub(super) fn read_ahead(&mut self, peer: Peer) {
+        if self.engine.has_room_for_backlog(peer) {
+            self.poll_peer(peer, &mut ToBacklog);
+        }
+    }
+
     /// Sends what can go of a newly accepted operation.
-    pub(super) fn start(&mut self, peer: Peer, task: Task) -> OpId {
-        let id = self.engine.submit(peer, task);
+    #[inline]
+    pub(super) fn start(&mut self, peer: Peer, mut task: Task, extras: Extras) -> OpId {
+        let wire = PeerWire::new(&self.engine, &mut self.transports, peer);
+        match wire.and_then(|mut wire| self.engine.apply_directly(peer, &mut task, &mut wire)) {
+            Some(previous) => self
+                .engine
+                .report_applied(peer, task, extras.context, previous),
+            None => self.start_through_queue(peer, task, extras),
+        }
+    }
+
+    fn start_through_queue(&mut self, peer: Peer, task: Task, extras: Extras) -> OpId {
+        let message = match task {
+            Task::Send { len, .. } => Some(len),
+            _ => None,
+        };
+        let id = self.engine.submit(peer, task, extras);
         self.pump(peer);
         self.engine.date(peer, id, Tick::now);
+        if message.is_some_and(|len| self.engine.holds_back(peer, len)) {
+            self.look_for_room(peer);
+        }
+        self.finish_call();
         id
     }
 

@@ -231,6 +231,7 @@ impl Builder {
             clock,
             mode: Mode::new(process),
             kept: Default::default(),
+            set_aside: Default::default(),
             paths: Default::default(),
             unanswered: Default::default(),
             tick: Default::default(),

@@ -4,8 +4,8 @@ use super::Node;
 use super::wire::PeerWire;
 use crate::help::show;
 use crate::protocol::{Deferred, TransportId};
-use crate::transport::{Cause, Landing};
-use crate::{Error, HELP, OpId, Peer};
+use crate::transport::Cause;
+use crate::{Buffer, Error, HELP, OpId, Peer};
 
 impl Node {
     pub(super) fn run_deferred(&mut self) {
@@ -49,9 +49,10 @@ impl Node {
                 self.paths.remove(peer);
                 self.unanswered.note_end(peer);
             }
-            Deferred::Attach(peer, region, secret) => {
+            Deferred::Attach(peer, name, narrowing) => {
+                self.revoke_dropped();
                 if let Some(mut wire) = PeerWire::new(&self.engine, &mut self.transports, peer) {
-                    self.engine.attach(peer, region, secret, &mut wire);
+                    self.engine.attach(peer, name, &narrowing, &mut wire);
                 }
             }
             Deferred::Unexport(region) => {
@@ -76,7 +77,7 @@ impl Node {
     }
 
     /// Takes peers from the transports that hold them, and returns the landings those still had.
-    pub(super) fn take_from_transports(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    pub(super) fn take_from_transports(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
         let mut held = vec![Vec::new(); self.transports.len()];
         for &peer in peers {
             if let Some(path) = self.paths.get_mut(peer)
@@ -130,12 +131,7 @@ impl Node {
     }
 
     /// `cause` is why the connection broke, if it did.
-    fn report_released(
-        &mut self,
-        peer: Peer,
-        returned: Vec<(OpId, Landing)>,
-        cause: Option<Cause>,
-    ) {
+    fn report_released(&mut self, peer: Peer, returned: Vec<(OpId, Buffer)>, cause: Option<Cause>) {
         let Some(path) = self.paths.get(peer) else {
             return;
         };

@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 use std::fmt;
 
-use crate::protocol::{Ask, Choice, Engine, Landed, Notice, Returned};
-use crate::transport::Landing;
-use crate::{Completion, Error, Peer, Result, Tag};
+use super::operations::{LendEngine, Operations};
+use crate::protocol::{Choice, Engine, Landed, Notice, Question, Returned};
+use crate::{Buffer, Completion, Error, Peer, Result, Tag};
 
 /// Something that [`Node::progress`](crate::Node::progress) or [`Node::wait`](crate::Node::wait)
 /// hands to its handler.
@@ -31,7 +31,7 @@ pub enum Event<'a> {
         /// Why it will not arrive.
         error: Error,
         /// The buffer that the handler named for it, unless that is withheld.
-        buffer: Option<Vec<u8>>,
+        buffer: Option<Buffer>,
         /// Whether a paused peer may still write to that buffer. The layer then frees it later.
         withheld: bool,
     },
@@ -84,28 +84,18 @@ pub enum Event<'a> {
 pub struct Message<'a> {
     peer: Peer,
     tag: Tag,
+    header: &'a [u8],
     body: Body<'a>,
-    engine: RefCell<&'a mut Engine>,
+    engine: &'a dyn LendEngine,
 }
 
 /// It owns nothing, so that a message has no destructor and can stay in registers.
 pub(super) enum Body<'a> {
     Lent(&'a [u8]),
-    Landed(&'a mut Landing),
+    Landed(&'a mut Buffer),
 }
 
 impl<'a> Message<'a> {
-    #[inline]
-    pub(super) fn new(peer: Peer, tag: Tag, body: Body<'a>, engine: &'a mut Engine) -> Self {
-        let engine = RefCell::new(engine);
-        Self {
-            peer,
-            tag,
-            body,
-            engine,
-        }
-    }
-
     /// Who sent it.
     #[inline]
     pub fn peer(&self) -> Peer {
@@ -118,7 +108,13 @@ impl<'a> Message<'a> {
         self.tag
     }
 
-    /// Its bytes, aligned to 8.
+    /// The header that it was sent with. It is empty if there was none.
+    #[inline]
+    pub fn header(&self) -> &[u8] {
+        self.header
+    }
+
+    /// Its bytes, without the header. They are aligned to 8, unless you named a buffer that is not.
     #[inline]
     pub fn data(&self) -> &[u8] {
         match &self.body {
@@ -127,13 +123,52 @@ impl<'a> Message<'a> {
         }
     }
 
-    /// Its bytes, to keep. After [`Incoming::land_in`] this is that very buffer, with no copy.
+    /// Its bytes, to keep. After [`Incoming::land_in`] with a vector this is that very vector.
     #[inline]
     pub fn into_vec(self) -> Vec<u8> {
+        self.into_buffer().into_vec()
+    }
+
+    /// Its bytes, to keep. After [`Incoming::land_in`] this is that very buffer, with no copy.
+    #[inline]
+    pub fn into_buffer(self) -> Buffer {
         match self.body {
-            Body::Landed(Landing::Heap(buffer)) => std::mem::take(buffer),
-            _ => self.data().to_vec(),
+            Body::Landed(buffer) if !buffer.is_pooled() => std::mem::take(buffer),
+            _ => self.data().to_vec().into(),
         }
+    }
+
+    /// Leaves the message for a [receive](crate::Scope::receive) of a later scope. No handler sees
+    /// it again. Until then it counts against its sender's `btl.inbox_limit`, and closing the node
+    /// fails with [`Error::Unreceived`].
+    pub fn set_aside(self) {
+        let engine = self.engine;
+        let notice = self.into_notice();
+        engine.engine().set_aside(notice);
+    }
+
+    /// It keeps its credit until the notice is delivered.
+    fn into_notice(self) -> Notice {
+        self.hold_with(self.header.len());
+        let data = match self.body {
+            Body::Landed(buffer) => std::mem::take(buffer),
+            Body::Lent(data) => data.to_vec().into(),
+        };
+        Notice::Message(Landed::held(
+            self.peer,
+            self.tag,
+            self.header.to_vec(),
+            data,
+        ))
+    }
+
+    /// Lets the handler send, put and get, with any peer and any kind of buffer.
+    pub fn operations(&self) -> Operations<'a> {
+        Operations::in_handler(self.engine)
+    }
+
+    pub(super) fn is_borrowed(&self) -> bool {
+        matches!(&self.body, Body::Landed(buffer) if buffer.is_borrowed())
     }
 
     /// Sends a message back to the sender, as [`Message::send`] does.
@@ -144,12 +179,12 @@ impl<'a> Message<'a> {
     /// [`Node::send`](crate::Node::send) from inside the handler. The message starts on its way
     /// before the call that runs the handler returns.
     pub fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.engine.borrow_mut().send_later(peer, tag, data)
+        self.engine.engine().send_later(peer, tag, data)
     }
 
     /// [`Node::throttle`](crate::Node::throttle) for the sender, from inside the handler.
     pub fn throttle_sender(&self) {
-        self.engine.borrow_mut().throttle(self.peer, true);
+        self.engine.engine().throttle(self.peer, true);
     }
 
     /// Leaves the message out of the receipt that its sender gets. `false` if it is too late for
@@ -157,7 +192,7 @@ impl<'a> Message<'a> {
     pub(super) fn discard(&self) -> bool {
         let is_new = matches!(self.body, Body::Lent(_));
         if is_new {
-            self.engine.borrow_mut().discard_message(self.peer);
+            self.engine.engine().discard_message(self.peer);
         }
         is_new
     }
@@ -168,8 +203,15 @@ impl<'a> Message<'a> {
     /// A buffer named in [`Incoming::land_in`] is the caller's memory, so a message that lands in
     /// one counts only from this call on.
     pub fn hold(&self) {
+        self.hold_with(0);
+    }
+
+    /// [`Message::hold`] for one who keeps `more` bytes besides the data.
+    pub(crate) fn hold_with(&self, more: usize) {
         if !self.tag.is_reserved() {
-            self.engine.borrow_mut().hold(self.peer, self.data().len());
+            self.engine
+                .engine()
+                .hold(self.peer, self.data().len() + more);
         }
     }
 }
@@ -182,11 +224,8 @@ impl fmt::Debug for Message<'_> {
 }
 
 /// A long message that has been announced and has yet to land.
-#[derive(Debug)]
 pub struct Incoming<'a> {
-    peer: Peer,
-    tag: Tag,
-    len: usize,
+    question: &'a Question,
     pub(super) choice: &'a mut Choice,
 }
 
@@ -194,26 +233,36 @@ pub struct Incoming<'a> {
 impl Incoming<'_> {
     /// Who is sending it.
     pub fn peer(&self) -> Peer {
-        self.peer
+        self.question.peer
     }
 
     /// The tag it is sent with.
     pub fn tag(&self) -> Tag {
-        self.tag
+        self.question.tag
     }
 
-    /// Its length in bytes.
+    /// The header that it is sent with. It is empty if there is none.
+    pub fn header(&self) -> &[u8] {
+        &self.question.header
+    }
+
+    /// Its length in bytes, without the header.
     pub fn len(&self) -> usize {
-        self.len
+        self.question.len
     }
 
-    /// Has the message land in `buffer`, whose capacity must be at least [`Incoming::len`].
+    pub(super) fn unclaimed(&self) -> usize {
+        self.question.unclaimed
+    }
+
+    /// Has the message land in a `Vec<u8>` or a [`Buffer`], whose capacity must be at least
+    /// [`Incoming::len`].
     ///
-    /// The buffer comes back from [`Message::into_vec`], with the message's length, or in
-    /// [`Event::Dropped`]. If it is shorter than the message it is first extended with zeros, so
+    /// The buffer comes back from [`Message::into_buffer`], with the message's length, or in
+    /// [`Event::Dropped`]. A vector that is shorter than the message is first extended with zeros, so
     /// recycle buffers as they come rather than clearing them.
-    pub fn land_in(self, buffer: Vec<u8>) {
-        *self.choice = Choice::Buffer(buffer);
+    pub fn land_in(self, buffer: impl Into<Buffer>) {
+        *self.choice = Choice::Buffer(buffer.into());
     }
 
     /// Turns the message down. Both sides get [`Error::NoBuffer`].
@@ -222,39 +271,81 @@ impl Incoming<'_> {
     }
 }
 
-/// Asks `handler` where a long message should land.
-pub(super) fn ask(handler: &mut impl FnMut(Event<'_>)) -> impl Ask {
-    |peer, tag, len| {
-        let mut choice = Choice::LeftToLayer;
-        handler(Event::Incoming(Incoming {
-            peer,
-            tag,
-            len,
-            choice: &mut choice,
-        }));
-        choice
+impl fmt::Debug for Incoming<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Incoming({} bytes from {}, {})",
+            self.len(),
+            self.peer(),
+            self.tag()
+        )
     }
+}
+
+/// The caller's handler, as the node calls it.
+pub(super) trait Handler: FnMut(&mut Operations<'_>, Event<'_>) {}
+
+impl<H: FnMut(&mut Operations<'_>, Event<'_>)> Handler for H {}
+
+#[inline]
+fn tell(engine: &mut Engine, handler: &mut impl Handler, event: Event<'_>) {
+    handler(&mut Operations::in_handler(&RefCell::new(engine)), event);
+}
+
+#[inline(always)]
+pub(super) fn tell_message(
+    engine: &mut Engine,
+    handler: &mut impl Handler,
+    (peer, tag, header): (Peer, Tag, &[u8]),
+    body: Body<'_>,
+) {
+    let engine = &RefCell::new(engine);
+    let message = Message {
+        peer,
+        tag,
+        header,
+        body,
+        engine,
+    };
+    handler(&mut Operations::in_handler(engine), Event::Message(message));
+}
+
+/// Asks `handler` where a long message should land.
+pub(super) fn ask(engine: &mut Engine, handler: &mut impl Handler, question: &Question) -> Choice {
+    let mut choice = Choice::LeftToLayer;
+    let incoming = Incoming {
+        question,
+        choice: &mut choice,
+    };
+    tell(engine, handler, Event::Incoming(incoming));
+    choice
 }
 
 /// Runs `handler` on the engine's notices.
 #[inline]
-pub(super) fn deliver(engine: &mut Engine, handler: &mut impl FnMut(Event<'_>)) {
+pub(super) fn deliver(engine: &mut Engine, handler: &mut impl Handler) {
     while let Some(notice) = engine.next_notice() {
         deliver_one(engine, notice, handler);
     }
 }
 
-#[inline]
-fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl FnMut(Event<'_>)) {
-    handler(match notice {
+#[inline(always)]
+fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl Handler) {
+    let event = match notice {
         Notice::Message(Landed {
             peer,
             tag,
+            header,
             mut landing,
             ..
         }) => {
-            let message = Message::new(peer, tag, Body::Landed(&mut landing), engine);
-            handler(Event::Message(message));
+            tell_message(
+                engine,
+                handler,
+                (peer, tag, &header),
+                Body::Landed(&mut landing),
+            );
             return engine.recycle(landing);
         }
         Notice::Completed(completion) => Event::Completed(completion),
@@ -275,14 +366,28 @@ fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl FnMut(Eve
         Notice::Lost(peer, error) => Event::Lost { peer, error },
         Notice::Deleted(peer, result) => Event::Deleted { peer, result },
         Notice::Woken => Event::Woken,
-    });
+    };
+    tell(engine, handler, event);
 }
 
-/// An event that came up during a blocking deletion, and waits for the next handler.
-pub(super) struct Kept(Notice);
+/// An event that came up during a blocking deletion or a scope, and waits for the next handler.
+pub(super) struct Kept(pub(super) Notice);
 
 impl Kept {
-    pub(super) fn deliver(self, engine: &mut Engine, handler: &mut impl FnMut(Event<'_>)) {
+    /// Whether it is such a message, or the news that one was dropped.
+    pub(super) fn is_message(&self, from: Peer, wanted: Tag) -> bool {
+        match self.0 {
+            Notice::Message(Landed { peer, tag, .. }) => (peer, tag) == (from, wanted),
+            Notice::Dropped(peer, tag, _, Returned::NoneNamed) => (peer, tag) == (from, wanted),
+            _ => false,
+        }
+    }
+
+    pub(super) fn is_writable(&self, peer: Peer) -> bool {
+        matches!(self.0, Notice::Writable(it) if it == peer)
+    }
+
+    pub(super) fn deliver(self, engine: &mut Engine, handler: &mut impl Handler) {
         engine.release_notice(&self.0);
         deliver_one(engine, self.0, handler);
     }
@@ -297,10 +402,7 @@ impl Event<'_> {
                 *incoming.choice = Choice::AnySize;
                 return None;
             }
-            Self::Message(message) => {
-                message.hold();
-                Notice::Message(Landed::held(message.peer, message.tag, message.into_vec()))
-            }
+            Self::Message(message) => message.into_notice(),
             Self::Completed(completion) => Notice::Completed(completion),
             Self::Writable(peer) => Notice::Writable(peer),
             Self::Dropped {

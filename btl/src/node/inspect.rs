@@ -87,9 +87,12 @@ impl Node {
         });
         let mut reports: Vec<TransportReport> = open.collect();
         for (peer, path) in self.paths.iter() {
-            if let (Some(id), Ok(traffic)) = (self.engine.transport(peer), self.traffic(peer)) {
-                reports[id.0].peers += usize::from(path.held);
-                reports[id.0].traffic += traffic;
+            if let (Some(id), Ok(traffic)) = (self.engine.transport(peer), self.traffic(peer))
+                // A poisoned node may have had to drop its transports.
+                && let Some(report) = reports.get_mut(id.0)
+            {
+                report.peers += usize::from(path.held);
+                report.traffic += traffic;
             }
         }
         for closed in self.closed.iter().rev() {

@@ -2,14 +2,18 @@
 
 mod batching;
 mod builder;
+mod completions;
 mod deferred;
 mod event;
 mod inspect;
 mod mode;
 mod one_sided;
+mod operations;
 mod poller;
 mod procs;
 mod progress;
+mod regions;
+mod scope;
 mod send;
 mod sink;
 mod stalls;
@@ -25,6 +29,8 @@ use std::time::Instant;
 
 pub use builder::Builder;
 pub use event::{Event, Incoming, Message};
+pub use operations::Operations;
+pub use scope::{Received, Scope};
 pub use waker::Waker;
 
 use crate::clock::Tick;
@@ -44,9 +50,10 @@ use crate::{Address, Peer, Traffic};
 /// | To | Call |
 /// |---|---|
 /// | start | [`builder`](Node::builder), [`address`](Node::address), [`add_procs`](Node::add_procs) |
-/// | send | [`send`](Node::send), [`send_owned`](Node::send_owned), [`send_vectored`](Node::send_vectored), [`batch`](Node::batch), [`wait_sent`](Node::wait_sent) |
-/// | receive, and see operations end | [`progress`](Node::progress), [`wait`](Node::wait) |
-/// | open memory to peers | [`allocate_region`](Node::allocate_region), [`register_region`](Node::register_region), [`revoke`](Node::revoke) |
+/// | send | [`send`](Node::send), [`send_owned`](Node::send_owned), [`send_with_header`](Node::send_with_header), [`send_vectored`](Node::send_vectored), [`batch`](Node::batch), [`wait_sent`](Node::wait_sent) |
+/// | receive, and see operations end | [`progress`](Node::progress), [`wait`](Node::wait), [`drive`](Node::drive), [`wait_for`](Node::wait_for), [`with_context`](Node::with_context) |
+/// | use borrowed memory | [`scope`](Node::scope) |
+/// | open memory to peers | [`allocate_region`](Node::allocate_region), [`register_region`](Node::register_region), [`wait_for_change`](Node::wait_for_change), [`revoke`](Node::revoke) |
 /// | reach theirs | [`put`](Node::put), [`get`](Node::get), [`fetch_add`](Node::fetch_add), [`compare_swap`](Node::compare_swap), [`flush`](Node::flush) |
 /// | ask why | [`snapshot`](Node::snapshot), [`route`](Node::route), [`traffic`](Node::traffic), [`transports`](Node::transports) |
 /// | stop | [`del_procs`](Node::del_procs), [`close`](Node::close), [`abort`](Node::abort), [`abandon`](Node::abandon), [`waker`](Node::waker) |
@@ -57,8 +64,10 @@ pub struct Node {
     engine: Engine,
     mode: mode::Mode,
     batch: Batch,
-    /// The events that came up during a blocking deletion.
+    /// The events that came up during a blocking deletion or a scope.
     kept: VecDeque<event::Kept>,
+    /// The messages that handlers have left for scopes, but for those that the engine still has.
+    set_aside: VecDeque<event::Kept>,
     paths: PeerMap<procs::Path>,
     unanswered: unanswered::Unanswered,
     closed: Vec<Closed>,
@@ -98,6 +107,9 @@ struct Closed {
 impl Node {
     /// The most peers that a node holds at a time.
     pub const MAX_PEERS: usize = 1 << 20;
+
+    /// The longest header of a message.
+    pub const MAX_HEADER: usize = crate::protocol::MAX_HEADER;
 
     /// Starts describing a node.
     pub fn builder() -> Builder {

@@ -54,6 +54,10 @@ impl Mode {
         }
     }
 
+    pub(super) fn poison(&mut self) {
+        self.0 |= IN_HANDLER;
+    }
+
     /// Answers whether a scope was open before.
     #[inline]
     pub(super) fn set_batching(&mut self, on: bool) -> bool {

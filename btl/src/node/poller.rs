@@ -1,7 +1,9 @@
-//! The node's one descriptor: an epoll set of its transports' descriptors, a timer and the waker.
+//! The node's one descriptor: an epoll set of its transports' descriptors, a timer, the waker
+//! and the signal of dropped regions.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -10,9 +12,12 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 
 use super::Waker;
 use crate::protocol::TransportId;
+use crate::region::Dropped;
+use crate::transport::RegionId;
 
 const TIMER: u64 = u64::MAX;
 const WAKER: u64 = u64::MAX - 1;
+const REGIONS: u64 = u64::MAX - 2;
 
 /// Longer than this and `epoll_wait`'s milliseconds overflow.
 const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
@@ -23,6 +28,8 @@ pub(super) struct Poller {
     timer_is_set: bool,
     /// Made when the program first asks for it.
     pub(super) waker: Option<Waker>,
+    /// Made with the first region.
+    dropped: Option<Arc<Dropped>>,
 }
 
 impl Poller {
@@ -44,6 +51,7 @@ impl Poller {
             timer,
             timer_is_set: false,
             waker: None,
+            dropped: None,
         })
     }
 
@@ -54,6 +62,32 @@ impl Poller {
             EventData::new_u64(WAKER),
             EventFlags::IN,
         )
+    }
+
+    /// Where a new region says that it has been dropped.
+    pub(super) fn watch_regions(&mut self) -> Result<Weak<Dropped>> {
+        if self.dropped.is_none() {
+            let dropped = Dropped::new()?;
+            epoll::add(
+                &self.epoll,
+                &dropped,
+                EventData::new_u64(REGIONS),
+                EventFlags::IN,
+            )?;
+            self.dropped = Some(Arc::new(dropped));
+        }
+        Ok(self
+            .dropped
+            .as_ref()
+            .map(Arc::downgrade)
+            .unwrap_or_default())
+    }
+
+    pub(super) fn dropped_regions(&self) -> Vec<RegionId> {
+        self.dropped
+            .as_deref()
+            .map(Dropped::take)
+            .unwrap_or_default()
     }
 
     /// Waits, and names each transport whose descriptor is readable. A signal ends the wait early.
@@ -71,6 +105,7 @@ impl Poller {
             match event.data.u64() {
                 TIMER => self.set_timer(None),
                 WAKER => self.waker.iter().for_each(Waker::clear_descriptor),
+                REGIONS => self.dropped.iter().for_each(|it| it.clear_descriptor()),
                 id => readable(TransportId(id as usize)),
             }
         }

@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::event::{ask, deliver};
+use super::event::{Handler, ask, deliver};
 use super::sink::{NodeSink, Receiver};
 use super::wire::PeerWire;
-use super::{Event, Node, Waker};
+use super::{Event, Node, Operations, Waker};
 use crate::clock::Tick;
 use crate::process::Process;
 use crate::protocol::TransportId;
@@ -22,7 +22,7 @@ impl Node {
     /// an [`Event`], never an error of this call.
     pub fn progress(&mut self, handler: impl FnMut(Event<'_>)) -> Result<usize> {
         let events = Cell::new(0);
-        let handler = &mut counting(&events, self.engine.process(), handler);
+        let handler = &mut counting(&events, self.engine.process(), passive(handler));
         self.mode.enter_handler()?;
         self.pass(handler);
         self.mode.leave_handler();
@@ -31,7 +31,7 @@ impl Node {
 
     /// [`Node::poll`], after a [`Node::service`] if the last was a while ago.
     #[inline]
-    pub(super) fn pass(&mut self, handler: &mut impl FnMut(Event<'_>)) {
+    pub(super) fn pass(&mut self, handler: &mut impl Handler) {
         self.end_batch();
         self.engine.set_moved(false);
         if self.has_older_events() {
@@ -51,7 +51,8 @@ impl Node {
 
     /// Delivers what is older than anything that the transports have.
     #[inline(never)]
-    fn catch_up(&mut self, handler: &mut impl FnMut(Event<'_>)) {
+    fn catch_up(&mut self, handler: &mut impl Handler) {
+        self.engine.set_kept_completions(0);
         while let Some(event) = self.kept.pop_front() {
             event.deliver(&mut self.engine, handler);
         }
@@ -67,7 +68,7 @@ impl Node {
 
     /// The fast path, which makes no system call of its own.
     #[inline]
-    pub(super) fn poll(&mut self, handler: &mut impl FnMut(Event<'_>)) {
+    pub(super) fn poll(&mut self, handler: &mut impl Handler) {
         for (id, transport) in self.transports.iter_mut().enumerate() {
             if self.engine.is_active(TransportId(id))
                 && transport.module.progress(&mut NodeSink {
@@ -112,7 +113,8 @@ impl Node {
                 transport.module.service(now, sink);
             }
         }
-        self.engine.revoke_dropped();
+        self.revoke_dropped();
+        self.engine.enforce_revocations(now);
         self.check_unanswered(now);
         self.check_stalls(now);
     }
@@ -132,7 +134,7 @@ impl Node {
     }
 
     #[inline(never)]
-    fn work_off(&mut self, handler: &mut impl FnMut(Event<'_>)) {
+    fn work_off(&mut self, handler: &mut impl Handler) {
         loop {
             self.run_deferred();
             for _ in 0..self.engine.listed_count() {
@@ -149,9 +151,13 @@ impl Node {
         }
     }
 
-    fn take_turn(&mut self, peer: Peer, handler: &mut impl FnMut(Event<'_>)) {
+    fn take_turn(&mut self, peer: Peer, handler: &mut impl Handler) {
         if let Some(mut wire) = PeerWire::new(&self.engine, &mut self.transports, peer) {
-            self.engine.turn(peer, &mut wire, &mut ask(handler));
+            while let Some(question) = self.engine.next_offer(peer) {
+                let choice = ask(&mut self.engine, handler, &question);
+                self.engine.answer(question, choice, Some(&mut wire));
+            }
+            self.engine.turn(peer, &mut wire);
         }
         if self.engine.is_leaving(peer) {
             self.advance_goodbye(peer, handler);
@@ -174,6 +180,15 @@ impl Node {
     }
 }
 
+/// A handler that takes only the event.
+#[inline]
+pub(super) fn passive(mut handler: impl FnMut(Event<'_>)) -> impl Handler {
+    std::convert::identity(
+        #[inline(always)]
+        move |_: &mut Operations<'_>, event: Event<'_>| handler(event),
+    )
+}
+
 /// Counts the events that pass through to `handler`.
 ///
 /// # Panics
@@ -184,15 +199,15 @@ impl Node {
 pub(super) fn counting(
     events: &Cell<usize>,
     process: Process,
-    mut handler: impl FnMut(Event<'_>),
-) -> impl FnMut(Event<'_>) {
+    mut handler: impl Handler,
+) -> impl Handler {
     // An event that is built in memory and read back costs more than the rest of its delivery.
     // The call is there because only an argument may have an attribute.
     std::convert::identity(
         #[inline(always)]
-        move |event: Event<'_>| {
+        move |node: &mut Operations<'_>, event: Event<'_>| {
             events.set(events.get() + 1);
-            handler(event);
+            handler(node, event);
             assert!(
                 process.is_current(),
                 "a forked child has returned from a btl event handler"

@@ -1,21 +1,37 @@
 //! Sending messages.
 
+use std::time::{Duration, Instant};
+
 use bytes::Bytes;
 
 use super::Node;
 use super::wire::PeerWire;
 use crate::clock::Tick;
-use crate::protocol::{Source, Task, message_label};
-use crate::{OpId, Peer, Rejected, Result, Tag};
+use crate::protocol::message_label;
+use crate::{IntoBuffer, OpId, Peer, Rejected, Result, Tag};
+
+/// A `send` of this length waits a little for a receiver that is taking it, and so need not copy.
+const WAIT_FROM: usize = 4 << 20;
+/// The longest that it waits with nothing leaving.
+const LONGEST_STALL: Duration = Duration::from_millis(100);
+/// How many times slower than a copy the receiver may be, and still be waited for.
+const SLOWEST: u32 = 4;
+
+/// About how long it takes to copy `len` bytes to fresh pages.
+pub(super) fn time_to_copy(len: usize) -> Duration {
+    Duration::from_nanos(len as u64)
+}
 
 impl Node {
     /// Sends a message of any size. `data` is the caller's again when this returns.
     ///
     /// A short message has left when the call returns, if the peer is connected and has room, and
     /// all that was accepted for it before has left. What cannot go out on the spot is copied into
-    /// the peer's queue and goes during later calls; [`Node::wait_sent`] waits for that. To avoid
-    /// copying long messages, use [`Node::send_owned`], and to send many short ones faster,
-    /// [`Node::batch`].
+    /// the peer's queue and goes during later calls; [`Node::wait_sent`] waits for that. To send
+    /// many short messages faster, use [`Node::batch`].
+    ///
+    /// A message of 4 MiB or more goes out from `data` for as long as a connected receiver keeps
+    /// up, and only the rest is copied. [`Node::scope`] and [`Node::send_owned`] never copy one.
     ///
     /// # Errors
     ///
@@ -50,15 +66,42 @@ impl Node {
         let mut wire = PeerWire::new(&self.engine, &mut self.transports, peer);
         let wire = wire.as_mut().map(|wire| wire as _);
         let accepted = self.engine.send(peer, tag, data, wire);
+        if let Ok(Some(id)) = accepted {
+            self.send_from_slice(peer, id, data);
+            self.engine.copy_rest(peer, id, data);
+        }
         self.finish_call();
-        accepted
+        accepted.map(drop)
+    }
+
+    fn send_from_slice(&mut self, peer: Peer, id: OpId, data: &[u8]) {
+        let may_wait =
+            data.len() >= WAIT_FROM && self.engine.is_connected(peer) && !self.clock.is_manual();
+        let stall = time_to_copy(data.len()).min(LONGEST_STALL);
+        let (mut deadline, mut sent_before) = (may_wait.then(|| Instant::now() + stall), 0);
+        while let Some(mut wire) = PeerWire::new(&self.engine, &mut self.transports, peer) {
+            while self.engine.pump_with(peer, &mut wire, Some((id, data))) {}
+            let (Some(deadline), Some(sent)) = (&mut deadline, self.engine.sent_of(peer, id))
+            else {
+                return;
+            };
+            let (now, earned) = (Instant::now(), time_to_copy(sent - sent_before) * SLOWEST);
+            *deadline = (*deadline + earned).min(now + stall);
+            if now >= *deadline {
+                return;
+            } else if std::mem::replace(&mut sent_before, sent) == sent {
+                std::thread::yield_now();
+            }
+            self.flush_peer(peer);
+            self.read_ahead(peer);
+        }
     }
 
     /// Sends a message from memory that the layer holds until the [`Completion`](crate::Completion)
     /// hands it back. Long messages are not copied on this side.
     ///
-    /// A `Vec<u8>` converts with no copy. Clones of one [`Bytes`] can be in flight together, to
-    /// any peers. The completion of a message above the eager limit says whether the receiver has
+    /// It takes a [`Buffer`](crate::Buffer), or a `Vec<u8>` or [`Bytes`] with no copy. Clones and
+    /// shares can be in flight together, to any peers. The completion of a message above the eager limit says whether the receiver has
     /// it; that of a shorter one says that it is on its way.
     ///
     /// A buffer in flight cannot be changed:
@@ -83,14 +126,29 @@ impl Node {
     /// # Errors
     ///
     /// As for [`Node::send`]. The buffer comes back with the error.
-    pub fn send_owned(
+    pub fn send_owned<B: IntoBuffer>(
         &mut self,
         peer: Peer,
         tag: Tag,
-        data: impl Into<Bytes>,
-    ) -> Result<OpId, Rejected<Bytes>> {
-        let data = data.into();
-        self.send_source(peer, tag, data.len(), data, Source::Owned)
+        data: B,
+    ) -> Result<OpId, Rejected<B::Rejected>> {
+        self.with_context(0).send_owned(peer, tag, data)
+    }
+
+    /// [`Node::send_owned`] with a header of up to [`Node::MAX_HEADER`] bytes, which is copied.
+    ///
+    /// The two are one message, and the payload travels as it would alone. The receiver has the
+    /// header in [`Incoming::header`](crate::Incoming::header), before it names a buffer, and in
+    /// [`Message::header`](crate::Message::header).
+    pub fn send_with_header<B: IntoBuffer>(
+        &mut self,
+        peer: Peer,
+        tag: Tag,
+        header: &[u8],
+        payload: B,
+    ) -> Result<OpId, Rejected<B::Rejected>> {
+        self.with_context(0)
+            .send_with_header(peer, tag, header, payload)
     }
 
     /// Sends any number of pieces as one message, as [`Node::send_owned`] sends one.
@@ -100,31 +158,7 @@ impl Node {
         tag: Tag,
         pieces: Vec<Bytes>,
     ) -> Result<OpId, Rejected<Vec<Bytes>>> {
-        let len = pieces.iter().map(Bytes::len).fold(0, usize::saturating_add);
-        self.send_source(peer, tag, len, pieces, Source::pieces)
-    }
-
-    fn send_source<B>(
-        &mut self,
-        peer: Peer,
-        tag: Tag,
-        len: usize,
-        buffer: B,
-        source: impl FnOnce(B) -> Source,
-    ) -> Result<OpId, Rejected<B>> {
-        let allowed = self
-            .begin_call()
-            .and_then(|()| self.engine.check_length(peer, len));
-        if let Err(error) = allowed.and_then(|()| self.engine.claim_room(peer, Some(tag))) {
-            return Err(Rejected { error, buffer });
-        }
-        let source = source(buffer);
-        let id = self.start(peer, Task::Send { tag, len, source });
-        if self.engine.holds_back(peer, len) {
-            self.look_for_room(peer);
-        }
-        self.finish_call();
-        Ok(id)
+        self.with_context(0).send_vectored(peer, tag, pieces)
     }
 
     /// Stops giving a peer credit for new messages, or gives it credit again.

@@ -1,9 +1,8 @@
 //! The node's side of [`Sink`]: passing what transports report to the engine and the handler.
 
-use super::event::{Body, ask, deliver};
+use super::event::{Body, Handler, ask, deliver, tell_message};
 use super::unanswered::Unanswered;
-use super::{Event, Message};
-use crate::protocol::{BATCH, Engine, TransportId, message_label, unpack};
+use crate::protocol::{Arrived, BATCH, Engine, TransportId, message_label, unpack};
 use crate::transport::{Admission, Cause, Done, Label, Limits, NodeId, Round, Sink};
 use crate::{OpId, Peer};
 
@@ -34,14 +33,13 @@ impl Receiver for ToBacklog {
     }
 }
 
-impl<H: FnMut(Event<'_>)> Receiver for H {
+impl<H: Handler> Receiver for H {
     #[inline(always)]
     fn frame(&mut self, engine: &mut Engine, peer: Peer, label: Label, payload: &[u8]) {
         if is_aligned(payload)
             && let Some(tag) = engine.accept_directly(peer, label, payload.len())
         {
-            let message = Message::new(peer, tag, Body::Lent(payload), engine);
-            self(Event::Message(message));
+            tell_message(engine, self, (peer, tag, &[]), Body::Lent(payload));
         } else {
             other_frame(engine, peer, label, payload, self);
         }
@@ -84,23 +82,26 @@ fn other_frame(
     peer: Peer,
     label: Label,
     payload: &[u8],
-    handler: &mut impl FnMut(Event<'_>),
+    handler: &mut impl Handler,
 ) {
     if label == BATCH {
         return aligned(payload, |frame| batch(engine, peer, frame, handler));
     }
-    let tag = engine.receive(peer, label, payload, &mut ask(handler));
-    if let Some(tag) = tag {
-        aligned(payload, |data| {
-            let message = Message::new(peer, tag, Body::Lent(data), engine);
-            handler(Event::Message(message));
-        });
+    match engine.receive(peer, label, payload) {
+        Some(Arrived::Message(tag, header)) => aligned(payload, |data| {
+            tell_message(engine, handler, (peer, tag, &header), Body::Lent(data));
+        }),
+        Some(Arrived::Announcement(question)) => {
+            let choice = ask(engine, handler, &question);
+            engine.answer(question, choice, None);
+        }
+        None => {}
     }
     deliver(engine, handler);
 }
 
 #[inline(never)]
-fn batch(engine: &mut Engine, peer: Peer, frame: &[u8], handler: &mut impl FnMut(Event<'_>)) {
+fn batch(engine: &mut Engine, peer: Peer, frame: &[u8], handler: &mut impl Handler) {
     let unpacked = if engine.accepts_batch(peer) {
         let (mut messages, mut bytes) = (0, 0);
         let unpacked = unpack(
@@ -108,8 +109,7 @@ fn batch(engine: &mut Engine, peer: Peer, frame: &[u8], handler: &mut impl FnMut
             #[inline(always)]
             |tag, data| {
                 (messages, bytes) = (messages + 1, bytes + data.len() as u64);
-                let message = Message::new(peer, tag, Body::Lent(data), engine);
-                handler(Event::Message(message));
+                tell_message(engine, handler, (peer, tag, &[]), Body::Lent(data));
             },
         );
         engine.count_batch(peer, messages, bytes);

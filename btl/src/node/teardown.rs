@@ -3,11 +3,11 @@
 use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
-use super::event::deliver;
+use super::event::{Handler, deliver};
 use super::wire::PeerWire;
 use super::{Event, Node};
 use crate::help::show;
-use crate::protocol::Choice;
+use crate::protocol::{Choice, Notice};
 use crate::{Completion, Error, HELP, Peer, Result};
 
 impl Node {
@@ -120,7 +120,15 @@ impl Node {
     fn delete_all(&mut self, handler: impl FnMut(Event<'_>)) -> Result<()> {
         let peers: Vec<Peer> = self.engine.peers().collect();
         self.begin_del_procs(&peers)?;
-        self.await_deletions(&peers, handler)
+        let deleted = self.await_deletions(&peers, handler);
+        let mut unseen = Unseen::default();
+        let set_aside = self.set_aside.drain(..).map(|kept| kept.0);
+        for notice in set_aside.chain(self.engine.take_set_aside()) {
+            if let Notice::Message(message) = notice {
+                unseen.note_message(message.peer);
+            }
+        }
+        deleted.and(unseen.into_result())
     }
 
     fn await_deletions(
@@ -146,7 +154,7 @@ impl Node {
 
     /// Takes the goodbye to or from a peer as far as it can go now.
     #[inline(never)]
-    pub(super) fn advance_goodbye(&mut self, peer: Peer, handler: &mut impl FnMut(Event<'_>)) {
+    pub(super) fn advance_goodbye(&mut self, peer: Peer, handler: &mut impl Handler) {
         if !self.goodbye_turn(peer, false) {
             return;
         }

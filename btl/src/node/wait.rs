@@ -4,9 +4,10 @@ use std::cell::Cell;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use super::progress::counting;
-use super::{Node, Waker};
-use crate::{Event, Peer, Result};
+use super::event::Handler;
+use super::progress::{counting, passive};
+use super::{Node, Operations, Waker};
+use crate::{Error, Event, Peer, Result};
 
 /// How long to poll between two readings of the clock, where that is cheap to read.
 const BURST: Duration = Duration::from_micros(2);
@@ -15,7 +16,30 @@ const BURST: Duration = Duration::from_micros(2);
 const SELFISH: u32 = 10;
 
 /// How often to ask a transport whether it has drained, which it need not signal.
-const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
+pub(super) const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
+
+/// When a wait of several steps times out.
+pub(super) struct Deadline(Option<(Instant, Duration)>);
+
+impl Deadline {
+    pub(super) fn after(timeout: Option<Duration>) -> Self {
+        Self(timeout.map(|timeout| (Instant::now(), timeout)))
+    }
+
+    pub(super) fn left(&self) -> Option<Duration> {
+        self.0
+            .map(|(start, timeout)| timeout.saturating_sub(start.elapsed()))
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        match self.0 {
+            Some((start, timeout)) if start.elapsed() >= timeout => {
+                Err(Error::TimedOut { timeout })
+            }
+            _ => Ok(()),
+        }
+    }
+}
 
 /// What earlier waits have shown about how to wait.
 pub(super) struct Pace {
@@ -67,6 +91,11 @@ impl Pace {
         after
     }
 
+    /// Has the next wait spin before it sleeps, however the last one ended.
+    pub(super) fn expect_work(&mut self) {
+        self.dormant = false;
+    }
+
     fn is_crowded(&self, now: Instant) -> bool {
         self.crowded_until.is_some_and(|until| now < until)
     }
@@ -82,6 +111,32 @@ impl Node {
         &mut self,
         timeout: impl Into<Option<Duration>>,
         handler: impl FnMut(Event<'_>),
+    ) -> Result<usize> {
+        self.drive(timeout, passive(handler))
+    }
+
+    /// [`Node::wait`] with a handler that can act on any event: send, put, get or start an atomic.
+    /// With a timeout of zero it is [`Node::progress`].
+    ///
+    /// ```
+    /// # use btl::{Event, Node, Peer, Tag};
+    /// // Passes on each page that a get has fetched.
+    /// fn relay(node: &mut Node, next: Peer) -> btl::Result<()> {
+    ///     let mut outcome = Ok(());
+    ///     node.drive(None, |node, event| match event {
+    ///         Event::Completed(get) if get.context == 1 && get.result.is_ok() => {
+    ///             outcome = node.send_owned(next, Tag::new(1), get.buffer).map(drop);
+    ///         }
+    ///         _ => {}
+    ///     })?;
+    ///     Ok(outcome?)
+    /// }
+    /// ```
+    #[inline]
+    pub fn drive(
+        &mut self,
+        timeout: impl Into<Option<Duration>>,
+        handler: impl FnMut(&mut Operations<'_>, Event<'_>),
     ) -> Result<usize> {
         let events = Cell::new(0);
         let handler = &mut counting(&events, self.engine.process(), handler);
@@ -115,29 +170,37 @@ impl Node {
         mut handler: impl FnMut(Event<'_>),
     ) -> Result<bool> {
         let is_sent = |node: &mut Self| Ok(node.engine.is_sent(peer)? && node.flush_peer(peer));
-        let (events, woken) = (Cell::new(0), Cell::new(false));
-        let handler = &mut counting(&events, self.engine.process(), |event| {
+        let woken = Cell::new(false);
+        self.engine.check(peer)?;
+        let is_over = |node: &mut Self| woken.get() || is_sent(node).unwrap_or(true);
+        self.wait_until(timeout.into(), is_over, |event| {
             woken.set(woken.get() || matches!(event, Event::Woken));
             handler(event);
-        });
-        self.engine.check(peer)?;
+        })?;
+        is_sent(self)
+    }
+
+    /// Drives the node until `is_over` or the timeout, however many events there are.
+    pub(super) fn wait_until(
+        &mut self,
+        timeout: Option<Duration>,
+        is_over: impl Fn(&mut Self) -> bool + Copy,
+        handler: impl FnMut(Event<'_>),
+    ) -> Result<()> {
+        let events = Cell::new(0);
+        let handler = &mut counting(&events, self.engine.process(), passive(handler));
         self.mode.enter_handler()?;
         self.pass(handler);
-        let is_over = |node: &mut Self| woken.get() || is_sent(node).unwrap_or(true);
         if !is_over(self) {
-            self.spin_and_sleep(timeout.into(), is_over, handler);
+            self.spin_and_sleep(timeout, is_over, handler);
         }
         self.mode.leave_handler();
-        is_sent(self)
+        Ok(())
     }
 
     /// Polls for a moment, and answers whether the wait is over.
     #[inline]
-    fn burst(
-        &mut self,
-        is_over: impl Fn(&mut Self) -> bool,
-        handler: &mut impl FnMut(Event<'_>),
-    ) -> bool {
+    fn burst(&mut self, is_over: impl Fn(&mut Self) -> bool, handler: &mut impl Handler) -> bool {
         for _ in 0..self.pace.polls {
             self.poll(handler);
             if is_over(self) {
@@ -151,7 +214,7 @@ impl Node {
         &mut self,
         timeout: Option<Duration>,
         is_over: impl Fn(&mut Self) -> bool + Copy,
-        handler: &mut impl FnMut(Event<'_>),
+        handler: &mut impl Handler,
     ) {
         let mut now = Instant::now();
         let end = timeout.and_then(|timeout| now.checked_add(timeout));
@@ -227,7 +290,6 @@ impl Node {
     /// `None` if there is work; else how long the node may sleep if no descriptor wakes it.
     fn prepare_to_sleep(&mut self) -> Option<Option<Duration>> {
         self.end_batch();
-        self.engine.revoke_dropped();
         self.pump_listed();
         self.flush_all();
         if self.engine.has_moved() || self.has_older_events() {
@@ -241,6 +303,7 @@ impl Node {
         let deadlines = self.transports.iter().filter_map(|t| t.module.deadline());
         let deadlines = deadlines
             .chain(self.unanswered.deadline())
+            .chain(self.engine.revocation_deadline())
             .chain(stall_check);
         let delays = deadlines.map(|deadline| deadline.saturating_duration_since(now));
         let mut listed = (0..self.engine.listed_count()).filter_map(|at| self.engine.listed(at));

@@ -1,15 +1,15 @@
 //! A transport's module, as the engine sees it for one peer.
 
-use bytes::Bytes;
-
 use super::Transport;
 use crate::clock::Tick;
 use crate::protocol::{Engine, Wire};
-use crate::transport::{Export, Import, Label, Memory, Module, RegionId, Ticket, Work};
-use crate::{Access, OpId, Peer};
+use crate::region::Tickets;
+use crate::transport::{Export, Import, Label, Module, RegionId, Ticket, Volatile, Work};
+use crate::{Access, Buffer, OpId, Peer};
 
 pub(super) struct PeerWire<'a> {
     pub(super) module: &'a mut dyn Module,
+    name: &'static str,
     peer: Peer,
 }
 
@@ -21,8 +21,9 @@ impl<'a> PeerWire<'a> {
         transports: &'a mut [Transport],
         peer: Peer,
     ) -> Option<Self> {
-        let module = &mut *transports[engine.transport(peer)?.0].module;
-        Some(Self { module, peer })
+        let transport = &mut transports[engine.transport(peer)?.0];
+        let (module, name) = (&mut *transport.module, transport.name);
+        Some(Self { module, name, peer })
     }
 }
 
@@ -50,7 +51,7 @@ impl Wire for PeerWire<'_> {
         *checked == now && !self.module.has_deleted(self.peer)
     }
 
-    fn offer(&mut self, id: OpId, source: &Bytes) -> Option<Ticket> {
+    fn offer(&mut self, id: OpId, source: Buffer) -> Option<Ticket> {
         self.module.offer(self.peer, id, source)
     }
 
@@ -58,12 +59,21 @@ impl Wire for PeerWire<'_> {
         self.module.withdraw(self.peer, id);
     }
 
-    fn export(&mut self, region: RegionId, memory: &Memory, access: Access) -> Option<Export> {
+    fn export(
+        &mut self,
+        region: RegionId,
+        memory: &Buffer<Volatile>,
+        access: Access,
+    ) -> Option<Export> {
         self.module.export(self.peer, region, memory, access)
     }
 
     fn import(&mut self, ticket: &Ticket, len: usize, access: Access) -> Import {
         self.module.import(self.peer, ticket, len, access)
+    }
+
+    fn own_ticket(&self, tickets: &Tickets) -> Option<Ticket> {
+        tickets.find(self.name)
     }
 
     fn start(&mut self, id: OpId, ticket: &Ticket, offset: u64, work: Work) -> Result<(), Work> {

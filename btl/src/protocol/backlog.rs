@@ -3,9 +3,9 @@
 //! Answers to this node's own frames take effect at once. The rest is copied, and is replayed in
 //! the next `progress`. Credit bounds the messages among it.
 
+use super::Engine;
 use super::frame;
 use super::frame_queue::FrameQueue;
-use super::{Choice, Engine};
 use crate::Peer;
 use crate::transport::{Cause, Label};
 
@@ -55,7 +55,7 @@ impl Engine {
 
     pub(crate) fn defer_frame(&mut self, peer: Peer, label: Label, payload: &[u8]) {
         if frame::is_answer(label) {
-            self.receive(peer, label, payload, &mut |_, _, _| Choice::Declined);
+            self.receive(peer, label, payload);
         } else if let Some(backlog) = self.backlog(peer) {
             backlog.has_goodbye |= frame::is_goodbye(label);
             backlog.frames.push(label, payload);

@@ -3,24 +3,27 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use super::attachments::Windows;
 use super::backlog::Backlog;
 use super::credit::{Credit, Grants};
-use super::frame::{Frame, Verdict};
+use super::frame::{Denial, Frame, Verdict};
 use super::frame_queue::FrameQueue;
 use super::inbound::Inbound;
 use super::inspect::{StallWatch, Unfinished};
 use super::lifecycle::{Lifecycle, Sending};
-use super::op::{Op, Ops, Source, Stage, Task};
+use super::op::{Detail, Op, Ops, Source, Stage, Task};
 use super::outbound::Queues;
+use super::regions::Terms;
 use super::report::Ledger;
 use super::serve::Serving;
 use super::submit::Blocked;
-use super::window::{Mapped, Window};
+use super::window::Mapped;
 use super::{Notice, Shared, Violation, Wire};
 use crate::clock::Tick;
 use crate::config::Config;
-use crate::transport::{Done, Landing, Limits, RegionId};
-use crate::{Completion, Error, OpId, Peer, Result, Tag, Traffic};
+use crate::region::{Approach, Name, Tickets};
+use crate::transport::{Done, Limits};
+use crate::{Buffer, Completion, Error, OpId, Peer, Result, Tag, Traffic};
 
 pub(super) struct Flow {
     /// A message shorter than this may go straight to the transport, if there is credit. It is 0
@@ -51,7 +54,7 @@ pub(super) struct Flow {
     /// messages wait.
     pub(super) control: FrameQueue,
     pub(super) queues: Queues,
-    /// The bytes in the `Source::Copied`s that have yet to leave.
+    /// The bytes in the copies of slices that have yet to leave.
     pub(super) copied: usize,
     pub(super) ops: Ops,
     /// The operation whose bytes are going out in frames, and how many have gone.
@@ -66,7 +69,11 @@ pub(super) struct Flow {
     pub(super) writes: usize,
     /// Gets that the peer is answering in frames, oldest first.
     pub(super) gets: VecDeque<OpId>,
-    pub(super) windows: BTreeMap<RegionId, Window>,
+    /// How much of the first of them has come.
+    pub(super) got: usize,
+    pub(super) windows: Windows,
+    /// The keys to this node's regions with which the peer is attached.
+    pub(super) attached: BTreeMap<Name, Terms>,
     pub(super) mapped: Mapped,
     pub(super) blocked: Blocked,
     /// How many of the messages in `traffic` are advisory, and so are missed by nobody.
@@ -82,7 +89,7 @@ pub(super) struct Flow {
     /// The messages that the peer refused before they had left, and the bytes that stayed behind.
     pub(super) refused_unsent: (u64, u64),
     /// This node's regions that the peer has been asked to detach from, and when.
-    pub(super) revoking: BTreeMap<RegionId, Tick>,
+    pub(super) revoking: BTreeMap<Name, Tick>,
     /// The writes to streams that wait for their windows, by stream.
     pub(super) blocked_writes: BTreeMap<u64, Unfinished>,
     /// `Some` while the peer is in [`Shared::watched`].
@@ -120,7 +127,9 @@ impl Flow {
             resends: VecDeque::new(),
             writes: 0,
             gets: VecDeque::new(),
-            windows: BTreeMap::new(),
+            got: 0,
+            windows: Windows::default(),
+            attached: BTreeMap::new(),
             mapped: Mapped::default(),
             blocked: Blocked::default(),
             advisory_sent: 0,
@@ -174,7 +183,7 @@ impl Flow {
             true => self.limits.eager_limit + 1,
             false => 0,
         };
-        self.direct_until = match lifecycle.is_open() && self.inbound.is_idle() {
+        self.direct_until = match lifecycle.is_open() && self.inbound.is_clear() {
             // The turn that is due will see to the grant.
             true if self.listed => self.grants.granted(),
             true => self.grants.next_mark(Self::window(lifecycle, config)),
@@ -283,8 +292,8 @@ impl Flow {
             (_, task) => self.copied -= task.free_copy(),
         }
         match op.task.target() {
-            Some((target, _)) if op.stage != Stage::Queued => {
-                self.leave_window(target.place.region);
+            Some((target, _)) if op.stage != Stage::Queued && !op.is_unattached() => {
+                self.windows.leave(target.place.name, &mut self.control);
             }
             None if self.is_deleted && self.first_refusal.is_none() => {
                 self.first_refusal = result.as_ref().err().cloned();
@@ -305,6 +314,7 @@ impl Flow {
             return Err(unexpected);
         };
         let done = matches!(verdict, Verdict::Done(_));
+        let denied = matches!(verdict, Verdict::Denied(_));
         let is_streaming = self.streaming.is_some_and(|(streamed, _)| streamed == id);
         let is_answered = self.answered_offers.iter().any(|answer| answer.0 == id);
         match (op.stage, &op.task, is_streaming) {
@@ -320,7 +330,17 @@ impl Flow {
                 self.control.push_frame(Frame::Abort);
             }
             (Stage::Sent, Task::Send { .. }, false) => {}
-            (Stage::Sent, Task::Put { .. } | Task::Atomic { .. }, false) if done => {}
+            (Stage::Sent, Task::Put { .. } | Task::Atomic { .. }, false) if done || denied => {}
+            (Stage::Sent, Task::Put { .. }, true) if denied => {
+                self.streaming = None;
+                self.control.push_frame(Frame::Abort);
+            }
+            (Stage::Sent, Task::Get { .. }, _) if denied => {
+                if self.gets.front() == Some(&id) {
+                    self.got = 0;
+                }
+                self.gets.retain(|&get| get != id);
+            }
             _ => return Err(unexpected),
         }
         self.conclude(shared, id, verdict);
@@ -377,16 +397,24 @@ impl Flow {
         };
         if self.ops.get_mut(id).map(|op| op.stage) == Some(Stage::Started) {
             self.restore(id, landing);
-            self.complete(shared, id, result);
+            let op = self.ops.queued(id);
+            if result.is_ok() || !op.is_unattached() {
+                return self.complete(shared, id, result);
+            }
+            // In frames it either works, or the owner says why it cannot.
+            op.extras.detail = Some(Detail::Approach(Approach::Published(Tickets::NONE)).into());
+            op.stage = Stage::Queued;
+            self.writes -= usize::from(matches!(op.task, Task::Put { .. }));
+            self.queues.push_first(id);
         } else if let Some(landing) = landing {
             self.on_fetched(id, landing, result.is_ok());
         }
     }
 
     /// Gives a get back the buffer that the transport had. Returns a landing that is no get's.
-    fn restore(&mut self, id: OpId, landing: Option<Landing>) -> Option<Landing> {
+    fn restore(&mut self, id: OpId, landing: Option<Buffer>) -> Option<Buffer> {
         match (self.ops.get_mut(id).map(|op| &mut op.task), landing) {
-            (Some(Task::Get { buffer, .. }), Some(Landing::Heap(landed))) => {
+            (Some(Task::Get { buffer, .. }), Some(landed)) => {
                 *buffer = landed;
                 None
             }
@@ -398,7 +426,7 @@ impl Flow {
     pub(super) fn fail(
         mut self,
         shared: &mut Shared,
-        returned: Vec<(OpId, Landing)>,
+        returned: Vec<(OpId, Buffer)>,
         error: &Error,
     ) {
         for (id, landing) in returned {
@@ -418,22 +446,37 @@ impl Flow {
 
 impl Op {
     fn report(self, peer: Peer, shared: &mut Shared, result: Result<u64>) {
-        if let Task::Send {
+        (self.task).report((self.id, peer, self.extras.context), shared, result);
+    }
+}
+
+impl Task {
+    #[inline(always)]
+    pub(super) fn report(
+        self,
+        (id, peer, context): (OpId, Peer, u64),
+        shared: &mut Shared,
+        result: Result<u64>,
+    ) {
+        if let Self::Send {
             tag,
-            source: Source::Copied(_),
+            source: Source::Slice { .. },
             ..
-        } = self.task
+        } = self
         {
             let refusal = result.err().map(|error| Notice::Refused(peer, tag, error));
             return shared.notices.extend(refusal);
         }
-        let is_atomic = matches!(self.task, Task::Atomic { .. });
+        let is_atomic = matches!(self, Self::Atomic { .. });
+        let buffer = self.into_buffer();
         shared.notices.push_back(Notice::Completed(Completion {
-            id: self.id,
+            id,
             peer: Some(peer),
             previous: result.as_ref().ok().copied().filter(|_| is_atomic),
             result: result.map(drop),
-            buffer: self.task.into_buffer(),
+            context,
+            withheld: buffer.is_none(),
+            buffer: buffer.unwrap_or_default(),
         }));
     }
 }
@@ -451,6 +494,16 @@ impl Verdict {
             },
             Self::TooLarge { limit } => Error::MessageTooLarge { peer, len, limit },
             Self::Closing => Error::PeerLeft { peer },
+            Self::Denied(denial) => denial.into_error(peer),
         })
+    }
+}
+
+impl Denial {
+    pub(super) fn into_error(self, peer: Peer) -> Error {
+        match self {
+            Self::NotRegistered => Error::NotRegistered { peer },
+            Self::Revoked => Error::RegionRevoked { peer },
+        }
     }
 }

@@ -7,14 +7,18 @@ use bytes::BufMut;
 
 use super::Violation;
 use super::lifecycle::Receipt;
+use crate::region::{Name, Narrowing};
 use crate::transport::wire::Reader;
 use crate::transport::{Label, RegionId, Round, Ticket};
 use crate::{Access, OpId, Tag};
 
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 /// The most bytes that the fields of a frame take.
-pub(crate) const MAX_FIELDS: usize = 128;
+pub(crate) const MAX_FIELDS: usize = 160;
+
+/// The longest header of a message.
+pub(crate) const MAX_HEADER: usize = 4096;
 
 mod kind {
     pub(super) const MESSAGE: u8 = 0;
@@ -38,6 +42,7 @@ mod kind {
     pub(super) const DELETING: u8 = 18;
     pub(super) const RESEND: u8 = 19;
     pub(super) const RESUME: u8 = 20;
+    pub(super) const HEADER: u8 = 21;
 }
 
 const fn label(kind: u8) -> Label {
@@ -49,6 +54,9 @@ pub(crate) const BODY: Label = label(kind::BODY);
 
 /// The next bytes of the answer to the oldest unanswered [`Frame::Get`].
 pub(crate) const DATA: Label = label(kind::DATA);
+
+/// The next bytes of the header of the application's next message.
+pub(crate) const HEADER: Label = label(kind::HEADER);
 
 /// Several whole messages, from a [`Batch`](super::Batch).
 pub(crate) const BATCH: Label = label(kind::BATCH);
@@ -95,9 +103,9 @@ pub(super) enum Frame {
     /// Messages may start until their cost adds up to this.
     Credit(u64),
     /// A message follows in [`BODY`] frames.
-    Announce(Header),
-    /// A message is there to be fetched.
-    Offer(Header, Ticket),
+    Announce(Envelope),
+    /// A message is there to be fetched or, if the ticket is empty, to be asked for in frames.
+    Offer(Envelope, Ticket),
     /// Asks for an offered message in frames, since it could not be fetched.
     Resend(OpId),
     /// That message follows in [`BODY`] frames.
@@ -106,13 +114,13 @@ pub(super) enum Frame {
     Abort,
     /// How the peer's operation ended.
     Outcome(OpId, Verdict),
-    /// Asks to use a region, with the secret from its key.
-    Attach(RegionId, u64),
-    Attached(RegionId, Result<Grant, Denial>),
+    /// Asks to use what a key covers.
+    Attach(Name, Narrowing),
+    Attached(Name, Result<Grant, Denial>),
     /// Asks a peer to stop using a region.
-    Revoke(RegionId),
-    /// Says that it has.
-    Detached(RegionId),
+    Revoke(Name),
+    /// Says that it has, whether it was asked to or not.
+    Detached(Name),
     /// This many bytes for the place follow in [`BODY`] frames.
     Put(OpId, Place, u64),
     /// Asks for this many bytes from the place, in [`DATA`] frames.
@@ -121,7 +129,7 @@ pub(super) enum Frame {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Header {
+pub(crate) struct Envelope {
     pub(crate) id: OpId,
     pub(crate) tag: Tag,
     pub(crate) len: u64,
@@ -129,7 +137,7 @@ pub(crate) struct Header {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Place {
-    pub(crate) region: RegionId,
+    pub(crate) name: Name,
     pub(crate) offset: u64,
 }
 
@@ -152,6 +160,8 @@ pub(crate) enum Verdict {
     },
     /// The receiver is closing, and has no handler.
     Closing,
+    /// The key of an operation that did not attach first is no good.
+    Denied(Denial),
 }
 
 /// The terms on which a peer may use a region.
@@ -189,7 +199,7 @@ impl Frame {
             out.put_slice(rest);
             label(kind)
         };
-        let tagged = |label: Label, header: Header| Label(label.0 | header.tag.to_bits());
+        let tagged = |label: Label, envelope: Envelope| Label(label.0 | envelope.tag.to_bits());
         let label = match *self {
             Self::Hello(round, limit) => {
                 let [a, b, c, d] = round.0.to_le_bytes();
@@ -211,33 +221,39 @@ impl Frame {
                     Verdict::TooSmall { capacity } => (2, capacity),
                     Verdict::TooLarge { limit } => (3, limit),
                     Verdict::Closing => (4, 0),
+                    Verdict::Denied(denial) => (5, denial as u64),
                 };
                 words(kind::OUTCOME, &[id.0, value], &[code])
             }
-            Self::Attach(region, secret) => words(kind::ATTACH, &[region.0, secret], &[]),
-            Self::Attached(region, Err(denial)) => {
-                words(kind::ATTACHED, &[region.0], &[denial as u8])
+            Self::Attach(name, narrowing) => {
+                let label = words(kind::ATTACH, &name.words(), &[]);
+                narrowing.write(&mut out);
+                label
             }
-            Self::Attached(region, Ok(grant)) => {
+            Self::Attached(name, Err(denial)) => {
+                words(kind::ATTACHED, &name.words(), &[denial as u8])
+            }
+            Self::Attached(name, Ok(grant)) => {
                 let code = 2 + u8::from(grant.ticket.is_some());
                 let terms = [code, grant.access.to_bits(), grant.atomics as u8];
-                words(kind::ATTACHED, &[region.0], &terms);
+                words(kind::ATTACHED, &name.words(), &terms);
                 words(
                     kind::ATTACHED,
                     &[grant.len],
                     grant.ticket.as_deref().unwrap_or(&[]),
                 )
             }
-            Self::Revoke(region) => words(kind::REVOKE, &[region.0], &[]),
-            Self::Detached(region) => words(kind::DETACHED, &[region.0], &[]),
-            Self::Put(id, at, len) => words(kind::PUT, &[id.0, at.region.0, at.offset, len], &[]),
-            Self::Get(id, at, len) => words(kind::GET, &[id.0, at.region.0, at.offset, len], &[]),
+            Self::Revoke(name) => words(kind::REVOKE, &name.words(), &[]),
+            Self::Detached(name) => words(kind::DETACHED, &name.words(), &[]),
+            Self::Put(id, at, len) => words(kind::PUT, &at.words(id, len), &[]),
+            Self::Get(id, at, len) => words(kind::GET, &at.words(id, len), &[]),
             Self::Atomic(id, at, atomic) => {
                 let (code, a, b) = match atomic {
                     Atomic::FetchAdd(amount) => (0, amount, 0),
                     Atomic::CompareSwap { expected, new } => (1, expected, new),
                 };
-                words(kind::ATOMIC, &[id.0, at.region.0, at.offset, a, b], &[code])
+                words(kind::ATOMIC, &at.words(id, a), &[]);
+                words(kind::ATOMIC, &[b], &[code])
             }
         };
         let len = MAX_FIELDS - out.len();
@@ -264,14 +280,17 @@ impl Frame {
             kind::CREDIT => Self::Credit(from.u64()?),
             kind::RESEND => Self::Resend(OpId(from.u64()?)),
             kind::RESUME => Self::Resume(OpId(from.u64()?)),
-            kind::ANNOUNCE => Self::Announce(read_header(label, from)?),
-            kind::OFFER => Self::Offer(read_header(label, from)?, read_ticket(from)?),
+            kind::ANNOUNCE => Self::Announce(read_envelope(label, from)?),
+            kind::OFFER => Self::Offer(read_envelope(label, from)?, read_ticket(from)?),
             kind::ABORT => Self::Abort,
             kind::OUTCOME => Self::Outcome(OpId(from.u64()?), read_verdict(from)?),
-            kind::ATTACH => Self::Attach(RegionId(from.u64()?), from.u64()?),
-            kind::ATTACHED => Self::Attached(RegionId(from.u64()?), read_grant(from)?),
-            kind::REVOKE => Self::Revoke(RegionId(from.u64()?)),
-            kind::DETACHED => Self::Detached(RegionId(from.u64()?)),
+            kind::ATTACH => Self::Attach(
+                read_name(from)?,
+                Narrowing::read(from.rest()).ok_or(Violation::UnknownFrame)?,
+            ),
+            kind::ATTACHED => Self::Attached(read_name(from)?, read_grant(from)?),
+            kind::REVOKE => Self::Revoke(read_name(from)?),
+            kind::DETACHED => Self::Detached(read_name(from)?),
             kind::PUT => Self::Put(OpId(from.u64()?), read_place(from)?, from.u64()?),
             kind::GET => Self::Get(OpId(from.u64()?), read_place(from)?, from.u64()?),
             kind::ATOMIC => Self::Atomic(OpId(from.u64()?), read_place(from)?, read_atomic(from)?),
@@ -280,17 +299,42 @@ impl Frame {
     }
 }
 
-fn read_header(label: Label, from: &mut Reader<'_>) -> Result<Header, Violation> {
+fn read_envelope(label: Label, from: &mut Reader<'_>) -> Result<Envelope, Violation> {
     let (id, len) = (OpId(from.u64()?), from.u64()?);
     let tag = Tag::from_bits(label.0);
     (len > 0)
-        .then_some(Header { id, tag, len })
+        .then_some(Envelope { id, tag, len })
         .ok_or(Violation::UnknownFrame)
+}
+
+impl Name {
+    fn words(self) -> [u64; 3] {
+        [
+            self.region.0,
+            self.secret as u64,
+            (self.secret >> 64) as u64,
+        ]
+    }
+}
+
+impl Place {
+    /// The fields of an operation at the place, with the first of its operands.
+    fn words(self, id: OpId, operand: u64) -> [u64; 6] {
+        let [region, low, high] = self.name.words();
+        [id.0, region, low, high, self.offset, operand]
+    }
+}
+
+fn read_name(from: &mut Reader<'_>) -> Result<Name, Violation> {
+    Ok(Name {
+        region: RegionId(from.u64()?),
+        secret: u128::from_le_bytes(from.array()?),
+    })
 }
 
 fn read_place(from: &mut Reader<'_>) -> Result<Place, Violation> {
     Ok(Place {
-        region: RegionId(from.u64()?),
+        name: read_name(from)?,
         offset: from.u64()?,
     })
 }
@@ -307,6 +351,8 @@ fn read_verdict(from: &mut Reader<'_>) -> Result<Verdict, Violation> {
         2 => Verdict::TooSmall { capacity: value },
         3 => Verdict::TooLarge { limit: value },
         4 => Verdict::Closing,
+        5 if value == 0 => Verdict::Denied(Denial::NotRegistered),
+        5 => Verdict::Denied(Denial::Revoked),
         _ => return Err(Violation::UnknownFrame),
     })
 }
@@ -346,13 +392,20 @@ mod tests {
 
     #[test]
     fn every_frame_survives_the_wire() {
-        let (id, region) = (OpId(1 << 40), RegionId(9));
-        let header = Header {
+        let (id, secret) = (OpId(1 << 40), u128::MAX / 7);
+        let region = Name {
+            region: RegionId(9),
+            secret,
+        };
+        let envelope = Envelope {
             id,
             tag: Tag::reserved(7),
             len: 1 << 33,
         };
-        let place = Place { region, offset: 24 };
+        let place = Place {
+            name: region,
+            offset: 24,
+        };
         let ticket = Ticket::new(&[5; Ticket::MAX_LEN]);
         let grant = |atomics, ticket| {
             Ok(Grant {
@@ -372,15 +425,21 @@ mod tests {
             Frame::Credit(1 << 33),
             Frame::Resend(id),
             Frame::Resume(id),
-            Frame::Announce(header),
-            Frame::Offer(header, ticket.unwrap()),
+            Frame::Announce(envelope),
+            Frame::Offer(envelope, ticket.unwrap()),
             Frame::Abort,
             Frame::Outcome(id, Verdict::Done(4)),
             Frame::Outcome(id, Verdict::NoBuffer),
             Frame::Outcome(id, Verdict::TooSmall { capacity: 3 }),
             Frame::Outcome(id, Verdict::TooLarge { limit: 2 }),
             Frame::Outcome(id, Verdict::Closing),
-            Frame::Attach(region, u64::MAX),
+            Frame::Outcome(id, Verdict::Denied(Denial::NotRegistered)),
+            Frame::Outcome(id, Verdict::Denied(Denial::Revoked)),
+            Frame::Attach(region, Narrowing::default()),
+            Frame::Attach(
+                region,
+                Narrowing::read(&[1; 17 * Narrowing::MAX_STEPS]).unwrap(),
+            ),
             Frame::Attached(region, Err(Denial::NotRegistered)),
             Frame::Attached(region, Err(Denial::Revoked)),
             Frame::Attached(region, grant(AtomicRoute::Frames, None)),
@@ -412,6 +471,6 @@ mod tests {
     #[test]
     fn another_version_is_named() {
         let error = Frame::decode(label(kind::HELLO), &[9, 0, 0, 0, 0]).unwrap_err();
-        assert!(matches!(error, Violation::Version { theirs: 9, ours: 2 }));
+        assert!(matches!(error, Violation::Version { theirs: 9, ours: 3 }));
     }
 }

@@ -1,17 +1,20 @@
-//! Long messages and puts on their way in: where they land, and in which order they are delivered.
+//! Long messages and puts on their way in: how they are filled, and in which order they are delivered.
+
+mod landing;
 
 use std::collections::VecDeque;
 
+pub(crate) use self::landing::Question;
 use super::credit::cost_of;
 use super::flow::Flow;
-use super::frame::{Frame, Header, Verdict};
+use super::frame::{Envelope, Frame, MAX_HEADER, Verdict};
 use super::inspect::Unfinished;
 use super::serve::Remainder;
-use super::{Ask, Choice, Landed, Notice, Returned, Shared, Violation, Wire};
+use super::{Landed, Notice, Returned, Shared, Violation};
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, OperationKind};
-use crate::transport::{Landing, Ticket, Work};
-use crate::{Error, OpId, Peer, Tag};
+use crate::transport::{RegionId, Ticket};
+use crate::{Buffer, Error, OpId, Peer, Tag};
 
 /// The most messages that a sender offers before the first is answered.
 pub(super) const MAX_OFFERS: usize = 8;
@@ -22,6 +25,10 @@ pub(super) struct Inbound {
     stream: Option<Stream>,
     /// Offered messages, oldest first.
     fetches: VecDeque<Fetch>,
+    /// The header of the next message, as far as it has come.
+    header: Vec<u8>,
+    /// Whether the application wants to be asked about the next offer only later.
+    is_postponed: bool,
     /// How many messages this node has turned down.
     pub(super) refused: u64,
 }
@@ -30,29 +37,27 @@ pub(super) enum Stream {
     Message(Arrival, Filling),
     /// The offered message with this id, which could not be fetched.
     Resent(OpId),
-    Put {
-        id: OpId,
-        rest: Remainder,
-    },
-    /// A refused message, of which this many bytes may still come.
+    Put(Remainder),
+    /// A refused message or put, of which this many bytes may still come.
     Discard(u64),
 }
 
 /// A long message that the application has been asked about.
-#[derive(Clone, Copy)]
 pub(super) struct Arrival {
-    header: Header,
+    envelope: Envelope,
+    header: Vec<u8>,
     /// The credit that it holds. One in a buffer of the application's holds none.
     held: u64,
     /// Whether it lands in a buffer of the application's.
     is_named: bool,
+    is_borrowed: bool,
     /// When it was announced.
     since: Tick,
 }
 
 /// A landing that body frames are filling.
 pub(super) struct Filling {
-    landing: Landing,
+    landing: Buffer,
     filled: usize,
 }
 
@@ -71,10 +76,10 @@ enum Stage {
 }
 
 /// A message that has landed, or why it is turned down and the buffer that was named for it.
-type Outcome = Result<Landing, (Verdict, Option<Landing>)>;
+type Outcome = Result<Buffer, (Verdict, Option<Buffer>)>;
 
 impl Filling {
-    fn new(landing: Landing) -> Self {
+    fn new(landing: Buffer) -> Self {
         Self { landing, filled: 0 }
     }
 
@@ -88,9 +93,11 @@ impl Filling {
 }
 
 impl Arrival {
-    fn new(header: Header, since: Tick) -> Self {
+    fn new(envelope: Envelope, header: Vec<u8>, since: Tick) -> Self {
         Self {
+            envelope,
             header,
+            is_borrowed: false,
             held: 0,
             is_named: false,
             since,
@@ -98,19 +105,20 @@ impl Arrival {
     }
 
     /// `landing` is `None` if the transport has kept it.
-    fn dropped(self, peer: Peer, error: Error, landing: Option<Landing>) -> Notice {
+    fn dropped(self, peer: Peer, error: Error, landing: Option<Buffer>) -> Notice {
         let returned = match landing {
-            Some(Landing::Heap(buffer)) if self.is_named => Returned::Buffer(buffer),
+            Some(buffer) if self.is_named => Returned::Buffer(buffer),
             _ if self.is_named => Returned::Withheld,
             _ => Returned::NoneNamed,
         };
-        Notice::Dropped(peer, self.header.tag, error, returned)
+        Notice::Dropped(peer, self.envelope.tag, error, returned)
     }
 
-    fn landed(self, peer: Peer, landing: Landing) -> Notice {
+    fn landed(self, peer: Peer, landing: Buffer) -> Notice {
         Notice::Message(Landed {
             peer,
-            tag: self.header.tag,
+            tag: self.envelope.tag,
+            header: self.header,
             landing,
             held: self.held,
         })
@@ -121,6 +129,30 @@ impl Inbound {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.stream.is_none() && self.fetches.is_empty()
+    }
+
+    /// Whether a message that comes now is in order, and has no header.
+    #[inline]
+    pub(super) fn is_clear(&self) -> bool {
+        self.is_idle() && self.header.is_empty()
+    }
+
+    /// The header that has come for a message with this tag. A stream's segments have none.
+    pub(super) fn take_header(&mut self, tag: Tag) -> Vec<u8> {
+        match tag.is_reserved() {
+            true => Vec::new(),
+            false => std::mem::take(&mut self.header),
+        }
+    }
+
+    /// Stops answering the put that is coming in, if it is to this published region.
+    pub(super) fn discard_put(&mut self, region: RegionId) -> Option<OpId> {
+        let Some(Stream::Put(rest)) = &self.stream else {
+            return None;
+        };
+        let (id, len) = (rest.published == Some(region)).then_some((rest.id, rest.len))?;
+        self.stream = Some(Stream::Discard(len as u64));
+        Some(id)
     }
 
     pub(super) fn is_fetching(&self) -> bool {
@@ -153,10 +185,10 @@ impl Inbound {
         };
         Some(Unfinished {
             kind: OperationKind::Receive,
-            bytes: arrival.header.len,
+            bytes: arrival.envelope.len,
             since: arrival.since,
             waits_for,
-            number: arrival.header.id.0,
+            number: arrival.envelope.id.0,
             moved,
         })
     }
@@ -171,15 +203,16 @@ impl Inbound {
 
     pub(super) fn on_offer(
         &mut self,
-        header: Header,
+        envelope: Envelope,
         ticket: Ticket,
         now: Tick,
     ) -> Result<(), Violation> {
-        if self.stream.is_some() || self.fetches.len() >= MAX_OFFERS || header.tag.is_reserved() {
+        if self.stream.is_some() || self.fetches.len() >= MAX_OFFERS || envelope.tag.is_reserved() {
             return Err(Violation::Unexpected("offer"));
         }
+        let header = self.take_header(envelope.tag);
         self.fetches.push_back(Fetch {
-            arrival: Arrival::new(header, now),
+            arrival: Arrival::new(envelope, header, now),
             stage: Stage::Offered(ticket),
         });
         Ok(())
@@ -194,7 +227,7 @@ impl Inbound {
     fn resent(&mut self, id: OpId) -> Result<&mut Stage, Violation> {
         let mut fetches = self.fetches.iter_mut();
         let fetch =
-            fetches.find(|it| it.arrival.header.id == id && matches!(it.stage, Stage::Resent(_)));
+            fetches.find(|it| it.arrival.envelope.id == id && matches!(it.stage, Stage::Resent(_)));
         Ok(&mut fetch.ok_or(Violation::Unexpected("resent message"))?.stage)
     }
 
@@ -231,18 +264,6 @@ impl Inbound {
     }
 }
 
-/// The spare if it suits. Otherwise zeroed memory whose pages cost nothing until bytes arrive in
-/// them, so that an announcement alone uses none. `None` if the system refuses.
-fn allocate(spare: &mut Vec<u8>, len: usize) -> Option<Landing> {
-    if (spare.capacity() / 2..=spare.capacity()).contains(&len) {
-        spare.resize(len, 0);
-        return Some(Landing::Heap(std::mem::take(spare)));
-    }
-    bytemuck::allocation::try_zeroed_vec(len)
-        .ok()
-        .map(Landing::Heap)
-}
-
 impl Flow {
     /// Checks that a message which comes in frames is in order and within its credit.
     pub(super) fn admit_message(&mut self, tag: Tag, len: u64) -> Result<(), Violation> {
@@ -257,48 +278,18 @@ impl Flow {
         Ok(())
     }
 
-    /// Asks the handler where a message should land, and finds the memory if it names none.
-    fn find_landing(
-        &mut self,
-        shared: &mut Shared,
-        arrival: &mut Arrival,
-        ask: &mut impl Ask,
-    ) -> Outcome {
-        let (Header { tag, len, .. }, config) = (arrival.header, &shared.config);
-        let limit = config.message_limit as u64;
-        if len > limit {
-            return Err((Verdict::TooLarge { limit }, None));
+    pub(super) fn on_header(&mut self, part: &[u8]) -> Result<(), Violation> {
+        if self.inbound.header.len() + part.len() > MAX_HEADER {
+            return Err(Violation::Overrun);
         }
-        let len = len as usize;
-        let choice = ask(self.peer, tag, len);
-        arrival.is_named = matches!(choice, Choice::Buffer(_));
-        match choice {
-            Choice::Buffer(mut buffer) if buffer.capacity() >= len => {
-                buffer.resize(len, 0);
-                Ok(Landing::Heap(buffer))
-            }
-            Choice::Buffer(buffer) => {
-                let capacity = buffer.capacity() as u64;
-                Err((Verdict::TooSmall { capacity }, Some(Landing::Heap(buffer))))
-            }
-            Choice::Closing => Err((Verdict::Closing, None)),
-            Choice::Declined => Err((Verdict::NoBuffer, None)),
-            Choice::LeftToLayer if len > config.allocation_limit => Err((Verdict::NoBuffer, None)),
-            Choice::LeftToLayer | Choice::AnySize => {
-                // Waiting for the pool would let the peers that hold it stall this one.
-                let block = shared.pool.take(self.peer, len).map(Landing::Pool);
-                let landing = block.or_else(|| allocate(&mut shared.spare_landing, len));
-                let landing = landing.ok_or((Verdict::NoBuffer, None))?;
-                arrival.held = cost_of(tag, len as u64);
-                self.grants.hold(arrival.held);
-                Ok(landing)
-            }
-        }
+        self.inbound.header.extend_from_slice(part);
+        self.grants.arrive(part.len() as u64);
+        Ok(())
     }
 
     /// Answers the sender, and queues the notice that ends a message.
     fn settle(&mut self, shared: &mut Shared, arrival: Arrival, outcome: Outcome) {
-        let (peer, Header { id, tag, len }) = (self.peer, arrival.header);
+        let (peer, Envelope { id, tag, len }) = (self.peer, arrival.envelope);
         let (verdict, notice) = match outcome {
             Ok(landing) => {
                 self.count_received(tag, landing.len());
@@ -319,34 +310,13 @@ impl Flow {
         self.control.push_frame(Frame::Outcome(id, verdict));
     }
 
-    pub(super) fn on_announce(
-        &mut self,
-        shared: &mut Shared,
-        header: Header,
-        ask: &mut impl Ask,
-    ) -> Result<(), Violation> {
-        if self.inbound.stream.is_some() {
-            return Err(Violation::Unexpected("announcement"));
-        }
-        self.admit_message(header.tag, header.len)?;
-        let mut arrival = Arrival::new(header, shared.now);
-        let stream = match self.find_landing(shared, &mut arrival, ask) {
-            Ok(landing) => Stream::Message(arrival, Filling::new(landing)),
-            refusal => {
-                self.settle(shared, arrival, refusal);
-                Stream::Discard(header.len)
-            }
-        };
-        self.inbound.open(stream)
-    }
-
     pub(super) fn on_body(&mut self, shared: &mut Shared, data: &[u8]) -> Result<(), Violation> {
         let stream = self.inbound.stream.as_mut();
         let finished = match stream.ok_or(Violation::Unexpected("body"))? {
             Stream::Message(_, filling) => filling.fill(data)?,
             &mut Stream::Resent(id) => self.inbound.resent(id)?.fill(data)?,
-            Stream::Put { rest, .. } if data.len() > rest.len => return Err(Violation::Overrun),
-            Stream::Put { rest, .. } => {
+            Stream::Put(rest) if data.len() > rest.len => return Err(Violation::Overrun),
+            Stream::Put(rest) => {
                 rest.memory.write(rest.offset, data);
                 rest.advance(data.len());
                 rest.len == 0
@@ -362,7 +332,7 @@ impl Flow {
             Some(Stream::Message(arrival, filling)) => {
                 self.settle(shared, arrival, Ok(filling.landing));
             }
-            Some(Stream::Put { id, .. }) => {
+            Some(Stream::Put(Remainder { id, .. })) => {
                 self.control
                     .push_frame(Frame::Outcome(id, Verdict::Done(0)));
             }
@@ -373,7 +343,7 @@ impl Flow {
 
     /// The transport is done with a fetch. One that has failed is asked for again in frames, since
     /// a fast path can stop working at any time.
-    pub(super) fn on_fetched(&mut self, id: OpId, landing: Landing, succeeded: bool) {
+    pub(super) fn on_fetched(&mut self, id: OpId, landing: Buffer, succeeded: bool) {
         let is_this = |fetch: &&mut Fetch| matches!(fetch.stage, Stage::Started(own) if own == id);
         let Some(fetch) = self.inbound.fetches.iter_mut().find(is_this) else {
             return;
@@ -382,65 +352,24 @@ impl Flow {
             fetch.stage = Stage::Over(Ok(landing));
         } else {
             fetch.stage = Stage::Resent(Filling::new(landing));
-            let resend = Frame::Resend(fetch.arrival.header.id);
+            let resend = Frame::Resend(fetch.arrival.envelope.id);
             self.control.push_frame(resend);
         }
     }
 
-    /// Delivers the oldest offered message if it is over, or else starts what may start. Answers
-    /// whether there is a notice, on which the handler may hand a buffer back for the next fetch.
-    pub(super) fn advance_fetches(
-        &mut self,
-        shared: &mut Shared,
-        wire: &mut impl Wire,
-        window: u64,
-        ask: &mut impl Ask,
-    ) -> bool {
-        for at in 0..self.inbound.fetches.len().min(self.limits.fetches) {
-            if let Stage::Offered(ticket) = self.inbound.fetches[at].stage {
-                if !self.grants.has_room(window) {
-                    break;
-                }
-                self.start_fetch(shared, wire, at, &ticket, ask);
-            }
-            if matches!(self.inbound.fetches[0].stage, Stage::Over(_))
-                && let Some(Fetch {
-                    arrival,
-                    stage: Stage::Over(outcome),
-                }) = self.inbound.fetches.pop_front()
-            {
-                self.settle(shared, arrival, outcome);
-                return true;
-            }
+    /// Delivers the oldest offered message if it is over, and answers whether it was.
+    pub(super) fn settle_fetch(&mut self, shared: &mut Shared) -> bool {
+        let first = self.inbound.fetches.front();
+        if first.is_some_and(|first| matches!(first.stage, Stage::Over(_)))
+            && let Some(Fetch {
+                arrival,
+                stage: Stage::Over(outcome),
+            }) = self.inbound.fetches.pop_front()
+        {
+            self.settle(shared, arrival, outcome);
+            return true;
         }
         false
-    }
-
-    fn start_fetch(
-        &mut self,
-        shared: &mut Shared,
-        wire: &mut impl Wire,
-        at: usize,
-        ticket: &Ticket,
-        ask: &mut impl Ask,
-    ) {
-        let mut arrival = self.inbound.fetches[at].arrival;
-        self.grants
-            .arrive(cost_of(arrival.header.tag, arrival.header.len));
-        let found = self.find_landing(shared, &mut arrival, ask);
-        let fetch = &mut self.inbound.fetches[at];
-        fetch.arrival = arrival;
-        let Ok(landing) = found else {
-            fetch.stage = Stage::Over(found);
-            return;
-        };
-        let id = shared.serial.next();
-        fetch.stage = Stage::Started(id);
-        shared.moved = true;
-        self.mark_unflushed(shared);
-        if let Err(Work::Get(landing)) = wire.start(id, ticket, 0, Work::Get(landing)) {
-            self.on_fetched(id, landing, false);
-        }
     }
 }
 
@@ -452,7 +381,7 @@ impl Stage {
         };
         let is_full = filling.fill(data)?;
         if is_full {
-            let landing = std::mem::replace(&mut filling.landing, Landing::Heap(Vec::new()));
+            let landing = std::mem::take(&mut filling.landing);
             *self = Self::Over(Ok(landing));
         }
         Ok(is_full)

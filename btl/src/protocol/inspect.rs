@@ -3,11 +3,11 @@
 //! All of it is worked out when asked, from state that the protocol keeps anyway.
 
 use super::Engine;
+use super::attachments::Window;
 use super::flow::Flow;
 use super::lifecycle::Standing;
 use super::links::Link;
 use super::op::{Op, Stage, Task};
-use super::window::Window;
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, Operation, OperationKind, PeerSnapshot, PeerState};
 use crate::{Error, Peer, Traffic};
@@ -80,8 +80,8 @@ impl Flow {
     }
 
     fn describe(&self, op: &Op) -> Unfinished {
-        let region = op.task.target().map(|(target, _)| target.place.region);
-        let window = region.and_then(|region| self.windows.get(&region));
+        let name = op.task.target().map(|(target, _)| target.place.name);
+        let window = name.and_then(|name| self.windows.get(name));
         let waits_for = match op.stage {
             _ if self.streamed(op).is_some() => Awaited::Room,
             Stage::Queued if op.task.needs_credit() => self.message_awaits(),
@@ -95,7 +95,8 @@ impl Flow {
         let (kind, filled) = match op.task {
             Task::Send { .. } => (OperationKind::Send, 0),
             Task::Put { .. } => (OperationKind::Put, 0),
-            Task::Get { filled, .. } => (OperationKind::Get, filled),
+            Task::Get { .. } if self.gets.front() == Some(&op.id) => (OperationKind::Get, self.got),
+            Task::Get { .. } => (OperationKind::Get, 0),
             Task::Atomic { .. } => (OperationKind::Atomic, 0),
             Task::Flush => (OperationKind::Flush, 0),
         };
@@ -121,12 +122,12 @@ impl Flow {
         let revocation = self
             .revoking
             .first_key_value()
-            .map(|(region, &since)| Unfinished {
+            .map(|(name, &since)| Unfinished {
                 kind: OperationKind::Revoke,
                 bytes: 0,
                 since,
                 waits_for: Awaited::Answer,
-                number: region.0,
+                number: name.region.0,
                 moved: 0,
             });
         let all = [started, short, queued, self.inbound.oldest(), revocation];

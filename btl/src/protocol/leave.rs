@@ -7,8 +7,7 @@ use super::links::{Ended, TransportId};
 use super::report::{Report, Shortfall};
 use super::{Deferred, Engine, Notice, Wire};
 use crate::config::LONGEST_CLOSE_TIMEOUT;
-use crate::transport::Landing;
-use crate::{Error, OpId, Peer};
+use crate::{Buffer, Error, OpId, Peer};
 
 impl Engine {
     /// Starts deleting a peer. A [`Notice::Deleted`] follows.
@@ -85,7 +84,7 @@ impl Engine {
     pub(crate) fn released(
         &mut self,
         peer: Peer,
-        returned: Vec<(OpId, Landing)>,
+        returned: Vec<(OpId, Buffer)>,
         failure: impl FnOnce() -> Error,
     ) {
         let Some(Action::Report { end, deleted }) = self.transition(peer, Input::Released) else {
@@ -113,8 +112,9 @@ impl Engine {
             End::Goodbye(_) => ledger.unconfirmed(end) + ledger.failed_operations,
             _ => unsent as u64,
         };
-        let was_used = flow.is_some();
-        if let Some(flow) = flow {
+        let mut attached = Default::default();
+        if let Some(mut flow) = flow {
+            attached = std::mem::take(&mut flow.attached);
             flow.fail(shared, returned, &error);
         }
 
@@ -150,14 +150,20 @@ impl Engine {
             traffic,
             heard,
         }));
-        if was_used {
-            self.detach_everywhere(peer);
-        }
+        self.detach_everywhere(peer, attached);
         if is_stale && let Some(peer) = self.forget(peer) {
             let (first, cause) = (TransportId(0), None);
             let route = Deferred::Route { peer, first, cause };
             self.shared.deferred.push_back(route);
         }
+    }
+
+    /// Drops everything in flight, with no completions. It is for a node whose transports are gone.
+    pub(crate) fn drop_work(&mut self) {
+        for peer in self.peers().collect::<Vec<_>>() {
+            self.links.get_mut(peer).map(|link| link.flow.take());
+        }
+        self.shared.notices.clear();
     }
 
     /// Whether all that was accepted for the peer has been handed to the transport and needs

@@ -25,7 +25,7 @@ pub(super) struct Link {
     pub(super) lifecycle: Lifecycle,
     pub(super) ended: Option<Box<Ended>>,
     pub(super) rounds: Rounds,
-    node: NodeId,
+    pub(super) node: NodeId,
     /// A later handle on the same node, which starts when this one has ended.
     successor: Option<Peer>,
     /// Whether `add_procs` has given a later handle, even one that has been deleted since.

@@ -4,6 +4,7 @@
 //! frames through a [`Wire`], and leaves [`Notice`]s for the application and [`Deferred`] work for
 //! the node. Work is deferred because a transport cannot be called while it is reporting.
 
+mod attachments;
 mod backlog;
 mod batch;
 mod credit;
@@ -32,18 +33,22 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub(crate) use batch::{Batch, unpack};
-pub(crate) use frame::{Atomic, BATCH, message as message_label};
+pub(crate) use frame::{Atomic, BATCH, MAX_HEADER, message as message_label};
+pub(crate) use inbound::Question;
 pub(crate) use links::TransportId;
-pub(crate) use notice::{Ask, Choice, Landed, Notice, Returned};
-pub(crate) use op::{Source, Target, Task};
+pub(crate) use notice::{Choice, Landed, Notice, Returned};
+pub(crate) use op::{Detail, Extras, Target, Task};
+pub(crate) use receive::Arrived;
+pub(crate) use regions::Revocation;
 pub(crate) use wire::Wire;
 
-use crate::Peer;
 use crate::clock::Tick;
 use crate::config::Config;
 use crate::process::Process;
+use crate::region::{Name, Narrowing};
 use crate::transport::wire::Truncated;
-use crate::transport::{Cause, Landing, Pool, PoolUsage, RegionId};
+use crate::transport::{Cause, Pool, PoolUsage, RegionId};
+use crate::{Buffer, Peer};
 
 /// A node, less its transports.
 pub(crate) struct Engine {
@@ -71,6 +76,10 @@ struct Shared {
     has_streams: bool,
     deferred: VecDeque<Deferred>,
     notices: VecDeque<Notice>,
+    /// The messages that handlers have left for scopes.
+    set_aside: Vec<Notice>,
+    /// How many completions scopes have kept for the next handler.
+    kept_completions: usize,
     /// Whether anything has moved since the node last asked.
     moved: bool,
     config: Config,
@@ -100,8 +109,8 @@ pub(crate) enum Deferred {
     /// The handle is stale, and this was its share of its transport's totals.
     Forget(Peer, TransportId, crate::Traffic),
     /// Call [`Engine::attach`].
-    Attach(Peer, RegionId, u64),
-    /// No peer uses this revoked region any more.
+    Attach(Peer, Name, Box<Narrowing>),
+    /// No peer uses this revoked region, or this part of a region, any more.
     Unexport(RegionId),
 }
 
@@ -141,7 +150,7 @@ impl Engine {
     ) -> Self {
         Self {
             links: links::Links::new(first_generation),
-            regions: regions::Regions::new(),
+            regions: regions::Regions::default(),
             active: vec![0; transports],
             shared: Shared {
                 listed: VecDeque::new(),
@@ -153,6 +162,8 @@ impl Engine {
                 has_streams: false,
                 deferred: VecDeque::new(),
                 notices: VecDeque::new(),
+                set_aside: Vec::new(),
+                kept_completions: 0,
                 moved: false,
                 config,
                 serial: op::Serial::default(),
@@ -212,6 +223,19 @@ impl Engine {
         self.shared.notices.push_back(Notice::Woken);
     }
 
+    pub(crate) fn set_aside(&mut self, message: Notice) {
+        self.shared.set_aside.push(message);
+    }
+
+    pub(crate) fn take_set_aside(&mut self) -> impl Iterator<Item = Notice> {
+        self.shared.set_aside.drain(..)
+    }
+
+    /// Returns the count from before.
+    pub(crate) fn set_kept_completions(&mut self, count: usize) -> usize {
+        std::mem::replace(&mut self.shared.kept_completions, count)
+    }
+
     /// The next notice. A message in it no longer holds credit.
     #[inline]
     pub(crate) fn next_notice(&mut self) -> Option<Notice> {
@@ -222,11 +246,9 @@ impl Engine {
 
     /// Takes back the landing of a message that has been delivered.
     #[inline]
-    pub(crate) fn recycle(&mut self, landing: Landing) {
-        if let Landing::Heap(buffer) = landing
-            && (1..=self.shared.pool.share()).contains(&buffer.capacity())
-        {
-            self.shared.spare_landing = buffer;
+    pub(crate) fn recycle(&mut self, landing: Buffer) {
+        if landing.is_vec() && (1..=self.shared.pool.share()).contains(&landing.capacity()) {
+            self.shared.spare_landing = landing.into_vec();
         }
     }
 

@@ -1,8 +1,7 @@
 //! What the protocol has to tell or ask the application.
 
 use super::credit::cost_of;
-use crate::transport::Landing;
-use crate::{Completion, Error, Peer, Result, Tag};
+use crate::{Buffer, Completion, Error, Peer, Result, Tag};
 
 /// An event that waits for the next handler. The node's `Event` says what each means.
 pub(crate) enum Notice {
@@ -21,28 +20,30 @@ pub(crate) enum Notice {
 /// What becomes of the buffer that the handler named for a message which is dropped.
 pub(crate) enum Returned {
     NoneNamed,
-    Buffer(Vec<u8>),
+    Buffer(Buffer),
     /// The transport keeps it, because the peer may still write to it.
     Withheld,
 }
 
-/// A long message that has arrived.
+/// A message that has arrived in a buffer.
 pub(crate) struct Landed {
     pub(crate) peer: Peer,
     pub(crate) tag: Tag,
-    pub(crate) landing: Landing,
+    pub(crate) header: Vec<u8>,
+    pub(crate) landing: Buffer,
     /// The credit that it holds until it is delivered.
     pub(super) held: u64,
 }
 
 impl Landed {
     /// A message whose credit the application has held.
-    pub(crate) fn held(peer: Peer, tag: Tag, data: Vec<u8>) -> Self {
+    pub(crate) fn held(peer: Peer, tag: Tag, header: Vec<u8>, data: Buffer) -> Self {
         Self {
             peer,
             tag,
-            held: cost_of(tag, data.len() as u64),
-            landing: Landing::Heap(data),
+            held: cost_of(tag, (header.len() + data.len()) as u64),
+            header,
+            landing: data,
         }
     }
 }
@@ -53,13 +54,10 @@ pub(crate) enum Choice {
     LeftToLayer,
     /// The same, whatever `btl.allocation_limit` says.
     AnySize,
-    Buffer(Vec<u8>),
+    Buffer(Buffer),
     Declined,
+    /// Ask again after `Engine::ask_again`. For a message that is already coming, `AnySize`.
+    Later,
     /// The node is closing, and has no handler.
     Closing,
 }
-
-/// Asks the application about the long message of this peer, tag and length.
-pub(crate) trait Ask: FnMut(Peer, Tag, usize) -> Choice {}
-
-impl<F: FnMut(Peer, Tag, usize) -> Choice> Ask for F {}

@@ -6,7 +6,7 @@ use slab::Slab;
 use super::frame::{Atomic, Place};
 use crate::clock::Tick;
 use crate::config::MAX_OPERATIONS;
-use crate::region::Span;
+use crate::region::{Approach, Span};
 use crate::{Access, Buffer, OpId, RegionKey, Tag};
 
 /// An id holds its operation's place in the peer's table in this many low bits.
@@ -34,6 +34,39 @@ pub(crate) struct Op {
     pub(crate) task: Task,
     /// When it was accepted.
     pub(super) since: Tick,
+    pub(super) extras: Extras,
+}
+
+/// What an operation carries besides its task.
+#[derive(Debug, Default)]
+pub(crate) struct Extras {
+    pub(crate) context: u64,
+    /// Boxed, since few have one and operations are moved about.
+    pub(crate) detail: Option<Box<Detail>>,
+}
+
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "it is always boxed")]
+pub(crate) enum Detail {
+    /// A message's header, until that has gone out.
+    Header(Vec<u8>),
+    /// That of a key, unless it is a region's own key to attach with.
+    Approach(Approach),
+}
+
+impl Op {
+    #[inline]
+    pub(super) fn approach(&self) -> Option<&Approach> {
+        match self.extras.detail.as_deref()? {
+            Detail::Approach(approach) => Some(approach),
+            Detail::Header(_) => None,
+        }
+    }
+
+    /// Whether it is on a published region, and so has no window.
+    pub(super) fn is_unattached(&self) -> bool {
+        matches!(self.approach(), Some(Approach::Published(_)))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,13 +89,12 @@ pub(crate) enum Task {
     },
     Put {
         target: Target,
-        data: Bytes,
+        data: Buffer,
     },
     /// The buffer is with the transport while the stage is `Started`.
     Get {
         target: Target,
-        buffer: Vec<u8>,
-        filled: usize,
+        buffer: Buffer,
     },
     Atomic {
         target: Target,
@@ -73,20 +105,18 @@ pub(crate) enum Task {
 
 #[derive(Debug)]
 pub(crate) enum Source {
-    Owned(Bytes),
-    Pieces {
-        pieces: Vec<Bytes>,
-        cursor: Cursor,
+    Owned(Buffer, Cursor),
+    /// The slice of a `send`, which has no completion. While the call lasts it goes out from there.
+    /// What is left then is copied to `rest`.
+    Slice {
+        rest: Vec<u8>,
+        is_copied: bool,
     },
-    /// The end of a caller's slice, copied because it could not go out on the spot. Such a
-    /// message has no completion.
-    Copied(Vec<u8>),
 }
 
-impl Source {
-    pub(crate) fn pieces(pieces: Vec<Bytes>) -> Self {
-        let cursor = Cursor::default();
-        Self::Pieces { pieces, cursor }
+impl From<Buffer> for Source {
+    fn from(buffer: Buffer) -> Self {
+        Self::Owned(buffer, Cursor::default())
     }
 }
 
@@ -101,7 +131,6 @@ pub(crate) struct Cursor {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Target {
     pub(crate) place: Place,
-    pub(crate) secret: u64,
     pub(crate) len: u64,
 }
 
@@ -109,10 +138,9 @@ impl Target {
     pub(crate) fn new(key: &RegionKey, span: Span) -> Self {
         Self {
             place: Place {
-                region: key.region,
+                name: key.name(),
                 offset: span.offset,
             },
-            secret: key.secret,
             len: span.len,
         }
     }
@@ -120,6 +148,7 @@ impl Target {
 
 impl Task {
     /// For a one-sided operation, where it acts and what it needs there.
+    #[inline]
     pub(crate) fn target(&self) -> Option<(Target, Span)> {
         let (target, needs) = match self {
             Self::Put { target, .. } => (*target, Access::WRITE),
@@ -148,9 +177,9 @@ impl Task {
     pub(super) fn free_copy(&mut self) -> usize {
         match self {
             Self::Send {
-                source: Source::Copied(end),
+                source: Source::Slice { rest, .. },
                 ..
-            } => std::mem::take(end).len(),
+            } => std::mem::take(rest).len(),
             _ => 0,
         }
     }
@@ -159,57 +188,54 @@ impl Task {
         matches!(
             self,
             Self::Send {
-                source: Source::Copied(_),
+                source: Source::Slice { .. },
                 ..
             }
         )
     }
 
     /// The bytes from `sent` on, at most `limit` of them. Short pieces are joined in `scratch`.
+    /// `None` if they are still in the slice of a `send`, and `slice` is not that.
     pub(crate) fn next_bytes<'a>(
         &'a mut self,
         sent: usize,
         limit: usize,
+        slice: Option<&'a [u8]>,
         scratch: &'a mut Vec<u8>,
-    ) -> &'a [u8] {
+    ) -> Option<&'a [u8]> {
         let rest: &[u8] = match self {
-            Self::Put { data, .. }
-            | Self::Send {
-                source: Source::Owned(data),
-                ..
-            } => &data[sent..],
-            Self::Send {
-                len,
-                source: Source::Copied(end),
-                ..
-            } => &end[end.len() - (*len - sent)..],
-            Self::Send {
-                source: Source::Pieces { pieces, cursor },
-                ..
-            } => cursor.gather(pieces, sent, limit, scratch),
+            Self::Put { data, .. } => &(*data).as_ref()[sent..],
+            Self::Send { len, source, .. } => match source {
+                Source::Owned(data, cursor) => match data.pieces() {
+                    Some(pieces) => cursor.gather(pieces, sent, limit, scratch),
+                    None => &(*data).as_ref()[sent..],
+                },
+                Source::Slice {
+                    rest,
+                    is_copied: true,
+                } => &rest[rest.len() - (*len - sent)..],
+                Source::Slice { .. } => &slice?[sent..],
+            },
             Self::Get { .. } | Self::Atomic { .. } | Self::Flush => &[],
         };
-        &rest[..rest.len().min(limit)]
+        Some(&rest[..rest.len().min(limit)])
     }
 
-    pub(crate) fn into_buffer(self) -> Buffer {
-        match self {
-            Self::Put { data, .. }
+    /// What its completion hands back. `None` if the transport has kept that.
+    #[inline]
+    pub(crate) fn into_buffer(self) -> Option<Buffer> {
+        let mut buffer = match self {
+            Self::Get { buffer, target, .. } if buffer.len() as u64 != target.len => return None,
+            Self::Get { buffer, .. }
+            | Self::Put { data: buffer, .. }
             | Self::Send {
-                source: Source::Owned(data),
+                source: Source::Owned(buffer, _),
                 ..
-            } => Buffer::Bytes(data),
-            Self::Send {
-                source: Source::Pieces { pieces, .. },
-                ..
-            } => Buffer::Pieces(pieces),
-            // The transport has not given it back.
-            Self::Get { buffer, target, .. } if buffer.len() as u64 != target.len => {
-                Buffer::Withheld
-            }
-            Self::Get { buffer, .. } => Buffer::Vec(buffer),
-            Self::Send { .. } | Self::Atomic { .. } | Self::Flush => Buffer::None,
-        }
+            } if !buffer.is_borrowed() => buffer,
+            _ => Buffer::default(),
+        };
+        buffer.reclaim();
+        Some(buffer)
     }
 }
 
@@ -263,7 +289,14 @@ impl Ops {
     }
 
     /// The caller keeps the count below [`SLOTS`].
-    pub(super) fn insert(&mut self, serial: &mut Serial, task: Task, since: Tick) -> OpId {
+    #[inline]
+    pub(super) fn insert(
+        &mut self,
+        serial: &mut Serial,
+        task: Task,
+        extras: Extras,
+        since: Tick,
+    ) -> OpId {
         self.messages += usize::from(task.needs_credit());
         let slot = self.table.vacant_entry();
         let id = OpId(serial.next().0 | slot.key() as u64);
@@ -273,8 +306,13 @@ impl Ops {
             stage,
             task,
             since,
+            extras,
         });
         id
+    }
+
+    pub(super) fn contains(&self, id: OpId) -> bool {
+        (self.table.get(id.0 as usize % SLOTS)).is_some_and(|op| op.id == id)
     }
 
     pub(super) fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
@@ -289,6 +327,7 @@ impl Ops {
             .expect("a queued operation is in the table")
     }
 
+    #[inline]
     pub(super) fn remove(&mut self, id: OpId) -> Option<Op> {
         self.messages -= usize::from(self.get_mut(id)?.task.needs_credit());
         self.table.try_remove(id.0 as usize % SLOTS)

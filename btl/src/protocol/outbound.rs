@@ -10,16 +10,21 @@ use std::collections::VecDeque;
 
 use super::credit::{cost, cost_of};
 use super::flow::Flow;
-use super::frame::{self, Frame, Header};
+use super::frame::{self, Envelope, Frame};
 use super::frame_queue::{self, FrameQueue};
 use super::inbound::MAX_OFFERS;
 use super::inspect::Unfinished;
-use super::op::{Source, Stage, Task};
+use super::op::{Detail, Source, Stage, Task};
 use super::wire::Writer;
 use super::{Shared, Violation, Wire};
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, OperationKind};
-use crate::{OpId, Tag};
+use crate::transport::{Limits, Ticket};
+use crate::{Buffer, OpId, Tag};
+
+/// A borrowed message of this length waits for its receiver to name a buffer even if the transport
+/// cannot fetch it. Sent at once, it could arrive early and have to be copied.
+const ASK_FIRST_FROM: usize = 256 << 10;
 
 /// What has been accepted and has not started.
 ///
@@ -107,6 +112,12 @@ impl Queues {
         }
     }
 
+    /// Puts back a one-sided operation that had started, ahead of everything.
+    pub(super) fn push_first(&mut self, id: OpId) {
+        self.ops += 1;
+        self.uncredited.push_front((0, id));
+    }
+
     /// Takes out an operation that is at the head of either queue.
     pub(super) fn pop_op(&mut self, id: OpId) {
         self.ops -= 1;
@@ -141,6 +152,24 @@ impl Step {
     fn taken(taken: bool) -> Self {
         if taken { Self::Moved } else { Self::Full }
     }
+}
+
+/// The length from which the transport would have such memory fetched.
+fn fetch_from(data: &Buffer, limits: &Limits) -> usize {
+    match data.registered().and_then(|whole| whole.file()) {
+        Some(_) => limits.fetch_from.min(limits.fetch_mapped_from),
+        None => limits.fetch_from,
+    }
+}
+
+fn asks_first(data: &Buffer) -> bool {
+    data.is_borrowed() && data.len() >= ASK_FIRST_FROM
+}
+
+fn is_offered(data: &Buffer, limits: &Limits) -> bool {
+    data.len() > limits.eager_limit
+        && data.pieces().is_none()
+        && (data.len() >= fetch_from(data, limits) || asks_first(data))
 }
 
 impl Flow {
@@ -267,47 +296,64 @@ impl Flow {
         let Task::Send {
             tag,
             len,
-            ref source,
+            ref mut source,
         } = op.task
         else {
             return None;
         };
-        let header = Header {
+        let envelope = Envelope {
             id,
             tag,
             len: len as u64,
         };
         // A stream's segment is never offered, or it would wait behind the offered messages.
         let may_send = may_send || tag.is_reserved();
-        let may_offer = len >= self.limits.fetch_from && !tag.is_reserved();
+        let may_offer = self.offers < MAX_OFFERS && !tag.is_reserved();
         let offerable = match source {
-            Source::Owned(data) if may_offer && self.offers < MAX_OFFERS => Some(data),
+            Source::Owned(data, _) if may_offer && is_offered(data, &self.limits) => Some(data),
             _ => None,
         };
         (may_send || offerable.is_some()).then_some(())?;
         if self.writes > 0 {
             return Some(Step::Idle);
         }
+        if let Some(Detail::Header(header)) = op.extras.detail.take().as_deref() {
+            for part in header.chunks(self.limits.max_frame) {
+                self.control.push(frame::HEADER, part);
+            }
+            self.credit.spend(header.len() as u64);
+            return Some(Step::Moved);
+        }
 
-        if let Some(ticket) = offerable.and_then(|data| writer.wire.offer(id, data)) {
+        let ticket = offerable.and_then(|data| {
+            let is_fetchable = len >= fetch_from(data, &self.limits);
+            let ticket = is_fetchable.then(|| writer.wire.offer(id, data.share()));
+            ticket
+                .flatten()
+                .or(Ticket::new(&[]).filter(|_| asks_first(data)))
+        });
+        if let Some(ticket) = ticket {
             op.stage = Stage::Offered;
             self.offers += 1;
-            self.control.push_frame(Frame::Offer(header, ticket));
+            self.control.push_frame(Frame::Offer(envelope, ticket));
         } else if !may_send {
             return None;
         } else if len <= self.limits.eager_limit {
-            let data = op.task.next_bytes(0, len, &mut shared.scratch);
+            let slice = writer.slice_of(id);
+            let Some(data) = op.task.next_bytes(0, len, slice, &mut shared.scratch) else {
+                return Some(Step::Idle);
+            };
             if !writer.send(frame::message(tag), data) {
                 return Some(Step::Full);
             }
             self.complete(shared, id, Ok(0));
-        } else if writer.send_frame(Frame::Announce(header)) {
+        } else if writer.send_frame(Frame::Announce(envelope)) {
             op.stage = Stage::Sent;
             self.streaming = Some((id, 0));
         } else {
             return Some(Step::Full);
         }
-        self.credit.spend(cost_of(tag, header.len));
+        self.credit.spend(cost_of(tag, envelope.len));
         self.queues.pop_op(id);
         Some(Step::Moved)
     }
@@ -318,7 +364,10 @@ impl Flow {
             return Step::Idle;
         };
         let task = &mut self.ops.queued(*id).task;
-        let chunk = task.next_bytes(*sent, self.limits.max_frame, &mut shared.scratch);
+        let (limit, slice) = (self.limits.max_frame, writer.slice_of(*id));
+        let Some(chunk) = task.next_bytes(*sent, limit, slice, &mut shared.scratch) else {
+            return Step::Idle;
+        };
         if !writer.send(frame::BODY, chunk) {
             return Step::Full;
         }

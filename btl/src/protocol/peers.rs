@@ -32,6 +32,12 @@ impl Engine {
         self.links.checked(peer).map(drop)
     }
 
+    /// Fails if the peer has ended, and so nothing more will come from it.
+    pub(crate) fn check_not_ended(&self, peer: Peer) -> Result<()> {
+        let ended = self.links.checked(peer)?.ended.as_ref();
+        ended.map_or(Ok(()), |ended| Err(ended.error.clone()))
+    }
+
     /// The transport that holds the peer, or else the last that did.
     #[inline]
     pub(crate) fn transport(&self, peer: Peer) -> Option<TransportId> {
@@ -196,6 +202,7 @@ impl Engine {
             .eager_limit
             .clamp(Limits::MIN_FRAME, limits.max_frame);
         limits.fetch_from = limits.fetch_from.max(limits.eager_limit + 1);
+        limits.fetch_mapped_from = limits.fetch_mapped_from.max(limits.eager_limit + 1);
         limits.fetches = limits.fetches.max(1);
         limits.batch_size = limits.batch_size.min(limits.max_frame);
         link.flow().offered_limits = limits;

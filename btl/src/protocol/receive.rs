@@ -4,7 +4,7 @@ use super::credit::cost;
 use super::flow::Flow;
 use super::frame::{self, Frame};
 use super::lifecycle::{Input, Signal};
-use super::{Ask, Deferred, Engine, Violation};
+use super::{Deferred, Engine, Question, Violation};
 use crate::config::MAX_OPERATIONS;
 use crate::transport::{Done, Label};
 use crate::{OpId, Peer, Tag};
@@ -14,6 +14,13 @@ const MAX_CONTROL_BYTES: usize = MAX_OPERATIONS * 1024;
 
 /// More than it takes to open and end all the streams that a peer may open ahead of this node.
 const MAX_EARLY_SEGMENT_BYTES: usize = 8 << 20;
+
+/// A frame that the application must hear of at once.
+pub(crate) enum Arrived {
+    /// Its payload is a whole message, with this tag and header.
+    Message(Tag, Vec<u8>),
+    Announcement(Question),
+}
 
 impl Engine {
     /// The fast path: gives the tag if the frame is a message that may go straight to the handler.
@@ -51,15 +58,9 @@ impl Engine {
         }
     }
 
-    /// Takes in any frame but a batch. Gives the tag if its payload is a message for the handler.
-    pub(crate) fn receive(
-        &mut self,
-        peer: Peer,
-        label: Label,
-        payload: &[u8],
-        ask: &mut impl Ask,
-    ) -> Option<Tag> {
-        let sorted = self.sort(peer, label, payload, ask);
+    /// Takes in any frame but a batch.
+    pub(crate) fn receive(&mut self, peer: Peer, label: Label, payload: &[u8]) -> Option<Arrived> {
+        let sorted = self.sort(peer, label, payload);
         if let Some(link) = self.links.get_mut(peer)
             && let Some(flow) = &mut link.flow
         {
@@ -76,8 +77,7 @@ impl Engine {
         peer: Peer,
         label: Label,
         payload: &[u8],
-        ask: &mut impl Ask,
-    ) -> Result<Option<Tag>, Violation> {
+    ) -> Result<Option<Arrived>, Violation> {
         let link = self.links.get_mut(peer);
         let Some(link) = link.filter(|link| link.lifecycle.is_connected()) else {
             return Ok(None);
@@ -107,10 +107,11 @@ impl Engine {
                 let fits = flow.early_segments.size() <= MAX_EARLY_SEGMENT_BYTES;
                 return fits.then_some(None).ok_or(Violation::Flood);
             }
-            return Ok(Some(tag));
+            return Ok(Some(Arrived::Message(tag, flow.inbound.take_header(tag))));
         }
         match label {
             frame::BODY => flow.on_body(shared, payload)?,
+            frame::HEADER => flow.on_header(payload)?,
             frame::DATA => flow.on_data(shared, payload)?,
             _ => match Frame::decode(label, payload)? {
                 Frame::Hello(..) => self.step(peer, Input::Received(Signal::Hello), None),
@@ -119,23 +120,29 @@ impl Engine {
                     self.step(peer, Input::Received(Signal::Goodbye(receipt)), None);
                 }
                 Frame::Credit(limit) => flow.credit.set_limit(limit),
-                Frame::Announce(header) => flow.on_announce(shared, header, ask)?,
-                Frame::Offer(header, ticket) => {
-                    flow.inbound.on_offer(header, ticket, shared.now)?
+                Frame::Announce(envelope) => {
+                    return Ok(flow
+                        .on_announce(shared, envelope)?
+                        .map(Arrived::Announcement));
+                }
+                Frame::Offer(envelope, ticket) => {
+                    flow.inbound.on_offer(envelope, ticket, shared.now)?
                 }
                 Frame::Resend(id) => flow.on_resend(id)?,
                 Frame::Resume(id) => flow.inbound.on_resume(id)?,
                 Frame::Abort => flow.inbound.on_abort()?,
                 Frame::Outcome(id, verdict) => flow.on_outcome(shared, id, verdict)?,
-                Frame::Attach(region, secret) => {
-                    (shared.deferred).push_back(Deferred::Attach(peer, region, secret));
+                Frame::Attach(name, narrowing) => {
+                    (shared.deferred).push_back(Deferred::Attach(peer, name, narrowing.into()));
                 }
-                Frame::Attached(region, answer) => flow.on_attached(region, answer)?,
-                Frame::Revoke(region) => flow.on_revoke(region)?,
-                Frame::Detached(region) => self.on_detached(peer, region)?,
-                Frame::Put(id, place, len) => flow.on_put(&self.regions, id, place, len)?,
-                Frame::Get(_, place, len) => flow.on_get(&self.regions, place, len)?,
-                Frame::Atomic(id, at, atomic) => flow.on_atomic(&self.regions, id, at, atomic)?,
+                Frame::Attached(name, answer) => flow.windows.on_attached(name, answer)?,
+                Frame::Revoke(name) => flow.windows.on_revoke(name, &mut flow.control),
+                Frame::Detached(name) => self.on_detached(peer, name)?,
+                Frame::Put(id, place, len) => flow.on_put(&mut self.regions, id, place, len)?,
+                Frame::Get(id, place, len) => flow.on_get(&mut self.regions, id, place, len)?,
+                Frame::Atomic(id, at, atomic) => {
+                    flow.on_atomic(&mut self.regions, id, at, atomic)?
+                }
             },
         }
         Ok(None)

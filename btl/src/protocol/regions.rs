@@ -1,265 +1,308 @@
 //! A node's own regions: who is attached to each, and on what terms.
 
-use std::collections::BTreeMap;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use super::frame::{AtomicRoute, Denial, Frame, Grant, Place};
+use super::frame::{AtomicRoute, Denial, Frame, Grant};
 use super::lifecycle::Standing;
-use super::links::TransportId;
 use super::{Deferred, Engine, Notice, Violation, Wire};
-use crate::process::Process;
-use crate::region::Span;
-use crate::transport::{Atomics, Memory, NodeId, RegionId};
-use crate::{Access, Completion, OpId, Peer, Region, RegionKey};
+use crate::config::{MAX_ATTACHMENTS, MAX_OPERATIONS};
+use crate::region::{AtomicsBy, Exposure, Name, Narrowing};
+use crate::transport::{Atomics, RegionId, Volatile};
+use crate::{Access, Buffer, Completion, OpId, Peer};
 
+#[derive(Default)]
 pub(super) struct Regions {
     table: BTreeMap<RegionId, Registered>,
     issued: u64,
-    dropped: (Sender<RegionId>, Receiver<RegionId>),
+    /// When the revocations that have a deadline run out of time.
+    deadlines: BTreeSet<(Instant, RegionId)>,
 }
 
 struct Registered {
-    memory: Memory,
-    key: RegionKey,
-    /// The peers that are attached, each with the way its atomics go.
-    holders: BTreeMap<Peer, AtomicRoute>,
-    /// Who does the atomics. The first peer to attach settles it, since a device's atomics and
-    /// the processor's are not atomic with each other.
-    atomics_by: Option<AtomicsBy>,
-    revoked: Option<Revoked>,
+    exposure: Arc<Exposure>,
+    secret: u128,
+    /// The peers that are attached, each with the secret of the key that it used.
+    holders: BTreeSet<(Peer, u128)>,
+    /// The peers that have been served in frames without attaching.
+    callers: BTreeSet<Peer>,
+    revoked: Option<Revocation>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum AtomicsBy {
-    Processor,
-    Transport(TransportId),
+/// The default is that of a region which was simply dropped.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Revocation {
+    /// The operation to complete.
+    pub(crate) report: Option<OpId>,
+    /// When to cut off the peers that have not detached, and how long they will have had.
+    pub(crate) deadline: Option<(Instant, Duration)>,
 }
 
-#[derive(Clone, Copy)]
-struct Revoked {
-    /// The operation to complete, unless the region was simply dropped.
-    report: Option<OpId>,
+/// What one key gives a peer that has attached with it.
+pub(super) struct Terms {
+    pub(super) memory: Buffer<Volatile>,
+    pub(super) access: Access,
+    pub(super) atomics: AtomicRoute,
+    /// What transports know the memory as. A narrowed key's part is exported on its own, so that a
+    /// device holds the peer to it.
+    export: RegionId,
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "it did not let go of a revoked region within {0:?}; it must call progress or wait, or the \
+     revocation needs a later deadline"
+)]
+struct Unresponsive(Duration);
 
 impl Regions {
-    pub(super) fn new() -> Self {
-        Self {
-            table: BTreeMap::new(),
-            issued: 0,
-            dropped: mpsc::channel(),
-        }
-    }
-
-    fn add(
-        &mut self,
-        owner: NodeId,
-        secret: u64,
-        memory: Memory,
-        access: Access,
-        process: Process,
-    ) -> Region {
-        let (region, len) = (RegionId(self.issued), memory.len() as u64);
-        let key = RegionKey {
-            owner,
-            region,
-            secret,
-            len,
-            access,
-        };
+    fn issue(&mut self) -> RegionId {
         self.issued += 1;
-        let registered = Registered {
-            memory: memory.clone(),
-            key,
-            holders: BTreeMap::new(),
-            atomics_by: None,
-            revoked: None,
-        };
-        self.table.insert(region, registered);
-        Region {
-            key,
-            memory,
-            dropped: self.dropped.0.clone(),
-            process,
-        }
+        RegionId(self.issued - 1)
     }
 
-    /// The memory for an operation that a peer asks for in frames. An honest peer has made the
-    /// same checks, so a failure is a violation.
-    pub(super) fn reach(
-        &self,
-        peer: Peer,
-        place: Place,
-        len: u64,
-        needs: Access,
-    ) -> Result<&Memory, Violation> {
-        let region = self.table.get(&place.region).ok_or(Violation::Trespass)?;
-        let atomics = region.holders.get(&peer).ok_or(Violation::Trespass)?;
-        let span = Span {
-            offset: place.offset,
-            len,
-            needs,
+    /// The part of a live region that a key covers, and the rights that it gives.
+    fn open(
+        &mut self,
+        name: Name,
+        narrowing: &Narrowing,
+    ) -> Result<(&mut Registered, Buffer<Volatile>, Access), Denial> {
+        let region = match self.table.get_mut(&name.region) {
+            Some(region) => region,
+            None if name.region.0 < self.issued => return Err(Denial::Revoked),
+            None => return Err(Denial::NotRegistered),
         };
-        let mixed = needs == Access::ATOMIC
-            && matches!(atomics, AtomicRoute::TicketOnly | AtomicRoute::Refused);
-        match span.check(region.key.len, region.key.access) {
-            Ok(()) if len > 0 && !mixed => Ok(&region.memory),
-            _ => Err(Violation::Trespass),
+        let Exposure { memory, access, .. } = &*region.exposure;
+        let narrowed = narrowing.apply(memory.len() as u64, *access, region.secret);
+        let proved = narrowed.filter(|&(_, secret)| secret == name.secret);
+        let (part, _) = proved.ok_or(Denial::NotRegistered)?;
+        let memory = match narrowing.is_empty() {
+            _ if region.revoked.is_some() => return Err(Denial::Revoked),
+            true => Some(memory.clone()),
+            false => memory.part(part.offset as usize, part.len as usize),
+        };
+        Ok((region, memory.ok_or(Denial::NotRegistered)?, part.access))
+    }
+
+    /// The memory and rights for a peer that has not attached. Only a published region has any.
+    pub(super) fn open_published(
+        &mut self,
+        peer: Peer,
+        name: Name,
+    ) -> Result<(Buffer<Volatile>, Access), Denial> {
+        let (region, memory, access) = self.open(name, &Narrowing::default())?;
+        if !memory.is_foreign() {
+            return Err(Denial::NotRegistered);
         }
+        region.callers.insert(peer);
+        Ok((memory, access))
     }
 }
 
 impl Engine {
+    pub(crate) fn add_region(&mut self, secret: u128, exposure: Arc<Exposure>) -> RegionId {
+        let registered = Registered {
+            exposure,
+            secret,
+            holders: BTreeSet::new(),
+            callers: BTreeSet::new(),
+            revoked: None,
+        };
+        let id = self.regions.issue();
+        self.regions.table.insert(id, registered);
+        id
+    }
+
     /// Answers a peer that wants to use a region.
-    pub(crate) fn attach(&mut self, peer: Peer, id: RegionId, secret: u64, wire: &mut impl Wire) {
-        self.revoke_dropped();
-        let Some(transport) = self
-            .links
-            .get(peer)
-            .filter(|link| link.lifecycle.is_open())
-            .map(|link| link.transport)
-        else {
+    pub(crate) fn attach(
+        &mut self,
+        peer: Peer,
+        name: Name,
+        narrowing: &Narrowing,
+        wire: &mut impl Wire,
+    ) {
+        let Some(flow) = self.links.get_mut(peer).and_then(|it| it.open_flow()) else {
             return;
         };
-        let answer = match self.regions.table.get_mut(&id) {
-            None if id.0 < self.regions.issued => Err(Denial::Revoked),
-            None => Err(Denial::NotRegistered),
-            Some(region) if region.key.secret != secret => Err(Denial::NotRegistered),
-            Some(region) if region.revoked.is_some() => Err(Denial::Revoked),
-            Some(region) => {
-                let RegionKey { len, access, .. } = region.key;
-                let export = (len > 0)
-                    .then(|| wire.export(id, &region.memory, access))
-                    .flatten();
-                let offered = export.map_or(Atomics::None, |export| export.atomics);
-                let mut reachable =
-                    (self.links.iter()).filter(|link| link.lifecycle.standing() != Standing::Ended);
-                let by = *region.atomics_by.get_or_insert_with(|| {
-                    let alone = offered == Atomics::Transport
-                        && (self.shared.config.device_atomics
-                            || reachable.all(|link| link.transport == transport));
-                    if alone {
-                        AtomicsBy::Transport(transport)
-                    } else {
-                        AtomicsBy::Processor
-                    }
-                });
-                let atomics = match (by, offered) {
-                    (AtomicsBy::Processor, Atomics::Processor) => AtomicRoute::Either,
-                    (AtomicsBy::Processor, _) => AtomicRoute::Frames,
-                    (AtomicsBy::Transport(by), Atomics::Transport) if by == transport => {
-                        AtomicRoute::TicketOnly
-                    }
-                    (AtomicsBy::Transport(_), _) => AtomicRoute::Refused,
-                };
-                region.holders.insert(peer, atomics);
-                Ok(Grant {
-                    len,
-                    access,
-                    atomics,
-                    ticket: export.map(|export| export.ticket),
-                })
-            }
-        };
-        self.tell(peer, Frame::Attached(id, answer));
+        if flow.attached.len() >= MAX_ATTACHMENTS + MAX_OPERATIONS {
+            return self.failed(peer, Violation::Flood.into());
+        } else if flow.attached.contains_key(&name) {
+            return self.failed(peer, Violation::Unexpected("attachment").into());
+        }
+        let answer = self.grant(peer, name, narrowing, wire);
+        if let Some(flow) = self.links.flow(peer) {
+            let answer = answer.map(|(grant, terms)| {
+                flow.attached.insert(name, terms);
+                grant
+            });
+            flow.tell(&mut self.shared, Frame::Attached(name, answer));
+        }
     }
 
-    pub(crate) fn add_region(
+    fn grant(
         &mut self,
-        owner: NodeId,
-        secret: u64,
-        memory: Memory,
-        access: Access,
-    ) -> Region {
-        self.regions
-            .add(owner, secret, memory, access, self.shared.process)
+        peer: Peer,
+        name: Name,
+        narrowing: &Narrowing,
+        wire: &mut impl Wire,
+    ) -> Result<(Grant, Terms), Denial> {
+        let transport = self.transport(peer).unwrap_or_default();
+        let id = match narrowing.is_empty() {
+            true => name.region,
+            false => self.regions.issue(),
+        };
+        let (region, memory, access) = self.regions.open(name, narrowing)?;
+        let export = (!memory.is_empty())
+            .then(|| wire.export(id, &memory, access))
+            .flatten();
+        let offered = export.map_or(Atomics::None, |export| export.atomics);
+        let by = *region.exposure.atomics_by.get_or_init(|| {
+            let links = self.links.iter();
+            let mut reachable = links.filter(|link| link.lifecycle.standing() != Standing::Ended);
+            let alone = offered == Atomics::Transport
+                && (self.shared.config.device_atomics
+                    || reachable.all(|link| link.transport == transport));
+            match alone {
+                true => AtomicsBy::Transport(transport.0),
+                false => AtomicsBy::Processor,
+            }
+        });
+        let atomics = match (by, offered) {
+            (AtomicsBy::Processor, Atomics::Processor) => AtomicRoute::Either,
+            (AtomicsBy::Processor, _) => AtomicRoute::Frames,
+            (AtomicsBy::Transport(by), Atomics::Transport) if by == transport.0 => {
+                AtomicRoute::TicketOnly
+            }
+            (AtomicsBy::Transport(_), _) => AtomicRoute::Refused,
+        };
+        region.holders.insert((peer, name.secret));
+        let grant = Grant {
+            len: memory.len() as u64,
+            access,
+            atomics,
+            ticket: export.map(|export| export.ticket),
+        };
+        let terms = Terms {
+            memory,
+            access,
+            atomics,
+            export: id,
+        };
+        Ok((grant, terms))
     }
 
-    /// Starts revoking a region, and returns the id of the completion.
-    pub(crate) fn revoke_region(&mut self, id: RegionId) -> OpId {
-        let report = self.shared.serial.next();
-        self.revoke(id, Some(report));
-        report
+    /// An id for the completion of a revocation.
+    pub(crate) fn next_op_id(&mut self) -> OpId {
+        self.shared.serial.next()
     }
 
     /// Asks every attached peer to stop using the region. It is released when they all have.
-    fn revoke(&mut self, id: RegionId, report: Option<OpId>) {
-        let Some(region) = self
-            .regions
-            .table
-            .get_mut(&id)
-            .filter(|r| r.revoked.is_none())
-        else {
+    pub(crate) fn revoke(&mut self, id: RegionId, revocation: Revocation) {
+        let region = self.regions.table.get_mut(&id);
+        let Some(region) = region.filter(|it| it.revoked.is_none()) else {
             return;
         };
-        region.revoked = Some(Revoked { report });
+        region.revoked = Some(revocation);
+        for peer in std::mem::take(&mut region.callers) {
+            if let Some(flow) = self.links.flow(peer) {
+                flow.stop_serving(&mut self.shared, id);
+            }
+        }
         if region.holders.is_empty() {
             self.shared.deferred.push_back(Deferred::Unexport(id));
+        } else if let Some((deadline, _)) = revocation.deadline {
+            self.regions.deadlines.insert((deadline, id));
         }
-        for peer in region.holders.keys().copied().collect::<Vec<_>>() {
-            self.tell(peer, Frame::Revoke(id));
-            if let Some(flow) = self.links.flow(peer) {
-                flow.revoking.insert(id, self.shared.now);
+        for &(peer, secret) in &region.holders {
+            if let Some(flow) = self.links.get_mut(peer).and_then(|it| it.open_flow()) {
+                let name = Name { region: id, secret };
+                flow.tell(&mut self.shared, Frame::Revoke(name));
+                flow.revoking.insert(name, self.shared.now);
             }
         }
     }
 
-    pub(crate) fn revoke_dropped(&mut self) {
-        while let Ok(id) = self.regions.dropped.1.try_recv() {
-            self.revoke(id, None);
+    /// Whether this is a revocation that has not completed.
+    pub(super) fn is_revoking(&self, id: OpId) -> bool {
+        let regions = self.regions.table.values();
+        let mut reports = regions.filter_map(|region| region.revoked?.report);
+        reports.any(|report| report == id)
+    }
+
+    pub(crate) fn revocation_deadline(&self) -> Option<Instant> {
+        self.regions.deadlines.first().map(|first| first.0)
+    }
+
+    /// Cuts off the peers that hold up a revocation past its deadline.
+    pub(crate) fn enforce_revocations(&mut self, now: Instant) {
+        while self.revocation_deadline().is_some_and(|due| due <= now)
+            && let Some((_, id)) = self.regions.deadlines.pop_first()
+            && let Some(region) = self.regions.table.get(&id)
+            && let Some((_, timeout)) = region.revoked.and_then(|it| it.deadline)
+        {
+            for (peer, _) in region.holders.clone() {
+                self.failed(peer, Unresponsive(timeout).into());
+            }
         }
     }
 
-    pub(super) fn on_detached(&mut self, peer: Peer, id: RegionId) -> Result<(), Violation> {
-        let region = self
-            .regions
-            .table
-            .get_mut(&id)
-            .filter(|region| region.revoked.is_some());
-        let region = region.filter(|region| region.holders.contains_key(&peer));
-        let region = region.ok_or(Violation::Unexpected("detachment"))?;
-        self.shared.deferred.extend(region.detach(peer));
-        if let Some(flow) = self.links.flow(peer) {
-            flow.revoking.remove(&id);
-        }
+    pub(super) fn on_detached(&mut self, peer: Peer, name: Name) -> Result<(), Violation> {
+        let terms = self.links.flow(peer).and_then(|flow| {
+            flow.revoking.remove(&name);
+            flow.attached.remove(&name)
+        });
+        self.detach(
+            peer,
+            name,
+            terms.ok_or(Violation::Unexpected("detachment"))?,
+        );
         Ok(())
     }
 
     /// Detaches a peer that is gone from every region.
-    pub(super) fn detach_everywhere(&mut self, peer: Peer) {
-        let released = self
-            .regions
-            .table
-            .values_mut()
-            .filter_map(|region| region.detach(peer));
-        self.shared.deferred.extend(released);
+    pub(super) fn detach_everywhere(&mut self, peer: Peer, attached: BTreeMap<Name, Terms>) {
+        for (name, terms) in attached {
+            self.detach(peer, name, terms);
+        }
+    }
+
+    fn detach(&mut self, peer: Peer, name: Name, terms: Terms) {
+        let deferred = &mut self.shared.deferred;
+        if terms.export != name.region {
+            deferred.push_back(Deferred::Unexport(terms.export));
+        }
+        if let Some(region) = self.regions.table.get_mut(&name.region) {
+            region.holders.remove(&(peer, name.secret));
+            if region.revoked.is_some() && region.holders.is_empty() {
+                deferred.push_back(Deferred::Unexport(name.region));
+            }
+        }
     }
 
     /// Hands back a region that no peer and no transport uses any more.
     pub(crate) fn release_region(&mut self, id: RegionId) {
-        if let Some(region) = self.regions.table.remove(&id)
-            && let Some(Revoked { report: Some(id) }) = region.revoked
-        {
+        let Some(region) = self.regions.table.remove(&id) else {
+            return;
+        };
+        let Revocation { report, deadline } = region.revoked.unwrap_or_default();
+        if let Some((deadline, _)) = deadline {
+            self.regions.deadlines.remove(&(deadline, id));
+        }
+        if let Some(id) = report {
+            let buffer = match region.exposure.is_callers {
+                true => Arc::into_inner(region.exposure).and_then(|it| it.memory.into_stable()),
+                false => Some(Buffer::default()),
+            };
             self.shared.notices.push_back(Notice::Completed(Completion {
                 id,
                 peer: None,
                 result: Ok(()),
                 previous: None,
-                buffer: region.memory.into_buffer(),
+                context: 0,
+                withheld: buffer.is_none(),
+                buffer: buffer.unwrap_or_default(),
             }));
         }
-    }
-
-    fn tell(&mut self, peer: Peer, frame: Frame) {
-        if let Some(flow) = self.links.get_mut(peer).and_then(|it| it.open_flow()) {
-            flow.tell(&mut self.shared, frame);
-        }
-    }
-}
-
-impl Registered {
-    fn detach(&mut self, peer: Peer) -> Option<Deferred> {
-        self.holders.remove(&peer)?;
-        (self.revoked.is_some() && self.holders.is_empty())
-            .then_some(Deferred::Unexport(self.key.region))
     }
 }

@@ -1,14 +1,14 @@
 //! Accepting messages and operations for a peer, within its bounds.
 
-use super::credit::{cost, cost_of};
+use super::credit::cost;
 use super::flow::Flow;
-use super::frame::{self, Frame, Header};
+use super::frame::{self, MAX_HEADER};
 use super::links::TransportId;
-use super::op::{Source, Stage, Task};
-use super::wire::Writer;
+use super::op::{Extras, Source, Stage, Task};
 use super::{Batch, Engine, Shared, Wire, batch};
 use crate::clock::Tick;
-use crate::{Error, OpId, Peer, Result, Tag};
+use crate::region::Span;
+use crate::{Error, OpId, Peer, RegionKey, Result, Tag};
 
 /// Operations that finish on the spot would pile up completions without end for a caller that
 /// never collects them.
@@ -51,7 +51,7 @@ impl Flow {
             }
             Need::Uncredited => self.ops.len() - self.ops.messages() < config.max_operations,
         };
-        fits && shared.notices.len() < MAX_UNCOLLECTED
+        fits && shared.notices.len() + shared.kept_completions < MAX_UNCOLLECTED
     }
 
     /// Whether a caller that got would-block should now hear that it may retry. Waiting until the
@@ -81,55 +81,30 @@ impl Flow {
         Err(Error::WouldBlock { peer: self.peer })
     }
 
-    fn enqueue(&mut self, shared: &mut Shared, task: Task) -> OpId {
+    #[inline(always)]
+    fn enqueue(&mut self, shared: &mut Shared, task: Task, extras: Extras) -> OpId {
         let needs_credit = task.needs_credit();
-        let id = self.ops.insert(&mut shared.serial, task, shared.now);
+        let id = self
+            .ops
+            .insert(&mut shared.serial, task, extras, shared.now);
         self.queues.push_op(id, needs_credit);
         id
     }
 
-    /// Sends what the transport takes of a long message straight from the caller's slice, and
-    /// queues a copy of the rest.
-    fn enqueue_long(
-        &mut self,
-        shared: &mut Shared,
-        tag: Tag,
-        data: &[u8],
-        writer: Option<Writer<'_, dyn Wire + '_>>,
-    ) -> Result<()> {
+    fn enqueue_long(&mut self, shared: &mut Shared, tag: Tag, len: usize) -> Result<OpId> {
         // Once a part has left it is too late to fail. Pages that stay unused cost nothing.
-        let (len, mut copy) = (data.len(), Vec::new());
-        copy.try_reserve_exact(len)
+        let (mut rest, is_copied) = (Vec::new(), false);
+        rest.try_reserve_exact(len)
             .map_err(|_| Error::system("copy a message", rustix::io::Errno::NOMEM))?;
-        let source = Source::Copied(Vec::new());
-        let id = self.enqueue(shared, Task::Send { tag, len, source });
-        let header = Header {
-            id,
-            tag,
-            len: len as u64,
-        };
-        let mut rest = data;
-        if let Some(mut writer) = writer
-            && writer.send_frame(Frame::Announce(header))
-        {
-            for chunk in data.chunks(self.limits.max_frame) {
-                if !writer.send(frame::BODY, chunk) {
-                    break;
-                }
-                rest = &rest[chunk.len()..];
-            }
-            self.credit.spend(cost_of(tag, header.len));
-            self.queues.pop_op(id);
-            self.ops.queued(id).stage = Stage::Sent;
-            self.streaming = (!rest.is_empty()).then_some((id, len - rest.len()));
-            self.mark_unflushed(shared);
+        let source = Source::Slice { rest, is_copied };
+        Ok(self.enqueue(shared, Task::Send { tag, len, source }, Extras::default()))
+    }
+
+    fn sent_of(&mut self, id: OpId) -> Option<usize> {
+        match (self.ops.get_mut(id)?.stage, self.streaming) {
+            (Stage::Queued, _) => Some(0),
+            (_, streaming) => streaming.filter(|it| it.0 == id).map(|it| it.1),
         }
-        copy.extend_from_slice(rest);
-        copy.shrink_to_fit();
-        self.copied += copy.len();
-        let source = Source::Copied(copy);
-        self.ops.queued(id).task = Task::Send { tag, len, source };
-        Ok(())
     }
 
     #[inline]
@@ -156,6 +131,21 @@ impl Engine {
             len: len as u64,
             limit: limit as u64,
         })
+    }
+
+    pub(crate) fn check_header(&self, len: usize) -> Result<()> {
+        let limit = MAX_HEADER;
+        (len <= limit)
+            .then_some(())
+            .ok_or(Error::HeaderTooLarge { len, limit })
+    }
+
+    /// Whether the key is the peer's, and allows an operation on `span`.
+    pub(crate) fn check_key(&self, peer: Peer, key: &RegionKey, span: Span) -> Result<()> {
+        match self.links.checked(peer)?.node == key.owner {
+            true => span.check(key.len, key.access),
+            false => Err(Error::NotRegistered { peer }),
+        }
     }
 
     /// The fast path. If a message of `len` bytes may go now in one frame, it has `send` try that.
@@ -200,33 +190,39 @@ impl Engine {
     /// Accepts a message from a handler, during which no transport can be called.
     pub(crate) fn send_later(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
         self.shared.process.check()?;
-        self.send(peer, tag, data, None)
+        if let Some(id) = self.send(peer, tag, data, None)? {
+            self.copy_rest(peer, id, data);
+        }
+        Ok(())
     }
 
-    /// Accepts a message by copying what cannot go out now.
+    /// Accepts a message from a slice. A long one gives an operation, which
+    /// [`Engine::pump_with`] may send from the slice, and which [`Engine::copy_rest`] must end.
     pub(crate) fn send(
         &mut self,
         peer: Peer,
         tag: Tag,
         data: &[u8],
         wire: Option<&mut dyn Wire>,
-    ) -> Result<()> {
+    ) -> Result<Option<OpId>> {
         self.check_length(peer, data.len())?;
         let (link, shared) = (self.links.open(peer)?, &mut self.shared);
         let is_unused = link.lifecycle.is_unused();
         let flow = link.flow();
-        let mut writer = wire.filter(|_| flow.may_send_directly(0)).map(Writer::new);
+        let wire = wire.filter(|_| flow.may_send_directly(0));
         // Before the connection is up the eager limit is unknown, and may well be higher.
         let short = data.len() <= flow.limits.eager_limit;
-        if short && (writer.as_mut()).is_some_and(|it| it.send(frame::message(tag), data)) {
+        if short && wire.is_some_and(|it| it.send(frame::message(tag), data)) {
             flow.note_sent(1, data.len() as u64);
             flow.mark_unflushed(shared);
-            return Ok(());
+            return Ok(None);
         }
         flow.claim_room(shared, Need::Message(data.len().max(1)))?;
-        match short {
-            true => flow.queues.push_short(tag, data, shared.now),
-            false => flow.enqueue_long(shared, tag, data, writer)?,
+        let id = (!short)
+            .then(|| flow.enqueue_long(shared, tag, data.len()))
+            .transpose()?;
+        if short {
+            flow.queues.push_short(tag, data, shared.now);
         }
         flow.count_accepted(tag, data.len());
         if !flow.is_clear() {
@@ -235,7 +231,33 @@ impl Engine {
         if is_unused {
             self.connect(peer)?;
         }
-        Ok(())
+        Ok(id)
+    }
+
+    /// How many bytes of a long `send` have left. `None` once they all have, or never will.
+    pub(crate) fn sent_of(&mut self, peer: Peer, id: OpId) -> Option<usize> {
+        self.links.flow(peer)?.sent_of(id)
+    }
+
+    /// Copies what has not left of the slice of a long `send`.
+    pub(crate) fn copy_rest(&mut self, peer: Peer, id: OpId, data: &[u8]) {
+        if let Some(flow) = self.links.flow(peer)
+            && let Some(sent) = flow.sent_of(id)
+            && let Task::Send { source, .. } = &mut flow.ops.queued(id).task
+            && let Source::Slice { rest, is_copied } = source
+        {
+            rest.extend_from_slice(&data[sent..]);
+            rest.shrink_to_fit();
+            *is_copied = true;
+            flow.copied += rest.len();
+            flow.list(&mut self.shared);
+        }
+    }
+
+    /// Whether an operation has been accepted and has not completed. It looks at every peer.
+    pub(crate) fn is_in_flight(&self, id: OpId) -> bool {
+        let mut flows = self.links.iter().filter_map(|link| link.flow.as_ref());
+        flows.any(|flow| flow.ops.contains(id)) || self.is_revoking(id)
     }
 
     /// How many bytes a [`Batch`] for the peer may gather now.
@@ -295,7 +317,8 @@ impl Engine {
         flow.claim_room(&mut self.shared, need)
     }
 
-    pub(crate) fn submit(&mut self, peer: Peer, task: Task) -> OpId {
+    #[inline]
+    pub(crate) fn submit(&mut self, peer: Peer, task: Task, extras: Extras) -> OpId {
         self.connect(peer).expect("claim_room found the peer open");
         let flow = self.links.flow(peer).expect("claim_room made the flow");
         match &task {
@@ -303,7 +326,7 @@ impl Engine {
             task => (flow.traffic).count_one_sided(task.target().map(|(target, _)| target.len)),
         }
         flow.direct_below = 0;
-        flow.enqueue(&mut self.shared, task)
+        flow.enqueue(&mut self.shared, task, extras)
     }
 
     /// Dates an operation that is still in flight. One that has ended costs no reading of a clock.

@@ -3,8 +3,8 @@
 use super::frame::Frame;
 use super::outbound::Step;
 use super::wire::Writer;
-use super::{Ask, Engine, Notice, Wire};
-use crate::Peer;
+use super::{Engine, Notice, Wire};
+use crate::{OpId, Peer};
 
 impl Engine {
     /// How many peers are due a turn.
@@ -16,6 +16,13 @@ impl Engine {
     /// One of the peers that are due a turn. It stays listed.
     pub(crate) fn listed(&self, at: usize) -> Option<Peer> {
         self.shared.listed.get(at).copied()
+    }
+
+    /// Whether all of the node's own frames for the peer have gone to the transport.
+    pub(crate) fn has_answered(&mut self, peer: Peer) -> bool {
+        self.links
+            .flow(peer)
+            .is_none_or(|flow| flow.control.is_empty())
     }
 
     /// The peer to give a [`Engine::turn`] next.
@@ -34,19 +41,18 @@ impl Engine {
         Some(peer)
     }
 
-    /// Starts fetches and sends what can go. The peer is listed again if it waits for something
+    /// Delivers a fetched message and sends what can go. The peer is listed again if it waits for something
     /// that nobody will report.
-    pub(crate) fn turn(&mut self, peer: Peer, wire: &mut impl Wire, ask: &mut impl Ask) {
+    pub(crate) fn turn(&mut self, peer: Peer, wire: &mut impl Wire) {
         let Some(link) = self.links.get_mut(peer) else {
             return;
         };
         let (lifecycle, shared) = (link.lifecycle, &mut self.shared);
         let mut again = lifecycle.is_leaving();
         if let Some(flow) = link.open_flow().filter(|flow| flow.inbound.is_fetching()) {
-            let window = flow.open_window(lifecycle, &shared.config);
-            again |= flow.advance_fetches(shared, wire, window, ask);
+            again |= flow.settle_fetch(shared);
         }
-        again |= self.send_queued(peer, wire) != Step::Idle;
+        again |= self.send_queued(peer, wire, None) != Step::Idle;
         if let Some(link) = self.links.get_mut(peer)
             && let Some(flow) = &mut link.flow
         {
@@ -63,7 +69,17 @@ impl Engine {
     /// Moves what it can of a peer's queues into its transport, and answers whether it stopped
     /// only because a turn's worth had gone.
     pub(crate) fn pump(&mut self, peer: Peer, wire: &mut impl Wire) -> bool {
-        let step = self.send_queued(peer, wire);
+        self.pump_with(peer, wire, None)
+    }
+
+    /// [`Engine::pump`] during the `send` of this operation and slice.
+    pub(crate) fn pump_with(
+        &mut self,
+        peer: Peer,
+        wire: &mut impl Wire,
+        slice: Option<(OpId, &[u8])>,
+    ) -> bool {
+        let step = self.send_queued(peer, wire, slice);
         if let Some(link) = self.links.get_mut(peer)
             && let Some(flow) = &mut link.flow
         {
@@ -75,7 +91,12 @@ impl Engine {
         step == Step::Moved
     }
 
-    fn send_queued(&mut self, peer: Peer, wire: &mut impl Wire) -> Step {
+    fn send_queued(
+        &mut self,
+        peer: Peer,
+        wire: &mut impl Wire,
+        slice: Option<(OpId, &[u8])>,
+    ) -> Step {
         let Some(link) = self.links.get_mut(peer) else {
             return Step::Idle;
         };
@@ -84,6 +105,7 @@ impl Engine {
             return Step::Idle;
         };
         let writer = &mut Writer::new(wire);
+        writer.slice = slice;
         let step = if lifecycle.is_open() {
             let window = flow.open_window(lifecycle, &shared.config);
             if flow.grants.is_due(window) {

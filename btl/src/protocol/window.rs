@@ -4,35 +4,22 @@
 //! the terms and perhaps a ticket for the transport. Every operation is checked against those
 //! terms here, so a device never sees one that it would answer by breaking the connection. To
 //! revoke the region the owner asks for the window to be closed, and waits until it is.
+//!
+//! The key of a *published* region has the terms and the tickets in it, so nobody attaches.
 
-use std::collections::btree_map::Entry;
 use std::sync::atomic::Ordering;
 
+use super::attachments::Window;
 use super::flow::Flow;
-use super::frame::{Atomic, AtomicRoute, Denial, Frame, Grant};
+use super::frame::{Atomic, AtomicRoute, Frame};
 use super::op::{Op, Stage, Task};
 use super::outbound::Step;
 use super::wire::Writer;
-use super::{Shared, Violation, Wire};
+use super::{Engine, Shared, Violation, Wire};
 use crate::clock::Tick;
-use crate::transport::{Import, Landing, Memory, RegionId, Work};
-use crate::{Access, Error, OpId};
-
-/// This node's way into one region of a peer.
-pub(super) enum Window {
-    Attaching,
-    Denied(Denial),
-    Open(Box<Open>),
-}
-
-pub(super) struct Open {
-    secret: Option<u64>,
-    grant: Grant,
-    /// `None` until the transport has seen the ticket.
-    import: Option<Import>,
-    in_flight: usize,
-    revoked: bool,
-}
+use crate::region::{Approach, Narrowing};
+use crate::transport::{Import, Ticket, Volatile, Work};
+use crate::{Access, Buffer, Error, OpId, Peer};
 
 /// Loads and stores on a peer's memory succeed whatever has become of the peer, so it is asked.
 #[derive(Default)]
@@ -53,7 +40,7 @@ impl Mapped {
 
 impl Atomic {
     /// Does the atomic on this processor. `None` if there is no aligned word at `offset`.
-    pub(super) fn apply(self, memory: &Memory, offset: usize) -> Option<u64> {
+    pub(super) fn apply(self, memory: &Buffer<Volatile>, offset: usize) -> Option<u64> {
         let word = memory.word(offset)?;
         Some(match self {
             Self::FetchAdd(amount) => word.fetch_add(amount, Ordering::SeqCst),
@@ -65,68 +52,23 @@ impl Atomic {
 }
 
 impl Flow {
-    pub(super) fn on_attached(
-        &mut self,
-        region: RegionId,
-        answer: Result<Grant, Denial>,
-    ) -> Result<(), Violation> {
-        let Some(window @ Window::Attaching) = self.windows.get_mut(&region) else {
-            return Err(Violation::Unexpected("grant"));
-        };
-        *window = answer.map_or_else(Window::Denied, |grant| {
-            Window::Open(Box::new(Open {
-                secret: None,
-                grant,
-                import: None,
-                in_flight: 0,
-                revoked: false,
-            }))
-        });
-        Ok(())
-    }
-
-    pub(super) fn on_revoke(&mut self, region: RegionId) -> Result<(), Violation> {
-        let Some(Window::Open(open)) = self.windows.get_mut(&region) else {
-            return Err(Violation::Unexpected("revocation"));
-        };
-        open.revoked = true;
-        self.close_if_revoked(region);
-        Ok(())
-    }
-
-    /// An operation on the region is no longer in flight.
-    pub(super) fn leave_window(&mut self, region: RegionId) {
-        if let Some(Window::Open(open)) = self.windows.get_mut(&region) {
-            open.in_flight -= 1;
-            self.close_if_revoked(region);
-        }
-    }
-
-    fn close_if_revoked(&mut self, region: RegionId) {
-        if let Entry::Occupied(window) = self.windows.entry(region)
-            && matches!(window.get(), Window::Open(open) if open.revoked && open.in_flight == 0)
-        {
-            window.remove();
-            self.control.push_frame(Frame::Detached(region));
-        }
-    }
-
     /// The next bytes of the oldest get that the peer is answering in frames.
     pub(super) fn on_data(&mut self, shared: &mut Shared, data: &[u8]) -> Result<(), Violation> {
         let op = self.gets.front().and_then(|&id| self.ops.get_mut(id));
         let Some(Op {
             id,
-            task: Task::Get { buffer, filled, .. },
+            task: Task::Get { buffer, .. },
             ..
         }) = op
         else {
             return Err(Violation::Unexpected("answer to a get"));
         };
-        let room = buffer[*filled..].get_mut(..data.len());
+        let room = buffer[self.got..].get_mut(..data.len());
         room.ok_or(Violation::Overrun)?.copy_from_slice(data);
-        *filled += data.len();
-        if *filled == buffer.len() {
+        self.got += data.len();
+        if self.got == buffer.len() {
             let id = *id;
+            self.got = 0;
             self.gets.pop_front();
             self.complete(shared, id, Ok(0));
         }
@@ -143,25 +85,34 @@ impl Flow {
         let peer = self.peer;
         let op = self.ops.queued(id);
         let (target, span) = op.task.target().expect("the operation is one-sided");
-        let region = target.place.region;
-        let open = match self.windows.get_mut(&region) {
+        let (name, approach) = (target.place.name, op.approach());
+        if let Some(Approach::Published(tickets)) = approach {
+            let ticket = (writer.wire.own_ticket(tickets)).filter(|_| span.needs != Access::ATOMIC);
+            return Ok(match ticket {
+                _ if span.len == 0 => self.finish_head(shared, id, Ok(0)),
+                Some(ticket) if self.start_in_transport(writer, id, &ticket) => Step::Moved,
+                _ => self.start_in_frames(writer, id),
+            });
+        }
+        let open = match self.windows.get_mut(name) {
             None => {
-                self.windows.insert(region, Window::Attaching);
-                self.control
-                    .push_frame(Frame::Attach(region, target.secret));
+                let narrowing = match approach {
+                    Some(Approach::Attach(narrowing)) => *narrowing,
+                    _ => Narrowing::default(),
+                };
+                (self.windows).begin(name, shared.config.max_attachments, &mut self.control);
+                self.control.push_frame(Frame::Attach(name, narrowing));
                 return Ok(Step::Idle);
             }
             Some(Window::Attaching) => return Ok(Step::Idle),
             Some(&mut Window::Denied(denial)) => {
-                self.windows.remove(&region);
-                let error = match denial {
-                    Denial::NotRegistered => Error::NotRegistered { peer },
-                    Denial::Revoked => Error::RegionRevoked { peer },
-                };
-                return Ok(self.finish_head(shared, id, Err(error)));
+                self.windows.forget(name);
+                return Ok(self.finish_head(shared, id, Err(denial.into_error(peer))));
             }
             Some(Window::Open(open)) => open,
         };
+        // A window that was used only once is the first to be closed.
+        open.is_recent = open.import.is_some();
 
         let grant = &open.grant;
         let import =
@@ -176,10 +127,7 @@ impl Flow {
             AtomicRoute::TicketOnly => is_atomic && !matches!(import, Import::Native),
             AtomicRoute::Frames | AtomicRoute::Either => false,
         };
-        // The operation that asked for the window is the first to find it open.
-        let allowed = if *open.secret.get_or_insert(target.secret) != target.secret {
-            Err(Error::NotRegistered { peer })
-        } else if open.revoked {
+        let allowed = if open.revoked {
             Err(Error::RegionRevoked { peer })
         } else if mixed {
             Err(Error::MixedAtomics { peer })
@@ -191,7 +139,7 @@ impl Flow {
         }
 
         let by_ticket = !is_atomic || grant.atomics != AtomicRoute::Frames;
-        match (import, &grant.ticket) {
+        let step = match (import, grant.ticket) {
             (Import::Mapped(memory), _) if by_ticket => {
                 // The failure that ends the operation is on its way.
                 if !writer.wire.may_access(&mut self.mapped.checked) {
@@ -203,42 +151,104 @@ impl Flow {
                 return Ok(self.finish_head(shared, id, Ok(previous.ok_or(Violation::Ticket)?)));
             }
             (Import::Native, Some(ticket)) if by_ticket => {
-                if let Err(work) = writer.wire.start(id, ticket, span.offset, op.task.work()) {
-                    op.task.take_back(work);
-                    return Err(Violation::Ticket);
-                }
-                writer.spend(0);
-                op.stage = Stage::Started;
-                self.writes += usize::from(span.needs != Access::READ);
+                let started = self.start_in_transport(writer, id, &ticket);
+                started.then_some(Step::Moved).ok_or(Violation::Ticket)?
             }
-            _ => {
-                let taken = match op.task {
-                    Task::Put { .. } => writer.send_frame(Frame::Put(id, target.place, span.len)),
-                    Task::Atomic { atomic, .. } => {
-                        writer.send_frame(Frame::Atomic(id, target.place, atomic))
-                    }
-                    _ => writer.send_frame(Frame::Get(id, target.place, span.len)),
-                };
-                if !taken {
-                    return Ok(Step::Full);
-                }
-                op.stage = Stage::Sent;
-                if span.needs == Access::READ {
-                    self.gets.push_back(id);
-                } else if span.needs == Access::WRITE {
-                    self.streaming = Some((id, 0));
-                }
-            }
+            _ => self.start_in_frames(writer, id),
+        };
+        if let (Step::Moved, Some(Window::Open(open))) = (step, self.windows.get_mut(name)) {
+            open.in_flight += 1;
         }
-        open.in_flight += 1;
+        Ok(step)
+    }
+
+    /// Answers whether the transport has taken the operation.
+    fn start_in_transport(
+        &mut self,
+        writer: &mut Writer<'_, impl Wire>,
+        id: OpId,
+        ticket: &Ticket,
+    ) -> bool {
+        let op = self.ops.queued(id);
+        let (_, span) = op.task.target().expect("the operation is one-sided");
+        if let Err(work) = writer.wire.start(id, ticket, span.offset, op.task.work()) {
+            op.task.take_back(work);
+            return false;
+        }
+        writer.spend(0);
+        op.stage = Stage::Started;
+        self.writes += usize::from(span.needs != Access::READ);
         self.queues.pop_op(id);
-        Ok(Step::Moved)
+        true
+    }
+
+    fn start_in_frames(&mut self, writer: &mut Writer<'_, impl Wire>, id: OpId) -> Step {
+        let op = self.ops.queued(id);
+        let (target, span) = op.task.target().expect("the operation is one-sided");
+        if !writer.send_frame(match op.task {
+            Task::Put { .. } => Frame::Put(id, target.place, span.len),
+            Task::Atomic { atomic, .. } => Frame::Atomic(id, target.place, atomic),
+            _ => Frame::Get(id, target.place, span.len),
+        }) {
+            return Step::Full;
+        }
+        op.stage = Stage::Sent;
+        if span.needs == Access::READ {
+            self.gets.push_back(id);
+        } else if span.needs == Access::WRITE {
+            self.streaming = Some((id, 0));
+        }
+        self.queues.pop_op(id);
+        Step::Moved
+    }
+}
+
+impl Engine {
+    /// The fast path: does an operation on mapped memory at once if nothing has to go first, with
+    /// no place in the peer's queue. It gives what [`Engine::report_applied`] takes.
+    #[inline]
+    pub(crate) fn apply_directly(
+        &mut self,
+        peer: Peer,
+        task: &mut Task,
+        wire: &mut impl Wire,
+    ) -> Option<u64> {
+        let flow = self.links.flow(peer).filter(|flow| flow.direct_below > 0)?;
+        let (target, span) = task.target()?;
+        let Window::Open(open) = flow.windows.get_mut(target.place.name)? else {
+            return None;
+        };
+        let (Some(Import::Mapped(memory)), grant) = (&open.import, &open.grant) else {
+            return None;
+        };
+        let is_allowed = !open.revoked
+            && (span.needs != Access::ATOMIC || grant.atomics == AtomicRoute::Either)
+            && span.check(grant.len, grant.access).is_ok();
+        (is_allowed && wire.may_access(&mut flow.mapped.checked)).then_some(())?;
+        let previous = task.apply(memory, span.offset as usize)?;
+        (open.is_recent, flow.mapped.unconfirmed) = (true, true);
+        flow.traffic.count_one_sided(Some(span.len));
+        Some(previous)
+    }
+
+    #[inline]
+    pub(crate) fn report_applied(
+        &mut self,
+        peer: Peer,
+        task: Task,
+        context: u64,
+        previous: u64,
+    ) -> OpId {
+        let id = self.shared.serial.next();
+        task.report((id, peer, context), &mut self.shared, Ok(previous));
+        id
     }
 }
 
 impl Task {
     /// Does a one-sided operation by loads and stores, giving an atomic's previous value.
-    fn apply(&mut self, memory: &Memory, offset: usize) -> Option<u64> {
+    #[inline]
+    fn apply(&mut self, memory: &Buffer<Volatile>, offset: usize) -> Option<u64> {
         match self {
             Self::Put { data, .. } => memory.write(offset, data).map(|()| 0),
             Self::Get { buffer, .. } => memory.read(offset, buffer).map(|()| 0),
@@ -250,8 +260,8 @@ impl Task {
     /// A one-sided operation as a transport takes it.
     fn work(&mut self) -> Work {
         match self {
-            Self::Put { data, .. } => Work::Put(data.clone()),
-            Self::Get { buffer, .. } => Work::Get(Landing::Heap(std::mem::take(buffer))),
+            Self::Put { data, .. } => Work::Put(data.share()),
+            Self::Get { buffer, .. } => Work::Get(std::mem::take(buffer)),
             Self::Atomic { atomic, .. } => match *atomic {
                 Atomic::FetchAdd(amount) => Work::FetchAdd(amount),
                 Atomic::CompareSwap { expected, new } => Work::CompareSwap { expected, new },
@@ -261,7 +271,7 @@ impl Task {
     }
 
     fn take_back(&mut self, work: Work) {
-        if let (Self::Get { buffer, .. }, Work::Get(Landing::Heap(landing))) = (self, work) {
+        if let (Self::Get { buffer, .. }, Work::Get(landing)) = (self, work) {
             *buffer = landing;
         }
     }

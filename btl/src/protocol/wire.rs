@@ -1,11 +1,10 @@
 //! What the protocol needs of the transport that holds a peer.
 
-use bytes::Bytes;
-
 use super::frame::{Frame, MAX_FIELDS};
 use crate::clock::Tick;
-use crate::transport::{Export, Import, Label, Memory, RegionId, Ticket, Work};
-use crate::{Access, OpId};
+use crate::region::Tickets;
+use crate::transport::{Export, Import, Label, RegionId, Ticket, Volatile, Work};
+use crate::{Access, Buffer, OpId};
 
 /// One peer's connection. Each method is the [`Module`](crate::transport::Module)'s of its name.
 pub(crate) trait Wire {
@@ -16,10 +15,17 @@ pub(crate) trait Wire {
     /// Whether memory that the peer exported may be touched now. `checked` is when the peer was
     /// last found alive.
     fn may_access(&mut self, checked: &mut Tick) -> bool;
-    fn offer(&mut self, id: OpId, source: &Bytes) -> Option<Ticket>;
+    fn offer(&mut self, id: OpId, source: Buffer) -> Option<Ticket>;
     fn withdraw(&mut self, id: OpId);
-    fn export(&mut self, region: RegionId, memory: &Memory, access: Access) -> Option<Export>;
+    fn export(
+        &mut self,
+        region: RegionId,
+        memory: &Buffer<Volatile>,
+        access: Access,
+    ) -> Option<Export>;
     fn import(&mut self, ticket: &Ticket, len: usize, access: Access) -> Import;
+    /// This transport's ticket, among those in a key.
+    fn own_ticket(&self, tickets: &Tickets) -> Option<Ticket>;
     fn start(&mut self, id: OpId, ticket: &Ticket, offset: u64, work: Work) -> Result<(), Work>;
 }
 
@@ -33,11 +39,21 @@ const FRAME_COST: usize = 256;
 pub(super) struct Writer<'a, W: ?Sized> {
     pub(super) wire: &'a mut W,
     spent: usize,
+    /// The slice of the `send` that is under way, with its operation.
+    pub(super) slice: Option<(OpId, &'a [u8])>,
 }
 
 impl<'a, W: Wire + ?Sized> Writer<'a, W> {
     pub(super) fn new(wire: &'a mut W) -> Self {
-        Self { wire, spent: 0 }
+        Self {
+            wire,
+            spent: 0,
+            slice: None,
+        }
+    }
+
+    pub(super) fn slice_of(&self, id: OpId) -> Option<&'a [u8]> {
+        self.slice.filter(|it| it.0 == id).map(|it| it.1)
     }
 
     pub(super) fn send(&mut self, label: Label, payload: &[u8]) -> bool {

@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop::consume_budget;
@@ -15,7 +14,10 @@ use super::end::End;
 use super::handle::{Handle, Owner};
 use super::panics::PanicWatch;
 use super::{AsyncStream, Delivery};
-use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Snapshot, Tag};
+use crate::{
+    Access, Address, Buffer, Error, IntoBuffer, Node, Peer, Region, RegionKey, Result, Snapshot,
+    Tag,
+};
 
 /// A cloneable handle on a [`Node`] for tokio, with the calls of
 /// [`SharedNode`](super::SharedNode) as futures.
@@ -143,10 +145,37 @@ impl AsyncNode {
         self.handle.call(|node| node.send(peer, tag, data))
     }
 
-    /// [`Node::send_owned`], waiting for its completion. Keep a clone to use the bytes again.
-    pub async fn send_owned(&self, peer: Peer, tag: Tag, data: impl Into<Bytes>) -> Result<()> {
-        self.limit(self.handle.send_owned(peer, tag, data.into()))
+    /// [`Node::send_owned`], waiting for its completion.
+    ///
+    /// A [`Buffer`] is returned. To use other bytes again, or a buffer after an error, keep a clone
+    /// or a [share](Buffer::share).
+    pub async fn send_owned<B: IntoBuffer>(
+        &self,
+        peer: Peer,
+        tag: Tag,
+        data: B,
+    ) -> Result<B::Done> {
+        self.limit(self.handle.send_owned(peer, tag, &[], data))
             .await
+    }
+
+    /// [`Node::send_with_header`], waiting as [`send_owned`](Self::send_owned) does.
+    pub async fn send_with_header<B: IntoBuffer>(
+        &self,
+        peer: Peer,
+        tag: Tag,
+        header: &[u8],
+        payload: B,
+    ) -> Result<B::Done> {
+        self.limit(self.handle.send_owned(peer, tag, header, payload))
+            .await
+    }
+
+    /// Gives the inbox a buffer for one long message, which then comes as [`Delivery::Landed`].
+    ///
+    /// A message takes the smallest that fits it. If none does, it comes as any other.
+    pub fn provide(&self, buffer: Buffer) -> Result<()> {
+        self.handle.provide(buffer)
     }
 
     /// See [`SharedNode::recv`](super::SharedNode::recv).
@@ -161,36 +190,61 @@ impl AsyncNode {
     }
 
     /// See [`Node::register_region`].
-    pub fn register_region(&self, memory: Vec<u8>, access: Access) -> Result<Region> {
+    pub fn register_region(&self, memory: impl Into<Buffer>, access: Access) -> Result<Region> {
+        let memory: Buffer = memory.into();
         self.handle
             .call(|node| Ok(node.register_region(memory, access)?))
     }
 
-    /// [`Node::revoke`], waiting for the memory; that of an allocated region comes back empty.
+    /// [`Node::revoke`], waiting for the memory as a vector; that of an allocated region is empty.
+    /// To get a [`Buffer`] back as it was, use [`revoke_within`](Self::revoke_within).
     pub async fn revoke(&self, region: Region) -> Result<Vec<u8>> {
-        self.limit(self.handle.revoke(region)).await
+        let memory = self.revoke_within(region, None).await?;
+        Ok(memory.into_vec())
     }
 
-    /// [`Node::put`], waiting until the bytes are in the region.
-    pub async fn put(
+    /// [`Node::revoke_within`], waiting for the memory; that of an allocated region is empty.
+    pub async fn revoke_within(
+        &self,
+        region: Region,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Buffer> {
+        self.limit(self.handle.revoke(region, timeout.into())).await
+    }
+
+    /// [`Node::wait_for_change`]. It looks at the word once a millisecond. The runtime needs
+    /// `enable_time`.
+    pub async fn wait_for_change(&self, region: &Region, offset: usize, old: u64) -> Result<u64> {
+        self.limit(async {
+            loop {
+                match self.handle.changed_word(region, offset, old)? {
+                    Some(value) => return Ok(value),
+                    None => tokio::time::sleep(Region::LOOK_INTERVAL).await,
+                }
+            }
+        })
+        .await
+    }
+
+    /// [`Node::put`], waiting until the bytes are in the region. A [`Buffer`] is returned.
+    pub async fn put<B: IntoBuffer>(
         &self,
         peer: Peer,
         key: &RegionKey,
         offset: u64,
-        data: impl Into<Bytes>,
-    ) -> Result<()> {
-        self.limit(self.handle.put(peer, key, offset, data.into()))
-            .await
+        data: B,
+    ) -> Result<B::Done> {
+        self.limit(self.handle.put(peer, key, offset, data)).await
     }
 
     /// [`Node::get`], waiting until all of `buffer` is filled.
-    pub async fn get(
+    pub async fn get<B: Into<Buffer> + From<Buffer>>(
         &self,
         peer: Peer,
         key: &RegionKey,
         offset: u64,
-        buffer: Vec<u8>,
-    ) -> Result<Vec<u8>> {
+        buffer: B,
+    ) -> Result<B> {
         self.limit(self.handle.get(peer, key, offset, buffer)).await
     }
 

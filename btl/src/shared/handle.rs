@@ -6,15 +6,14 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::driver::{Driver, is_readable};
 use super::inbox::Delivery;
 use super::panics::PanicWatch;
 use super::state::{Core, Phase, State, Wait};
 use super::waiters::Interest;
 use crate::{
-    Address, Completion, Error, Node, OpId, Peer, Region, RegionKey, Result, Snapshot, Tag,
+    Address, Buffer, Completion, Error, IntoBuffer, Node, OpId, Peer, Region, RegionKey, Rejected,
+    Result, Snapshot, Tag,
 };
 
 /// What all clones of a handle, and its streams, share. Dropping it stops the driver.
@@ -156,20 +155,57 @@ impl Handle {
             .await
     }
 
-    pub(super) async fn send_owned(&self, peer: Peer, tag: Tag, data: Bytes) -> Result<()> {
-        let start = |node: &mut Node| Ok(node.send_owned(peer, tag, data.clone())?);
-        self.complete(peer, start).await.map(drop)
+    pub(super) async fn send_owned<B: IntoBuffer>(
+        &self,
+        peer: Peer,
+        tag: Tag,
+        header: &[u8],
+        payload: B,
+    ) -> Result<B::Done> {
+        let start = |node: &mut Node, payload| node.send_with_header(peer, tag, header, payload);
+        self.transfer(peer, payload.into_buffer(), start)
+            .await
+            .map(B::done)
     }
 
-    pub(super) async fn put(
+    pub(super) async fn put<B: IntoBuffer>(
         &self,
         peer: Peer,
         key: &RegionKey,
         offset: u64,
-        data: Bytes,
-    ) -> Result<()> {
-        let start = |node: &mut Node| Ok(node.put(peer, key, offset, data.clone())?);
-        self.complete(peer, start).await.map(drop)
+        data: B,
+    ) -> Result<B::Done> {
+        let start = |node: &mut Node, data| node.put(peer, key, offset, data);
+        self.transfer(peer, data.into_buffer(), start)
+            .await
+            .map(B::done)
+    }
+
+    pub(super) async fn get<B: Into<Buffer> + From<Buffer>>(
+        &self,
+        peer: Peer,
+        key: &RegionKey,
+        offset: u64,
+        buffer: B,
+    ) -> Result<B> {
+        let start = |node: &mut Node, buffer| node.get(peer, key, offset, buffer);
+        self.transfer(peer, buffer.into(), start).await.map(B::from)
+    }
+
+    /// [`Handle::complete`] for an operation on a buffer, which it gives back.
+    async fn transfer(
+        &self,
+        peer: Peer,
+        mut buffer: Buffer,
+        start: impl Fn(&mut Node, Buffer) -> Result<OpId, Rejected<Buffer>>,
+    ) -> Result<Buffer> {
+        let start = move |node: &mut Node| {
+            start(node, std::mem::take(&mut buffer)).map_err(|rejected| {
+                buffer = rejected.buffer;
+                rejected.error
+            })
+        };
+        Ok(self.complete(peer, start).await?.buffer)
     }
 
     /// Starts an operation as soon as there is room for it, and waits for it to succeed.
@@ -184,23 +220,6 @@ impl Handle {
         started.finish(&self.core).await
     }
 
-    pub(super) async fn get(
-        &self,
-        peer: Peer,
-        key: &RegionKey,
-        offset: u64,
-        mut buffer: Vec<u8>,
-    ) -> Result<Vec<u8>> {
-        let start = |node: &mut Node| {
-            node.get(peer, key, offset, std::mem::take(&mut buffer))
-                .map_err(|rejected| {
-                    buffer = rejected.buffer;
-                    rejected.error
-                })
-        };
-        Ok(self.complete(peer, start).await?.buffer.into_vec())
-    }
-
     pub(super) async fn atomic(
         &self,
         peer: Peer,
@@ -212,11 +231,30 @@ impl Handle {
             .expect("an atomic that succeeded has the previous value"))
     }
 
-    pub(super) async fn revoke(&self, region: Region) -> Result<Vec<u8>> {
-        let started = self
-            .core()?
-            .with(|state| Started::new(state, |node| Ok(node.revoke(region)?)))?;
-        Ok(started.finish(&self.core).await?.buffer.into_vec())
+    pub(super) async fn revoke(&self, region: Region, timeout: Option<Duration>) -> Result<Buffer> {
+        let revoke = |node: &mut Node| Ok(node.revoke_within(region, timeout)?);
+        let started = self.core()?.with(|state| Started::new(state, revoke))?;
+        Ok(started.finish(&self.core).await?.buffer)
+    }
+
+    /// The word, unless it is still `old`. It fails once the node can serve no more writes.
+    pub(super) fn changed_word(
+        &self,
+        region: &Region,
+        offset: usize,
+        old: u64,
+    ) -> Result<Option<u64>> {
+        match region.load(offset)? {
+            value if value == old => self.inspect(|_| None),
+            value => Ok(Some(value)),
+        }
+    }
+
+    pub(super) fn provide(&self, buffer: Buffer) -> Result<()> {
+        let is_writable = buffer.is_writable();
+        is_writable.then_some(()).ok_or(Error::ReadOnly)?;
+        self.core()?.with(|state| state.mail.inbox.provide(buffer));
+        Ok(())
     }
 
     pub(super) async fn recv(&self) -> Result<Delivery> {

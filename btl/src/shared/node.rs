@@ -5,14 +5,15 @@ use std::pin::pin;
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-
 use super::block::{block_for, block_on};
 use super::driver;
 use super::end::End;
 use super::handle::{Handle, Owner};
 use super::{Delivery, Stream};
-use crate::{Access, Address, Error, Node, Peer, Region, RegionKey, Result, Snapshot, Tag, Waker};
+use crate::{
+    Access, Address, Buffer, Error, IntoBuffer, Node, Peer, Region, RegionKey, Result, Snapshot,
+    Tag, Waker,
+};
 
 /// A cloneable, thread-safe handle on a [`Node`], whose calls wait instead of answering
 /// would-block.
@@ -148,15 +149,34 @@ impl SharedNode {
                 None => return Ok(()),
             }
             // A peer that never stops sending must not keep the timeout off.
-            if let Some(timeout) = self.timeout.filter(|&it| start.elapsed() > it) {
-                return Err(Error::TimedOut { timeout });
-            }
+            self.check_timeout(start)?;
         }
     }
 
-    /// [`Node::send_owned`], waiting for its completion. Keep a clone to use the bytes again.
-    pub fn send_owned(&self, peer: Peer, tag: Tag, data: impl Into<Bytes>) -> Result<()> {
-        self.wait(self.handle.send_owned(peer, tag, data.into()))
+    /// [`Node::send_owned`], waiting for its completion.
+    ///
+    /// A [`Buffer`] is returned. To use other bytes again, or a buffer after an error, keep a clone
+    /// or a [share](Buffer::share).
+    pub fn send_owned<B: IntoBuffer>(&self, peer: Peer, tag: Tag, data: B) -> Result<B::Done> {
+        self.wait(self.handle.send_owned(peer, tag, &[], data))
+    }
+
+    /// [`Node::send_with_header`], waiting as [`send_owned`](Self::send_owned) does.
+    pub fn send_with_header<B: IntoBuffer>(
+        &self,
+        peer: Peer,
+        tag: Tag,
+        header: &[u8],
+        payload: B,
+    ) -> Result<B::Done> {
+        self.wait(self.handle.send_owned(peer, tag, header, payload))
+    }
+
+    /// Gives the inbox a buffer for one long message, which then comes as [`Delivery::Landed`].
+    ///
+    /// A message takes the smallest that fits it. If none does, it comes as any other.
+    pub fn provide(&self, buffer: Buffer) -> Result<()> {
+        self.handle.provide(buffer)
     }
 
     /// Waits for the next delivery from any peer. Each goes to one caller.
@@ -176,42 +196,66 @@ impl SharedNode {
         }
     }
 
-    /// See [`Node::allocate_region`]. Dropping a region does not wake the driver, so an idle node
-    /// keeps the memory until its next turn; [`revoke`](Self::revoke) frees it at once.
+    /// See [`Node::allocate_region`].
     pub fn allocate_region(&self, len: usize, access: Access) -> Result<Region> {
         self.handle.call(|node| node.allocate_region(len, access))
     }
 
     /// See [`Node::register_region`].
-    pub fn register_region(&self, memory: Vec<u8>, access: Access) -> Result<Region> {
+    pub fn register_region(&self, memory: impl Into<Buffer>, access: Access) -> Result<Region> {
+        let memory: Buffer = memory.into();
         self.handle
             .call(|node| Ok(node.register_region(memory, access)?))
     }
 
-    /// [`Node::revoke`], waiting for the memory; that of an allocated region comes back empty.
+    /// [`Node::revoke`], waiting for the memory as a vector; that of an allocated region is empty.
+    /// To get a [`Buffer`] back as it was, use [`revoke_within`](Self::revoke_within).
     pub fn revoke(&self, region: Region) -> Result<Vec<u8>> {
-        self.wait(self.handle.revoke(region))
+        let memory = self.revoke_within(region, None)?;
+        Ok(memory.into_vec())
     }
 
-    /// [`Node::put`], waiting until the bytes are in the region.
-    pub fn put(
+    /// [`Node::revoke_within`], waiting for the memory; that of an allocated region is empty.
+    pub fn revoke_within(
+        &self,
+        region: Region,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Buffer> {
+        self.wait(self.handle.revoke(region, timeout.into()))
+    }
+
+    /// [`Node::wait_for_change`]. It looks at the word once a millisecond.
+    pub fn wait_for_change(&self, region: &Region, offset: usize, old: u64) -> Result<u64> {
+        let start = Instant::now();
+        loop {
+            self.handle.take_wake()?;
+            match self.handle.changed_word(region, offset, old)? {
+                Some(value) => return Ok(value),
+                None => self.check_timeout(start)?,
+            }
+            std::thread::sleep(Region::LOOK_INTERVAL);
+        }
+    }
+
+    /// [`Node::put`], waiting until the bytes are in the region. A [`Buffer`] is returned.
+    pub fn put<B: IntoBuffer>(
         &self,
         peer: Peer,
         key: &RegionKey,
         offset: u64,
-        data: impl Into<Bytes>,
-    ) -> Result<()> {
-        self.wait(self.handle.put(peer, key, offset, data.into()))
+        data: B,
+    ) -> Result<B::Done> {
+        self.wait(self.handle.put(peer, key, offset, data))
     }
 
     /// [`Node::get`], waiting until all of `buffer` is filled.
-    pub fn get(
+    pub fn get<B: Into<Buffer> + From<Buffer>>(
         &self,
         peer: Peer,
         key: &RegionKey,
         offset: u64,
-        buffer: Vec<u8>,
-    ) -> Result<Vec<u8>> {
+        buffer: B,
+    ) -> Result<B> {
         self.wait(self.handle.get(peer, key, offset, buffer))
     }
 
@@ -251,6 +295,11 @@ impl SharedNode {
     /// The messages in the inbox, and those that still arrive, can be received afterwards.
     pub fn close(&self) -> Result<()> {
         block_on(self.handle.close(self.timeout))
+    }
+
+    fn check_timeout(&self, start: Instant) -> Result<()> {
+        let passed = self.timeout.filter(|&timeout| start.elapsed() > timeout);
+        passed.map_or(Ok(()), |timeout| Err(Error::TimedOut { timeout }))
     }
 
     fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {

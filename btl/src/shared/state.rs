@@ -236,7 +236,8 @@ impl Mail {
                 let buffer = Vec::with_capacity(segment.len());
                 return segment.land_in(buffer);
             }
-            Event::Incoming(_) => return,
+            Event::Incoming(segment) if segment.tag().is_reserved() => return,
+            Event::Incoming(incoming) => return inbox.find_room(incoming),
             Event::Woken => {
                 self.wakes += 1;
                 return waiters.wake(Interest::Woken);
@@ -255,6 +256,7 @@ impl Mail {
                     .clone()
                     .err()
                     .filter(|it| matches!(it, Error::Aborted { .. }));
+                inbox.forget(peer);
                 pipes.forget(peer, &error.unwrap_or(Error::Cancelled { peer }), waiters);
                 if let Some(slot) = self.deletions.remove(&peer) {
                     waiters.wake(Interest::Deleted(peer));
@@ -276,15 +278,26 @@ impl Mail {
                 );
             }
             Event::Dropped {
-                peer, tag, error, ..
-            } => Delivery::Dropped { peer, tag, error },
+                peer,
+                tag,
+                error,
+                buffer,
+                ..
+            } => {
+                buffer
+                    .into_iter()
+                    .for_each(|buffer| inbox.take_back(buffer));
+                Delivery::Dropped { peer, tag, error }
+            }
             Event::Refused { peer, tag, error } => Delivery::Refused { peer, tag, error },
             Event::Undelivered { peer, messages } => Delivery::Undelivered { peer, messages },
             Event::Left(peer) => {
+                inbox.forget(peer);
                 pipes.forget(peer, &Error::PeerLeft { peer }, waiters);
                 Delivery::Left(peer)
             }
             Event::Lost { peer, error } => {
+                inbox.forget(peer);
                 pipes.forget(peer, &error, waiters);
                 Delivery::Lost { peer, error }
             }

@@ -4,14 +4,13 @@
 //! reports to a [`Sink`]. The node builds messages of any size, one-sided operations, bounded
 //! queues and clean shutdown on top, in the same way for all of them.
 //!
-//! [`Work`], [`Landing`] and [`Admission`] will not gain variants, since a module could do nothing
+//! [`Work`] and [`Admission`] will not gain variants, since a module could do nothing
 //! sensible with one that it does not know. New abilities come as methods with defaults.
 
 mod cause;
 mod component;
 pub mod connect;
 mod identity;
-mod memory;
 mod module;
 mod peer_map;
 mod pool;
@@ -19,14 +18,14 @@ mod sink;
 pub mod wire;
 mod work;
 
+pub use crate::buffer::{Allocation, Stable, Volatile};
 pub use crate::clock::Clock;
 pub use cause::Cause;
 pub use component::{Component, Context, Exclusivity, Finding, OpenError, Severity};
 pub use identity::{Identity, NodeId, Secret};
-pub use memory::Memory;
-pub(crate) use memory::check_free_memory;
 pub use module::{Import, Label, Limits, Module, Proc, Reach};
 pub use peer_map::PeerMap;
-pub use pool::{Block, Pool, PoolUsage};
+pub(crate) use pool::Lease;
+pub use pool::{Pool, PoolUsage};
 pub use sink::{Admission, HungUp, Refusal, Round, Sink};
-pub use work::{Atomics, Done, Export, Landing, RegionId, Ticket, Work};
+pub use work::{Atomics, Done, Export, RegionId, Ticket, Work};

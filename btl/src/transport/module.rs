@@ -4,10 +4,8 @@ use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
 
-use bytes::Bytes;
-
-use super::{Cause, Export, Identity, Landing, Memory, RegionId, Round, Sink, Ticket, Work};
-use crate::{Access, OpId, Peer};
+use super::{Cause, Export, Identity, RegionId, Round, Sink, Ticket, Volatile, Work};
+use crate::{Access, Buffer, OpId, Peer};
 
 /// An open transport.
 ///
@@ -46,7 +44,10 @@ pub trait Module: Any + Send {
     /// peers, and neither they nor a device may touch the memory of their offers and [`Work`]
     /// after this returns, unless the module keeps that memory for as long. It returns the landings
     /// of their unfinished [`Work::Get`]s; one that it keeps is reported as withheld.
-    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)>;
+    ///
+    /// It may keep no [borrowed](Buffer::is_borrowed) buffer, or the process is aborted. A peer's
+    /// read of one that is still under way must then fail.
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)>;
 
     /// Starts connecting to a peer, unless a connection is there or on its way.
     ///
@@ -126,9 +127,9 @@ pub trait Module: Any + Send {
     /// Opens `source` for the peer to fetch with a [`Work::Get`] on the returned ticket.
     ///
     /// The node calls it for messages of [`Limits::fetch_from`] bytes or more. With `None` it
-    /// sends the message in frames instead. The module keeps a clone of `source` until
+    /// sends the message in frames instead. The module keeps `source` until
     /// [`withdraw`](Module::withdraw) or `del_procs`.
-    fn offer(&mut self, _peer: Peer, _id: OpId, _source: &Bytes) -> Option<Ticket> {
+    fn offer(&mut self, _peer: Peer, _id: OpId, _source: Buffer) -> Option<Ticket> {
         None
     }
 
@@ -143,13 +144,29 @@ pub trait Module: Any + Send {
         &mut self,
         _peer: Peer,
         _region: RegionId,
-        _memory: &Memory,
+        _memory: &Buffer<Volatile>,
         _access: Access,
     ) -> Option<Export> {
         None
     }
 
-    /// Closes a region, exported by this module or not. No peer uses it any more.
+    /// Opens a region to all peers at once. The ticket travels in the region's key, and goes
+    /// straight to their modules' [`start`](Module::start).
+    ///
+    /// With `None` the node serves their operations through frames. Peers are not asked before
+    /// [`unexport`](Module::unexport), so the module must itself keep them off the memory after
+    /// that, or keep its clone of `memory` until they are done.
+    fn publish(
+        &mut self,
+        _region: RegionId,
+        _memory: &Buffer<Volatile>,
+        _access: Access,
+    ) -> Option<Ticket> {
+        None
+    }
+
+    /// Closes a region, exported or published by this module or not. No peer that it was exported
+    /// to uses it any more.
     fn unexport(&mut self, _region: RegionId) {}
 
     /// Decides how to use the ticket of a region of `len` bytes that the peer has exported.
@@ -165,11 +182,11 @@ pub trait Module: Any + Send {
         false
     }
 
-    /// Starts `work` at `offset` in what the peer offered or exported under `ticket`.
+    /// Starts `work` at `offset` in what the peer offered, exported or published under `ticket`.
     ///
     /// It ends in one [`Sink::finished`], or in `del_procs`. The module may hold work back until
     /// `flush`, queues what it cannot start yet, and may finish work in any order. If the fetch of
-    /// an offered message fails, the node has the message sent in frames instead. Lengths are
+    /// an offered message fails, or work on a published region, the node uses frames. Lengths are
     /// above 0, and the node has checked bounds, alignment and access against what the peer
     /// declared; the ticket is the peer's word and unchecked. The default suits a module that
     /// issues no tickets: it hands the work back.
@@ -243,7 +260,7 @@ pub enum Import {
     /// Through [`Module::start`].
     Native,
     /// By loads and stores on this mapping of it.
-    Mapped(Memory),
+    Mapped(Buffer<Volatile>),
 }
 
 /// The sizes that suit one connection. The two ends need not report the same.
@@ -257,6 +274,9 @@ pub struct Limits {
     pub eager_limit: usize,
     /// Messages of this length or more are [offered](Module::offer) for the receiver to fetch.
     pub fetch_from: usize,
+    /// The same, if that is less, for messages in registered memory that has a
+    /// [file](super::Allocation::file).
+    pub fetch_mapped_from: usize,
     /// How many of the peer's messages are fetched at a time. More than one hides the round trip
     /// between them, and asks as many buffers of the receiver.
     pub fetches: usize,
@@ -275,6 +295,7 @@ impl Limits {
             max_frame,
             eager_limit: max_frame,
             fetch_from: usize::MAX,
+            fetch_mapped_from: usize::MAX,
             fetches: 1,
             batch_size: 0,
         }

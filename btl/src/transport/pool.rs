@@ -1,13 +1,13 @@
 //! The staging pool: one bounded stretch of memory that serves all of a node's peers.
 
 use std::collections::BTreeMap;
-use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Memory, PeerMap};
-use crate::Peer;
+use super::{PeerMap, Volatile};
+use crate::{Buffer, Peer};
 
 /// Blocks start on cache lines, so that transfers into neighbours do not slow each other.
 const GRAIN: usize = 64;
@@ -24,7 +24,7 @@ pub struct Pool(Arc<Shared>);
 
 #[derive(Debug)]
 struct Shared {
-    memory: Memory,
+    memory: Buffer<Volatile>,
     ledger: Mutex<Ledger>,
 }
 
@@ -58,13 +58,13 @@ impl Pool {
             ..Ledger::default()
         };
         Ok(Self(Arc::new(Shared {
-            memory: Memory::for_lending(capacity)?,
+            memory: Buffer::for_lending(capacity)?,
             ledger: Mutex::new(ledger),
         })))
     }
 
     /// The whole pool, for registering with a device. Touch it only inside your own blocks.
-    pub fn memory(&self) -> &Memory {
+    pub fn memory(&self) -> &Buffer<Volatile> {
         &self.0.memory
     }
 
@@ -74,18 +74,24 @@ impl Pool {
     }
 
     /// A block of `len` bytes for a transfer with `peer`, if the pool and the peer's share of it
-    /// have room.
-    pub fn take(&self, peer: Peer, len: usize) -> Option<Block> {
+    /// have room. It starts with whatever its last user left, and is free again when dropped.
+    pub fn take(&self, peer: Peer, len: usize) -> Option<Buffer> {
         let mut ledger = self.0.ledger.lock();
         let held = ledger.held.get(peer).copied().unwrap_or(0);
         (len.max(1) <= self.share() - held).then_some(())?;
         let start = ledger.carve(peer, block_size(len));
         ledger.stalls += u64::from(start.is_none());
-        Some(Block {
+        let lease = Lease {
             pool: Arc::clone(&self.0),
             peer,
             start: start?,
             len,
+        };
+        // SAFETY: the ledger gave this range of the pool to the lease alone, the lease keeps the
+        // pool mapped, and mapped pages are initialised and never at address 0.
+        Some(unsafe {
+            let start = NonNull::new_unchecked(self.0.memory.as_ptr().add(lease.start));
+            Buffer::of_block(start, len, lease)
         })
     }
 
@@ -129,41 +135,15 @@ impl Ledger {
     }
 }
 
-/// Part of a [`Pool`], free again when dropped. It starts with whatever its last user left.
-#[derive(Debug)]
-pub struct Block {
+/// A block's hold on its range of the pool.
+pub(crate) struct Lease {
     pool: Arc<Shared>,
     peer: Peer,
     start: usize,
     len: usize,
 }
 
-impl Block {
-    /// Where the block starts in [`Pool::memory`].
-    pub fn offset(&self) -> usize {
-        self.start
-    }
-}
-
-impl Deref for Block {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        // SAFETY: the ledger gave this range of the pool to this block alone, `self.pool` keeps
-        // it mapped, and mapped pages are initialised.
-        unsafe { std::slice::from_raw_parts(self.pool.memory.as_ptr().add(self.start), self.len) }
-    }
-}
-
-impl DerefMut for Block {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        let pool = self.pool.memory.as_ptr();
-        // SAFETY: as in `deref`, and `&mut self` excludes other views of the block.
-        unsafe { std::slice::from_raw_parts_mut(pool.add(self.start), self.len) }
-    }
-}
-
-impl Drop for Block {
+impl Drop for Lease {
     fn drop(&mut self) {
         let mut ledger = self.pool.ledger.lock();
         ledger.give_back(self.peer, self.start, block_size(self.len));

@@ -2,9 +2,8 @@
 
 use std::ops::Deref;
 
-use bytes::Bytes;
-
-use super::{Block, Cause};
+use super::Cause;
+use crate::Buffer;
 
 /// What a peer's module needs in order to reach offered or exported memory, such as an address
 /// and a remote key. The node carries it from one module to the other and reads none of it.
@@ -46,10 +45,10 @@ impl std::fmt::Debug for Ticket {
 /// A module is given atomics only if its peer's [`Export`] said that it can do them.
 #[derive(Debug)]
 pub enum Work {
-    /// Fill the landing from the peer's memory.
-    Get(Landing),
+    /// Fill this buffer, the *landing*, from the peer's memory. It is writable.
+    Get(Buffer),
     /// Write these bytes. It is finished once they are in the peer's memory.
-    Put(Bytes),
+    Put(Buffer),
     /// Add to an aligned 64-bit word, wrapping.
     FetchAdd(u64),
     /// Replace an aligned 64-bit word if it has the expected value.
@@ -65,45 +64,13 @@ pub enum Work {
 #[derive(Debug)]
 pub enum Done {
     /// A get has filled its landing.
-    Get(Landing),
+    Get(Buffer),
     /// A put is in the peer's memory.
     Put,
     /// An atomic is done, and the word had this value before.
     Atomic(u64),
     /// This one operation failed; the connection goes on. A get hands its landing back.
-    Failed(Cause, Option<Landing>),
-}
-
-/// The memory in which fetched bytes land. It has exactly their length, and stays at its address
-/// when the value moves.
-#[derive(Debug)]
-pub enum Landing {
-    /// Ordinary memory.
-    Heap(Vec<u8>),
-    /// Part of the node's staging pool, which a module may have registered as a whole.
-    Pool(Block),
-}
-
-impl Deref for Landing {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Heap(buffer) => buffer,
-            Self::Pool(block) => block,
-        }
-    }
-}
-
-impl std::ops::DerefMut for Landing {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut [u8] {
-        match self {
-            Self::Heap(buffer) => buffer,
-            Self::Pool(block) => block,
-        }
-    }
+    Failed(Cause, Option<Buffer>),
 }
 
 /// Names a region among those of one node. A node never issues the same one twice.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use btl::help::Help;
 use btl::transport::{
-    Cause, Component, Context, Exclusivity, Label, Landing, Module, OpenError, Proc, Reach, Sink,
+    Cause, Component, Context, Exclusivity, Label, Module, OpenError, Proc, Reach, Sink,
 };
 use btl::{Builder, Error, Event, Node, OpId, Peer};
 use btl_loopback::Loopback;
@@ -99,7 +99,7 @@ impl Module for FaultyModule {
         Ok(reaches)
     }
 
-    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, Landing)> {
+    fn del_procs(&mut self, peers: &[Peer]) -> Vec<(OpId, btl::Buffer)> {
         self.faults.held.fetch_sub(peers.len(), SeqCst);
         self.inner.del_procs(peers)
     }

@@ -7,7 +7,13 @@ from pathlib import Path
 from process import run, version_in
 from rows import ALL_OPEN, EIGHT_RANKS, IDLE_PEERS, Row
 
-FLAGS = {"touched": ["--touch"], "no-batch": ["--no-batch"], "put": ["--op", "put"]}
+FLAGS = {
+    "touched": ["--touch"],
+    "no-batch": ["--no-batch"],
+    "put": ["--op", "put"],
+    "registered": ["--buffers", "registered"],
+    "registered-touched": ["--buffers", "registered", "--touch"],
+}
 
 
 def read_figure(row: Row, output: str) -> float:

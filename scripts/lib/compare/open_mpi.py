@@ -32,7 +32,7 @@ class Job:
         sys.exit(f"compare: Open MPI gave no answer:\n{self.log.read_text()}")
 
     def measure(self, row: Row) -> float:
-        request = f"{row.test} {row.size} {row.seconds} {int(row.variant == 'touched')}\n"
+        request = f"{row.test} {row.size} {row.seconds} {int(row.is_touched)}\n"
         for pipe in self.requests:
             os.write(pipe, request.encode())
         return float(self.answer())

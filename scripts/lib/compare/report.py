@@ -122,7 +122,7 @@ class Report:
         rows = [
             row
             for row in self.raced
-            if (row.variant == "touched") == touched and self.plan[row] != [BTL, BASELINE]
+            if row.is_touched == touched and self.plan[row] != [BTL, BASELINE]
         ]
         sides = [
             side for side in (BTL, BASELINE, *PEERS) if any(side in self.plan[r] for r in rows)

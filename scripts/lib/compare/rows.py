@@ -58,6 +58,15 @@ class Row:
         return f"{size_name(self.size)} {self.test}{variant}, {UNITS[self.test]}"
 
     @property
+    def is_touched(self) -> bool:
+        return self.variant.endswith("touched")
+
+    @property
+    def is_registered(self) -> bool:
+        """Whether btl uses registered buffers. The peers use heap memory in every row."""
+        return self.variant.startswith("registered")
+
+    @property
     def is_plotted(self) -> bool:
         return self.part.endswith("-plots")
 
@@ -84,7 +93,9 @@ class Row:
             return (BTL,)
         if self.part == "openib":
             return BTL, BASELINE, PERFTEST, *([UCX] if self.test == "latency" else [])
-        has_raw_ucx = self.size == 8 and self.variant != "touched" and not self.is_plotted
+        if self.is_registered:
+            return BTL, *MPIS
+        has_raw_ucx = self.size == 8 and not self.is_touched and not self.is_plotted
         return BTL, BASELINE, *MPIS, *([RAW_UCX] if has_raw_ucx else [])
 
 
@@ -96,6 +107,9 @@ def all_rows() -> Iterator[Row]:
             if not variant:
                 yield Row(transport, transport, "rate", 8, "no-batch")
             yield from (Row(transport, transport, "bandwidth", size, variant) for size in sizes[1:])
+    for variant in ("registered", "registered-touched"):
+        for test in ("latency", "bandwidth"):
+            yield from (Row("sm", "sm", test, size, variant) for size in (64 * KIB, MIB))
     yield Row("openib", "openib", "latency", 8)
     yield Row("openib", "openib", "rate", 8)
     yield Row("openib", "openib", "rate", 8, "no-batch")
@@ -143,6 +157,8 @@ TARGETS: list[tuple[str, str | None, float]] = [
     ("sm/latency/4k", None, 1),
     ("sm/latency/64k", None, 1),
     ("sm/latency/1m", None, 1),
+    ("sm/bandwidth/1m/registered", None, 2.5),
+    ("sm/latency/1m/registered", None, 0.4),
     ("tcp/latency/8", None, 0.8),
     ("tcp/rate/8", None, 10),
     ("tcp/bandwidth/1m", None, 1.1),

@@ -43,6 +43,16 @@ pub(crate) fn all_reduce(transport: &str) {
     }
 }
 
+/// The answer does not depend on how many ranks share the plate.
+pub(crate) fn halo(transport: &str) {
+    // Rows that fit one frame, and rows that are fetched.
+    for columns in ["10", "40000"] {
+        let alone = run("halo", 1, "loopback", columns);
+        assert_eq!(alone.len(), 12);
+        assert_eq!(sorted(run("halo", 3, transport, columns)), alone);
+    }
+}
+
 pub(crate) fn key_value(transport: &str) {
     let expected = [
         "France -> Paris",

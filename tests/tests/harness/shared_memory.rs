@@ -6,8 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use btl::bootstrap::test_ranks;
-use btl::transport::Memory;
-use btl::{Access, Event, Node, Tag};
+use btl::{Access, Buffer, Event, Node, Tag};
 use btl_tests::PATIENCE;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -35,11 +34,11 @@ fn the_kernel_refuses_writes_to_a_read_only_region() {
                 .open(path)
                 .unwrap();
 
-            let readable = Memory::map(file.as_fd(), 8, false).unwrap();
+            let readable = Buffer::map(file.as_fd(), 8, false).unwrap();
             let both = libc::PROT_READ | libc::PROT_WRITE;
             // SAFETY: the mapping is this test's, and more rights take nothing from it.
             let widened = unsafe { libc::mprotect(readable.as_ptr().cast(), 8, both) } == 0;
-            let mapped = Memory::map(file.as_fd(), 8, true).is_ok();
+            let mapped = Buffer::map(file.as_fd(), 8, true).is_ok();
             let written = file.write_at(b"scribble", 0).is_ok();
             assert_eq!([widened, mapped, written], [is_writable; 3]);
         }
@@ -88,7 +87,7 @@ fn a_buffer_that_a_paused_sender_may_write_is_withheld() {
                         ..
                     } = event
                     {
-                        assert_eq!(buffer.as_ref().map(Vec::as_ptr), own.filter(|_| !is));
+                        assert_eq!(buffer.as_ref().map(|it| it.as_ptr()), own.filter(|_| !is));
                         withheld = is;
                     }
                 };

@@ -1,7 +1,7 @@
 //! Limits on file size, address space, mappings, locked memory and pipe pages.
 
+use btl::Buffer;
 use btl::bootstrap::Job;
-use btl::transport::Memory;
 use btl::{Access, Node};
 use rustix::mm::{MlockAllFlags, mlockall};
 use rustix::pipe::{fcntl_setpipe_size, pipe};
@@ -59,10 +59,10 @@ fn limits_on_address_space_and_data_are_named() {
 /// Maps pages until that fails, and then does what would abort a process that had none left.
 fn map_until_refused(len: usize) {
     let mut node = sm_and_tcp().open().unwrap();
-    let memory = Memory::shareable("filler", len).unwrap();
+    let memory = Buffer::shareable("filler", len).unwrap();
     let mut mappings = Vec::with_capacity(sysctl("vm/max_map_count"));
     mappings.extend(std::iter::from_fn(|| {
-        Memory::map(memory.file().unwrap(), len, true).ok()
+        Buffer::map(memory.file().unwrap(), len, true).ok()
     }));
     let error = node.allocate_region(len, Access::READ).unwrap_err();
     for part in ["vm.max_map_count", "ulimit -v"] {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use btl::help::Help;
 use btl::transport::Clock;
-use btl::{Access, Builder, Event, Node, OpId, Peer, Region, RegionKey, Tag};
+use btl::{Access, Buffer, Builder, Event, Node, OpId, Peer, Region, RegionKey, Tag};
 
 /// The bytes that decide everything. Once they run out, all further ones are 0.
 pub(crate) struct Choices<'a>(pub(crate) &'a [u8]);
@@ -63,6 +63,7 @@ pub(crate) fn play(
             .help(Help::callback(|_| {}));
         let builder = builder
             .param("btl.allocation_limit", "1m")
+            .param("btl.max_attachments", 2)
             .param("btl.pool_size", "256k");
         builder.param("btl.max_operations", 8).open().unwrap()
     });
@@ -132,7 +133,11 @@ impl Side {
                 });
                 None
             }
-            10..20 => node.send_owned(peer, tag, data).ok(),
+            10..16 => node.send_owned(peer, tag, data).ok(),
+            16..20 => {
+                let (header, payload) = (&data[..len % 600], Buffer::allocate(len).unwrap());
+                node.send_with_header(peer, tag, header, payload).ok()
+            }
             20..24 => node.send_vectored(peer, tag, vec![data.into(); 2]).ok(),
             24..32 => node.put(peer, key, offset, data).ok(),
             32..40 => node.get(peer, key, offset, data).ok(),
@@ -141,8 +146,19 @@ impl Side {
             48..51 => node.flush(peer).ok(),
             51..55 => node.throttle(peer, action == 51).ok().and(None),
             55..58 => {
-                let region = node.allocate_region(len + 8, Access::ALL).unwrap();
-                self.key = region.key();
+                let mut bytes = vec![0; len + 16];
+                let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+                let region = match action {
+                    55 => node.allocate_region(len, Access::ALL).unwrap(),
+                    _ => {
+                        // SAFETY: the vector is the owner, and nothing else uses its bytes.
+                        let foreign =
+                            unsafe { Buffer::from_raw_parts(start, len, Access::ALL, bytes) };
+                        node.register_region(foreign, Access::ALL).unwrap()
+                    }
+                };
+                let narrowed = region.key().narrow(8..len as u64, Access::ALL).unwrap();
+                self.key = if action == 57 { narrowed } else { region.key() };
                 self.region = Some(region);
                 None
             }

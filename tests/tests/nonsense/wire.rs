@@ -6,10 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use btl::transport::{
-    Atomics, Cause, Component, Context, Done, Exclusivity, Export, Import, Label, Landing, Limits,
-    Memory, Module, OpenError, Proc, Reach, RegionId, Sink, Ticket, Work,
+    Atomics, Cause, Component, Context, Done, Exclusivity, Export, Import, Label, Limits, Module,
+    OpenError, Proc, Reach, RegionId, Sink, Ticket, Volatile, Work,
 };
-use btl::{Access, Bytes, Node, OpId, Peer};
+use btl::{Access, Buffer, Node, OpId, Peer};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::play::{Choices, play};
@@ -43,7 +43,7 @@ impl Wire {
         let shared = &mut *self.0.lock().unwrap();
         let frames = &mut shared.frames[choices.below(2)];
         let at = choices.below(frames.len());
-        let any_label = |choices: &mut Choices<'_>| Label((choices.below(21) as u32) << 24);
+        let any_label = |choices: &mut Choices<'_>| Label((choices.below(22) as u32) << 24);
         match (choices.below(10), frames.get_mut(at)) {
             (0, _) => shared.fail_work ^= true,
             (1, Some(_)) => drop(frames.remove(at)),
@@ -54,14 +54,14 @@ impl Wire {
             (3, Some((label, _))) => *label = any_label(choices),
             (4, Some((_, payload))) => payload.resize(choices.below(300), 0),
             (5..8, Some((_, payload))) => {
-                let field = payload.iter_mut().skip(choices.below(41));
+                let field = payload.iter_mut().skip(choices.below(57));
                 field
                     .zip(choices.word().to_le_bytes())
                     .for_each(|(old, new)| *old = new);
             }
             _ => {
                 let label = any_label(choices);
-                let words = (0..choices.below(7)).flat_map(|_| choices.word().to_le_bytes());
+                let words = (0..choices.below(9)).flat_map(|_| choices.word().to_le_bytes());
                 frames.insert(at, (label, words.collect()));
             }
         }
@@ -110,7 +110,7 @@ impl End {
     }
 }
 
-fn landing(work: Work) -> Option<Landing> {
+fn landing(work: Work) -> Option<Buffer> {
     match work {
         Work::Get(landing) => Some(landing),
         _ => None,
@@ -127,7 +127,7 @@ impl Module for End {
         Ok(vec![Ok(())])
     }
 
-    fn del_procs(&mut self, _: &[Peer]) -> Vec<(OpId, Landing)> {
+    fn del_procs(&mut self, _: &[Peer]) -> Vec<(OpId, Buffer)> {
         self.peer = None;
         let work = self.work.drain(..);
         work.filter_map(|(id, work)| Some((id, landing(work)?)))
@@ -198,12 +198,16 @@ impl Module for End {
         false
     }
 
-    fn offer(&mut self, _: Peer, _: OpId, _: &Bytes) -> Option<Ticket> {
+    fn offer(&mut self, _: Peer, _: OpId, _: Buffer) -> Option<Ticket> {
         self.ticket()
     }
 
-    fn export(&mut self, _: Peer, _: RegionId, _: &Memory, _: Access) -> Option<Export> {
+    fn export(&mut self, _: Peer, _: RegionId, _: &Buffer<Volatile>, _: Access) -> Option<Export> {
         Some(Export::new(self.ticket()?, Atomics::Transport))
+    }
+
+    fn publish(&mut self, _: RegionId, _: &Buffer<Volatile>, _: Access) -> Option<Ticket> {
+        self.ticket()
     }
 
     fn import(&mut self, _: Peer, _: &Ticket, _: usize, _: Access) -> Import {

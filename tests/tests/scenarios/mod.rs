@@ -37,6 +37,12 @@ pub(crate) fn benchmark(command: &str, transport: &str, test: &str, sizes: &[usi
 }
 
 pub(crate) fn pingpong(transport: &str) {
+    benchmark(
+        "pingpong --buffers registered",
+        transport,
+        "latency",
+        &[100_000],
+    );
     let run = benchmark("pingpong", transport, "latency", &[0, 8, 4 << 10, 1 << 20]);
     for row in run.rows() {
         assert!(
@@ -48,8 +54,17 @@ pub(crate) fn pingpong(transport: &str) {
 }
 
 pub(crate) fn streams(transport: &str, sizes: &[usize]) {
-    for op in ["send", "put", "get"] {
-        let run = benchmark(&format!("stream --op {op}"), transport, "bandwidth", sizes);
+    let ops = ["send", "put", "get"];
+    for (op, buffers) in ops
+        .into_iter()
+        .flat_map(|op| [(op, "heap"), (op, "registered")])
+    {
+        let command = format!("stream --op {op} --buffers {buffers}");
+        let run = benchmark(&command, transport, "bandwidth", sizes);
+        assert!(
+            run.rows().iter().all(|row| row["buffers"] == buffers),
+            "{run}"
+        );
         let rates = run.rows_of("rate");
         assert_eq!(rates.len(), sizes.len());
         for (bandwidth, rate) in run.rows_of("bandwidth").iter().zip(&rates) {

@@ -3,6 +3,7 @@
 #[cfg(feature = "tokio")]
 mod tasks;
 
+mod buffers;
 mod stopping;
 mod streams;
 mod threads;

@@ -43,8 +43,8 @@ pub use interfaces::{Interface, Interfaces};
 pub use retry::{Backoff, RetryPolicy, Setback};
 pub(crate) use settings::PARAMS;
 pub use settings::PEER_TIMEOUT;
-pub use socket::peer_pid;
 pub(crate) use socket::{accept, dial_tcp, tune, unix_pair};
+pub use socket::{is_own_user, peer_pid};
 
 use crate::help::Catalog;
 

@@ -127,6 +127,15 @@ pub(crate) fn unix_pair() -> Result<(OwnedFd, OwnedFd)> {
 /// The process that made the other end of a Unix socket, or 0 if it has no id in this process's
 /// namespace.
 pub fn peer_pid(socket: impl AsFd) -> io::Result<i32> {
+    credentials(socket).map(|peer| peer.pid)
+}
+
+/// Whether the process that made the other end of a Unix socket is known to be this user's.
+pub fn is_own_user(socket: impl AsFd) -> bool {
+    credentials(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+fn credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
     // rustix's own type for the answer cannot hold 0.
     let mut peer = libc::ucred {
         pid: 0,
@@ -137,7 +146,7 @@ pub fn peer_pid(socket: impl AsFd) -> io::Result<i32> {
     let (socket, into) = (socket.as_fd().as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: `peer` and `len` are valid for writing, and `len` is the size of `peer`.
     match unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
-        0 => Ok(peer.pid),
+        0 => Ok(peer),
         _ => Err(io::Error::last_os_error()),
     }
 }

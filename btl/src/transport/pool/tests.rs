@@ -24,8 +24,8 @@ impl Model {
         Some(start * GRAIN)
     }
 
-    fn give_back(&mut self, block: &Block) {
-        self.grains[block.offset() / GRAIN..][..block.len().div_ceil(GRAIN)].fill(None);
+    fn give_back(&mut self, start: usize, len: usize) {
+        self.grains[start / GRAIN..][..len.div_ceil(GRAIN)].fill(None);
     }
 }
 
@@ -37,12 +37,13 @@ fn agrees_with_a_simple_model() {
         let mut model = Model {
             grains: vec![None; CAPACITY / GRAIN],
         };
-        let mut live: Vec<(Block, u8)> = Vec::new();
+        let offset = |block: &Buffer| block.as_ptr().addr() - pool.memory().as_ptr().addr();
+        let mut live: Vec<(Buffer, u8)> = Vec::new();
         for step in 0..400 {
             if live.is_empty() || rng.u8(..5) < 4 {
                 let (who, len) = (peer(rng.usize(..7)), rng.usize(1..=pool.share() + 8));
                 let block = pool.take(who, len);
-                let start = block.as_ref().map(Block::offset);
+                let start = block.as_ref().map(offset);
                 assert_eq!(start, model.take(who, len), "seed {seed}, step {step}");
                 if let Some(mut block) = block {
                     block.fill(step as u8);
@@ -51,7 +52,7 @@ fn agrees_with_a_simple_model() {
             } else {
                 let (block, mark) = live.swap_remove(rng.usize(..live.len()));
                 assert!(block.iter().all(|&b| b == mark), "seed {seed}: overwritten");
-                model.give_back(&block);
+                model.give_back(offset(&block), block.len());
             }
             let free = model.grains.iter().filter(|g| g.is_none()).count();
             assert_eq!(pool.usage().free, free * GRAIN, "seed {seed}, step {step}");

@@ -1,14 +1,14 @@
 //! One rank's side of a benchmark at one size: what it sends, and how it waits.
 //!
-//! A payload starts in the sender's heap. Up to the eager limit it is sent as a slice and copied
+//! A payload starts in the sender's own memory. Up to the eager limit it is sent as a slice and copied
 //! out of the transport into the receiver's buffer; above it the layer gets a reference to it and
 //! lands it in a buffer that the receiver names.
 
-use btl::{Bytes, Node, OpId, Peer, Status, Tag};
+use btl::{Buffer, Node, OpId, Peer, Status, Tag};
 
-use super::inbox::{DATA, DONE, Inbox, READY, SIGNAL};
-use super::payload::{Aligned, Contents, allocate};
-use crate::cli::Bench;
+use super::inbox::{DATA, DONE, Inbox, READY, SHARED, SIGNAL, SPARE};
+use super::payload::{Aligned, Contents, Spares};
+use crate::cli::{Bench, Buffers};
 use crate::failure::Result;
 use crate::rank::Rank;
 
@@ -32,7 +32,8 @@ pub(super) struct Outbox {
     slice: Aligned,
     is_eager: bool,
     /// The payload of longer ones, if nobody writes to it.
-    shared: Bytes,
+    shared: Buffer,
+    kind: Buffers,
     pub(super) sent: u64,
 }
 
@@ -49,12 +50,13 @@ impl<'a> Side<'a> {
             Status::Ended(error) => return Err(error.into()),
             _ => false,
         };
-        let inbox = Inbox::new(size, Contents::of(bench), rank.peers.len());
+        let inbox = Inbox::new(size, bench, rank.peers.len());
         let outbox = Outbox {
             rank: rank.id(),
             slice: Aligned::new(if is_eager { size } else { 0 })?,
             is_eager,
-            shared: Bytes::new(),
+            shared: Buffer::default(),
+            kind: bench.buffers,
             sent: 0,
         };
         let node = &mut rank.node;
@@ -169,32 +171,31 @@ impl Endpoint<'_> {
 
     #[inline(never)]
     fn send_owned(&mut self, peer: Peer) -> Result<()> {
-        let payload = self.next_payload()?;
+        let (payload, context) = self.next_payload()?;
         self.start(payload, |node, payload| {
-            node.send_owned(peer, DATA, payload)
+            node.with_context(context).send_owned(peer, DATA, payload)
         })
-        .map(drop)
     }
 
-    /// The payload of the next owned send or put.
+    /// The payload of the next owned send or put, and its context.
     #[inline]
-    pub(super) fn next_payload(&mut self) -> Result<Bytes> {
+    pub(super) fn next_payload(&mut self) -> Result<(Buffer, u64)> {
         if self.inbox.contents == Contents::Ignored {
             if self.outbox.shared.len() != self.inbox.size {
-                self.outbox.shared = allocate(self.inbox.size)?.into();
+                self.outbox.shared = Spares::new(self.inbox.size, self.outbox.kind, 1).make()?;
             }
-            return Ok(self.outbox.shared.clone());
+            return Ok((self.outbox.shared.share(), SHARED));
         }
         let mut buffer = self.spare()?;
         self.inbox
             .contents
             .produce(&mut buffer, self.outbox.rank, self.outbox.sent);
         self.outbox.sent += 1;
-        Ok(buffer.into())
+        Ok((buffer, SPARE))
     }
 
     #[inline]
-    pub(super) fn spare(&mut self) -> Result<Vec<u8>> {
+    pub(super) fn spare(&mut self) -> Result<Buffer> {
         loop {
             match self.inbox.spares.take()? {
                 Some(buffer) => return Ok(buffer),
@@ -205,16 +206,16 @@ impl Endpoint<'_> {
 
     /// Offers an operation until it is accepted.
     #[inline]
-    pub(super) fn start<B>(
+    pub(super) fn start(
         &mut self,
-        mut buffer: B,
-        operation: impl Fn(&mut Node, B) -> Result<OpId, btl::Rejected<B>>,
-    ) -> Result<OpId> {
+        mut buffer: Buffer,
+        operation: impl Fn(&mut Node, Buffer) -> Result<OpId, btl::Rejected<Buffer>>,
+    ) -> Result<()> {
         loop {
             match operation(self.node, buffer) {
-                Ok(id) => {
+                Ok(_) => {
                     self.inbox.in_flight += 1;
-                    return Ok(id);
+                    return Ok(());
                 }
                 Err(rejected) => {
                     buffer = rejected.buffer;

@@ -1,9 +1,10 @@
 //! What a rank of a benchmark makes of each event.
 
-use btl::{Buffer, Completion, Event, Message, OpId, Peer, Tag};
+use btl::{Completion, Event, Message, Peer, Tag};
 
 use super::WINDOW;
 use super::payload::{Aligned, Contents, Spares};
+use crate::cli::Bench;
 use crate::failure::{Failure, Result};
 
 pub(super) const DATA: Tag = Tag::new(0);
@@ -13,6 +14,16 @@ pub(super) const SIGNAL: Tag = Tag::new(1);
 pub(super) const DONE: Tag = Tag::new(2);
 /// Opens and closes a size. Its payload is kept in [`Inbox::note`].
 pub(super) const READY: Tag = Tag::new(3);
+
+/// The context of an operation whose buffer is a share of the one payload.
+pub(super) const SHARED: u64 = 0;
+/// That of an operation whose buffer is a spare.
+pub(super) const SPARE: u64 = 1;
+/// That of the first get, whose buffer is a spare too. Later ones count up from it.
+pub(super) const FIRST_GET: u64 = 2;
+
+/// More long messages than any transport lands at a time.
+const LANDINGS: usize = 8;
 
 /// What has arrived since this size began.
 pub(super) struct Inbox {
@@ -26,8 +37,6 @@ pub(super) struct Inbox {
     pub(super) in_flight: usize,
     /// The buffers of this rank's operations, if each needs its own.
     pub(super) spares: Spares,
-    /// The gets in flight whose contents matter, each with its number.
-    pub(super) gets: Vec<(OpId, u64)>,
     pub(super) ready: usize,
     /// Whether payloads end in this rank's own memory, or are read where the layer put them.
     pub(super) keeps: bool,
@@ -41,21 +50,20 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
-    pub(super) fn new(size: usize, contents: Contents, ranks: usize) -> Self {
+    pub(super) fn new(size: usize, bench: &Bench, ranks: usize) -> Self {
         Self {
             size,
-            contents,
+            contents: Contents::of(bench),
             messages: 0,
             signals: 0,
             note: Vec::new(),
             done: false,
             in_flight: 0,
-            spares: Spares::new(size, Spares::affordable(size, WINDOW)),
-            gets: Vec::new(),
+            spares: Spares::new(size, bench.buffers, Spares::affordable(size, WINDOW)),
             ready: 0,
             keeps: true,
             buffer: Aligned::default(),
-            landings: Spares::new(size, usize::MAX),
+            landings: Spares::new(size, bench.buffers, LANDINGS),
             lent: 0,
             consumed: vec![0; ranks],
             failure: None,
@@ -140,7 +148,7 @@ impl Inbox {
                     .consume(message.data(), sender.index(), number)?;
                 if self.lent > 0 {
                     self.lent -= 1;
-                    self.landings.give_back(message.into_vec());
+                    self.landings.give_back(message.into_buffer());
                 }
             }
             _ => return Err(Failure::Unexpected(format!("{message:?}"))),
@@ -151,19 +159,14 @@ impl Inbox {
     fn complete(&mut self, completion: Completion) -> Result<()> {
         self.in_flight -= 1;
         completion.result?;
-        match completion.buffer {
-            Buffer::Vec(buffer) => {
-                let numbered = self.gets.iter().position(|(id, _)| *id == completion.id);
-                if let Some((at, owner)) = numbered.zip(completion.peer) {
-                    self.contents
-                        .consume(&buffer, owner.index(), self.gets.swap_remove(at).1)?;
-                }
-                self.spares.give_back(buffer);
-            }
-            buffer if self.contents != Contents::Ignored => {
-                self.spares.give_back(buffer.into_vec())
-            }
-            _ => {}
+        if let Some((number, owner)) =
+            (completion.context.checked_sub(FIRST_GET)).zip(completion.peer)
+            && self.contents != Contents::Ignored
+        {
+            (self.contents).consume(&completion.buffer, owner.index(), number)?;
+        }
+        if completion.context != SHARED {
+            self.spares.give_back(completion.buffer);
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use btl::params::parse_size;
 pub(super) use self::gather::gather;
 pub(super) use self::pingpong::pingpong;
 pub(super) use self::stream::stream;
-use crate::cli::Bench;
+use crate::cli::{Bench, Buffers};
 use crate::failure::{Failure, Result};
 use crate::report::{Plot, Row};
 use crate::setup::Setup;
@@ -55,6 +55,7 @@ fn row(test: &str, transport: &str, bytes: usize, value: f64, bench: &Bench) -> 
         .with("value", value)
         .with("verify", bench.verify)
         .with("touch", bench.touch)
+        .with("buffers", buffers(bench))
 }
 
 fn title(what: &str, transport: &str, bench: &Bench) -> String {
@@ -63,5 +64,15 @@ fn title(what: &str, transport: &str, bench: &Bench) -> String {
         (_, true) => ", every cache line touched",
         _ => "",
     };
-    format!("{what} over {transport}{contents}")
+    format!(
+        "{what} over {transport}, {} buffers{contents}",
+        buffers(bench)
+    )
+}
+
+fn buffers(bench: &Bench) -> &'static str {
+    match bench.buffers {
+        Buffers::Heap => "heap",
+        Buffers::Registered => "registered",
+    }
 }

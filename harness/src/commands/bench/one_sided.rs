@@ -8,7 +8,7 @@ use std::time::Duration;
 use btl::{Access, Peer, RegionKey};
 
 use super::endpoint::{Endpoint, Side};
-use super::inbox::Inbox;
+use super::inbox::{FIRST_GET, Inbox};
 use super::payload::{Contents, Spares, allocate};
 use super::{WINDOW, timing};
 use crate::cli::Op;
@@ -72,9 +72,10 @@ fn puts(
 ) -> Result<()> {
     endpoint.window(batch, |endpoint| {
         for offset in layout.offsets() {
-            let payload = endpoint.next_payload()?;
+            let (payload, context) = endpoint.next_payload()?;
             endpoint.start(payload, |node, payload| {
-                node.put(peer, key, offset as u64, payload)
+                node.with_context(context)
+                    .put(peer, key, offset as u64, payload)
             })?;
         }
         Ok(())
@@ -95,13 +96,12 @@ fn gets(
     endpoint.window(batch, |endpoint| {
         for offset in layout.offsets() {
             let buffer = endpoint.spare()?;
-            let id = endpoint.start(buffer, |node, buffer| {
-                node.get(peer, key, offset as u64, buffer)
+            let context = FIRST_GET + endpoint.outbox.sent;
+            endpoint.outbox.sent += 1;
+            endpoint.start(buffer, |node, buffer| {
+                node.with_context(context)
+                    .get(peer, key, offset as u64, buffer)
             })?;
-            if endpoint.inbox.contents != Contents::Ignored {
-                endpoint.inbox.gets.push((id, endpoint.outbox.sent));
-                endpoint.outbox.sent += 1;
-            }
         }
         Ok(())
     })?;

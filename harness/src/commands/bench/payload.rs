@@ -4,7 +4,10 @@ use std::hint::black_box;
 use std::io;
 use std::ops::{Deref, DerefMut};
 
-use crate::cli::Bench;
+use btl::Buffer;
+
+use super::WINDOW;
+use crate::cli::{Bench, Buffers};
 use crate::failure::{Failure, Result};
 use crate::pattern::Pattern;
 
@@ -113,8 +116,11 @@ impl DerefMut for Aligned {
 /// Buffers of one size that operations own in turn. The one that came back last goes out first.
 pub(super) struct Spares {
     size: usize,
-    free: Vec<Vec<u8>>,
+    kind: Buffers,
+    free: Vec<Buffer>,
     unmade: usize,
+    /// Registered memory that is yet to be split, so that its spares share one registration.
+    rest: Buffer,
 }
 
 impl Spares {
@@ -125,26 +131,44 @@ impl Spares {
     }
 
     /// They are allocated when first needed, which is during the warm-up.
-    pub(super) fn new(size: usize, most: usize) -> Self {
+    pub(super) fn new(size: usize, kind: Buffers, most: usize) -> Self {
         Self {
             size,
             free: Vec::new(),
             unmade: most,
+            kind,
+            rest: Buffer::default(),
         }
     }
 
     /// `None` while all are in use.
     #[inline]
-    pub(super) fn take(&mut self) -> Result<Option<Vec<u8>>> {
+    pub(super) fn take(&mut self) -> Result<Option<Buffer>> {
         if self.free.is_empty() && self.unmade > 0 {
-            self.unmade -= 1;
-            return allocate(self.size).map(Some);
+            return self.make().map(Some);
         }
         Ok(self.free.pop())
     }
 
+    #[cold]
+    pub(super) fn make(&mut self) -> Result<Buffer> {
+        let count = Self::affordable(self.size, self.unmade.clamp(1, WINDOW));
+        self.unmade = self.unmade.saturating_sub(1);
+        if self.kind == Buffers::Heap {
+            return allocate(self.size).map(Buffer::from);
+        }
+        let stride = self.size.next_multiple_of(CACHE_LINE);
+        if self.rest.is_empty() {
+            self.rest = Buffer::allocate(count * stride)?;
+        }
+        let mut spare = self.rest.split_off(self.rest.len() - stride);
+        spare.resize(self.size);
+        spare.fill(1);
+        Ok(spare)
+    }
+
     #[inline]
-    pub(super) fn give_back(&mut self, buffer: Vec<u8>) {
+    pub(super) fn give_back(&mut self, buffer: Buffer) {
         self.free.push(buffer);
     }
 }

@@ -1,6 +1,6 @@
 //! What a rank of a stress run makes of each event.
 
-use btl::{Buffer, Completion, Event, Message, Peer};
+use btl::{Completion, Event, Message, Peer};
 
 use super::Stress;
 use super::link::Phase;
@@ -101,20 +101,10 @@ impl Stress<'_> {
                 shared.tally.corrupt += u64::from(!is_right);
             }
             Some(_) => {}
-            None => {
-                shared.bytes_in_flight -= length(&completion.buffer).min(shared.bytes_in_flight)
-            }
+            None => shared.bytes_in_flight -= completion.buffer.len().min(shared.bytes_in_flight),
         }
         if let Err(error) = completion.result {
             shared.note_error(error);
         }
-    }
-}
-
-fn length(buffer: &Buffer) -> usize {
-    match buffer {
-        Buffer::Bytes(bytes) => bytes.len(),
-        Buffer::Pieces(pieces) => pieces.iter().map(|piece| piece.len()).sum(),
-        _ => 0,
     }
 }

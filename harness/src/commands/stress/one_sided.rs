@@ -104,7 +104,7 @@ impl Cycle {
         let (_, step) = self.running.take_if(|(id, _)| *id == completion.id)?;
         Some(match (step, &completion.buffer, completion.previous) {
             (Step::Put, ..) => true,
-            (Step::Get { length, .. }, btl::Buffer::Vec(data), _) => {
+            (Step::Get { length, .. }, data, _) => {
                 data.len() == length && self.contents.pattern(self.completed).check(data).is_ok()
             }
             (Step::FetchAdd, _, Some(previous)) => {

@@ -1,0 +1,75 @@
+//! How a peer is told where to copy from or to.
+
+use btl::transport::Ticket;
+use btl::transport::wire::{Reader, Truncated};
+
+use super::mappings::Place;
+
+const OFFER: u64 = 0;
+const MAPPED_OFFER: u64 = 1;
+const REGION: u64 = 2;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Remote {
+    Offer(Offered),
+    Region(Reference),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Offered {
+    pub(super) number: u64,
+    pub(super) address: u64,
+    /// `Some` if the message is in a buffer that the receiver has been shown.
+    pub(crate) place: Option<Place>,
+}
+
+/// Where the owner of a published region keeps its record of it, and the token in that.
+#[derive(Clone, Copy)]
+pub(crate) struct Reference {
+    pub(super) record: u64,
+    pub(super) token: u64,
+}
+
+impl Remote {
+    pub(crate) fn to_ticket(self) -> Option<Ticket> {
+        let ticket = |words: &[[u8; 8]]| Ticket::new(words.as_flattened());
+        match self {
+            Self::Offer(Offered {
+                number,
+                address,
+                place: None,
+            }) => ticket(&[OFFER, address, number].map(u64::to_le_bytes)),
+            Self::Offer(Offered {
+                number,
+                address,
+                place: Some(at),
+            }) => {
+                ticket(&[MAPPED_OFFER, address, number, at.buffer, at.offset].map(u64::to_le_bytes))
+            }
+            Self::Region(it) => ticket(&[REGION, it.record, it.token].map(u64::to_le_bytes)),
+        }
+    }
+
+    pub(crate) fn from_ticket(ticket: &Ticket) -> Result<Self, Truncated> {
+        let mut from = Reader::new(ticket);
+        let (kind, address, third) = (from.u64()?, from.u64()?, from.u64()?);
+        let place = match kind {
+            OFFER => None,
+            MAPPED_OFFER => Some(Place {
+                buffer: from.u64()?,
+                offset: from.u64()?,
+            }),
+            _ => {
+                return Ok(Self::Region(Reference {
+                    record: address,
+                    token: third,
+                }));
+            }
+        };
+        Ok(Self::Offer(Offered {
+            number: third,
+            address,
+            place,
+        }))
+    }
+}
