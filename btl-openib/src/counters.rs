@@ -37,4 +37,8 @@ counters! {
     registrations,
     /// Bytes of gets and puts that were copied through registered memory.
     staged_bytes,
+    /// Rails that were left out or given up while their peer lived on.
+    lost_rails,
+    /// Shared receive buffers taken back from packets that were cut off.
+    reclaimed_buffers,
 }

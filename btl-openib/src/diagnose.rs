@@ -3,13 +3,13 @@
 use btl::params::Params;
 use btl::transport::Finding;
 
+use crate::costs::Costs;
 use crate::params::Config;
-use crate::plan::{self, Costs};
+use crate::plan::check_locked_memory;
 use crate::ports::{self, Port, Selection, Skipped, Unusable};
+use crate::sizing::PerQueue;
+use crate::verbs::real::locked_memory_limit;
 use crate::verbs::{ForkSafety, GidKind, LinkLayer, Verbs};
-
-/// A locked-memory limit with room for this many peers is not worth a warning.
-const AMPLE_PEERS: u64 = 100_000;
 
 pub(crate) fn diagnose<V: Verbs>(verbs: &V, params: &Params) -> Vec<Finding> {
     let selection = match ports::survey(verbs, params) {
@@ -48,10 +48,12 @@ pub(crate) fn diagnose<V: Verbs>(verbs: &V, params: &Params) -> Vec<Finding> {
         }
     }
     findings.push(check_rdma_cm(verbs, &selection));
-    findings.push(check_locked_memory(
-        &Costs::new(&config, params),
-        plan::locked_memory_limit(),
-    ));
+    for (place, device) in selection.devices.iter().enumerate() {
+        let costs = Costs::new(params, device.limits);
+        findings.push(describe_pairs(&device.info.name, &costs));
+        findings
+            .extend((place == 0).then(|| check_locked_memory(&costs, 1, locked_memory_limit())));
+    }
     if verbs.prepare_for_fork() != ForkSafety::Native {
         findings.push(Finding::warning(
             "fork",
@@ -156,22 +158,18 @@ fn check_rdma_cm<V: Verbs>(verbs: &V, selection: &Selection<V>) -> Finding {
     }
 }
 
-fn check_locked_memory(costs: &Costs, limit: Option<u64>) -> Finding {
-    let Some(limit) = limit else {
-        return Finding::fine("locked memory", "unlimited");
+fn describe_pairs(device: &str, costs: &Costs) -> Finding {
+    let largest = costs.largest_cq();
+    let holds = match costs.layout.peers_within(PerQueue::from_fn(|_| largest)) {
+        u64::MAX => "any number of".to_owned(),
+        peers => peers.to_string(),
     };
-    let (needed, peers) = (costs.pinned_bytes(1), costs.peers_within(limit));
-    if limit < needed {
-        let detail = format!("the limit is {limit} bytes, and one peer needs {needed}");
-        return Finding::problem("locked memory", detail, plan::RAISE_LOCKED_MEMORY);
-    }
-    let detail = format!(
-        "the limit of {limit} bytes has room for {peers} connected peers, less what large messages and regions register"
-    );
-    match peers {
-        ..AMPLE_PEERS => Finding::warning("locked memory", detail, plan::RAISE_LOCKED_MEMORY),
-        _ => Finding::fine("locked memory", detail),
-    }
+    let further = match costs.limits.driver.survives_refused_resize() {
+        true => "further pairs are opened for more",
+        false => "this driver cannot resize, so peers that are added later get further pairs",
+    };
+    let detail = format!("a pair of {largest} entries holds {holds} connected peers; {further}");
+    Finding::fine(format!("{device} completion queues"), detail)
 }
 
 #[cfg(test)]
@@ -227,7 +225,7 @@ mod tests {
             ),
             (host(Network::RoceV1, |_| {}), Severity::Warning, "RoCE v2"),
             (
-                host(Network::RoceV2, |p| p.limits.max_srq = 0),
+                host(Network::RoceV2, |p| p.limits.max_qp_wr = 8),
                 Severity::Problem,
                 "receive_queues",
             ),
@@ -254,18 +252,13 @@ mod tests {
 
     #[test]
     fn a_tiny_locked_memory_limit_is_a_problem() {
-        let costs = Costs::new(&Config::new(&Params::default()), &Params::default());
-        let needed = costs.pinned_bytes(1);
-        let tiny = check_locked_memory(&costs, Some(65536));
+        let costs = Costs::new(&Params::default(), Profile::mlx5().limits);
+        let check = |limit| check_locked_memory(&costs, 1, Some(limit));
+        let (tiny, needed) = (check(65536), costs.pinned(1, Some(0)).0.total);
         assert_eq!(tiny.severity, Severity::Problem);
         assert!(tiny.detail.contains("65536") && tiny.detail.contains(&needed.to_string()));
-        assert_eq!(
-            check_locked_memory(&costs, Some(needed)).severity,
-            Severity::Warning
-        );
-        assert_eq!(
-            check_locked_memory(&costs, Some(1 << 40)).severity,
-            Severity::Fine
-        );
+        assert_eq!(check(needed).severity, Severity::Warning);
+        assert_eq!(check(8 << 20).severity, Severity::Warning);
+        assert_eq!(check(1 << 40).severity, Severity::Fine);
     }
 }

@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use btl::transport::Cause;
 use btl::transport::wire::Truncated;
 use rustix::process::{Resource, getrlimit};
 
@@ -104,14 +105,41 @@ pub(crate) enum Failure {
     HungUp,
     #[error("the peer's host no longer answers on the control socket: {0}")]
     ControlSocket(io::Error),
+    #[error("nothing sent was acknowledged within btl.peer_timeout ({0:?}); check the link")]
+    Silent(Duration),
+    #[error("nothing sent was acknowledged for {0:?}")]
+    SpareSilent(Duration),
     #[error(
-        "nothing sent through {rail} was acknowledged within btl.peer_timeout ({timeout:?}); check the link"
+        "a first RDMA write was not acknowledged within {0:?}; check the link and the firewall"
     )]
-    Silent { rail: String, timeout: Duration },
-    #[error("a request through {rail} failed: {status}{}", remedy(*status))]
-    Completion { rail: String, status: Status },
+    Unproved(Duration),
+    #[error("the peer could not use it")]
+    PeerLostRail,
+    #[error("a request failed: {0}{remedy}", remedy = remedy(*.0))]
+    Completion(Status),
+    #[error(
+        "through {path}: {cause}. openib.if_include, openib.gid_index and openib.pkey choose \
+         another path"
+    )]
+    Path { path: String, cause: Cause },
     #[error("{device} reported {what}")]
     Device { device: String, what: &'static str },
+}
+
+/// A failure of one rail, which the peer may outlive.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}")]
+pub(crate) struct RailFailure {
+    /// The rail's place among those that reach the peer.
+    pub(crate) position: usize,
+    pub(crate) cause: Cause,
+}
+
+impl RailFailure {
+    pub(crate) fn at(position: usize, cause: impl Into<Cause>) -> Cause {
+        let cause = cause.into();
+        Self { position, cause }.into()
+    }
 }
 
 fn remedy(status: Status) -> &'static str {

@@ -7,10 +7,10 @@ use crate::HELP;
 use crate::counters::Counters;
 use crate::device::Device;
 use crate::error::Failure;
-use crate::footprint::Footprint;
 use crate::params::Config;
 use crate::ports::Port;
 use crate::reads::ReadLimit;
+use crate::sizing::Scale;
 use crate::verbs::{ForkSafety, Verbs};
 
 /// A local port in use.
@@ -59,9 +59,10 @@ impl<V: Verbs> Host<V> {
         self.or_warn(registered).unwrap_or(false)
     }
 
-    /// For registrations that copying can stand in for.
+    /// For registrations that copying can stand in for. The topic `buffers fitted` covers them.
     pub(crate) fn or_warn<T>(&mut self, registered: Result<T, Cause>) -> Option<T> {
         if let Err(cause) = &registered
+            && !self.devices.iter().any(|it| it.domain.is_fitted())
             && !std::mem::replace(&mut self.warned_of_registration, true)
         {
             show!(self.help, HELP, "cannot register memory", cause);
@@ -71,9 +72,14 @@ impl<V: Verbs> Host<V> {
 
     /// Says how much locked memory the peers held need, if that is what `cause` is about.
     pub(crate) fn explain(&self, cause: &Cause, peers: usize) {
-        if let Some(Failure::LockedMemory { device, limit, .. }) = cause.downcast_ref() {
-            let footprint = Footprint::new(&self.config);
-            let needed = footprint.pinned_once + footprint.pinned_per_connection * peers as u64;
+        if let Some(Failure::LockedMemory { device, limit, .. }) = cause.downcast_ref()
+            && let Some(it) = self.devices.iter().find(|it| it.domain.name == *device)
+        {
+            let scale = match self.config.fits_to_limit {
+                true => Scale::SMALLEST,
+                false => Scale::FULL,
+            };
+            let needed = it.footprint.shared(scale) + it.footprint.connection(scale) * peers as u64;
             show!(
                 self.help,
                 HELP,

@@ -9,6 +9,7 @@ mod address;
 mod component;
 mod connection;
 mod control;
+mod costs;
 mod counters;
 mod device;
 mod diagnose;
@@ -46,8 +47,9 @@ mod verbs;
 use btl::help::Catalog;
 
 pub use component::OpenIb;
-pub use module::{OpenIbModule, QueueSize, QueueSizes};
-pub use plan::{Plan, plan};
+pub use module::{OpenIbModule, PairSizes, QueueSize, QueueSizes};
+pub use plan::{Plan, plan, plan_for};
+pub use verbs::Driver;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use {component::OpenIbOver, control::Switchboard};

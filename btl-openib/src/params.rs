@@ -4,20 +4,22 @@ use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use btl::params::{Declaration, Param, Params};
+use btl::params::{Declaration, Origin, Param, Params};
 use btl::transport::connect::{PEER_TIMEOUT, RetryPolicy};
 
 use crate::connection::mailbox::MAX_SLOTS;
 use crate::receive_queues::ReceiveQueues;
 use crate::setup::{Method, Methods};
 use crate::sizing::Layout;
+use crate::verbs::DeviceLimits;
 
 pub(crate) static RECEIVE_QUEUES: Param<ReceiveQueues> = Param::custom(
     "openib.receive_queues",
     "P,256,128,96,32:S,4096,512:S,12288,256:S,65536,64",
     &ReceiveQueues::from_str,
     "Classes of receive buffers in rising size, joined by colons: \
-     P,size,num[,low[,window[,reserve]]] for each peer, or S,size,num[,low[,max_sends]] shared.",
+     P,size,num[,low[,window[,reserve]]] for each peer, or S,size,num[,low[,max_sends]] shared. \
+     Unless it is set, the buffers are cut down to the locked-memory limit.",
 );
 static EAGER_LIMIT: Param<usize> = Param::size(
     "openib.eager_limit",
@@ -48,7 +50,14 @@ static MAX_INLINE_DATA: Param<u32> = Param::count(
     "openib.max_inline_data",
     "256",
     0..=4096,
-    "Bytes of inline data to ask for. It is halved until the device agrees.",
+    "Bytes of inline data to ask for in the first class. A device that allows less gives its most.",
+);
+static SEND_RING_SIZE: Param<usize> = Param::size(
+    "openib.send_ring_size",
+    "4k",
+    0..=1 << 30,
+    "Pinned bytes for a queue pair's send ring, and twice that in the first class. More allows more \
+     requests in flight to one peer, up to 128.",
 );
 static USE_MESSAGE_COALESCING: Param<bool> = Param::flag(
     "openib.use_message_coalescing",
@@ -69,7 +78,7 @@ static ASSUME_WRITE_ORDER: Param<bool> = Param::flag(
 );
 static EAGER_RDMA_NUM: Param<u32> = Param::count(
     "openib.eager_rdma_num",
-    "32",
+    "30",
     2..=MAX_SLOTS,
     "Slots in a ring, of 256 bytes each.",
 );
@@ -165,6 +174,7 @@ pub(crate) static PARAMS: LazyLock<Vec<&dyn Declaration>> = LazyLock::new(|| {
         &MIN_RDMA_SIZE,
         &MAX_READS,
         &MAX_INLINE_DATA,
+        &SEND_RING_SIZE,
         &USE_MESSAGE_COALESCING,
         &USE_EAGER_RDMA,
         &ASSUME_WRITE_ORDER,
@@ -191,11 +201,14 @@ pub(crate) static PARAMS: LazyLock<Vec<&dyn Declaration>> = LazyLock::new(|| {
 #[derive(Clone, Debug)]
 pub(crate) struct Config {
     pub(crate) receive_queues: ReceiveQueues,
-    pub(crate) layout: Layout,
+    /// Whether buffers may be cut down to the locked-memory limit.
+    pub(crate) fits_to_limit: bool,
+    cq_size: u32,
     pub(crate) eager_limit: usize,
     pub(crate) min_rdma_size: usize,
     pub(crate) max_reads: u32,
     pub(crate) max_inline: u32,
+    pub(crate) send_ring_size: u64,
     pub(crate) coalesce: bool,
     /// 0 if rings are off.
     pub(crate) ring_slots: u32,
@@ -225,16 +238,14 @@ impl Config {
             (include.is_empty() || named(&include)) && !named(&exclude)
         };
         Self {
-            layout: Layout::new(
-                receive_queues.clone(),
-                eager_limit as u64,
-                params.get(&CQ_SIZE),
-            ),
+            fits_to_limit: matches!(params.origin(&RECEIVE_QUEUES), Origin::Default),
+            cq_size: params.get(&CQ_SIZE),
             receive_queues,
             eager_limit,
             min_rdma_size: params.get(&MIN_RDMA_SIZE),
             max_reads: params.get(&MAX_READS),
             max_inline: params.get(&MAX_INLINE_DATA),
+            send_ring_size: params.get(&SEND_RING_SIZE) as u64,
             coalesce: params.get(&USE_MESSAGE_COALESCING),
             ring_slots: params.get(&EAGER_RDMA_NUM) * u32::from(params.get(&USE_EAGER_RDMA)),
             ring_threshold: params.get(&EAGER_RDMA_THRESHOLD),
@@ -252,5 +263,20 @@ impl Config {
             peer_timeout: params.get(&PEER_TIMEOUT),
             retry: RetryPolicy::from_params(params),
         }
+    }
+
+    /// The classes as they are on a device with these limits.
+    pub(crate) fn layout_on(&self, limits: &DeviceLimits) -> Layout {
+        let queues = self.receive_queues.on(limits);
+        Layout::new(queues, self.eager_limit as u64, self.cq_size)
+    }
+
+    /// How long a new rail has to answer: time for a packet to be sent four times.
+    pub(crate) fn proof_timeout(&self) -> Duration {
+        let attempts = match self.timeout {
+            0 => Duration::MAX,
+            power => 4 * Duration::from_nanos(4096 << power),
+        };
+        attempts.max(Duration::from_secs(1)).min(self.peer_timeout)
     }
 }

@@ -1,16 +1,14 @@
 //! What a job will cost, worked out before it starts.
 
-use btl::params::{Params, parse_size};
+use btl::params::Params;
 use btl::transport::Finding;
-use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::footprint::Footprint;
+use crate::costs::{Costs, Fit};
 use crate::params::Config;
-use crate::ports::{self, Device};
+use crate::ports;
 use crate::sizing::Queue;
-use crate::verbs::Verbs;
-use crate::verbs::real::Real;
+use crate::verbs::real::{Real, locked_memory_limit};
+use crate::verbs::{Driver, Verbs};
 
 pub(crate) const RAISE_LOCKED_MEMORY: &str = "Run `ulimit -l unlimited`. If that is refused, add \
     `* - memlock unlimited` to /etc/security/limits.conf and log in again, set \
@@ -20,21 +18,30 @@ pub(crate) const RAISE_LOCKED_MEMORY: &str = "Run `ulimit -l unlimited`. If that
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
+    /// The driver whose queues are counted.
+    pub driver: Driver,
     /// The size asked of the high-priority completion queue.
     pub hp_asked: u64,
     /// The size asked of the low-priority completion queue.
     pub lp_asked: u64,
+    /// Pairs of completion queues, at most: if the peers join and connect one at a time.
+    pub cq_pairs: u64,
     /// Queue pairs: for each peer, one per class of receive buffers and one for RDMA.
     pub queue_pairs: u64,
-    /// Locked memory at full windows, with the node's staging pool. Regions and large messages in
-    /// flight come on top.
+    /// Locked memory: buffers, the driver's queues and the node's staging pool. Regions and large
+    /// messages in flight come on top.
     pub pinned_bytes: u64,
+    /// The part of that which is the pool, pinned only once a transfer needs it.
+    pub pool_bytes: u64,
+    /// What one more peer with full windows pins, before the driver rounds its completion queues up.
+    pub pinned_per_peer: u64,
     /// How these compare with this host's devices and locked-memory limit. Empty if it has no
     /// usable device.
     pub findings: Vec<Finding>,
 }
 
-/// Works out what `peers` peers will cost with these parameters. It needs no device.
+/// Works out what `peers` peers will cost with these parameters, on this host's best device and
+/// under its locked-memory limit. It needs no device.
 ///
 /// ```
 /// let params = btl::Node::builder()
@@ -48,80 +55,92 @@ pub fn plan(params: &Params, peers: u64) -> Plan {
     plan_on(&Real, params, peers, locked_memory_limit())
 }
 
+/// Like [`plan`], for a usual device with this driver and no limit on locked memory.
+pub fn plan_for(params: &Params, peers: u64, driver: Driver) -> Plan {
+    Plan::new(&Costs::new(params, driver.usual_limits()), peers, None)
+}
+
 fn plan_on<V: Verbs>(verbs: &V, params: &Params, peers: u64, memory_limit: Option<u64>) -> Plan {
-    let config = Config::new(params);
-    let (asked, costs) = (config.layout.asked(peers), Costs::new(&config, params));
-    let mut plan = Plan {
-        hp_asked: asked[Queue::Hp],
-        lp_asked: asked[Queue::Lp],
-        queue_pairs: costs.footprint.queue_pairs.saturating_mul(peers),
-        pinned_bytes: costs.pinned_bytes(peers),
-        findings: Vec::new(),
-    };
     let devices = ports::survey(verbs, params).map_or(Vec::new(), |selection| selection.devices);
+    let Some(best) = devices.first() else {
+        return plan_for(params, peers, Driver::Other);
+    };
+    let costs = Costs::new(params, best.limits);
+    let mut plan = Plan::new(&costs, peers, memory_limit);
     for device in &devices {
-        plan.compare(device, &config, peers);
+        let name = &device.info.name;
+        if let Err(error) = Config::new(params).receive_queues.check(&device.limits) {
+            let remedy = "Change openib.receive_queues.";
+            (plan.findings).push(Finding::problem(name, error.to_string(), remedy));
+        }
+        plan.compare(name, &Costs::new(params, device.limits), peers);
     }
-    if !devices.is_empty() {
-        plan.findings.push(match memory_limit {
-            None => Finding::fine("locked memory", "unlimited"),
-            Some(limit) if limit >= plan.pinned_bytes => Finding::fine(
-                "locked memory",
-                format!("within the limit of {limit} bytes"),
-            ),
-            Some(limit) => {
-                let room = costs.peers_within(limit);
-                let detail =
-                    format!("the limit of {limit} bytes has room for {room} connected peers");
-                Finding::problem("locked memory", detail, RAISE_LOCKED_MEMORY)
-            }
-        });
-    }
+    (plan.findings).push(check_locked_memory(&costs, peers, memory_limit));
     plan
 }
 
-impl Plan {
-    fn compare<V: Verbs>(
-        &mut self,
-        Device { info, limits, .. }: &Device<V>,
-        config: &Config,
-        peers: u64,
-    ) {
-        if let Err(error) = config.receive_queues.check(limits) {
-            self.findings.push(Finding::problem(
-                &info.name,
-                error.to_string(),
-                "Change openib.receive_queues.",
-            ));
+pub(crate) fn check_locked_memory(costs: &Costs, peers: u64, limit: Option<u64>) -> Finding {
+    const SUBJECT: &str = "locked memory";
+    let Some(limit) = limit else {
+        return Finding::fine(SUBJECT, "unlimited");
+    };
+    let (pinned, fit) = costs.pinned(peers, Some(limit));
+    let room = costs.peers_within(limit);
+    let room = format!("the limit of {limit} bytes has room for {room} connected peers");
+    match fit {
+        Fit::Full => Finding::fine(SUBJECT, room),
+        Fit::Reduced => {
+            let detail = format!("{room}, with fewer buffers or without the staging pool");
+            Finding::warning(SUBJECT, detail, RAISE_LOCKED_MEMORY)
         }
-        let max_cqe = u64::from(limits.max_cqe);
-        for (queue, asked) in Queue::BOTH.into_iter().zip([self.hp_asked, self.lp_asked]) {
-            let (subject, least) = (
-                format!("{} {queue} queue", info.name),
-                config.layout.least(peers)[queue],
+        Fit::Impossible => {
+            let detail = format!("{room}; {peers} would need {} bytes", pinned.total);
+            Finding::problem(SUBJECT, detail, RAISE_LOCKED_MEMORY)
+        }
+    }
+}
+
+impl Plan {
+    fn new(costs: &Costs, peers: u64, memory_limit: Option<u64>) -> Self {
+        let (asked, (pinned, _)) = (costs.layout.asked(peers), costs.pinned(peers, memory_limit));
+        Self {
+            driver: costs.limits.driver,
+            hp_asked: asked[Queue::Hp],
+            lp_asked: asked[Queue::Lp],
+            cq_pairs: costs.cq_pairs(peers).0,
+            queue_pairs: (costs.layout.classes().len() as u64 + 1).saturating_mul(peers),
+            pinned_bytes: pinned.total,
+            pool_bytes: pinned.pool,
+            pinned_per_peer: costs.per_peer(),
+            findings: Vec::new(),
+        }
+    }
+
+    fn compare(&mut self, device: &str, costs: &Costs, peers: u64) {
+        let max_cqe = costs.largest_cq();
+        for queue in Queue::BOTH {
+            let subject = format!("{device} {queue} queue");
+            let (asked, least) = (
+                costs.layout.asked(peers)[queue],
+                costs.layout.least(1)[queue],
             );
-            let remedy =
-                "Lower `num` in the P classes of openib.receive_queues, or make them S classes.";
             self.findings.push(if asked <= max_cqe {
                 Finding::fine(subject, format!("within max_cqe {max_cqe}"))
             } else if least <= max_cqe {
                 Finding::warning(
                     subject,
                     format!("will be resized lower, from {asked} to {max_cqe}"),
-                    remedy,
+                    "Lower `num` in the P classes of openib.receive_queues, or make them S classes.",
                 )
             } else {
-                let detail = format!(
-                    "even the smallest windows need {least} entries, and max_cqe is {max_cqe}"
-                );
                 Finding::problem(
                     subject,
-                    detail,
+                    format!("even one peer needs {least} entries, and max_cqe is {max_cqe}"),
                     "Use fewer P classes in openib.receive_queues.",
                 )
             });
         }
-        let (subject, max_qp) = (format!("{} queue pairs", info.name), limits.max_qp);
+        let (subject, max_qp) = (format!("{device} queue pairs"), costs.limits.max_qp);
         self.findings.push(if self.queue_pairs <= max_qp.into() {
             Finding::fine(
                 subject,
@@ -136,44 +155,6 @@ impl Plan {
             )
         });
     }
-}
-
-/// The locked memory that a node's settings lead to.
-pub(crate) struct Costs {
-    footprint: Footprint,
-    pool: u64,
-}
-
-impl Costs {
-    pub(crate) fn new(config: &Config, params: &Params) -> Self {
-        let pool = params.iter().find(|entry| entry.name() == "btl.pool_size");
-        let pool = pool.and_then(|entry| parse_size(entry.value()).ok());
-        Self {
-            footprint: Footprint::new(config),
-            pool: pool.map_or(0, |size| size as u64),
-        }
-    }
-
-    pub(crate) fn pinned_bytes(&self, peers: u64) -> u64 {
-        let connections = self.footprint.pinned_per_connection.saturating_mul(peers);
-        if peers == 0 {
-            0
-        } else {
-            connections.saturating_add(self.footprint.pinned_once + self.pool)
-        }
-    }
-
-    pub(crate) fn peers_within(&self, limit: u64) -> u64 {
-        limit.saturating_sub(self.footprint.pinned_once + self.pool)
-            / self.footprint.pinned_per_connection.max(1)
-    }
-}
-
-/// The bytes that this process may register, if they are limited. CAP_IPC_LOCK lifts the limit.
-pub(crate) fn locked_memory_limit() -> Option<u64> {
-    let exempt =
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    getrlimit(Resource::Memlock).current.filter(|_| !exempt)
 }
 
 #[cfg(test)]
@@ -221,8 +202,12 @@ mod tests {
         assert_eq!(verdicts(124, Some(pinned)), [Fine; 4]);
         assert_eq!(
             verdicts(125, Some(pinned)),
-            [Warning, Warning, Fine, Problem]
+            [Warning, Warning, Fine, Warning]
         );
-        assert_eq!(verdicts(100_000, None), [Problem, Problem, Problem, Fine]);
+        let without_pool = pinned - example(vec![], 124, None).pool_bytes;
+        assert_eq!(verdicts(125, Some(without_pool))[3], Problem);
+        assert_eq!(verdicts(100_000, None), [Warning, Warning, Problem, Fine]);
+        let pairs = |peers| example(vec![Profile::soft_roce()], peers, None).cq_pairs;
+        assert_eq!([0, 124, 125, 1000].map(pairs), [0, 1, 2, 9]);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use btl::Peer;
 
-/// No peer has more than this fraction of the limit, so a stalled one leaves the rest usable.
+/// No peer has more than this fraction of the limit, or of what the other peers leave of it.
 const SHARES: u32 = 4;
 
 /// Peers that find the limit reached take turns, a read each, in the order they came.
@@ -12,6 +12,8 @@ const SHARES: u32 = 4;
 pub(crate) struct ReadLimit {
     limit: u32,
     in_flight: u32,
+    /// Those of them on links that have fallen silent, which do not count.
+    pub(crate) stalled: u32,
     line: VecDeque<Peer>,
     pub(crate) stalls: u64,
 }
@@ -21,6 +23,7 @@ impl ReadLimit {
         Self {
             limit,
             in_flight: 0,
+            stalled: 0,
             line: VecDeque::new(),
             stalls: 0,
         }
@@ -29,11 +32,12 @@ impl ReadLimit {
     /// Whether a peer with `own` reads in flight may start another. If not, it must ask again or
     /// leave the line.
     pub(crate) fn may_start(&mut self, peer: Peer, own: u32) -> bool {
-        if own >= self.limit.div_ceil(SHARES) {
+        if own > 0 && SHARES * own >= self.limit.min(self.free() + own) {
+            self.leave_line(peer);
             return false;
         }
         let first = self.line.front().is_none_or(|&first| first == peer);
-        if first && self.in_flight < self.limit {
+        if first && self.free() > 0 {
             return true;
         }
         if !self.line.contains(&peer) {
@@ -58,7 +62,11 @@ impl ReadLimit {
 
     /// Whether the first in line could go now.
     pub(crate) fn has_turn(&self) -> bool {
-        !self.line.is_empty() && self.in_flight < self.limit
+        !self.line.is_empty() && self.free() > 0
+    }
+
+    fn free(&self) -> u32 {
+        (self.limit).saturating_sub(self.in_flight.saturating_sub(self.stalled))
     }
 }
 

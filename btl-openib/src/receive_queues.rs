@@ -64,10 +64,30 @@ impl ReceiveQueues {
         &self.0
     }
 
+    /// The classes for a device. Shared ones become per-peer where it has no queue for them, with
+    /// about 64 KiB of buffers for each peer.
+    pub(crate) fn on(&self, limits: &DeviceLimits) -> Self {
+        let mut shared = 0;
+        let adapt = |class: &Class| {
+            shared += u32::from(class.is_shared());
+            if !class.is_shared() || shared <= limits.max_srq {
+                return *class;
+            }
+            let buffers = ((64 << 10) / class.size).clamp(4, 128).min(class.buffers);
+            let window = buffers.div_ceil(2);
+            Class {
+                buffers,
+                low: buffers - window,
+                kind: Kind::PerPeer { window, reserve: 2 },
+                ..*class
+            }
+        };
+        Self(self.0.iter().map(adapt).collect())
+    }
+
     /// Checks that a device can make the queues of every class.
     pub(crate) fn check(&self, limits: &DeviceLimits) -> Result<(), Unsupported> {
-        let mut shared = 0;
-        for (class, number) in self.0.iter().zip(1..) {
+        for (class, number) in self.on(limits).0.iter().zip(1..) {
             let at_most = |what, needed, limit_name, limit| match needed <= limit {
                 true => Ok(()),
                 false => Err(Unsupported {
@@ -89,8 +109,6 @@ impl ReceiveQueues {
                     )?;
                 }
                 Kind::Shared { max_sends } => {
-                    shared += 1;
-                    at_most("shared receive queues", shared, "max_srq", limits.max_srq)?;
                     at_most(
                         "receives (num)",
                         class.buffers,

@@ -200,6 +200,20 @@ pub(crate) struct Plan {
     /// Peers that one node holds over openib
     #[arg(long, value_name = "N", value_parser = count(0, u32::MAX as usize))]
     pub(crate) peers: usize,
+    /// Plan for a usual device with this driver, and not for this host
+    #[arg(long, value_name = "DRIVER")]
+    pub(crate) profile: Option<Profile>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub(crate) enum Profile {
+    /// NVIDIA ConnectX
+    Mlx5,
+    /// Intel E810
+    Irdma,
+    /// Broadcom Thor
+    BnxtRe,
 }
 
 #[derive(Debug, Args)]

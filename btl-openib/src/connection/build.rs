@@ -6,31 +6,41 @@ use btl::Peer;
 use btl::transport::{Cause, Limits};
 
 use super::credit::{Account, MAX_WINDOW, SHARED_RESERVE};
+use super::link::{Flush, Proof, SendEntries};
 use super::mailbox::{Mailbox, RemoteMailbox};
 use super::packet::{HEADER, OVERHEAD};
 use super::ring::{RingReader, RingWriter};
 use super::send_queue::SendQueue;
 use super::tag::{Posted, WorkTag};
 use super::transfer::Transfers;
-use super::{Connection, Lane, Link, OwnReceives};
+use super::{Connection, Lane, Link, OwnReceives, RailSet};
 use crate::device::ReceiveBuffers;
-use crate::error::{Failure, Violation};
+use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
 use crate::setup::message::{Hello, LaneOffer, RailOffer};
-use crate::sizing::Queue;
-use crate::verbs::{Access, Atomics, Operation, Path, Psn, QueuePair, Transition, Verbs};
+use crate::sizing::{PairId, Queue, Window};
+use crate::verbs::{
+    Access, Atomics, Operation, Path, Psn, QpCaps, QueuePair, Remote, Transition, Verbs,
+};
 
-const LANE_DEPTH: u32 = 128;
-const BULK_DEPTH: u32 = 64;
 /// Frames are coalesced into packets of the largest class up to this size.
 const BATCH_SIZE: usize = 4096;
 /// With fewer send entries than this, the ring's signals would crowd out packets.
 const RING_ENTRIES: u32 = 16;
 
+/// A rail to make a link on.
+#[derive(Clone, Copy)]
+pub(crate) struct RailPlan {
+    pub(crate) position: usize,
+    /// The module's number for the local port.
+    pub(crate) rail: usize,
+    pub(crate) pair: PairId,
+}
+
 impl<V: Verbs> Connection<V> {
     /// Creates the queue pairs on these rails. A failure leaves nothing behind.
-    pub(crate) fn new(host: &mut Host<V>, peer: Peer, rails: &[usize]) -> Result<Self, Cause> {
-        let domain = &host.devices[host.rails[rails[0]].port.device].domain;
+    pub(crate) fn new(host: &mut Host<V>, peer: Peer, rails: &[RailPlan]) -> Result<Self, Cause> {
+        let domain = &host.devices[host.rails[rails[0].rail].port.device].domain;
         let slots = host.config.ring_slots;
         let mut connection = Self {
             lanes: Vec::new(),
@@ -38,7 +48,6 @@ impl<V: Verbs> Connection<V> {
             mailbox: Mailbox::new(domain, slots)?,
             transfers: Transfers::new(),
             offers: HashMap::new(),
-            shares: Vec::new(),
             peer,
             psn: Psn(host.random.u32(..1 << 24)),
             peer_mailbox: RemoteMailbox::default(),
@@ -51,7 +60,7 @@ impl<V: Verbs> Connection<V> {
             unflushed: false,
             stalled: false,
             writer: RingWriter::default(),
-            expected_sequence: 0,
+            expected_sequence: host.random.u32(..),
             early: Vec::new(),
             early_count: 0,
             has_ring: false,
@@ -60,20 +69,25 @@ impl<V: Verbs> Connection<V> {
         match connection.create_queues(host, rails) {
             Ok(()) => Ok(connection),
             Err(cause) => {
-                drop(connection.destroy(host));
+                if let (_, Some(rest)) = connection.retire(host) {
+                    rest.destroy(host);
+                }
                 Err(cause)
             }
         }
     }
 
-    fn create_queues(&mut self, host: &mut Host<V>, rails: &[usize]) -> Result<(), Cause> {
-        rails.iter().try_for_each(|&r| self.add_link(host, r))?;
-        let classes = host.config.layout.classes().len();
+    fn create_queues(&mut self, host: &mut Host<V>, rails: &[RailPlan]) -> Result<(), Cause> {
+        for &plan in rails {
+            let added = self.add_link(host, plan);
+            added.map_err(|cause| RailFailure::at(plan.position, cause))?;
+        }
+        let classes = host.config.receive_queues.classes().len();
         (0..classes).try_for_each(|class| self.add_lane(host, class))?;
         self.early.resize_with(classes + 1, VecDeque::new);
         self.has_ring = host.config.ring_slots > 0
             && self.lanes[0].own.is_some()
-            && self.links[0].entries >= RING_ENTRIES;
+            && self.links[0].entries.most >= RING_ENTRIES;
         Ok(())
     }
 
@@ -81,62 +95,76 @@ impl<V: Verbs> Connection<V> {
         self.peer.index() as u32
     }
 
-    fn add_link(&mut self, host: &mut Host<V>, rail: usize) -> Result<(), Cause> {
-        let (index, info) = (host.rails[rail].port.device, host.rails[rail].port.info);
-        let device = &mut host.devices[index];
-        let share = device.take_share()?;
-        let borrows = share.sends() == 0;
-        let entries = match borrows {
-            true => device.shared_entries(),
-            false => share.sends(),
+    /// What this connection may post in a class.
+    fn window(&self, host: &Host<V>, class: usize) -> Window {
+        let SendEntries { pair, share, .. } = &self.links[0].entries;
+        host.devices[self.device()].queues[*pair].window(share, class)
+    }
+
+    fn add_link(&mut self, host: &mut Host<V>, plan: RailPlan) -> Result<(), Cause> {
+        let port = &host.rails[plan.rail].port;
+        let device = &mut host.devices[port.device];
+        let flush = (!self.links.is_empty()).then(|| device.flush_bytes());
+        let flush = flush.transpose()?.map(|(ours, landing)| Flush {
+            ours,
+            theirs: Remote::default(),
+            landing,
+        });
+        let entries = SendEntries::take(device, plan.pair)?;
+        let caps = device.footprint.bulk(entries.most);
+        let qp = match device.create_qp(plan.pair, caps, Queue::Lp, None) {
+            Ok(qp) => qp,
+            Err(cause) => {
+                entries.give_back(device);
+                return Err(cause);
+            }
         };
-        self.shares.push((index, share));
-        let depth = (entries / 2).clamp(1, BULK_DEPTH);
-        let (qp, inline) = device.create_qp(depth, 1, Queue::Lp, None)?;
-        let tag = WorkTag::new(Posted::Bulk, self.slot(), self.links.len());
+        let tag = WorkTag::new(Posted::Bulk, self.slot(), plan.position);
         self.links.push(Link {
-            queue: SendQueue::new(qp, tag, depth),
-            rail,
-            device: index,
+            inline: inline_of(&qp, caps),
+            queue: SendQueue::new(qp, tag, caps.send_depth),
+            position: plan.position,
+            rail: plan.rail,
+            device: port.device,
             entries,
-            borrows,
-            used: 0,
-            inline,
-            max_message: info.max_message as usize,
+            max_message: port.info.max_message as usize,
             megabits: 1,
             load: 0,
+            flush,
+            proof: Proof::Due,
             watch: Default::default(),
         });
         Ok(())
     }
 
     fn add_lane(&mut self, host: &mut Host<V>, class: usize) -> Result<(), Cause> {
+        let (window, entries) = (self.window(host, class), &self.links[0].entries);
         let device = &mut host.devices[self.device()];
-        let size = host.config.layout.classes()[class].size;
-        let window = device.queues.window(&self.shares[0].1, class);
-        let shared = device.stock.shared[class].as_ref().map(|srq| srq.window);
-        let credits = shared.unwrap_or(window.buffers.min(MAX_WINDOW));
-        let receives = credits + window.reserve;
-        let own = match shared {
-            Some(_) => None,
+        let size = device.layout().classes()[class].size;
+        let shared = device.shared.receives[class].is_some().then_some(class);
+        let credits = window.buffers.min(MAX_WINDOW);
+        let (own, receives) = match shared {
+            Some(_) => (None, 0),
             None => {
                 let tag = WorkTag::new(Posted::Receive, self.slot(), class);
-                Some(OwnReceives {
-                    buffers: ReceiveBuffers::new(&device.domain, tag, size, receives)?,
-                    low: window.low + window.reserve,
-                })
+                let receives = credits + window.reserve;
+                let buffers = ReceiveBuffers::new(&device.domain, tag, size, receives)?;
+                let low = window.low + window.reserve;
+                (Some(OwnReceives { buffers, low }), receives)
             }
         };
-        let depth = self.links[0].entries.min(LANE_DEPTH);
-        let queue = host.config.layout.receive_queue(class);
-        let (qp, inline) = device.create_qp(depth, receives, queue, shared.map(|_| class))?;
+        let caps = device.footprint.lane(class, entries.most, receives);
+        let queue = device.layout().receive_queue(class);
+        let qp = device.create_qp(entries.pair, caps, queue, shared)?;
+        let shared = device.shared.receives[class].as_mut();
+        let credits = shared.map_or(credits, |queue| queue.credits.promise());
         let tag = WorkTag::new(Posted::Packet, self.slot(), class);
         self.lanes.push(Lane {
-            queue: SendQueue::new(qp, tag, depth),
+            inline: inline_of(&qp, caps),
+            queue: SendQueue::new(qp, tag, caps.send_depth),
             own,
             send: Operation::Send,
             max_packet: size as usize + OVERHEAD,
-            inline,
             credits: 0,
             buffers: 0,
             account: Account::new(credits, 0, 1),
@@ -146,7 +174,6 @@ impl<V: Verbs> Connection<V> {
 
     /// What the peer needs in order to join its queue pairs to these.
     pub(crate) fn hello(&self, host: &Host<V>) -> Hello {
-        let device = &host.devices[self.device()];
         let lanes = self
             .lanes
             .iter()
@@ -157,7 +184,7 @@ impl<V: Verbs> Connection<V> {
                 shared: lane.own.is_none(),
                 credits: lane.account.window(),
                 reserve: match lane.own {
-                    Some(_) => device.queues.window(&self.shares[0].1, class).reserve,
+                    Some(_) => self.window(host, class).reserve,
                     None => SHARED_RESERVE,
                 },
             });
@@ -166,12 +193,15 @@ impl<V: Verbs> Connection<V> {
             max_message: link.max_message as u32,
             megabits: host.rails[link.rail].port.info.megabits,
             reads_in: host.reads_in(link.device),
+            flush: link.flush.map(|flush| flush.ours).unwrap_or_default(),
             listener: None,
         });
-        let has_atomics = |d: usize| host.devices[d].limits.atomics != Atomics::None;
+        let has_atomics = |(_, d): (usize, usize)| host.devices[d].limits.atomics != Atomics::None;
         Hello {
             slot: self.slot(),
+            positions: RailSet::of(self.links.iter().map(|link| link.position)),
             psn: self.psn,
+            first_sequence: self.expected_sequence,
             nonce: 0,
             mailbox: self.mailbox.remote(),
             ring_slots: host.config.ring_slots * u32::from(self.has_ring),
@@ -190,10 +220,13 @@ impl<V: Verbs> Connection<V> {
             let megabits = host.rails[link.rail].port.info.megabits;
             link.megabits = megabits.min(theirs.megabits).max(1).into();
             link.max_message = link.max_message.min(theirs.max_message as usize);
+            if let Some(flush) = &mut link.flush {
+                flush.theirs = theirs.flush;
+            }
         }
-        let device = &host.devices[self.device()];
-        for (class, (lane, theirs)) in self.lanes.iter_mut().zip(&hello.lanes).enumerate() {
-            let batch = device.queues.window(&self.shares[0].1, class).credit_batch;
+        for (class, theirs) in hello.lanes.iter().enumerate() {
+            let batch = self.window(host, class).credit_batch;
+            let lane = &mut self.lanes[class];
             lane.account = Account::new(lane.account.window(), batch, theirs.reserve);
             lane.credits = theirs.credits;
             lane.max_packet = (lane.max_packet)
@@ -222,6 +255,7 @@ impl<V: Verbs> Connection<V> {
             .all(|(link, theirs)| theirs.reads_in.min(host.reads_in(link.device)) > 0);
         self.has_ring &= self.one_sided;
         self.peer_has_atomics = hello.atomics;
+        self.next_sequence = hello.first_sequence;
         self.peer_mailbox = RemoteMailbox(hello.mailbox);
         self.writer = RingWriter::new(hello.ring_slots);
         Ok(())
@@ -245,7 +279,7 @@ impl<V: Verbs> Connection<V> {
                 pkey_index,
                 access,
             };
-            host.verbs.modify_qp(qp, &init)?;
+            self.modify(host, rail, qp, &init)?;
         }
         (0..self.lanes.len()).try_for_each(|class| self.repost(host, class))?;
         let lanes = hello.lanes.iter().map(|lane| lane.qp);
@@ -267,8 +301,8 @@ impl<V: Verbs> Connection<V> {
                 rnr_retry: config.rnr_retry,
                 reads_out: reads_out.min(hello.rails[rail].reads_in),
             };
-            host.verbs.modify_qp(qp, &receive)?;
-            host.verbs.modify_qp(qp, &send)?;
+            self.modify(host, rail, qp, &receive)?;
+            self.modify(host, rail, qp, &send)?;
         }
         // The hello has offered the ring, which the peer leaves alone unless this end opens it.
         self.has_ring = self.has_ring
@@ -276,5 +310,25 @@ impl<V: Verbs> Connection<V> {
                 || host.verbs.writes_in_order(&self.lanes[0].queue.qp));
         self.activated = true;
         Ok(())
+    }
+
+    /// On RoCE the kernel looks the peer's port up here, so a path that leads nowhere fails here.
+    fn modify(
+        &self,
+        host: &Host<V>,
+        link: usize,
+        qp: &V::Qp,
+        to: &Transition,
+    ) -> Result<(), Cause> {
+        let modified = host.verbs.modify_qp(qp, to);
+        modified.map_err(|error| RailFailure::at(self.links[link].position, error))
+    }
+}
+
+/// A driver may grant more than was asked, which is used unless none was.
+fn inline_of(qp: &impl QueuePair, asked: QpCaps) -> usize {
+    match asked.inline {
+        0 => 0,
+        _ => qp.caps().inline as usize,
     }
 }

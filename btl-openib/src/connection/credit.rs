@@ -11,14 +11,60 @@ pub(crate) const MAX_WINDOW: u32 = u16::MAX as u32;
 /// The notes that one connection may have waiting in a shared receive queue.
 pub(crate) const SHARED_RESERVE: u32 = 2;
 
-/// A peer's window in a shared receive queue of `buffers` that serves `peers`.
+/// The credits of a shared receive queue.
 ///
-/// While there are four buffers a peer, no sender ever finds the queue empty. Beyond that the
-/// device's own receiver-not-ready retry holds senders until the receiver polls.
-pub(crate) fn shared_window(buffers: u32, peers: u32) -> u32 {
-    (buffers / peers.max(1))
-        .saturating_sub(SHARED_RESERVE)
-        .clamp(2.min(buffers), 64)
+/// A peer's window and reserve together are at most an equal part of the buffers, and at most a
+/// quarter of those not promised to others, so peers that come later find some too. The one
+/// exception is the smallest window, which every peer gets: a sender without a credit would have to
+/// ask a receiver that may be busy. If such senders find the queue empty, the device's
+/// receiver-not-ready retry holds them until the receiver polls.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SharedCredits {
+    buffers: u32,
+    equal_part: u32,
+    /// The windows and reserves of all connections.
+    promised: u32,
+}
+
+impl SharedCredits {
+    const MOST: u32 = 64;
+
+    pub(crate) fn new(buffers: u32) -> Self {
+        Self {
+            buffers,
+            equal_part: buffers,
+            promised: 0,
+        }
+    }
+
+    pub(crate) fn divide_among(&mut self, peers: u32) {
+        self.equal_part = self.buffers / peers.max(1);
+    }
+
+    /// The window of a new connection, until it is [released](Self::release).
+    pub(crate) fn promise(&mut self) -> u32 {
+        let window = self.window_beside(self.promised);
+        self.promised += window + SHARED_RESERVE;
+        window
+    }
+
+    pub(crate) fn release(&mut self, window: u32) {
+        self.promised -= window + SHARED_RESERVE;
+    }
+
+    /// Counts a delivered packet, and moves its sender's window toward what is due to it now.
+    #[inline]
+    pub(crate) fn delivered(&mut self, account: &mut Account) {
+        let others = self.promised - account.window - SHARED_RESERVE;
+        account.delivered(self.window_beside(others));
+        self.promised = others + account.window + SHARED_RESERVE;
+    }
+
+    #[inline]
+    fn window_beside(&self, others: u32) -> u32 {
+        let part = self.equal_part.min(self.buffers.saturating_sub(others) / 4);
+        (part.saturating_sub(SHARED_RESERVE)).clamp(2.min(self.buffers), Self::MOST)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -135,8 +181,26 @@ mod tests {
 
         #[test]
         fn shared_windows_fit_the_queue(peers in 1..500u32, spare in 0..5000u32) {
-            let buffers = 4 * peers + spare;
-            prop_assert!((shared_window(buffers, peers) + SHARED_RESERVE) * peers <= buffers);
+            let mut credits = SharedCredits::new(4 * peers + spare);
+            credits.divide_among(peers);
+            for _ in 0..peers {
+                credits.promise();
+            }
+            prop_assert!(credits.promised <= credits.buffers);
+        }
+
+        #[test]
+        fn peers_that_come_over_time_get_only_the_smallest_window_beyond_the_queue(
+            buffers in 2..2000u32, packets in prop::collection::vec(0..100u32, 1..100),
+        ) {
+            let mut credits = SharedCredits::new(buffers);
+            for (peers, packets) in (1..).zip(packets) {
+                credits.divide_among(peers);
+                let mut account = Account::new(credits.promise(), 0, SHARED_RESERVE);
+                (0..packets).for_each(|_| credits.delivered(&mut account));
+                prop_assert!(account.window == 2 || credits.promised <= buffers);
+                prop_assert!(account.window <= 2.max(buffers / 4));
+            }
         }
     }
 }

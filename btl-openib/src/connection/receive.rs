@@ -99,17 +99,17 @@ impl<V: Verbs> Connection<V> {
     #[inline(always)]
     fn deliver(
         &mut self,
-        host: &Host<V>,
+        host: &mut Host<V>,
         source: Source,
         frames: &[u8],
         sink: &mut dyn Sink,
     ) -> Result<(), Violation> {
-        let shared = source.as_class().and_then(|class| {
-            let stock = &host.devices[self.device()].stock;
-            stock.shared[class].as_ref().map(|queue| queue.window)
-        });
+        let queues = &mut host.devices[self.device()].shared.receives;
         let account = self.account(source);
-        account.delivered(shared.unwrap_or(account.window()));
+        match source.as_class().and_then(|class| queues[class].as_mut()) {
+            Some(shared) => shared.credits.delivered(account),
+            None => account.delivered(account.window()),
+        }
         self.unflushed |= account.needs_note();
         if source == Source::class(0) {
             self.reader.warm(host.sleeps);

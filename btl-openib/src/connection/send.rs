@@ -209,9 +209,10 @@ impl<V: Verbs> Connection<V> {
     #[inline(always)]
     fn can_post(&self, host: &Host<V>, class: usize, len: usize, urgency: Urgency) -> bool {
         let lane = &self.lanes[class];
-        let buffers = &host.devices[self.device()].stock.outgoing[class];
+        let buffers = &host.devices[self.device()].shared.sends[class];
         self.has_room(host, class, 1)
-            && (lane.inlines(len, urgency) || buffers.can_lend(lane.buffers))
+            && (lane.inlines(len, urgency)
+                || buffers.can_lend(lane.buffers, lane.queue.unsignalled()))
     }
 
     /// Whether a class's queue pair can take `count` more requests. One entry is left for the
@@ -220,7 +221,7 @@ impl<V: Verbs> Connection<V> {
     pub(super) fn has_room(&self, host: &Host<V>, class: usize, count: u32) -> bool {
         let link = &self.links[0];
         self.lanes[class].queue.room() >= count
-            && link.free_entries(host) >= count + u32::from(link.entries > 1)
+            && link.entries_for_data(host) >= count + u32::from(link.entries.most > 1)
     }
 
     /// Posts a packet, which [`can_post`](Self::can_post) has allowed. Its last part is the ring's
@@ -247,9 +248,9 @@ impl<V: Verbs> Connection<V> {
             let piece = Piece::new(host.scratch.as_ptr(), len as u32, LocalKey::default());
             (piece, Holds::Inlined)
         } else {
-            let stock = &mut host.devices[self.device()].stock;
-            let mut buffer = stock.lend(class)?;
-            let piece = stock.fill(&mut buffer, &parts);
+            let shared = &mut host.devices[self.device()].shared;
+            let mut buffer = shared.lend(class)?;
+            let piece = shared.fill(&mut buffer, &parts);
             self.lanes[class].buffers += 1;
             (piece, Holds::Buffer(buffer))
         };
@@ -286,10 +287,10 @@ impl<V: Verbs> Connection<V> {
     ) {
         let unsignalled: u32 = self.lanes.iter().map(|l| l.queue.unsignalled()).sum();
         let (link, queue) = (&mut self.links[0], &mut self.lanes[class].queue);
-        let buffers = &host.devices[link.device].stock.outgoing[class];
+        let buffers = &host.devices[link.device].shared.sends[class];
         let signalled = queue.is_due_a_signal()
-            || link.borrows
-            || 2 * (unsignalled + 2) > link.entries
+            || link.entries.borrowed
+            || 2 * (unsignalled + 2) > link.entries.most
             || matches!(holds, Holds::Buffer(_)) && buffers.wants_back(queue.unsignalled() + 1);
         let request = SendRequest {
             operation,
@@ -314,13 +315,13 @@ impl<V: Verbs> Connection<V> {
         self.links[0].watch.heard();
         let lane = &mut self.lanes[class];
         while let Some(holds) = lane.queue.retire(completed) {
-            self.links[0].return_entries(host, 1);
+            self.links[0].return_entry(host);
             match holds {
                 Holds::Nothing | Holds::Inlined => {}
                 Holds::RingRead => self.reader.read_finished(),
                 Holds::Buffer(buffer) => {
                     lane.buffers -= 1;
-                    host.devices[self.links[0].device].stock.take_back(buffer);
+                    host.devices[self.links[0].device].shared.take_back(buffer);
                 }
             }
         }

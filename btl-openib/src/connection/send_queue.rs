@@ -24,6 +24,8 @@ pub(super) struct SendQueue<V: Verbs, T> {
     unsignalled: u32,
     /// Requests that wait for the next doorbell.
     chain: Vec<SendRequest>,
+    /// The oldest request when [`SendQueue::stalled`] was last called, if there was one.
+    oldest_seen: Option<u32>,
 }
 
 impl<V: Verbs, T> SendQueue<V, T> {
@@ -36,12 +38,24 @@ impl<V: Verbs, T> SendQueue<V, T> {
             oldest: 0,
             unsignalled: 0,
             chain: Vec::with_capacity(POST_BATCH.min(depth as usize)),
+            oldest_seen: None,
         }
     }
 
     #[inline]
     pub(super) fn outstanding(&self) -> u32 {
         self.held.len() as u32
+    }
+
+    pub(super) fn depth(&self) -> u32 {
+        self.depth
+    }
+
+    /// What the requests hold, if none has completed since the last call.
+    pub(super) fn stalled(&mut self) -> impl Iterator<Item = &T> {
+        let oldest = (!self.held.is_empty()).then_some(self.oldest);
+        let is_stalled = std::mem::replace(&mut self.oldest_seen, oldest) == oldest;
+        self.held.iter().filter(move |_| is_stalled)
     }
 
     #[inline]

@@ -19,9 +19,9 @@ pub(crate) struct Keys {
 }
 
 impl Keys {
-    pub(crate) fn new(start: *const u8, by_rail: impl Iterator<Item = RemoteKey>) -> Self {
+    pub(crate) fn new(start: *const u8, by_rail: impl Iterator<Item = (usize, RemoteKey)>) -> Self {
         let mut keys = [RemoteKey::default(); MAX_RAILS];
-        keys.iter_mut().zip(by_rail).for_each(|(k, key)| *k = key);
+        by_rail.for_each(|(position, key)| keys[position] = key);
         let address = start.expose_provenance() as u64;
         Self { address, keys }
     }
@@ -84,7 +84,7 @@ impl<V: Verbs> Pins<V> {
     /// Like [`Pins::of_bytes`] for a piece of a registered buffer.
     pub(crate) fn of_registered(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = usize>,
+        devices: impl Iterator<Item = (usize, usize)>,
         whole: &Allocation,
     ) -> Option<Self> {
         Self::collect(host, devices, whole.has_own_pages(), |host, device| {
@@ -97,7 +97,7 @@ impl<V: Verbs> Pins<V> {
     /// `None` if the bytes cannot be registered and must be copied.
     pub(crate) fn of_bytes(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = usize>,
+        devices: impl Iterator<Item = (usize, usize)>,
         bytes: &mut Buffer,
         peers_read: bool,
     ) -> Option<Self> {
@@ -112,7 +112,7 @@ impl<V: Verbs> Pins<V> {
     /// The landing must stay allocated until the result is dropped.
     pub(super) unsafe fn of_landing(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = usize>,
+        devices: impl Iterator<Item = (usize, usize)>,
         landing: &mut [u8],
     ) -> Option<Self> {
         Self::collect(host, devices, false, |host, device| {
@@ -125,7 +125,7 @@ impl<V: Verbs> Pins<V> {
 
     fn collect(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = usize>,
+        devices: impl Iterator<Item = (usize, usize)>,
         has_own_pages: bool,
         mut pin: impl FnMut(&mut Host<V>, usize) -> Option<Arc<Pinned<V>>>,
     ) -> Option<Self> {
@@ -134,8 +134,8 @@ impl<V: Verbs> Pins<V> {
             return None;
         }
         let mut pins = [const { None }; MAX_RAILS];
-        for (slot, device) in pins.iter_mut().zip(devices) {
-            *slot = Some(pin(host, device)?);
+        for (position, device) in devices {
+            pins[position] = Some(pin(host, device)?);
         }
         Some(Self(pins))
     }
@@ -145,7 +145,8 @@ impl<V: Verbs> Pins<V> {
         pinned.map_or_else(LocalKey::default, |pinned| pinned.region.local_key())
     }
 
-    pub(crate) fn remote_keys(&self) -> impl Iterator<Item = RemoteKey> {
-        self.0.iter().flatten().map(|pin| pin.region.remote_key())
+    pub(crate) fn remote_keys(&self) -> impl Iterator<Item = (usize, RemoteKey)> {
+        let pins = self.0.iter().enumerate();
+        pins.filter_map(|(position, pin)| Some((position, pin.as_ref()?.region.remote_key())))
     }
 }

@@ -7,6 +7,8 @@ use btl::{Buffer, OpId};
 use slab::Slab;
 
 use super::Connection;
+use super::failover::Timewait;
+use super::link::{Link, Proof};
 use super::ticket::{Keys, Pins};
 use crate::device::SendBuffer;
 use crate::host::Host;
@@ -24,8 +26,9 @@ const MAX_CHUNK: usize = 4 << 20;
 /// A connection's unfinished work.
 pub(super) struct Transfers<V: Verbs> {
     all: Slab<Transfer<V>>,
-    /// Those with chunks still to post, in order.
-    waiting: VecDeque<usize>,
+    /// What is still to be posted, in order.
+    pub(super) waiting: VecDeque<Span>,
+    pub(super) timewait: Vec<Timewait>,
     pub(super) reads: u32,
     /// Send buffers that hold staged chunks.
     buffers: u32,
@@ -38,7 +41,6 @@ struct Transfer<V: Verbs> {
     id: OpId,
     remote: Keys,
     len: usize,
-    posted: usize,
     finished: usize,
 }
 
@@ -51,11 +53,17 @@ enum Local<V: Verbs> {
     Staged,
 }
 
-/// One work request of a transfer.
-pub(super) struct Chunk {
+/// A range of a transfer's bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
     transfer: usize,
     offset: usize,
     len: usize,
+}
+
+/// One work request of a transfer.
+pub(super) struct Chunk {
+    pub(super) span: Span,
     pub(super) stage: Option<Stage>,
 }
 
@@ -69,6 +77,7 @@ impl<V: Verbs> Transfers<V> {
         Self {
             all: Slab::new(),
             waiting: VecDeque::new(),
+            timewait: Vec::new(),
             reads: 0,
             buffers: 0,
         }
@@ -76,6 +85,10 @@ impl<V: Verbs> Transfers<V> {
 
     pub(super) fn any_waiting(&self) -> bool {
         !self.waiting.is_empty()
+    }
+
+    pub(super) fn is_read(&self, span: &Span) -> bool {
+        self.all[span.transfer].is_read()
     }
 
     /// The landings of unfinished gets. The queue pairs must be gone.
@@ -94,6 +107,15 @@ impl<V: Verbs> Transfer<V> {
     /// Atomics count against a device's limit on reads too.
     fn is_read(&self) -> bool {
         !matches!(self.work, Work::Put(_))
+    }
+
+    /// Copies and atomics go on the first rail, and so do puts too short to be worth a flush.
+    fn may_use(&self, link: &Link<V>) -> bool {
+        let can_flush = self.len >= REGISTER_FROM && link.queue.depth() >= 2;
+        link.flush.is_none()
+            || link.proof == Proof::Done
+                && !matches!(self.local, Some(Local::Staged))
+                && (self.is_read() || can_flush)
     }
 
     fn operation(&self, remote: Remote) -> Operation {
@@ -126,22 +148,25 @@ impl<V: Verbs> Connection<V> {
             Work::Put(bytes) => bytes.len(),
             Work::FetchAdd(_) | Work::CompareSwap { .. } => size_of::<u64>(),
         };
-        let key = self.transfers.all.insert(Transfer {
+        let transfer = self.transfers.all.insert(Transfer {
             local: None,
             work,
             id,
             remote,
             len,
-            posted: 0,
             finished: 0,
         });
-        self.transfers.waiting.push_back(key);
+        self.transfers.waiting.push_back(Span {
+            transfer,
+            offset: 0,
+            len,
+        });
     }
 
     /// Starts large work at once. Small work waits for the flush, and so can share a doorbell.
     pub(crate) fn start_transfers(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
         let last = self.transfers.waiting.back();
-        if last.is_some_and(|&key| self.transfers.all[key].len >= REGISTER_FROM) {
+        if last.is_some_and(|span| span.len >= REGISTER_FROM) {
             self.issue_transfers(host)?;
         }
         self.unflushed |= self.transfers.any_waiting();
@@ -153,42 +178,48 @@ impl<V: Verbs> Connection<V> {
         if !self.transfers.any_waiting() {
             return Ok(());
         }
-        while let Some(&key) = self.transfers.waiting.front() {
-            if !self.issue_chunk(host, key)? {
-                break;
-            }
-            let transfer = &self.transfers.all[key];
-            if transfer.posted == transfer.len {
+        while let Some(&span) = self.transfers.waiting.front()
+            && let Some(posted) = self.issue_chunk(host, span)?
+        {
+            let rest = &mut self.transfers.waiting[0];
+            (rest.offset, rest.len) = (span.offset + posted, span.len - posted);
+            if rest.len == 0 {
                 self.transfers.waiting.pop_front();
             }
         }
-        self.links.iter_mut().try_for_each(|link| {
+        // One rail's failure must not keep the others' chains back.
+        let posted = self.links.iter_mut().map(|link| {
             link.queue.signal_last();
-            link.queue.doorbell(&host.verbs, &mut host.counters)
-        })
+            link.doorbell(host)
+        });
+        posted.reduce(Result::and).unwrap_or(Ok(()))
     }
 
-    fn issue_chunk(&mut self, host: &mut Host<V>, key: usize) -> Result<bool, Cause> {
+    /// Chains the start of `span`, and says how much that is. `None` means wait.
+    fn issue_chunk(&mut self, host: &mut Host<V>, span: Span) -> Result<Option<usize>, Cause> {
+        let (key, offset) = (span.transfer, span.offset);
         if self.transfers.all[key].local.is_none() {
             self.transfers.all[key].local = Some(self.prepare(host, key));
         }
         let transfer = &self.transfers.all[key];
         let staged = matches!(transfer.local, Some(Local::Staged));
-        let (rail, mut len) = self.next_stripe(transfer, staged);
-        let (offset, is_read) = (transfer.posted, transfer.is_read());
-        if !self.links[rail].has_room(host) {
+        let (rail, stripe) = self.next_stripe(transfer);
+        let (mut len, is_read) = (stripe.min(span.len), transfer.is_read());
+        let link = &self.links[rail];
+        let flush = link.flush.filter(|_| !is_read);
+        if link.queue.room().min(link.entries_for_data(host)) <= u32::from(flush.is_some()) {
             host.reads.leave_line(self.peer);
-            return Ok(false);
+            return Ok(None);
         }
         if is_read && !host.reads.may_start(self.peer, self.transfers.reads) {
-            return Ok(false);
+            return Ok(None);
         }
         let inline = !is_read && transfer.len <= self.links[rail].inline;
         let mut stage = None;
         if staged && !inline {
             let Some(found) = self.find_stage(host, len)? else {
                 host.reads.leave_line(self.peer);
-                return Ok(false);
+                return Ok(None);
             };
             (stage, len) = (Some(found.0), found.1);
         }
@@ -204,22 +235,22 @@ impl<V: Verbs> Connection<V> {
             _ => &[],
         };
         let local = match &mut stage {
-            Some(Stage::Buffer(buffer)) => device.stock.fill(buffer, &[source]),
+            Some(Stage::Buffer(buffer)) => device.shared.fill(buffer, &[source]),
             Some(Stage::Block(block)) => {
                 block[..source.len()].copy_from_slice(source);
                 Piece::new(block.as_mut_ptr(), 0, device.pool_key())
             }
             None => {
                 let key = match &transfer.local {
-                    Some(Local::Pinned(pins)) => pins.local_key(rail),
+                    Some(Local::Pinned(pins)) => pins.local_key(link.position),
                     Some(Local::InPool) => device.pool_key(),
                     _ => LocalKey::default(),
                 };
                 Piece::new(transfer.start().wrapping_add(offset), 0, key)
             }
         };
-        let request = SendRequest {
-            operation: transfer.operation(transfer.remote.at(rail, offset)),
+        let mut request = SendRequest {
+            operation: transfer.operation(transfer.remote.at(link.position, offset)),
             local: Piece {
                 len: len as u32,
                 ..local
@@ -228,41 +259,49 @@ impl<V: Verbs> Connection<V> {
             inline,
             ..SendRequest::default()
         };
-        transfer.posted += len;
+        if let Some(flush) = flush {
+            let write = SendRequest {
+                signalled: false,
+                ..request
+            };
+            link.take_entry(host);
+            // SAFETY: as below, since the read that holds the chunk is retired after the write.
+            unsafe { link.queue.push(write, None) };
+            (request.operation, request.local) = (Operation::Read(flush.theirs), flush.landing);
+        }
         link.take_entry(host);
         link.load += ((len as u64) << 10) / link.megabits;
         host.rails[link.rail].bytes += len as u64;
         host.counters.staged_bytes += if stage.is_some() { len as u64 } else { 0 };
         let chunk = Chunk {
-            transfer: key,
-            offset,
-            len,
+            span: Span { len, ..span },
             stage,
         };
         // SAFETY: the chunk owns its stage. Other memory belongs to the transfer, does not move
-        // with it, and is left alone until all its chunks are retired or the queue pairs are gone.
+        // with it, and is left alone until all its chunks are retired or their queue pairs are gone.
+        // A flush lands in a byte that the device keeps and nobody reads.
         unsafe { link.queue.push(request, Some(chunk)) };
-        Ok(true)
+        Ok(Some(len))
     }
 
     /// The rail that will be free soonest, and how much of the transfer it gets next.
-    fn next_stripe(&self, transfer: &Transfer<V>, staged: bool) -> (usize, usize) {
-        let rails = if staged { 1 } else { self.links.len() };
-        let rail = (0..rails).min_by_key(|&rail| self.links[rail].load);
-        let rail = rail.unwrap_or(0);
-        let total: u64 = self.links[..rails].iter().map(|link| link.megabits).sum();
+    fn next_stripe(&self, transfer: &Transfer<V>) -> (usize, usize) {
+        let usable = (0..self.links.len()).filter(|&rail| transfer.may_use(&self.links[rail]));
+        let total: u64 = usable.clone().map(|rail| self.links[rail].megabits).sum();
+        let rail = usable
+            .min_by_key(|&rail| self.links[rail].load)
+            .unwrap_or(0);
         let part = transfer.len as u128 * u128::from(self.links[rail].megabits);
         let stripe = (part.div_ceil(total.into()) as usize).clamp(MIN_STRIPE, MAX_CHUNK);
-        let left = transfer.len - transfer.posted;
-        (rail, stripe.min(self.links[rail].max_message).min(left))
+        (rail, stripe.min(self.links[rail].max_message))
     }
 
     fn prepare(&mut self, host: &mut Host<V>, key: usize) -> Local<V> {
-        let devices = self.links.iter().map(|link| link.device);
+        let devices = self.links.iter().map(|link| (link.position, link.device));
         let transfer = &mut self.transfers.all[key];
         let pins = match &mut transfer.work {
             Work::Get(landing)
-                if landing.is_pooled() && devices.clone().all(|d| host.register_pool(d)) =>
+                if landing.is_pooled() && devices.clone().all(|(_, d)| host.register_pool(d)) =>
             {
                 return Local::InPool;
             }
@@ -285,7 +324,7 @@ impl<V: Verbs> Connection<V> {
         len: usize,
     ) -> Result<Option<(Stage, usize)>, Cause> {
         let device = self.device();
-        let (class, room) = host.devices[device].stock.class_for(len);
+        let (class, room) = host.devices[device].shared.class_for(len);
         let small = len <= room.min(SMALL_STAGE);
         // Never wait for the pool: the landings of transfers queued behind this one may hold it.
         if !small && host.register_pool(device) {
@@ -294,25 +333,33 @@ impl<V: Verbs> Connection<V> {
                 return Ok(Some((Stage::Block(block), len)));
             }
         }
-        let stock = &mut host.devices[device].stock;
-        if !stock.outgoing[class].can_lend(self.transfers.buffers) {
+        let shared = &mut host.devices[device].shared;
+        if !shared.sends[class].can_lend(self.transfers.buffers, 0) {
             return Ok(None);
         }
         self.transfers.buffers += 1;
-        Ok(Some((Stage::Buffer(stock.lend(class)?), len.min(room))))
+        Ok(Some((Stage::Buffer(shared.lend(class)?), len.min(room))))
     }
 
     /// Takes in the completion of a rail's request, and with it those before.
     pub(crate) fn chunks_done(
         &mut self,
         host: &mut Host<V>,
-        rail: usize,
+        position: usize,
         completed: u32,
         sink: &mut dyn Sink,
     ) {
-        self.links[rail].watch.heard();
+        let Some(rail) = self.link_at(position) else {
+            return;
+        };
+        let load = self.links[0].load;
+        let link = &mut self.links[rail];
+        link.watch.heard();
+        if std::mem::replace(&mut link.proof, Proof::Done) != Proof::Done {
+            link.load = load;
+        }
         while let Some(chunk) = self.links[rail].queue.retire(completed) {
-            self.links[rail].return_entries(host, 1);
+            self.links[rail].return_entry(host);
             if let Some((id, done)) = chunk.and_then(|chunk| self.finish_chunk(host, chunk)) {
                 sink.finished(self.peer, id, done);
             }
@@ -320,8 +367,9 @@ impl<V: Verbs> Connection<V> {
     }
 
     fn finish_chunk(&mut self, host: &mut Host<V>, chunk: Chunk) -> Option<(OpId, Done)> {
-        let stock = &mut host.devices[self.links[0].device].stock;
-        let transfer = &mut self.transfers.all[chunk.transfer];
+        let shared = &mut host.devices[self.links[0].device].shared;
+        let span = chunk.span;
+        let transfer = &mut self.transfers.all[span.transfer];
         let mut word = [0; size_of::<u64>()];
         if transfer.is_read() {
             host.reads.finish(1);
@@ -329,24 +377,24 @@ impl<V: Verbs> Connection<V> {
         }
         if let Some(stage) = chunk.stage {
             let arrived = match &stage {
-                Stage::Buffer(buffer) => stock.read(buffer, chunk.len),
-                Stage::Block(block) => &block[..chunk.len],
+                Stage::Buffer(buffer) => shared.read(buffer, span.len),
+                Stage::Block(block) => &block[..span.len],
             };
             match &mut transfer.work {
                 Work::Put(_) => {}
-                Work::Get(landing) => landing[chunk.offset..][..chunk.len].copy_from_slice(arrived),
+                Work::Get(landing) => landing[span.offset..][..span.len].copy_from_slice(arrived),
                 Work::FetchAdd(_) | Work::CompareSwap { .. } => word.copy_from_slice(arrived),
             }
             if let Stage::Buffer(buffer) = stage {
                 self.transfers.buffers -= 1;
-                stock.take_back(buffer);
+                shared.take_back(buffer);
             }
         }
-        transfer.finished += chunk.len;
+        transfer.finished += span.len;
         if transfer.finished < transfer.len {
             return None;
         }
-        let transfer = self.transfers.all.remove(chunk.transfer);
+        let transfer = self.transfers.all.remove(span.transfer);
         drop(transfer.local);
         let done = match transfer.work {
             Work::Get(landing) => Done::Get(landing),

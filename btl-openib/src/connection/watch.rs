@@ -6,7 +6,9 @@
 
 /// Ticks in `btl.peer_timeout`: one to fall quiet, one to probe, the strikes, and one to spare.
 pub(crate) const TICKS_PER_TIMEOUT: u32 = 8;
-const STRIKES: u32 = 5;
+pub(super) const STRIKES: u32 = 5;
+/// Giving up a spare rail costs only bandwidth, and a transfer may be waiting for it.
+pub(super) const SPARE_STRIKES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -27,8 +29,13 @@ impl Watch {
         self.heard = true;
     }
 
+    /// Whether a request has gone unanswered for a whole tick.
+    pub(super) fn is_silent(&self) -> bool {
+        self.strikes > 0
+    }
+
     /// `awaiting` is whether a request is outstanding that needs only the peer's device.
-    pub(super) fn tick(&mut self, awaiting: bool) -> Verdict {
+    pub(super) fn tick(&mut self, awaiting: bool, strikes: u32) -> Verdict {
         let heard = std::mem::take(&mut self.heard);
         if heard || !awaiting {
             self.strikes = 0;
@@ -39,7 +46,7 @@ impl Watch {
             };
         }
         self.strikes += 1;
-        match self.strikes < STRIKES {
+        match self.strikes < strikes {
             true => Verdict::Alive,
             false => Verdict::Lost,
         }
@@ -54,18 +61,18 @@ mod tests {
     fn a_cut_link_is_lost_within_the_timeout() {
         let mut watch = Watch::default();
         watch.heard();
-        assert_eq!(watch.tick(false), Verdict::Alive);
-        assert_eq!(watch.tick(false), Verdict::Probe);
-        assert!((3..TICKS_PER_TIMEOUT).any(|_| watch.tick(true) == Verdict::Lost));
+        assert_eq!(watch.tick(false, STRIKES), Verdict::Alive);
+        assert_eq!(watch.tick(false, STRIKES), Verdict::Probe);
+        assert!((3..TICKS_PER_TIMEOUT).any(|_| watch.tick(true, STRIKES) == Verdict::Lost));
     }
 
     #[test]
     fn a_slow_answer_clears_the_strikes() {
         let mut watch = Watch::default();
         for _ in 0..10 {
-            assert!((1..STRIKES).all(|_| watch.tick(true) == Verdict::Alive));
+            assert!((1..STRIKES).all(|_| watch.tick(true, STRIKES) == Verdict::Alive));
             watch.heard();
-            assert_eq!(watch.tick(true), Verdict::Alive);
+            assert_eq!(watch.tick(true, STRIKES), Verdict::Alive);
         }
     }
 }

@@ -9,13 +9,15 @@ use btl::transport::{Allocation, Cause, Volatile};
 use super::Device;
 use crate::counters::Counters;
 use crate::error::Failure;
-use crate::verbs::{Access, MemoryRegion, Piece, Remote, Verbs};
+use crate::verbs::{self, Access, Call, MemoryRegion, Piece, Remote, Verbs};
 
 /// A protection domain, and the name of its device for errors.
 pub(crate) struct Domain<V: Verbs> {
     pub(super) verbs: V,
     pub(super) pd: V::Pd,
     pub(crate) name: String,
+    /// The locked memory that only the transport's own buffers may use up.
+    pub(super) headroom: u64,
 }
 
 impl<V: Verbs> Domain<V> {
@@ -31,7 +33,22 @@ impl<V: Verbs> Domain<V> {
             purpose,
             source,
         })?;
-        self.register(memory, access, purpose)
+        // SAFETY: `Registered` drops the registration before the memory, which is never lent as a
+        // slice while a peer may write it.
+        let region = unsafe { self.verbs.register(&self.pd, memory.as_ptr(), len, access) };
+        let region =
+            region.map_err(|error| Failure::registration(&self.name, purpose, len, error))?;
+        Ok(Registered { region, memory })
+    }
+
+    /// The bytes that can still be pinned, if there is a limit.
+    pub(super) fn lockable(&self) -> Option<u64> {
+        self.verbs.lockable(&self.pd)
+    }
+
+    /// Whether the user has been told that the locked-memory limit is tight.
+    pub(crate) fn is_fitted(&self) -> bool {
+        self.headroom > 0
     }
 
     pub(crate) fn register(
@@ -46,6 +63,8 @@ impl<V: Verbs> Domain<V> {
         Ok(Registered { region, memory })
     }
 
+    /// Registers memory that copying can stand in for.
+    ///
     /// # Safety
     ///
     /// As for [`Verbs::register`].
@@ -56,8 +75,12 @@ impl<V: Verbs> Domain<V> {
         access: Access,
         purpose: &'static str,
     ) -> Result<V::Mr, Cause> {
-        // SAFETY: passed on to the caller.
-        let region = unsafe { self.verbs.register(&self.pd, start, len, access) };
+        let is_short = |lockable| lockable < len as u64 + self.headroom;
+        let region = match self.is_fitted() && self.lockable().is_some_and(is_short) {
+            true => Err(verbs::Error::new(Call::RegMr, libc::ENOMEM)),
+            // SAFETY: passed on to the caller.
+            false => unsafe { self.verbs.register(&self.pd, start, len, access) },
+        };
         region.map_err(|error| Failure::registration(&self.name, purpose, len, error).into())
     }
 }
@@ -118,8 +141,8 @@ impl<V: Verbs> Device<V> {
             return Ok(pinned.clone());
         }
         let access = match whole.is_writable() {
-            true => Access::REMOTE_READ | Access::LOCAL_WRITE,
-            false => Access::REMOTE_READ,
+            true => Access::RELAXED | Access::REMOTE_READ | Access::LOCAL_WRITE,
+            false => Access::RELAXED | Access::REMOTE_READ,
         };
         let (start, purpose) = (bytes.cast().as_ptr(), "a registered buffer");
         // SAFETY: the table's reference goes before the memory does, as arranged below, and the
@@ -157,9 +180,9 @@ impl<V: Verbs> Device<V> {
             return Ok(pinned);
         }
         let access = if peers_read {
-            Access::REMOTE_READ
+            Access::RELAXED | Access::REMOTE_READ
         } else {
-            Access::NONE
+            Access::RELAXED
         };
         let start = bytes.as_ptr().cast_mut();
         // SAFETY: `Pinned` drops the registration before its share of the bytes, and the access
@@ -185,9 +208,9 @@ impl<V: Verbs> Device<V> {
     /// The landing must stay allocated until the result is dropped.
     pub(crate) unsafe fn pin_landing(&self, landing: &mut [u8]) -> Result<Arc<Pinned<V>>, Cause> {
         let (start, len) = (landing.as_mut_ptr(), landing.len());
+        let access = Access::RELAXED | Access::LOCAL_WRITE;
         // SAFETY: the caller keeps it allocated, and no peer may write it.
-        let region =
-            unsafe { (self.domain).register_raw(start, len, Access::LOCAL_WRITE, "a message")? };
+        let region = unsafe { (self.domain).register_raw(start, len, access, "a message")? };
         Ok(Arc::new(Pinned {
             region,
             _owner: None,

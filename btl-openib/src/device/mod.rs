@@ -1,23 +1,41 @@
 //! An open device, and what all its connections share.
 
 mod memory;
-mod stock;
+mod receives;
+mod sends;
+mod shared;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Weak;
 
-use btl::help::Help;
+use btl::help::{Help, show};
 use btl::transport::{Cause, Pool};
 
 use self::memory::PinnedBuffers;
 pub(crate) use self::memory::{Domain, Pinned, Registered};
-pub(crate) use self::stock::{ReceiveBuffers, SendBuffer, Stock, send_buffer_count, stride};
+pub(crate) use self::receives::ReceiveBuffers;
+pub(crate) use self::sends::SendBuffer;
+use self::shared::SharedBuffers;
+use crate::HELP;
+use crate::connection::packet::OVERHEAD;
 use crate::error::Failure;
+use crate::footprint::Footprint;
 use crate::params::Config;
-use crate::sizing::{CompletionQueues, Queue, Share};
-use crate::verbs::{
-    Access, DeviceLimits, LocalKey, MemoryRegion, QpCaps, QpNumber, QpSpec, QueuePair, Verbs,
+use crate::sizing::{
+    CompletionQueues, Layout, PairId, Pairs, Queue, Scale, Share, largest_accepted,
 };
+use crate::verbs::{
+    Access, DeviceLimits, LocalKey, MemoryRegion, Piece, QpCaps, QpNumber, QpSpec, Remote, Verbs,
+};
+
+/// Under a tight limit, the application's memory leaves this much for further connections.
+const HEADROOM: u64 = 512 << 10;
+
+/// The bytes from one buffer of a class to the next: a packet, the ring's length byte, and
+/// padding to a cache line.
+pub(crate) fn stride(class_size: u32) -> usize {
+    (class_size as usize + OVERHEAD + 1).next_multiple_of(64)
+}
 
 /// The node's pool, which is registered when it is first needed.
 enum PoolState<V: Verbs> {
@@ -27,29 +45,28 @@ enum PoolState<V: Verbs> {
 }
 
 pub(crate) struct Device<V: Verbs> {
-    pub(crate) stock: Stock<V>,
+    pub(crate) shared: SharedBuffers<V>,
     pool: PoolState<V>,
+    /// Two bytes that exist to be read, since a read flushes the writes before it.
+    flush_bytes: Option<Registered<V>>,
     /// Registrations in use, by address, length and whether peers may read.
     pinned: HashMap<(usize, usize, bool), Weak<Pinned<V>>>,
     buffers: PinnedBuffers<V>,
-    pub(crate) queues: CompletionQueues<V>,
+    pub(crate) queues: Pairs<V>,
     pub(crate) domain: Domain<V>,
     pub(crate) context: V::Context,
     pub(crate) limits: DeviceLimits,
-    /// The peers whose packets go through it.
-    pub(crate) stock_users: u32,
-    /// Stopped queue pairs that it has reported to hold no shared buffer any more.
+    pub(crate) footprint: Footprint,
+    /// Whether its buffers may be cut down to the locked-memory limit.
+    fits_to_limit: bool,
+    /// The peers whose packets go through it. [`Device::ensure_buffers`] must follow a rise.
+    pub(crate) buffer_users: u32,
+    /// The queue pairs for which it has raised `IBV_EVENT_QP_LAST_WQE_REACHED`.
     pub(crate) flushed: HashSet<QpNumber>,
-    /// Whether it makes such reports, once that has shown.
-    pub(crate) reports_flushes: Option<bool>,
+    /// Whether it raises that event, once that has shown.
+    pub(crate) raises_last_wqe: Option<bool>,
     /// Send entries of shared classes that connections hold.
     pub(crate) lent_entries: u32,
-    /// The most inline data that it has not refused.
-    inline: u32,
-    /// Whether both completion queues will notify.
-    pub(crate) armed: bool,
-    /// Polls of HP since the last of LP.
-    pub(crate) lp_skipped: u32,
     /// Why it is of no further use.
     pub(crate) fault: Option<Cause>,
 }
@@ -62,72 +79,93 @@ impl<V: Verbs> Device<V> {
         limits: DeviceLimits,
         config: &Config,
     ) -> Result<Self, Cause> {
-        let (channel, layout) = (verbs.create_channel(&context)?, config.layout.clone());
+        let (channel, layout) = (verbs.create_channel(&context)?, config.layout_on(&limits));
+        let footprint = Footprint::new(config, layout.clone(), limits.driver);
+        let first = CompletionQueues::new(verbs.clone(), channel, &name, limits.max_cqe, layout);
         Ok(Self {
-            stock: Stock::empty(),
+            shared: SharedBuffers::empty(),
             pool: PoolState::Untried,
+            flush_bytes: None,
             pinned: HashMap::new(),
             buffers: Default::default(),
-            queues: CompletionQueues::new(verbs.clone(), channel, &name, limits.max_cqe, layout),
+            queues: Pairs::new(first.with_driver(limits.driver)),
             domain: Domain {
                 verbs: verbs.clone(),
                 pd: verbs.alloc_pd(&context)?,
                 name,
+                headroom: 0,
             },
             context,
             limits,
-            stock_users: 0,
+            footprint,
+            fits_to_limit: config.fits_to_limit,
+            buffer_users: 0,
             flushed: HashSet::new(),
-            reports_flushes: None,
+            raises_last_wqe: None,
             lent_entries: 0,
-            inline: config.max_inline,
-            armed: false,
-            lp_skipped: 0,
             fault: None,
         })
     }
 
-    /// Sizes the completion queues for `links` more, one for each peer and rail.
-    pub(crate) fn make_room(&mut self, links: usize, help: &Help) -> Result<(), Cause> {
-        self.armed &= links == 0;
-        Ok(self.queues.add_peers(links, help)?)
+    /// The classes as they are on this device.
+    pub(crate) fn layout(&self) -> &Layout {
+        self.queues.first().layout()
     }
 
-    /// Counts a peer whose packets go through this device. [`Device::stock_up`] must follow.
-    pub(crate) fn add_stock_user(&mut self) {
-        self.stock_users += 1;
-    }
-
-    pub(crate) fn remove_stock_user(&mut self) {
-        self.stock_users -= 1;
+    /// The bytes that can still be pinned, if buffers are to be fitted to that.
+    fn lockable(&self) -> Option<u64> {
+        self.fits_to_limit.then(|| self.domain.lockable()).flatten()
     }
 
     /// Makes the shared buffers if they have become necessary.
-    pub(crate) fn stock_up(&mut self) -> Result<(), Cause> {
-        if self.stock_users > 0 && self.stock.outgoing.is_empty() {
-            self.stock = Stock::new(&self.domain, &self.queues)?;
+    pub(crate) fn ensure_buffers(&mut self, help: &Help) -> Result<(), Cause> {
+        if self.buffer_users > 0 && self.shared.sends.is_empty() {
+            let lockable = self.lockable();
+            let scale = lockable.map_or(Scale::FULL, |it| self.footprint.fit_shared(it));
+            self.shared = SharedBuffers::new(&self.domain, self.queues.first(), scale)?;
+            if let Some(lockable) = lockable.filter(|_| scale < Scale::FULL) {
+                let [wanted, pinned] = [Scale::FULL, scale].map(|it| self.footprint.shared(it));
+                let device = &self.domain.name;
+                show!(
+                    help,
+                    HELP,
+                    "buffers fitted",
+                    device,
+                    lockable,
+                    wanted,
+                    pinned
+                );
+                self.domain.headroom = HEADROOM.min(lockable / 8);
+            }
         }
-        self.stock.divide_among(self.stock_users);
+        self.shared.divide_among(self.buffer_users);
         Ok(())
     }
 
     /// Releases what the remaining peers do not need. No completion may still refer to it.
     pub(crate) fn trim(&mut self) {
-        self.stock.divide_among(self.stock_users);
-        if self.stock_users == 0 {
-            self.stock = Stock::empty();
+        self.shared.divide_among(self.buffer_users);
+        if self.buffer_users == 0 {
+            self.shared = SharedBuffers::empty();
         }
-        if self.queues.peers() == 0 {
-            self.pool = PoolState::Untried;
+        self.queues.free_unused();
+        if self.queues.iter().all(|pair| pair.peers() == 0) {
+            (self.pool, self.flush_bytes) = (PoolState::Untried, None);
         }
     }
 
-    pub(crate) fn take_share(&mut self) -> Result<Share, Cause> {
+    /// A connection's share of a pair, with windows that the locked-memory limit has room for.
+    pub(crate) fn take_share(&mut self, pair: PairId) -> Result<Share, Cause> {
         if let Some(fault) = &self.fault {
             return Err(fault.clone());
         }
-        let share = self.queues.take_share();
-        share.ok_or_else(|| self.no_room())
+        let unconnected = self.queues.iter().map(|it| it.unconnected()).sum();
+        let share = self.queues[pair].take_share();
+        let mut share = share.ok_or_else(|| self.no_room())?;
+        if let Some(lockable) = self.lockable() {
+            share.limit_windows(self.footprint.fit_connection(lockable, unconnected));
+        }
+        Ok(share)
     }
 
     fn no_room(&self) -> Cause {
@@ -137,56 +175,62 @@ impl<V: Verbs> Device<V> {
 
     /// The send entries of all shared classes together.
     pub(crate) fn shared_entries(&self) -> u32 {
-        let classes = self.queues.layout().classes().iter().enumerate();
+        let classes = self.layout().classes().iter().enumerate();
         let shared = classes.filter(|(_, class)| class.is_shared());
-        shared
-            .map(|(i, _)| self.queues.shared_window(i).sends)
-            .sum()
+        (shared.map(|(i, _)| self.queues.first().shared_window(i).sends)).sum()
     }
 
-    /// Creates a queue pair with as much inline data as the device allows, and says how much.
+    /// Creates a queue pair with as much of `caps.inline` as the device allows.
     pub(crate) fn create_qp(
         &mut self,
-        send_depth: u32,
-        recv_depth: u32,
+        pair: PairId,
+        caps: QpCaps,
         receive_on: Queue,
         shared_class: Option<usize>,
-    ) -> Result<(V::Qp, usize), Cause> {
-        let cq = |queue| self.queues.cq(queue).ok_or_else(|| self.no_room());
+    ) -> Result<V::Qp, Cause> {
+        let cq = |queue| self.queues[pair].cq(queue).ok_or_else(|| self.no_room());
         let (send_cq, recv_cq) = (cq(Queue::Lp)?, cq(receive_on)?);
-        let shared = shared_class.and_then(|class| self.stock.shared[class].as_ref());
-        let mut inline = self.inline;
-        loop {
+        let shared = shared_class.and_then(|class| self.shared.receives[class].as_ref());
+        let create = |inline| {
             let spec = QpSpec {
                 send_cq,
                 recv_cq,
                 srq: shared.map(|queue| &queue.srq),
                 caps: QpCaps {
-                    send_depth: send_depth.min(self.limits.max_qp_wr),
-                    recv_depth,
+                    send_depth: caps.send_depth.min(self.limits.max_qp_wr),
                     inline,
+                    ..caps
                 },
             };
-            match self.domain.verbs.create_qp(&self.domain.pd, spec) {
-                Ok(qp) => {
-                    self.inline = inline;
-                    let granted = if inline == 0 { 0 } else { qp.caps().inline };
-                    return Ok((qp, granted as usize));
-                }
-                Err(e) if inline > 0 && matches!(e.errno(), libc::EINVAL | libc::ENOMEM) => {
-                    inline = if inline > 16 { inline / 2 } else { 0 };
-                }
-                Err(source) => {
-                    let (device, max_qp) = (self.domain.name.clone(), self.limits.max_qp);
-                    return Err(Failure::QueuePair {
-                        device,
-                        max_qp,
-                        source,
-                    }
-                    .into());
-                }
-            }
+            self.domain.verbs.create_qp(&self.domain.pd, spec)
+        };
+        // No call tells a device's limit, so it is searched for once.
+        let mut last = None;
+        let found = largest_accepted(0, caps.inline, |inline| {
+            last = None;
+            last = Some(create(inline)?);
+            Ok(inline)
+        });
+        let made = found.and_then(|inline| Ok((inline, last.map_or_else(|| create(inline), Ok)?)));
+        let (inline, qp) = made.map_err(|source| Failure::QueuePair {
+            device: self.domain.name.clone(),
+            max_qp: self.limits.max_qp,
+            source,
+        })?;
+        if inline < caps.inline {
+            self.footprint.inline = inline;
         }
+        Ok(qp)
+    }
+
+    /// The byte that peers read to flush their writes, and the one where this node's reads land.
+    pub(crate) fn flush_bytes(&mut self) -> Result<(Remote, Piece), Cause> {
+        let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
+        let bytes = match &mut self.flush_bytes {
+            Some(bytes) => bytes,
+            none => none.insert(self.domain.allocate(2, access, "flushing writes")?),
+        };
+        Ok((bytes.remote(), bytes.piece(1, 1)))
     }
 
     /// Whether the pool is registered. It fails only on the first attempt.
@@ -194,7 +238,8 @@ impl<V: Verbs> Device<V> {
         if let PoolState::Untried = self.pool {
             self.pool = PoolState::Refused;
             let (memory, purpose) = (pool.memory().clone(), "the staging pool");
-            let registered = self.domain.register(memory, Access::LOCAL_WRITE, purpose)?;
+            let access = Access::LOCAL_WRITE | Access::RELAXED;
+            let registered = self.domain.register(memory, access, purpose)?;
             self.pool = PoolState::Registered(registered);
         }
         Ok(matches!(self.pool, PoolState::Registered(_)))

@@ -7,9 +7,9 @@ use btl::transport::connect::{Backoff, ConnectError};
 use btl::transport::{Cause, HungUp, Sink};
 
 use super::{Endpoint, OpenIbModule};
-use crate::connection::Connection;
+use crate::connection::{Connection, RailPlan, RailSet};
 use crate::control::Signal;
-use crate::error::{Failure, Violation};
+use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
 use crate::setup::message::{Hello, Message};
 use crate::setup::rdmacm::{Input, Owner, Resolver, Terms};
@@ -31,10 +31,30 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// Ends a connection. The node hears of it once what has arrived is delivered.
+    /// Ends a connection, or one of its rails. That takes effect once what has arrived is delivered.
     #[cold]
     pub(super) fn fail(&mut self, peer: Peer, cause: Cause) {
+        match self.survivable(peer, cause) {
+            Ok(failure) => self.rail_failures.push((peer, failure)),
+            Err(cause) => self.end(peer, cause),
+        }
+    }
+
+    /// Like [`fail`](Self::fail), but a rail goes at once, which polls the completion queues.
+    pub(super) fn abort(&mut self, peer: Peer, cause: Cause, sink: &mut dyn Sink) {
+        self.host.explain(&cause, self.endpoints.len());
+        match self.survivable(peer, cause) {
+            Ok(failure) => self.lose_rail(peer, failure, sink),
+            Err(cause) => self.end(peer, cause),
+        }
+    }
+
+    /// A peer that is still being connected is told why.
+    fn end(&mut self, peer: Peer, cause: Cause) {
+        let is_connected = self.endpoints.get(peer).is_some_and(|it| it.delivering);
+        let abort = (!is_connected).then(|| Message::Abort(cause.to_string()));
         if self.step(peer, Event::Broke(cause)) == [Action::ReportFailed] {
+            abort.iter().for_each(|abort| self.say(peer, abort));
             self.failures.push(peer);
         }
     }
@@ -47,19 +67,12 @@ impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn advance(&mut self, peer: Peer, event: Event, sink: &mut dyn Sink) {
         for action in self.step(peer, event) {
             if let Err(cause) = self.act(peer, *action, sink) {
-                return self.abort(peer, cause);
+                return self.abort(peer, cause, sink);
             }
         }
     }
 
-    /// Gives up a connection that is being made, and tells the peer why.
-    fn abort(&mut self, peer: Peer, cause: Cause) {
-        self.host.explain(&cause, self.endpoints.len());
-        self.say(peer, &Message::Abort(cause.to_string()));
-        self.fail(peer, cause);
-    }
-
-    fn say(&mut self, peer: Peer, message: &Message) {
+    pub(super) fn say(&mut self, peer: Peer, message: &Message) {
         self.control.send(peer, &message.to_bytes());
     }
 
@@ -69,6 +82,10 @@ impl<V: Verbs> OpenIbModule<V> {
             Action::Offer => self.make_offer(peer)?,
             Action::Route => self.find_routes(peer, sink)?,
             Action::Activate => self.activate(peer)?,
+            Action::Prove => {
+                self.proving.push(peer);
+                self.next_proof = Some(self.host.clock.now());
+            }
             Action::ReportConnected => self.report_connected(peer, sink),
             Action::ReportFailed => self.failures.push(peer),
         }
@@ -82,7 +99,7 @@ impl<V: Verbs> OpenIbModule<V> {
                 Signal::Closed(cause) => self.control_closed(peer, cause),
                 Signal::Message(bytes) => match Message::read(&bytes) {
                     Ok(message) => self.hear(peer, message, now, sink),
-                    Err(violation) => self.abort(peer, violation.into()),
+                    Err(violation) => self.fail(peer, violation.into()),
                 },
             }
         }
@@ -98,17 +115,43 @@ impl<V: Verbs> OpenIbModule<V> {
 
     fn hear(&mut self, peer: Peer, message: Message, now: Instant, sink: &mut dyn Sink) {
         match message {
-            Message::Hello(hello) => {
-                if let Some(handshake) = self.handshake(peer) {
-                    handshake.theirs.get_or_insert(hello);
-                }
-                self.advance(peer, Event::PeerOffered, sink);
-            }
-            Message::Ready => self.advance(peer, Event::PeerReady, sink),
+            Message::Hello(hello) => self.hear_hello(peer, hello, sink),
+            // It may be about an offer that this end has since replaced.
+            Message::Ready(rails) if self.offered(peer).is_some_and(|ours| ours != rails) => {}
+            Message::Ready(_) => self.advance(peer, Event::PeerReady, sink),
+            Message::RailLost(position) => self.peer_lost_rail(peer, position.into(), sink),
             Message::Probe => self.say(peer, &Message::Echo),
             Message::Echo => self.feed_all(peer, || Input::Echo, now, sink),
             Message::Abort(why) => self.fail(peer, Failure::PeerGaveUp(why).into()),
         }
+    }
+
+    /// Both ends settle on the rails that are in both their hellos.
+    fn hear_hello(&mut self, peer: Peer, hello: Hello, sink: &mut dyn Sink) {
+        let endpoint = self.endpoints.get(peer);
+        let Some(endpoint) = endpoint.filter(|it| !matches!(it.state, State::Failed(_))) else {
+            return;
+        };
+        let common = RailSet(endpoint.usable.0 & hello.positions.0);
+        let cause = Failure::PeerLostRail.into();
+        if endpoint.delivering || common.first().is_none() {
+            let path = endpoint.describe(&self.host, endpoint.usable.first().unwrap_or(0));
+            return self.fail(peer, Failure::Path { path, cause }.into());
+        }
+        if self.offered(peer) != Some(common) {
+            self.start_again(peer, common, &cause, sink);
+        }
+        // If this end has offered fewer, the peer will send another hello.
+        let agreed = |it: &&mut Handshake<V>| it.ours.positions == hello.positions;
+        if let Some(handshake) = self.handshake(peer).filter(agreed) {
+            handshake.theirs.get_or_insert(hello);
+            self.advance(peer, Event::PeerOffered, sink);
+        }
+    }
+
+    /// The rails of this end's last hello, until the connection is reported.
+    fn offered(&mut self, peer: Peer) -> Option<RailSet> {
+        Some(self.handshake(peer)?.ours.positions)
     }
 
     fn handshake(&mut self, peer: Peer) -> Option<&mut Handshake<V>> {
@@ -119,7 +162,20 @@ impl<V: Verbs> OpenIbModule<V> {
         // Shares that were given back are free only after a poll.
         self.poll_into_backlog();
         let endpoint = self.endpoints.get_mut(peer).ok_or(Violation::OutOfTurn)?;
-        let rails: Vec<_> = endpoint.rails.iter().map(|&(rail, _)| rail).collect();
+        let mut rails = Vec::new();
+        for position in endpoint.usable.iter() {
+            if let Some(fault) = &self.host.devices[endpoint.device(&self.host, position)].fault {
+                return Err(RailFailure::at(position, fault.clone()));
+            }
+            rails.push(RailPlan {
+                position,
+                rail: endpoint.port(position),
+                pair: endpoint.cq_pairs[position],
+            });
+        }
+        // The first rail may have moved to a device that had no shared buffers.
+        let first = endpoint.first_device(&self.host);
+        self.host.devices[first].ensure_buffers(&self.host.help)?;
         let connection = Box::new(Connection::new(&mut self.host, peer, &rails)?);
         let mut ours = endpoint.connection.insert(connection).hello(&self.host);
         let mut resolvers = Vec::new();
@@ -127,10 +183,11 @@ impl<V: Verbs> OpenIbModule<V> {
             && self.node > endpoint.node
         {
             ours.nonce = nonce()?;
-            for position in 0..rails.len() {
-                let terms = endpoint.terms(&self.host, peer, position, &ours, ours.nonce)?;
-                let (resolver, address) = Resolver::listen(&self.host.verbs, channel, terms)?;
-                ours.rails[position].listener = Some(address);
+            for (index, position) in ours.positions.iter().enumerate() {
+                let terms = endpoint.terms(&self.host, peer, index, &ours, ours.nonce)?;
+                let (resolver, address) = Resolver::listen(&self.host.verbs, channel, terms)
+                    .map_err(|cause| RailFailure::at(position, cause))?;
+                ours.rails[index].listener = Some(address);
                 resolvers.push(resolver);
             }
         }
@@ -153,10 +210,10 @@ impl<V: Verbs> OpenIbModule<V> {
         connection.agree(&self.host, theirs)?;
         if endpoint.method == Method::RdmaCm && handshake.resolvers.is_empty() {
             let now = self.host.clock.now();
-            for (position, rail) in theirs.rails.iter().enumerate() {
+            for (index, rail) in theirs.rails.iter().enumerate() {
                 let remote = rail.listener.ok_or(Violation::Field("rdma_cm address"))?;
                 let ours = &handshake.ours;
-                let terms = endpoint.terms(&self.host, peer, position, ours, theirs.nonce)?;
+                let terms = endpoint.terms(&self.host, peer, index, ours, theirs.nonce)?;
                 let backoff = Backoff::new(self.host.config.retry, self.host.random.u64(..));
                 (handshake.resolvers).push(Resolver::call(terms, remote, backoff, now));
             }
@@ -178,15 +235,18 @@ impl<V: Verbs> OpenIbModule<V> {
 
     fn activate(&mut self, peer: Peer) -> Result<(), Cause> {
         let endpoint = self.endpoints.get_mut(peer).ok_or(Violation::OutOfTurn)?;
-        let positions = 0..endpoint.rails.len();
-        let routes = positions.map(|position| endpoint.route(&self.host, position));
+        let routes = endpoint.usable.iter().enumerate().map(|(index, position)| {
+            let route = endpoint.route(&self.host, index, position);
+            route.map_err(|cause| RailFailure::at(position, cause))
+        });
         let routes = routes.collect::<Result<Vec<_>, _>>()?;
         let theirs = endpoint.handshake.as_ref().and_then(|h| h.theirs.as_ref());
         let (Some(connection), Some(theirs)) = (&mut endpoint.connection, theirs) else {
             return Err(Violation::OutOfTurn.into());
         };
         connection.activate(&self.host, theirs, &routes)?;
-        self.say(peer, &Message::Ready);
+        let ready = Message::Ready(endpoint.usable);
+        self.say(peer, &ready);
         Ok(())
     }
 
@@ -194,9 +254,10 @@ impl<V: Verbs> OpenIbModule<V> {
         self.start_ticking();
         self.dialling.retain(|&dialling| dialling != peer);
         if let Some(endpoint) = self.endpoints.get_mut(peer)
-            && let Some(connection) = &endpoint.connection
+            && let Some(connection) = &mut endpoint.connection
         {
-            let (method, rails) = (endpoint.method.name(), endpoint.rails.len());
+            let (method, rails) = (endpoint.method.name(), endpoint.usable.iter().count());
+            connection.first_rail_works();
             tracing::debug!(%peer, method, rails, "openib connected");
             endpoint.handshake = None;
             endpoint.delivering = true;
@@ -238,7 +299,10 @@ impl<V: Verbs> OpenIbModule<V> {
         let endpoint = self.endpoints.get_mut(peer);
         let endpoint = endpoint.filter(|endpoint| !matches!(endpoint.state, State::Failed(_)));
         let handshake = endpoint.and_then(|endpoint| endpoint.handshake.as_mut());
-        let Some(resolver) = handshake.and_then(|h| h.resolvers.get_mut(owner.rail)) else {
+        let Some((resolver, position)) = handshake.and_then(|it| {
+            let position = it.ours.positions.iter().nth(owner.rail);
+            it.resolvers.get_mut(owner.rail).zip(position)
+        }) else {
             return;
         };
         match resolver.handle(&self.host.verbs, channel, input, now) {
@@ -249,7 +313,7 @@ impl<V: Verbs> OpenIbModule<V> {
                 }
                 self.advance_if_routed(peer, sink);
             }
-            Err(cause) => self.abort(peer, cause),
+            Err(cause) => self.abort(peer, RailFailure::at(position, cause), sink),
         }
     }
 }
@@ -259,10 +323,11 @@ impl<V: Verbs> Endpoint<V> {
         &self,
         host: &Host<V>,
         peer: Peer,
-        position: usize,
+        index: usize,
         ours: &Hello,
         nonce: u128,
     ) -> Result<Terms, Failure> {
+        let position = ours.positions.iter().nth(index).unwrap_or(0);
         let rail = &host.rails[self.rails[position].0];
         let no_address = || Failure::NoIpAddress {
             rail: rail.name.clone(),
@@ -270,23 +335,20 @@ impl<V: Verbs> Endpoint<V> {
         Ok(Terms {
             owner: Owner {
                 slot: peer.index(),
-                rail: position,
+                rail: index,
             },
             local: rail.port.ip.ok_or_else(no_address)?,
-            qp: ours.rails[position].qp,
+            qp: ours.rails[index].qp,
             nonce,
         })
     }
 
     /// A rail's path and partition.
-    fn route(&self, host: &Host<V>, position: usize) -> Result<(Path, u16), Failure> {
+    fn route(&self, host: &Host<V>, index: usize, position: usize) -> Result<(Path, u16), Failure> {
         let (rail, theirs) = &self.rails[position];
         let (rail, config) = (&host.rails[*rail], &host.config);
         let own = (rail.port).path(theirs, config.service_level, config.traffic_class);
-        let resolver = self
-            .handshake
-            .as_ref()
-            .and_then(|h| h.resolvers.get(position));
+        let resolver = self.handshake.as_ref().and_then(|h| h.resolvers.get(index));
         let Some(route) = resolver.and_then(|resolver| resolver.route.as_ref()) else {
             return Ok((own, rail.port.pkey_index));
         };

@@ -10,10 +10,10 @@ use super::{Endpoint, OpenIbModule};
 use crate::HELP;
 use crate::connection::Connection;
 use crate::connection::watch::TICKS_PER_TIMEOUT;
-use crate::error::Failure;
+use crate::error::{Failure, RailFailure};
 use crate::setup::State;
 use crate::setup::rdmacm::{Input, Owner};
-use crate::sizing::Queue;
+use crate::sizing::{PairId, Queue};
 use crate::verbs::{AsyncEvent, Pollable, QpNumber, SrqTag, Verbs};
 
 /// The most events taken from one source in one call. The rest keep its descriptor readable.
@@ -47,10 +47,12 @@ impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn read_events(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.poller.refresh();
         for device in 0..self.host.devices.len() {
-            if self.host.devices[device].fault.is_none()
-                && let Err(cause) = self.read_device_events(device)
-            {
-                self.fail_device(device, cause);
+            let channel = self.host.devices[device].queues.first().channel();
+            if self.is_ready(channel, Source::Completions(device)) {
+                self.read_notifications(device);
+            }
+            if self.is_ready(&self.host.devices[device].context, Source::Device(device)) {
+                self.read_async_events(device);
             }
         }
         if (self.cm.as_ref()).is_some_and(|cm| self.is_ready(cm, Source::RdmaCm)) {
@@ -58,27 +60,30 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    fn read_device_events(&mut self, index: usize) -> Result<(), Cause> {
-        let channel = self.host.devices[index].queues.channel();
-        if self.is_ready(channel, Source::Completions(index)) {
-            let notified = self.host.verbs.drain_channel(channel)? > 0;
-            self.host.devices[index].armed &= !notified;
-        }
-        if self.is_ready(&self.host.devices[index].context, Source::Device(index)) {
-            self.read_async_events(index)?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn read_async_events(&mut self, index: usize) -> Result<(), Cause> {
-        for _ in 0..EVENT_BATCH {
-            let context = &self.host.devices[index].context;
-            match self.host.verbs.next_async_event(context)? {
-                Some(event) => self.device_event(index, event)?,
-                None => break,
+    fn read_notifications(&mut self, index: usize) {
+        let device = &mut self.host.devices[index];
+        while device.fault.is_none() {
+            match (self.host.verbs).next_notification(device.queues.first().channel()) {
+                Ok(Some(tag)) => device.queues.notified(PairId::from_tag(tag)),
+                Ok(None) => return,
+                Err(error) => return self.fail_device(index, error.into()),
             }
         }
-        Ok(())
+    }
+
+    pub(super) fn read_async_events(&mut self, index: usize) {
+        for _ in 0..EVENT_BATCH {
+            let device = &self.host.devices[index];
+            if device.fault.is_some() {
+                return;
+            }
+            let taken_in = match self.host.verbs.next_async_event(&device.context) {
+                Ok(Some(event)) => self.device_event(index, event).map_err(Cause::from),
+                Ok(None) => return,
+                Err(error) => Err(error.into()),
+            };
+            taken_in.unwrap_or_else(|cause| self.fail_device(index, cause));
+        }
     }
 
     fn read_cm_events(&mut self, now: Instant, sink: &mut dyn Sink) {
@@ -89,7 +94,8 @@ impl<V: Verbs> OpenIbModule<V> {
                 }
                 Some(Err(error)) => {
                     // An event may be lost, so no exchange under way can be trusted to end.
-                    return self.fail_where(&error.into(), |e| e.handshake.is_some());
+                    let peers = self.peers_where(|e| e.handshake.is_some()).into_iter();
+                    return peers.for_each(|peer| self.fail(peer, error.into()));
                 }
                 Some(Ok(None)) | None => return,
             }
@@ -134,7 +140,7 @@ impl<V: Verbs> OpenIbModule<V> {
             AsyncEvent::LastReceiveReached(qp) => {
                 let device = &mut self.host.devices[index];
                 device.flushed.insert(qp);
-                device.reports_flushes = Some(true);
+                device.raises_last_wqe = Some(true);
             }
             AsyncEvent::PortDown(_)
             | AsyncEvent::PortChanged(_)
@@ -161,33 +167,33 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// The peer that has this queue pair, by a search of them all.
-    pub(super) fn peer_with(&self, device: usize, qp: QpNumber) -> Option<Peer> {
-        let owns = |c: &Connection<V>| c.has_queue_pair(device, qp);
+    /// The peer that has this queue pair and the position of its rail, by a search of them all.
+    pub(super) fn peer_with(&self, device: usize, qp: QpNumber) -> Option<(Peer, usize)> {
         let mut endpoints = self.endpoints.iter();
-        endpoints.find_map(|(peer, e)| e.connection.as_deref().is_some_and(owns).then_some(peer))
+        endpoints.find_map(|(peer, e)| Some((peer, e.connection.as_ref()?.rail_with(device, qp)?)))
     }
 
     fn queue_pair_broke(&mut self, index: usize, qp: QpNumber, what: &'static str) {
-        if let Some(peer) = self.peer_with(index, qp) {
+        if let Some((peer, position)) = self.peer_with(index, qp) {
             let device = self.host.devices[index].domain.name.clone();
             show!(self.host.help, HELP, "QP fatal", device, qp, what);
-            self.fail(peer, Failure::Device { device, what }.into());
+            let cause = Failure::Device { device, what };
+            self.fail(peer, RailFailure::at(position, cause));
         }
     }
 
     /// It is reported once, so the queue is not armed again.
     fn shared_queue_ran_dry(&self, index: usize, tag: SrqTag) {
         let (device, class) = (&self.host.devices[index], tag.0 as usize);
-        if let Some(Some(_)) = device.stock.shared.get(class) {
-            let size = self.host.config.layout.classes()[class].size;
-            let buffers = device.queues.shared_window(class).buffers;
+        if let Some(Some(queue)) = device.shared.receives.get(class) {
+            let size = device.layout().classes()[class].size;
+            let buffers = queue.buffers.count();
             let device = &device.domain.name;
             show!(self.host.help, HELP, "SRQ limit", device, size, buffers);
         }
     }
 
-    /// Gives up a device, and every peer that is connected or connecting through it.
+    /// Gives up a device, and every rail that is connected or connecting through it.
     #[cold]
     pub(super) fn fail_device(&mut self, index: usize, cause: Cause) {
         let device = &mut self.host.devices[index];
@@ -196,15 +202,15 @@ impl<V: Verbs> OpenIbModule<V> {
         }
         device.fault = Some(cause.clone());
         // Nobody reads them any more, and they would keep the node awake.
-        let descriptors = [device.context.fd(), device.queues.channel().fd()];
+        let descriptors = [device.context.fd(), device.queues.first().channel().fd()];
         (descriptors.into_iter().flatten()).for_each(|fd| self.poller.unwatch(fd));
-        let uses = |c: &Connection<V>| c.devices().any(|device| device == index);
-        self.fail_where(&cause, |e| e.connection.as_deref().is_some_and(uses));
-    }
-
-    fn fail_where(&mut self, cause: &Cause, affected: impl Fn(&Endpoint<V>) -> bool) {
-        for peer in self.peers_where(affected) {
-            self.fail(peer, cause.clone());
+        let mut rails = Vec::new();
+        for (peer, endpoint) in self.endpoints.iter() {
+            let links = endpoint.connection.iter().flat_map(|it| it.devices());
+            rails.extend(links.filter(|it| it.1 == index).map(|it| (peer, it.0)));
+        }
+        for (peer, position) in rails {
+            self.fail(peer, RailFailure::at(position, cause.clone()));
         }
     }
 
@@ -235,5 +241,8 @@ impl<V: Verbs> OpenIbModule<V> {
         for peer in connected {
             self.with_connection(peer, Connection::tick);
         }
+        let connections = self.endpoints.iter().flat_map(|(_, it)| &it.connection);
+        self.host.reads.stalled = connections.map(|it| it.stalled_reads()).sum();
+        (self.host.devices.iter_mut()).for_each(|device| device.shared.shrink());
     }
 }

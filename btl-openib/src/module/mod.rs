@@ -1,12 +1,16 @@
 //! The open transport.
 
 mod connecting;
+mod endpoint;
 mod events;
 mod one_sided;
 mod open;
 mod peers;
 mod progress;
+mod rails;
+mod sizes;
 mod sleep;
+mod stalled;
 mod teardown;
 
 use std::collections::HashMap;
@@ -19,16 +23,16 @@ use btl::transport::{
 };
 use btl::{Access, Buffer, OpId, Peer};
 
-use self::connecting::Handshake;
+use self::endpoint::Endpoint;
+pub use self::sizes::{PairSizes, QueueSize, QueueSizes};
 use crate::address::Address;
-use crate::connection::{Connection, MAX_RAILS};
+use crate::connection::{Connection, Draining};
 use crate::control::Control;
 use crate::device::Registered;
+use crate::error::RailFailure;
 use crate::host::Host;
 use crate::poller::Poller;
-use crate::ports::PortAddress;
-use crate::setup::{Method, State};
-use crate::sizing::Queue;
+use crate::setup::State;
 use crate::verbs::real::Real;
 use crate::verbs::{Completion, POLL_BATCH, Verbs};
 
@@ -36,6 +40,8 @@ use crate::verbs::{Completion, POLL_BATCH, Verbs};
 pub struct OpenIbModule<V: Verbs = Real> {
     // Connections come first, so that their queue pairs go before any memory of the others.
     endpoints: PeerMap<Endpoint<V>>,
+    /// What deleted peers have left, and until when it is waited for.
+    draining: Vec<(Draining<V>, Instant)>,
     /// Each region's registrations, by device.
     regions: HashMap<RegionId, Vec<Option<Registered<V>>>>,
     host: Host<V>,
@@ -52,79 +58,22 @@ pub struct OpenIbModule<V: Verbs = Real> {
     hot: Vec<Peer>,
     /// Peers with an rdma_cm request to make.
     dialling: Vec<Peer>,
+    /// Peers with a rail that has yet to be proved.
+    proving: Vec<Peer>,
+    /// Rails that failed while completions were being taken in.
+    rail_failures: Vec<(Peer, RailFailure)>,
     /// Peers whose failure the node has yet to hear of.
     failures: Vec<Peer>,
     /// Completions, with their devices, that were polled when there was no sink for them.
     backlog: Vec<(usize, Completion)>,
     polled: Box<[Completion; POLL_BATCH]>,
     next_tick: Option<Instant>,
+    next_proof: Option<Instant>,
+    next_stall_check: Instant,
     cm_retries: u64,
 }
 
-/// A peer that the module holds.
-struct Endpoint<V: Verbs> {
-    state: State,
-    method: Method,
-    node: NodeId,
-    /// Each local rail that reaches the peer, best first, with the port at its other end.
-    rails: Box<[(usize, PortAddress)]>,
-    /// Where each of those ports is in the peer's address.
-    far_ports: [u8; MAX_RAILS],
-    connection: Option<Box<Connection<V>>>,
-    handshake: Option<Box<Handshake<V>>>,
-    /// From the report that it is connected to the report that it has failed.
-    delivering: bool,
-    /// Whether it is in [`OpenIbModule::unflushed`].
-    listed: bool,
-}
-
-/// The stored sizes of one device's completion queues.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct QueueSizes {
-    /// The device's name.
-    pub device: String,
-    /// The peers held on it, summed over its ports.
-    pub peers: usize,
-    /// The high-priority queue.
-    pub hp: QueueSize,
-    /// The low-priority queue.
-    pub lp: QueueSize,
-}
-
-/// The size of a completion queue in entries. Both figures are 0 until a peer has been added.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct QueueSize {
-    /// What the peers held need for full windows.
-    pub asked: u32,
-    /// What the device granted: more if it rounds up, less if the queue was resized lower.
-    pub actual: u32,
-}
-
 impl<V: Verbs> OpenIbModule<V> {
-    /// The sizes of the completion queues of each device in use.
-    pub fn queue_sizes(&self) -> Vec<QueueSizes> {
-        let devices = self.host.devices.iter();
-        devices
-            .map(|device| {
-                let [hp, lp] = Queue::BOTH.map(|queue| {
-                    let size = device.queues.size(queue);
-                    QueueSize {
-                        asked: size.asked.try_into().unwrap_or(u32::MAX),
-                        actual: size.granted,
-                    }
-                });
-                QueueSizes {
-                    device: device.domain.name.clone(),
-                    peers: device.queues.peers() as usize,
-                    hp,
-                    lp,
-                }
-            })
-            .collect()
-    }
-
     /// Works on a peer's connection if that is up, and sees to what the work leaves behind.
     #[inline]
     fn with_connection<T>(
@@ -220,6 +169,13 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         self.read_events(now, sink);
         self.serve_control(now, sink);
         self.serve_dialling(now, sink);
+        self.serve_proofs(now, sink);
+        if self.stall_check_deadline().is_some_and(|at| at <= now) {
+            self.poll_into_backlog();
+            self.work_off_backlog(sink);
+            self.replace_stalled_buffers(now);
+        }
+        self.finish_draining(now);
         // A node with no connection left calls no `progress`.
         self.work_off_backlog(sink);
         self.tick(now);
@@ -231,13 +187,16 @@ impl<V: Verbs> Module for OpenIbModule<V> {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let at_once = (!self.failures.is_empty()).then(|| self.host.clock.now());
-        let timers = [at_once, self.next_tick, self.control.deadline()];
-        timers
-            .into_iter()
-            .flatten()
-            .chain(self.dial_deadline())
-            .min()
+        let timers = [
+            self.has_failures().then(|| self.host.clock.now()),
+            self.next_tick,
+            self.next_proof,
+            self.draining.first().map(|&(_, until)| until),
+            self.stall_check_deadline(),
+            self.dial_deadline(),
+            self.control.deadline(),
+        ];
+        timers.into_iter().flatten().min()
     }
 
     fn arm(&mut self) -> bool {
@@ -301,7 +260,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
     }
 
     fn facts(&self) -> Vec<(String, String)> {
-        [self.facts.clone(), self.control.facts()].concat()
+        [self.facts.clone(), self.queue_facts(), self.control.facts()].concat()
     }
 
     fn counters(&self) -> Vec<(String, u64)> {

@@ -50,9 +50,9 @@ impl<V: Verbs> OpenIbModule<V> {
             true => self.atomics(),
             false => Atomics::None,
         };
-        let devices: Vec<_> = connection.devices().collect();
+        let (positions, devices): (Vec<_>, _) = connection.devices().unzip();
         let keys = self.register_region(region, memory, access, devices)?;
-        let ticket = Keys::new(memory.as_ptr(), keys.into_iter()).to_ticket()?;
+        let ticket = Keys::new(memory.as_ptr(), positions.into_iter().zip(keys)).to_ticket()?;
         Some(Export::new(ticket, atomics))
     }
 
@@ -117,7 +117,8 @@ impl<V: Verbs> OpenIbModule<V> {
 
     /// The place `offset` bytes into what the peer's ticket stands for.
     fn keys(&self, peer: Peer, ticket: &Ticket, offset: u64) -> Option<Keys> {
-        let rails = self.one_sided(peer)?.devices().count();
+        self.one_sided(peer)?;
+        let rails = self.endpoints.get(peer)?.rails.len();
         let ports = self.endpoints.get(peer)?.far_ports.into_iter().take(rails);
         Keys::from_ticket(ticket, offset, ports.map(usize::from))
     }

@@ -117,10 +117,14 @@ impl<V: Verbs> OpenIbModule<V> {
         watch(cm.as_ref().and_then(Pollable::fd), Source::RdmaCm)?;
         for (index, device) in host.devices.iter().enumerate() {
             watch(device.context.fd(), Source::Device(index))?;
-            watch(device.queues.channel().fd(), Source::Completions(index))?;
+            watch(
+                device.queues.first().channel().fd(),
+                Source::Completions(index),
+            )?;
         }
         Ok(Self {
             endpoints: PeerMap::default(),
+            draining: Vec::new(),
             regions: HashMap::new(),
             address: Address {
                 methods,
@@ -137,10 +141,14 @@ impl<V: Verbs> OpenIbModule<V> {
             unflushed: Vec::new(),
             hot: Vec::new(),
             dialling: Vec::new(),
+            proving: Vec::new(),
+            rail_failures: Vec::new(),
             failures: Vec::new(),
             backlog: Vec::new(),
             polled: Box::default(),
             next_tick: None,
+            next_proof: None,
+            next_stall_check: context.clock.now(),
             cm_retries: 0,
         })
     }

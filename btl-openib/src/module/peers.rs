@@ -1,36 +1,39 @@
 //! `add_procs` as a transaction.
 
+use btl::Peer;
 use btl::transport::{Cause, Proc, Reach};
 
 use super::{Endpoint, OpenIbModule};
 use crate::address::Address;
-use crate::connection::MAX_RAILS;
+use crate::connection::{MAX_RAILS, RailSet};
 use crate::error::Failure;
 use crate::ports;
 use crate::setup::State;
+use crate::sizing::PairId;
 use crate::verbs::Verbs;
 
 impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn add_peers(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause> {
         let devices = self.host.devices.iter();
         let checkpoints: Vec<_> = devices.map(|device| device.queues.checkpoint()).collect();
-        let mut links = vec![0; checkpoints.len()];
-        let reach: Vec<_> = procs.iter().map(|p| self.take_on(p, &mut links)).collect();
-        let Err(cause) = self.grow_queues(&links) else {
+        let reach: Vec<_> = procs.iter().map(|proc| self.take_on(proc)).collect();
+        let taken = procs.iter().zip(&reach).filter(|(_, reach)| reach.is_ok());
+        let taken: Vec<_> = taken.map(|(proc, _)| proc.peer).collect();
+        let mut devices = 0..checkpoints.len();
+        let Err(cause) = devices.try_for_each(|device| self.make_room(device, &taken)) else {
             return Ok(reach);
         };
         self.host.explain(&cause, self.endpoints.len());
-        let taken = procs.iter().zip(&reach).filter(|(_, reach)| reach.is_ok());
-        self.tear_down(&taken.map(|(proc, _)| proc.peer).collect::<Vec<_>>());
+        taken.into_iter().for_each(|peer| drop(self.release(peer)));
         for (device, checkpoint) in self.host.devices.iter_mut().zip(checkpoints) {
-            device.queues.roll_back(checkpoint);
-            device.trim();
+            device.queues.roll_back(&checkpoint);
         }
+        self.trim();
         Err(cause)
     }
 
-    /// Makes an endpoint for a peer that can be reached, and counts its links on each device.
-    fn take_on(&mut self, proc: &Proc<'_>, links: &mut [usize]) -> Reach {
+    /// Makes an endpoint for a peer that can be reached.
+    fn take_on(&mut self, proc: &Proc<'_>) -> Reach {
         if proc.identity.node() == self.node {
             return Err(Failure::OwnNode.into());
         }
@@ -49,42 +52,50 @@ impl<V: Verbs> OpenIbModule<V> {
             std::array::from_fn(|at| pairs.as_slice().get(at).map_or(0, |it| it.1 as u8));
         let pairs = pairs.map(|(rail, port)| (rail, theirs.ports[port]));
         let rails: Box<[_]> = pairs.take(MAX_RAILS).collect();
-        let devices = rails
-            .iter()
-            .map(|&(rail, _)| self.host.rails[rail].port.device);
-        if let Some(fault) = devices
-            .clone()
-            .find_map(|d| self.host.devices[d].fault.clone())
-        {
-            return Err(fault);
+        let device = |position: usize| self.host.rails[rails[position].0].port.device;
+        let fault = |position| &self.host.devices[device(position)].fault;
+        let usable = RailSet::of((0..rails.len()).filter(|&position| fault(position).is_none()));
+        if let (None, Some(fault)) = (usable.first(), fault(0)) {
+            return Err(fault.clone());
         }
         self.control.add(proc, &theirs.control)?;
-        for (position, device) in devices.enumerate() {
-            links[device] += 1;
-            if position == 0 {
-                self.host.devices[device].add_stock_user();
-            }
-        }
         let endpoint = Endpoint {
             state: State::Idle,
             method,
             node: proc.identity.node(),
             rails,
             far_ports,
+            usable,
+            cq_pairs: [PairId::FIRST; MAX_RAILS],
             connection: None,
             handshake: None,
             delivering: false,
             listed: false,
         };
+        let first = endpoint.first_device(&self.host);
+        self.host.devices[first].buffer_users += 1;
         self.endpoints.insert(proc.peer, endpoint);
         Ok(())
     }
 
-    fn grow_queues(&mut self, links: &[usize]) -> Result<(), Cause> {
-        for (device, &links) in self.host.devices.iter_mut().zip(links) {
-            device.make_room(links, &self.host.help)?;
-            device.stock_up()?;
+    /// Gives each rail that the new peers have on a device its place in a pair of completion queues.
+    fn make_room(&mut self, index: usize, peers: &[Peer]) -> Result<(), Cause> {
+        let mut links = Vec::new();
+        for (&peer, endpoint) in peers
+            .iter()
+            .filter_map(|p| Some((p, self.endpoints.get(*p)?)))
+        {
+            let here = |&position: &usize| endpoint.device(&self.host, position) == index;
+            links.extend(endpoint.usable.iter().filter(here).map(|at| (peer, at)));
         }
-        Ok(())
+        let (device, help) = (&mut self.host.devices[index], &self.host.help);
+        let placed = device.queues.add_peers(links.len(), help)?.into_iter();
+        let pairs = placed.flat_map(|(pair, count)| std::iter::repeat_n(pair, count));
+        for ((peer, position), pair) in links.into_iter().zip(pairs) {
+            if let Some(endpoint) = self.endpoints.get_mut(peer) {
+                endpoint.cq_pairs[position] = pair;
+            }
+        }
+        device.ensure_buffers(help)
     }
 }

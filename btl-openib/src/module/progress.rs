@@ -7,10 +7,10 @@ use super::OpenIbModule;
 use crate::connection::Connection;
 use crate::connection::packet::Source;
 use crate::connection::tag::{Posted, WorkTag};
-use crate::error::{Failure, Violation};
+use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
 use crate::setup::{Event, State};
-use crate::sizing::Queue;
+use crate::sizing::{PairId, Queue};
 use crate::verbs::{Completion, POLL_BATCH, Status, Verbs};
 
 impl<V: Verbs> OpenIbModule<V> {
@@ -23,19 +23,15 @@ impl<V: Verbs> OpenIbModule<V> {
         }
         worked |= !self.hot.is_empty() && self.poll_rings(sink);
         for device in 0..self.host.devices.len() {
-            let urgent = self.poll_queue(device, Queue::Hp, sink);
-            let skipped = &mut self.host.devices[device].lp_skipped;
-            *skipped += 1;
-            if !urgent || *skipped >= self.host.config.poll_ratio {
-                *skipped = 0;
-                worked |= self.poll_queue(device, Queue::Lp, sink);
-            }
-            worked |= urgent;
+            worked |= match self.host.devices[device].queues.len() {
+                1 => self.poll_pair(device, PairId::FIRST, sink),
+                _ => self.poll_pairs(device, sink),
+            };
         }
         if worked {
             self.flush_all();
         }
-        if !self.failures.is_empty() {
+        if self.has_failures() {
             self.report_failures(sink);
             worked = true;
         }
@@ -100,9 +96,48 @@ impl<V: Verbs> OpenIbModule<V> {
         outcome.map_err(|cause| self.fail(peer, cause)).ok()
     }
 
+    /// Polls a device's active pairs, and one of the idle ones.
+    #[inline(never)]
+    fn poll_pairs(&mut self, device: usize, sink: &mut dyn Sink) -> bool {
+        let mut worked = false;
+        // Backward, since a pair that falls idle leaves the list.
+        for index in (0..self.host.devices[device].queues.active().len()).rev() {
+            let pair = self.host.devices[device].queues.active()[index];
+            worked |= self.poll_and_note(device, pair, sink);
+        }
+        let idle = self.host.devices[device].queues.next_idle();
+        idle.is_some_and(|pair| self.poll_and_note(device, pair, sink)) || worked
+    }
+
+    fn poll_and_note(&mut self, device: usize, pair: PairId, sink: &mut dyn Sink) -> bool {
+        let found = self.poll_pair(device, pair, sink);
+        if let Err(error) = self.host.devices[device].queues.polled(pair, found) {
+            self.fail_device(device, error.into());
+        }
+        found
+    }
+
     #[inline(always)]
-    fn poll_queue(&mut self, device: usize, queue: Queue, sink: &mut dyn Sink) -> bool {
-        let count = self.fetch(device, queue);
+    fn poll_pair(&mut self, device: usize, pair: PairId, sink: &mut dyn Sink) -> bool {
+        let urgent = self.poll_queue(device, pair, Queue::Hp, sink);
+        let (queues, ratio) = (
+            &mut self.host.devices[device].queues,
+            self.host.config.poll_ratio,
+        );
+        let other =
+            queues.is_lp_due(pair, urgent, ratio) && self.poll_queue(device, pair, Queue::Lp, sink);
+        urgent || other
+    }
+
+    #[inline(always)]
+    fn poll_queue(
+        &mut self,
+        device: usize,
+        pair: PairId,
+        queue: Queue,
+        sink: &mut dyn Sink,
+    ) -> bool {
+        let count = self.fetch(device, pair, queue);
         if count == 0 {
             return false;
         }
@@ -119,12 +154,12 @@ impl<V: Verbs> OpenIbModule<V> {
 
     /// Polls one batch into `self.polled`.
     #[inline(always)]
-    fn fetch(&mut self, index: usize, queue: Queue) -> usize {
+    fn fetch(&mut self, index: usize, pair: PairId, queue: Queue) -> usize {
         let device = &mut self.host.devices[index];
         if device.fault.is_some() {
             return 0;
         }
-        let polled = device.queues.poll(queue, &mut self.polled[..]);
+        let polled = device.queues[pair].poll(queue, &mut self.polled[..]);
         polled.unwrap_or_else(|error| {
             self.fail_device(index, error.into());
             0
@@ -133,20 +168,28 @@ impl<V: Verbs> OpenIbModule<V> {
 
     #[inline]
     fn repost_shared(&mut self, device: usize) {
-        if let Err(cause) = self.host.devices[device].stock.repost(&self.host.verbs) {
+        if let Err(cause) = self.host.devices[device].shared.repost(&self.host.verbs) {
             self.fail_device(device, cause);
         }
     }
 
-    /// Empties every completion queue. That ends, since nothing is posted meanwhile.
     pub(super) fn poll_into_backlog(&mut self) {
         for device in 0..self.host.devices.len() {
-            for queue in Queue::BOTH {
-                let mut count = POLL_BATCH;
-                while count == POLL_BATCH {
-                    count = self.fetch(device, queue);
-                    (self.backlog).extend(self.polled[..count].iter().map(|&c| (device, c)));
-                }
+            let mut next = Some(PairId::FIRST);
+            while let Some(pair) = next {
+                self.empty_pair(device, pair);
+                next = self.host.devices[device].queues.after(pair);
+            }
+        }
+    }
+
+    /// Moves a pair's completions to the backlog. That ends, since nothing is posted meanwhile.
+    pub(super) fn empty_pair(&mut self, device: usize, pair: PairId) {
+        for queue in Queue::BOTH {
+            let mut count = POLL_BATCH;
+            while count == POLL_BATCH {
+                count = self.fetch(device, pair, queue);
+                (self.backlog).extend(self.polled[..count].iter().map(|&c| (device, c)));
             }
         }
     }
@@ -210,7 +253,10 @@ impl<V: Verbs> OpenIbModule<V> {
         if tag.posted != Posted::SharedReceive {
             return None;
         }
-        let queue = self.host.devices[device].stock.shared.get_mut(tag.queue)?;
+        let queue = self.host.devices[device]
+            .shared
+            .receives
+            .get_mut(tag.queue)?;
         Some(queue.as_mut()?.buffers.spend(tag.item, len))
     }
 
@@ -224,9 +270,8 @@ impl<V: Verbs> OpenIbModule<V> {
         if completion.status != Status::Success {
             return self.fail_request(peer, tag, completion.status);
         }
-        // A packet shows that the peer is ready, even if its word is still on the way.
-        if (self.endpoints.get(peer)).is_some_and(|e| matches!(e.state, State::Confirming)) {
-            self.advance(peer, Event::PeerReady, sink);
+        if (self.endpoints.get(peer)).is_some_and(|endpoint| !endpoint.delivering) {
+            self.complete_unreported(peer, tag, sink);
         }
         let hot = self.deliver(peer, |connection, host| {
             match (tag.posted, shared) {
@@ -255,12 +300,33 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
+    /// Takes in a success on a connection that the node has not heard of.
+    #[cold]
+    fn complete_unreported(&mut self, peer: Peer, tag: WorkTag, sink: &mut dyn Sink) {
+        let Some(endpoint) = self.endpoints.get_mut(peer) else {
+            return;
+        };
+        let first = endpoint.usable.first();
+        let is_setting_up = matches!(endpoint.state, State::Confirming | State::Proving);
+        match endpoint.activated().filter(|_| is_setting_up) {
+            Some(connection) if Some(connection.position_of(tag)) != first => {
+                connection.chunks_done(&mut self.host, tag.queue, tag.item, sink);
+            }
+            // A packet shows that the peer is ready, even if its message is still on the way.
+            Some(_) => {
+                self.advance(peer, Event::PeerReady, sink);
+                self.advance(peer, Event::Proved, sink);
+            }
+            None => {}
+        }
+    }
+
     /// A shared receive that failed, or that does not name its sender, has still lost a packet of
     /// whoever has the queue pair.
     #[cold]
     fn complete_unclaimed(&mut self, device: usize, tag: WorkTag, completion: Completion) {
         if tag.posted == Posted::SharedReceive
-            && let Some(peer) = self.peer_with(device, completion.qp)
+            && let Some((peer, _)) = self.peer_with(device, completion.qp)
         {
             match completion.status {
                 Status::Success => self.fail(peer, Violation::Field("sender").into()),
@@ -274,13 +340,27 @@ impl<V: Verbs> OpenIbModule<V> {
         let endpoint = self.endpoints.get(peer);
         let endpoint = endpoint.filter(|endpoint| !matches!(endpoint.state, State::Failed(_)));
         if let Some(connection) = endpoint.and_then(|endpoint| endpoint.connection.as_ref()) {
-            let rail = self.host.rails[connection.rail_of(tag)].name.clone();
-            self.fail(peer, Failure::Completion { rail, status }.into());
+            let cause = Failure::Completion(status);
+            // A request that the peer refused would be refused on every rail.
+            let cause = match status {
+                Status::RemoteAccess | Status::RemoteInvalidRequest => cause.into(),
+                _ => RailFailure::at(connection.position_of(tag), cause),
+            };
+            self.fail(peer, cause);
         }
     }
 
-    /// Delivers what arrived before the failures, and then reports them.
+    #[inline]
+    pub(super) fn has_failures(&self) -> bool {
+        !self.failures.is_empty() || !self.rail_failures.is_empty()
+    }
+
+    /// Goes on without failed rails. Delivers what arrived before the failures of peers, and then
+    /// reports those.
     pub(super) fn report_failures(&mut self, sink: &mut dyn Sink) {
+        for (peer, failure) in std::mem::take(&mut self.rail_failures) {
+            self.abort(peer, failure.into(), sink);
+        }
         let count = self.failures.len();
         if count == 0 {
             return;

@@ -2,7 +2,6 @@
 
 use super::OpenIbModule;
 use crate::connection::Connection;
-use crate::sizing::Queue;
 use crate::verbs::Verbs;
 
 impl<V: Verbs> OpenIbModule<V> {
@@ -13,19 +12,21 @@ impl<V: Verbs> OpenIbModule<V> {
         for index in 0..self.hot.len() {
             quiet &= self.with_connection(self.hot[index], Connection::close_ring) == Some(true);
         }
-        (0..self.host.devices.len()).for_each(|device| self.arm_device(device));
-        self.poll_into_backlog();
-        quiet && self.backlog.is_empty() && self.failures.is_empty()
+        self.arm_and_poll();
+        quiet && self.backlog.is_empty() && !self.has_failures()
     }
 
-    fn arm_device(&mut self, index: usize) {
-        let device = &mut self.host.devices[index];
-        if device.fault.is_some() || std::mem::replace(&mut device.armed, true) {
-            return;
-        }
-        let mut queues = Queue::BOTH.into_iter().filter_map(|q| device.queues.cq(q));
-        if let Err(error) = queues.try_for_each(|cq| self.host.verbs.arm_cq(cq)) {
-            self.fail_device(index, error.into());
+    /// Leaves every completion either in the backlog or to come with a notification.
+    pub(super) fn arm_and_poll(&mut self) {
+        for device in 0..self.host.devices.len() {
+            if self.host.devices[device].fault.is_none()
+                && let Err(error) = self.host.devices[device].queues.arm()
+            {
+                self.fail_device(device, error.into());
+            }
+            for index in 0..self.host.devices[device].queues.active().len() {
+                self.empty_pair(device, self.host.devices[device].queues.active()[index]);
+            }
         }
     }
 }

@@ -1,104 +1,122 @@
 //! `del_procs`: taking connections down so that the device is left with nothing of theirs.
+//!
+//! A stopped queue pair completes the shared receive that it had begun a moment later, and then
+//! raises `IBV_EVENT_QP_LAST_WQE_REACHED`. Destroyed sooner, it takes the buffer with it. So such
+//! queue pairs outlive their peer until that event, and no call waits for it.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use btl::{Buffer, OpId, Peer};
 
-use super::{Endpoint, OpenIbModule};
+use super::OpenIbModule;
+use crate::connection::Draining;
 use crate::verbs::Verbs;
 
-/// How often, and how far apart, to look for the device's word that a queue pair is flushed.
-const FLUSH_LOOKS: u32 = 100;
-const FLUSH_PAUSE: Duration = Duration::from_micros(100);
+/// A device that has never raised the event is waited for only once.
+const LAST_WQE_TIMEOUT: Duration = Duration::from_millis(100);
 
 impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn delete_peers(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
-        let landings = self.tear_down(peers);
-        self.host
-            .devices
-            .iter_mut()
-            .for_each(|device| device.trim());
+        let mut endpoints = peers.iter().filter_map(|&peer| self.endpoints.get(peer));
+        let had_queue_pairs = endpoints.any(|endpoint| endpoint.connection.is_some());
+        if had_queue_pairs {
+            self.poll_before_destroying();
+        }
+        let landings = peers.iter().flat_map(|&peer| self.release(peer)).collect();
+        if had_queue_pairs {
+            // Some devices have raised the events by now.
+            (0..self.host.devices.len()).for_each(|device| self.read_async_events(device));
+            // The queue pairs that are gone may have left completions, and their numbers are free.
+            self.poll_into_backlog();
+            self.discard_late_completions();
+        }
+        self.finish_draining(self.host.clock.now());
+        self.trim();
+        for list in [
+            &mut self.hot,
+            &mut self.dialling,
+            &mut self.proving,
+            &mut self.failures,
+        ] {
+            list.retain(|&peer| self.endpoints.get(peer).is_some());
+        }
         // They grew to suit the deleted peers' traffic, and may hold megabytes.
         self.host.spare_copies.clear();
         landings
     }
 
-    /// Stops the queue pairs, lets their flushed work out, destroys them, and frees their memory.
-    pub(super) fn tear_down(&mut self, peers: &[Peer]) -> Vec<(OpId, Buffer)> {
-        let remove = |&peer| Some((peer, self.endpoints.remove(peer)?));
-        let leaving: Vec<_> = peers.iter().filter_map(remove).collect();
-        let mut had_queue_pairs = false;
-        for connection in leaving.iter().filter_map(|(_, e)| e.connection.as_ref()) {
-            connection.halt(&self.host.verbs);
-            had_queue_pairs = true;
+    /// Some drivers discard a destroyed queue pair's completions, with the shared buffers in them.
+    /// irdma misses those from before a resize, and then follows them to freed memory.
+    pub(super) fn poll_before_destroying(&mut self) {
+        self.poll_into_backlog();
+    }
+
+    /// Forgets a peer, and gives the landings of its unfinished gets.
+    pub(super) fn release(&mut self, peer: Peer) -> Vec<(OpId, Buffer)> {
+        let Some(mut endpoint) = self.endpoints.remove(peer) else {
+            return Vec::new();
+        };
+        self.control.forget(peer);
+        let (landings, mut rest) = endpoint.retire(&mut self.host);
+        let mut share = rest.as_mut().map(|rest| &mut rest.entries.share);
+        for position in endpoint.usable.iter() {
+            let device = endpoint.device(&self.host, position);
+            let pair = &mut self.host.devices[device].queues[endpoint.cq_pairs[position]];
+            pair.remove_peer(share.take());
         }
-        // Some drivers discard a destroyed queue pair's completions, and shared buffers with them.
-        if had_queue_pairs {
-            (0..self.host.devices.len()).for_each(|device| self.await_flushes(device, &leaving));
-            self.poll_into_backlog();
-        }
-        let mut landings = Vec::new();
-        for (peer, endpoint) in leaving {
-            self.control.forget(peer);
-            landings.extend(self.release(endpoint));
-        }
-        if had_queue_pairs {
-            self.poll_into_backlog();
-        }
-        self.discard_late_completions();
-        for list in [&mut self.hot, &mut self.dialling, &mut self.failures] {
-            list.retain(|&peer| self.endpoints.get(peer).is_some());
-        }
+        let first = endpoint.first_device(&self.host);
+        self.host.devices[first].buffer_users -= 1;
+        let until = self.host.clock.now() + LAST_WQE_TIMEOUT;
+        self.draining.extend(rest.map(|rest| (rest, until)));
         landings
     }
 
-    /// Waits until the stopped queue pairs have completed the shared receives that they had begun.
-    ///
-    /// An adapter does that a moment after it is told to stop them. A queue pair destroyed sooner
-    /// takes its buffer with it, and in the end the peers that stay would find none.
-    fn await_flushes(&mut self, index: usize, leaving: &[(Peer, Endpoint<V>)]) {
-        let connections = leaving.iter().filter_map(|(_, e)| e.connection.as_ref());
-        let here = connections.filter(|connection| connection.device() == index);
-        let shared_queues_stay =
-            self.host.devices[index].stock_users as usize > here.clone().count();
-        let mut awaited: Vec<_> = here.flat_map(|c| c.shared_receivers()).collect();
-        if !shared_queues_stay || awaited.is_empty() {
-            return;
+    /// Destroys the queue pairs that need not be waited for any longer.
+    pub(super) fn finish_draining(&mut self, now: Instant) {
+        let is_over = |(rest, until): &mut (Draining<V>, Instant)| {
+            let device = &mut self.host.devices[rest.device];
+            if rest.is_flushed(device) || device.buffer_users == 0 || device.fault.is_some() {
+                return true;
+            }
+            if *until <= now {
+                tracing::debug!(device = device.domain.name, "no last-WQE event came");
+                device.raises_last_wqe.get_or_insert(false);
+            }
+            *until <= now || device.raises_last_wqe == Some(false)
+        };
+        let over = self.draining.extract_if(.., is_over);
+        let over: Vec<_> = over.map(|(rest, _)| rest).collect();
+        if !over.is_empty() {
+            self.destroy(over);
+            self.trim();
         }
-        for _ in 0..FLUSH_LOOKS {
-            if self.host.devices[index].fault.is_some() {
-                return;
-            }
-            if let Err(cause) = self.read_async_events(index) {
-                return self.fail_device(index, cause);
-            }
-            let device = &self.host.devices[index];
-            awaited.retain(|qp| !device.flushed.contains(qp));
-            if awaited.is_empty() || device.reports_flushes == Some(false) {
-                return;
-            }
-            std::thread::sleep(FLUSH_PAUSE);
-        }
-        let device = &mut self.host.devices[index];
-        tracing::debug!(
-            device = device.domain.name,
-            ?awaited,
-            "no last-WQE event came"
-        );
-        device.reports_flushes.get_or_insert(false);
     }
 
-    fn release(&mut self, mut endpoint: Endpoint<V>) -> Vec<(OpId, Buffer)> {
-        endpoint.handshake = None;
-        for (position, &(rail, _)) in endpoint.rails.iter().enumerate() {
-            let device = &mut self.host.devices[self.host.rails[rail].port.device];
-            let connection = endpoint.connection.as_mut();
-            (device.queues).remove_peer(connection.and_then(|c| c.share_mut(position)));
-            if position == 0 {
-                device.remove_stock_user();
+    /// Destroys what is left of connections, and gets back the shared buffers that they held.
+    pub(super) fn destroy(&mut self, remains: Vec<Draining<V>>) {
+        let undelivered = remains.iter().map(|it| Some((it.device, it.undelivered?)));
+        let undelivered: Vec<_> = undelivered.flatten().collect();
+        self.poll_before_destroying();
+        (remains.into_iter()).for_each(|rest| rest.destroy(&mut self.host));
+        self.poll_into_backlog();
+        self.discard_late_completions();
+        for (index, device) in self.host.devices.iter_mut().enumerate() {
+            let ended = undelivered.iter().filter(|&&(on, _)| on == index);
+            let is_abandoned = |sequence| {
+                let mut live = self.endpoints.iter().flat_map(|(_, it)| &it.connection);
+                ended.clone().any(|(_, range)| range.contains(sequence))
+                    && !live.any(|connection| connection.undelivered().contains(sequence))
+            };
+            if device.buffer_users > 0 && device.fault.is_none() && ended.clone().next().is_some() {
+                let reclaimed = device.shared.reclaim(&self.host.verbs, is_abandoned);
+                self.host.counters.reclaimed_buffers += reclaimed;
             }
         }
-        let connection = endpoint.connection.into_iter();
-        connection.flat_map(|c| c.destroy(&mut self.host)).collect()
+    }
+
+    /// Releases what the remaining peers do not need. It follows
+    /// [`finish_draining`](Self::finish_draining), which leaves nothing on a device without peers.
+    pub(super) fn trim(&mut self) {
+        self.host.devices.iter_mut().for_each(|it| it.trim());
     }
 }

@@ -6,6 +6,7 @@ use btl::help::printable;
 use btl::transport::wire::Reader;
 use bytes::BufMut;
 
+use crate::connection::RailSet;
 use crate::connection::mailbox::MAX_SLOTS;
 use crate::control::MAX_MESSAGE;
 use crate::error::Violation;
@@ -13,14 +14,17 @@ use crate::verbs::{Gid, Psn, QpNumber, Remote, RemoteKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Message {
+    /// One with fewer rails than the last starts the set-up again.
     Hello(Hello),
-    /// The sender's queue pairs can receive.
-    Ready,
+    /// The sender's queue pairs on these rails can receive.
+    Ready(RailSet),
     /// Asks for an `Echo`, which shows that the peer is not busy elsewhere.
     Probe,
     Echo,
     /// The sender gives up, for this reason.
     Abort(String),
+    /// The sender has destroyed its queue pair on the spare rail at this position.
+    RailLost(u8),
 }
 
 /// One end's queue pairs and limits.
@@ -28,7 +32,11 @@ pub(crate) enum Message {
 pub(crate) struct Hello {
     /// What a packet for a shared queue must carry as immediate data.
     pub(crate) slot: u32,
+    /// Those of `rails`.
+    pub(crate) positions: RailSet,
     pub(crate) psn: Psn,
+    /// The number that the peer is to give its first packet.
+    pub(crate) first_sequence: u32,
     /// What an rdma_cm request must present.
     pub(crate) nonce: u128,
     pub(crate) mailbox: Remote,
@@ -53,6 +61,8 @@ pub(crate) struct RailOffer {
     pub(crate) max_message: u32,
     pub(crate) megabits: u32,
     pub(crate) reads_in: u8,
+    /// On a spare rail, the byte to read after a write.
+    pub(crate) flush: Remote,
     /// Where this end awaits an rdma_cm request.
     pub(crate) listener: Option<SocketAddr>,
 }
@@ -61,7 +71,7 @@ impl Message {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
         match self {
             Self::Hello(hello) => hello.write(vec![0]),
-            Self::Ready => vec![1],
+            Self::Ready(positions) => vec![1, positions.0],
             Self::Probe => vec![2],
             Self::Echo => vec![3],
             Self::Abort(why) => [4]
@@ -69,6 +79,7 @@ impl Message {
                 .chain(why.bytes())
                 .take(MAX_MESSAGE)
                 .collect(),
+            Self::RailLost(position) => vec![5, *position],
         }
     }
 
@@ -76,10 +87,11 @@ impl Message {
         let mut from = Reader::new(bytes);
         Ok(match from.u8()? {
             0 => Self::Hello(Hello::read(&mut from)?),
-            1 => Self::Ready,
+            1 => Self::Ready(RailSet(from.u8()?)),
             2 => Self::Probe,
             3 => Self::Echo,
             4 => Self::Abort(printable(String::from_utf8_lossy(from.rest())).to_string()),
+            5 => Self::RailLost(from.u8()?),
             _ => return Err(Violation::Field("message kind")),
         })
     }
@@ -88,10 +100,11 @@ impl Message {
 impl Hello {
     fn write(&self, mut out: Vec<u8>) -> Vec<u8> {
         out.put_u32_le(self.slot);
+        out.put_u8(self.positions.0);
         out.put_u32_le(self.psn.0);
+        out.put_u32_le(self.first_sequence);
         out.put_u128_le(self.nonce);
-        out.put_u64_le(self.mailbox.address);
-        out.put_u32_le(self.mailbox.key.0);
+        write_remote(self.mailbox, &mut out);
         out.put_u32_le(self.ring_slots);
         out.put_u8(self.atomics.into());
         out.put_u8(self.lanes.len() as u8);
@@ -108,6 +121,7 @@ impl Hello {
             out.put_u32_le(rail.max_message);
             out.put_u32_le(rail.megabits);
             out.put_u8(rail.reads_in);
+            write_remote(rail.flush, &mut out);
             let nowhere = SocketAddr::new(IpAddr::V6(Ipv6Addr::UNSPECIFIED), 0);
             let listener = rail.listener.unwrap_or(nowhere);
             out.put_slice(&Gid::from(listener.ip()).0);
@@ -119,12 +133,11 @@ impl Hello {
     fn read(from: &mut Reader<'_>) -> Result<Self, Violation> {
         let hello = Self {
             slot: from.u32()?,
+            positions: RailSet(from.u8()?),
             psn: Psn(from.u32()? & 0xff_ffff),
+            first_sequence: from.u32()?,
             nonce: u128::from_le_bytes(from.array()?),
-            mailbox: Remote {
-                address: from.u64()?,
-                key: RemoteKey(from.u32()?),
-            },
+            mailbox: read_remote(from)?,
             ring_slots: from.u32()?,
             atomics: from.u8()? != 0,
             lanes: (0..from.u8()?)
@@ -139,6 +152,18 @@ impl Hello {
         }
         Ok(hello)
     }
+}
+
+fn write_remote(remote: Remote, out: &mut Vec<u8>) {
+    out.put_u64_le(remote.address);
+    out.put_u32_le(remote.key.0);
+}
+
+fn read_remote(from: &mut Reader<'_>) -> Result<Remote, Violation> {
+    Ok(Remote {
+        address: from.u64()?,
+        key: RemoteKey(from.u32()?),
+    })
 }
 
 impl LaneOffer {
@@ -164,6 +189,7 @@ impl RailOffer {
             max_message: from.u32()?,
             megabits: from.u32()?,
             reads_in: from.u8()?,
+            flush: read_remote(from)?,
             listener: Some(SocketAddr::new(Gid(from.array()?).ip(), from.u16()?))
                 .filter(|address| address.port() != 0),
         })
@@ -188,11 +214,14 @@ mod tests {
             max_message: 6,
             megabits: 7,
             reads_in: 8,
+            flush: Remote::default(),
             listener,
         };
         let hello = Message::Hello(Hello {
             slot: 9,
+            positions: RailSet(5),
             psn: Psn(10),
+            first_sequence: 13,
             nonce: u128::MAX - 1,
             mailbox: Remote::default(),
             ring_slots: 11,

@@ -1,12 +1,14 @@
 //! The states of a connection.
 //!
 //! ```text
-//! Idle ─▶ Calling ─▶ Offered ─▶ Routing ─▶ Confirming ─▶ Connected
-//!   └────────────────▶          any state ─▶ Failed
+//! Idle ─▶ Calling ─▶ Offered ─▶ Routing ─▶ Confirming ─▶ Proving ─▶ Connected
+//!   └────────────────▶ ▲           any state ─▶ Failed
+//!                      └── again, without a rail that does not work
 //! ```
 //!
 //! Once the control channel is open both ends do the same, so it does not matter who called. No
-//! state has a deadline of its own: the channel lasts while the peer lives, however busy it is.
+//! state that waits for the peer's program has a deadline: the channel lasts while the peer lives,
+//! however busy it is.
 
 pub(crate) mod message;
 pub(crate) mod rdmacm;
@@ -74,6 +76,8 @@ pub(crate) enum State {
     },
     /// This end can receive, and waits to hear that the peer can.
     Confirming,
+    /// Both can, and the first rail has yet to carry something.
+    Proving,
     Connected,
     /// For good, with the first cause.
     Failed(Cause),
@@ -87,6 +91,9 @@ pub(crate) enum Event {
     PeerOffered,
     Routed,
     PeerReady,
+    Proved,
+    /// A rail of this end's offer is left out.
+    FewerRails,
     Broke(Cause),
 }
 
@@ -98,6 +105,8 @@ pub(crate) enum Action {
     Route,
     /// Ready the queue pairs and tell the peer.
     Activate,
+    /// Send an empty write on each rail.
+    Prove,
     ReportConnected,
     ReportFailed,
 }
@@ -116,12 +125,17 @@ impl State {
             (Self::Routing { peer_ready: false }, Event::PeerReady) => (routing(true), &[]),
             (Self::Routing { peer_ready: false }, Event::Routed) => (Self::Confirming, &[Activate]),
             (Self::Routing { peer_ready: true }, Event::Routed) => {
-                (Self::Connected, &[Activate, ReportConnected])
+                (Self::Proving, &[Activate, Prove])
             }
-            (Self::Confirming, Event::PeerReady) => (Self::Connected, &[ReportConnected]),
+            (Self::Confirming, Event::PeerReady) => (Self::Proving, &[Prove]),
+            (Self::Proving, Event::Proved) => (Self::Connected, &[ReportConnected]),
+            (
+                Self::Offered | Self::Routing { .. } | Self::Confirming | Self::Proving,
+                Event::FewerRails,
+            ) => (Self::Offered, &[Offer]),
             // A peer's first packet can overtake its word, and rdma_cm may find a path twice.
-            (Self::Connected, Event::PeerReady) => return &[],
-            (Self::Confirming | Self::Connected, Event::Routed) => return &[],
+            (Self::Proving | Self::Connected, Event::PeerReady) => return &[],
+            (Self::Confirming | Self::Proving | Self::Connected, Event::Routed) => return &[],
             _ => (Self::Failed(Violation::OutOfTurn.into()), &[ReportFailed]),
         };
         *self = next;
@@ -133,15 +147,16 @@ impl State {
 mod tests {
     use super::*;
 
-    /// Every order of six events.
-    fn orders() -> impl Iterator<Item = [Event; 6]> {
-        (0..6u32.pow(6)).map(|order| {
-            std::array::from_fn(|place| match order / 6u32.pow(place as u32) % 6 {
+    /// Every order of seven events.
+    fn orders() -> impl Iterator<Item = [Event; 7]> {
+        (0..7u32.pow(7)).map(|order| {
+            std::array::from_fn(|place| match order / 7u32.pow(place as u32) % 7 {
                 0 => Event::Wanted,
                 1 => Event::Opened,
                 2 => Event::PeerOffered,
                 3 => Event::Routed,
                 4 => Event::PeerReady,
+                5 => Event::Proved,
                 _ => Event::Broke(Violation::NoCredit.into()),
             })
         })
@@ -156,7 +171,7 @@ mod tests {
                 for action in state.step(event) {
                     assert!(!done.contains(action) && !done.contains(&Action::ReportFailed));
                     if *action == Action::ReportConnected {
-                        assert!(peer_ready && done.contains(&Action::Activate));
+                        assert!(peer_ready && done.ends_with(&[Action::Activate, Action::Prove]));
                     }
                     done.push(*action);
                 }

@@ -27,15 +27,27 @@ pub(crate) struct Window {
 }
 
 /// How much of its configured size a window gets, in 65536ths.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Scale(u32);
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Scale(u32);
 
 impl Scale {
-    pub(super) const SMALLEST: Self = Self(0);
-    pub(super) const FULL: Self = Self(1 << 16);
+    pub(crate) const SMALLEST: Self = Self(0);
+    pub(crate) const FULL: Self = Self(1 << 16);
 
-    fn of(self, count: u32) -> u32 {
+    /// At least 1.
+    pub(crate) fn of(self, count: u32) -> u32 {
         ((u64::from(count) * u64::from(self.0)) >> 16).max(1) as u32
+    }
+
+    /// The largest scale that `fits`, or else the smallest.
+    pub(crate) fn largest(fits: impl Fn(Self) -> bool) -> Self {
+        if fits(Self::FULL) {
+            return Self::FULL;
+        }
+        (0..16).rev().fold(Self::SMALLEST, |best, bit| {
+            let larger = Self(best.0 | 1 << bit);
+            if fits(larger) { larger } else { best }
+        })
     }
 }
 
@@ -69,6 +81,24 @@ impl Layout {
     /// The size below which each queue cannot hold this many peers even with the smallest windows.
     pub(crate) fn least(&self, peers: u64) -> PerQueue<u64> {
         PerQueue::from_fn(|queue| self.total(queue, peers, Scale::SMALLEST))
+    }
+
+    /// The entries that each peer adds to both queues together.
+    pub(crate) fn entries_per_peer(&self) -> u64 {
+        (Queue::BOTH
+            .map(|queue| self.entries(Part::Peer, queue, Scale::FULL))
+            .iter())
+        .sum()
+    }
+
+    /// How many peers have full windows in queues of these sizes.
+    pub(crate) fn peers_within(&self, sizes: PerQueue<u64>) -> u64 {
+        let [hp, lp] = Queue::BOTH.map(|queue| {
+            let [once, each] =
+                [Part::Shared, Part::Peer].map(|it| self.entries(it, queue, Scale::FULL));
+            (sizes[queue].saturating_sub(once).checked_div(each)).unwrap_or(u64::MAX)
+        });
+        hp.min(lp)
     }
 
     fn total(&self, queue: Queue, peers: u64, scale: Scale) -> u64 {
@@ -108,14 +138,12 @@ impl Layout {
 
     /// The largest scale at which `part` fills at most `room` entries, or else the smallest.
     pub(super) fn scale_to_fit(&self, part: Part, queue: Queue, room: u64) -> Scale {
-        let fits = |scale| self.entries(part, queue, scale) <= room;
-        if fits(Scale::FULL) {
-            return Scale::FULL;
-        }
-        (0..16).rev().fold(Scale::SMALLEST, |best, bit| {
-            let larger = Scale(best.0 | 1 << bit);
-            if fits(larger) { larger } else { best }
-        })
+        Scale::largest(|scale| self.entries(part, queue, scale) <= room)
+    }
+
+    /// A class's window at one scale.
+    pub(crate) fn window_at(&self, index: usize, scale: Scale) -> Window {
+        scaled(&self.classes()[index], scale)
     }
 
     /// A class's window, its receives and its sends each scaled for the queue they complete on.

@@ -32,6 +32,11 @@ impl Share {
         self.sends
     }
 
+    /// Makes its windows no larger than `most`, whatever its entries would allow.
+    pub(crate) fn limit_windows(&mut self, most: Scale) {
+        self.scales = PerQueue::from_fn(|queue| self.scales[queue].min(most));
+    }
+
     pub(super) fn scales(&self) -> PerQueue<Scale> {
         self.scales
     }
@@ -43,6 +48,8 @@ pub(super) struct Ledger {
     peers: u64,
     /// Peers that hold a share.
     connected: u64,
+    /// Shares that are out, those of removed peers included.
+    pub(super) shares: u64,
     shared: Option<PerQueue<Scale>>,
     held: PerQueue<u64>,
     late: PerQueue<Late>,
@@ -58,12 +65,21 @@ struct Late {
 }
 
 impl Ledger {
+    /// The ledger of a further pair. Any shared buffer can complete on any pair, so each counts
+    /// them all.
+    pub(super) fn beside(&self) -> Self {
+        Self {
+            shared: self.shared,
+            ..Self::default()
+        }
+    }
+
     pub(super) fn peers(&self) -> u64 {
         self.peers
     }
 
     /// Peers that hold no share.
-    fn waiting(&self) -> u64 {
+    pub(super) fn waiting(&self) -> u64 {
         self.peers.saturating_sub(self.connected)
     }
 
@@ -129,6 +145,7 @@ impl Ledger {
         let counted = self.waiting() > 0;
         let mut after = *self;
         after.connected += u64::from(counted);
+        after.shares += 1;
         let (mut scales, mut entries) = (PerQueue::default(), PerQueue::default());
         for queue in Queue::BOTH {
             let granted = u64::from(self.granted[queue]);
@@ -177,6 +194,7 @@ impl Ledger {
 
     pub(super) fn give_back(&mut self, share: Share) {
         self.connected -= u64::from(share.counted);
+        self.shares -= 1;
         for queue in Queue::BOTH {
             let entries = u64::from(share.entries[queue]);
             self.held[queue] -= entries;

@@ -1,7 +1,7 @@
 //! Completion queues that fit the job.
 //!
-//! A device has a high-priority (HP) and a low-priority (LP) completion queue. This file is their
-//! whole life, in order:
+//! Completion queues come in pairs: a high-priority (HP) and a low-priority (LP) one. This file is
+//! the whole life of a pair, in order:
 //!
 //! 1. [`Layout::asked`] gives the size *asked* for a number of peers.
 //! 2. [`CompletionQueues::add_peers`] grows both queues toward it. Where the device refuses,
@@ -11,23 +11,28 @@
 //! 4. A connection takes a [`Share`] of what was granted and posts no more work than that.
 //! 5. A connection that ends gives its share back.
 //!
-//! The arithmetic of shares, which is why a queue cannot overrun, is in `ledger.rs`.
+//! The arithmetic of shares, which is why a queue cannot overrun, is in `ledger.rs`. A device has one
+//! pair until that cannot hold a new peer's share; `pairs.rs` then opens another.
 
 mod layout;
 mod ledger;
+mod pairs;
 mod queue;
 #[cfg(test)]
 mod tests;
 
+use std::sync::Arc;
+
 use btl_help_text::{Catalog, Help, show};
 use libc::{EINVAL, ENOMEM, ENOSYS, EOPNOTSUPP};
 
-pub(crate) use layout::{Layout, Window};
+pub(crate) use layout::{Layout, Scale, Window};
 use ledger::Ledger;
 pub(crate) use ledger::Share;
-pub(crate) use queue::{PerQueue, Queue};
+pub(crate) use pairs::Pairs;
+pub(crate) use queue::{PairId, PerQueue, Queue};
 
-use crate::verbs::{self, Completion, CompletionQueue, POLL_BATCH, Verbs};
+use crate::verbs::{self, Completion, CompletionQueue, Driver, POLL_BATCH, Verbs};
 
 /// The help topics about queue sizes.
 pub(crate) static HELP: Catalog = Catalog::new("openib queues", include_str!("help.txt"));
@@ -64,8 +69,7 @@ pub(crate) enum Error {
     /// Not even the smallest windows fit.
     #[error(
         "the {queue} completion queue of {device} holds {granted} entries, but {peers} peers need \
-         {needed} even with the smallest windows for those not yet connected; use smaller P \
-         classes in openib.receive_queues, or add all peers before the first one connects"
+         {needed} even with the smallest windows; use fewer P classes in openib.receive_queues"
     )]
     NoRoom {
         /// The device's name.
@@ -85,13 +89,17 @@ pub(crate) enum Error {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Checkpoint(Ledger);
 
-/// A device's two completion queues, and the account of who may fill them.
+/// A pair of completion queues, and the account of who may fill them.
 pub(crate) struct CompletionQueues<V: Verbs> {
     verbs: V,
     device: String,
     max_cqe: u32,
+    driver: Driver,
     layout: Layout,
-    channel: V::Channel,
+    channel: Arc<V::Channel>,
+    pair: PairId,
+    /// What a further pair is made to hold even if its peers ask for less.
+    least: PerQueue<u32>,
     /// Created for the first peers, so that a driver that cannot resize still fits most jobs.
     cqs: PerQueue<Option<V::Cq>>,
     ledger: Ledger,
@@ -110,10 +118,37 @@ impl<V: Verbs> CompletionQueues<V> {
             verbs,
             device: device.to_owned(),
             max_cqe,
+            driver: Driver::Other,
             layout,
-            channel,
+            channel: Arc::new(channel),
+            pair: PairId::FIRST,
+            least: PerQueue::default(),
             cqs: PerQueue::default(),
             ledger: Ledger::default(),
+        }
+    }
+
+    /// Keeps to what this driver can do.
+    pub(crate) fn with_driver(self, driver: Driver) -> Self {
+        Self {
+            driver,
+            max_cqe: driver.largest_cq(self.max_cqe),
+            ..self
+        }
+    }
+
+    /// Prepares a further pair on the same device, twice the size of this one.
+    fn further(&self, pair: PairId) -> Self {
+        Self {
+            verbs: self.verbs.clone(),
+            device: self.device.clone(),
+            layout: self.layout.clone(),
+            channel: Arc::clone(&self.channel),
+            pair,
+            least: PerQueue::from_fn(|queue| self.ledger.granted[queue].saturating_mul(2)),
+            cqs: PerQueue::default(),
+            ledger: self.ledger.beside(),
+            ..*self
         }
     }
 
@@ -156,6 +191,7 @@ impl<V: Verbs> CompletionQueues<V> {
             } = self.size(queue);
             // More than was asked only while connections to deleted peers still hold shares.
             let wanted = asked.max(self.ledger.wanted(&self.layout, queue));
+            let wanted = wanted.max(self.least[queue].into());
             let target = wanted.min(self.max_cqe.into()) as u32;
             if target > previous {
                 let granted =
@@ -184,28 +220,27 @@ impl<V: Verbs> CompletionQueues<V> {
 
     /// Brings a queue as near to `target` as the device allows, and returns the size granted.
     fn grow(&mut self, queue: Queue, previous: u32, target: u32) -> verbs::Result<u32> {
-        let Self {
-            verbs,
-            channel,
-            cqs,
-            ..
-        } = self;
-        let Some(cq) = &mut cqs[queue] else {
-            let create = |size| verbs.create_cq(channel, size, queue.tag());
+        let (verbs, driver, slot) = (&self.verbs, self.driver, &mut self.cqs[queue]);
+        let holds = |cq: &V::Cq, asked| driver.usable_entries(asked, cq.reported_size());
+        let Some(cq) = slot else {
+            let create = |size| verbs.create_cq(&self.channel, size, queue.tag(self.pair));
             // Each trial is destroyed before the next, which might otherwise lack its memory.
             let size = largest_accepted(1, target, |size| {
-                cqs[queue] = None;
-                Ok(cqs[queue].insert(create(size)?).granted())
+                *slot = None;
+                Ok(holds(slot.insert(create(size)?), size))
             })?;
-            return match &cqs[queue] {
-                Some(cq) => Ok(cq.granted()),
-                None => Ok(cqs[queue].insert(create(size)?).granted()),
+            return match slot {
+                Some(cq) => Ok(holds(cq, size)),
+                None => Ok(holds(slot.insert(create(size)?), size)),
             };
         };
+        if !driver.survives_refused_resize() {
+            return Ok(previous);
+        }
         let mut granted = previous;
         let outcome = largest_accepted(previous, target, |size| {
             verbs.resize_cq(cq, size)?;
-            granted = cq.granted();
+            granted = holds(cq, size);
             Ok(granted)
         });
         match outcome {
@@ -292,6 +327,11 @@ impl<V: Verbs> CompletionQueues<V> {
         self.ledger.peers()
     }
 
+    /// The peers held that have no connection.
+    pub(crate) fn unconnected(&self) -> u64 {
+        self.ledger.waiting()
+    }
+
     /// A queue, once peers have been added.
     pub(crate) fn cq(&self, queue: Queue) -> Option<&V::Cq> {
         self.cqs[queue].as_ref()
@@ -313,7 +353,7 @@ impl<V: Verbs> CompletionQueues<V> {
 /// `attempt` answers with the size granted. Sizes that succeed only ever rise, so a queue being
 /// resized is left at the best one. EINVAL and ENOMEM mean "too large", except at `floor`; every
 /// other error ends the search.
-fn largest_accepted(
+pub(crate) fn largest_accepted(
     floor: u32,
     target: u32,
     mut attempt: impl FnMut(u32) -> verbs::Result<u32>,

@@ -1,11 +1,25 @@
-//! The names of a device's two completion queues.
+//! The names of a device's completion queues.
 
 use std::fmt;
 use std::ops::{Index, IndexMut};
 
 use crate::verbs::CqTag;
 
-/// One of a device's two completion queues.
+/// One of a device's pairs of completion queues. A number is used again once its pair is freed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PairId(pub(super) u32);
+
+impl PairId {
+    /// The pair that lasts as long as the device.
+    pub(crate) const FIRST: Self = Self(0);
+
+    /// The pair that an event names.
+    pub(crate) fn from_tag(tag: CqTag) -> Self {
+        Self(tag.0 >> 1)
+    }
+}
+
+/// One of the two completion queues of a pair.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Queue {
     /// Receives of small messages.
@@ -20,15 +34,15 @@ impl Queue {
 
     /// The queue that an asynchronous event names.
     pub(crate) fn from_tag(tag: CqTag) -> Self {
-        if tag == Self::Hp.tag() {
+        if tag.0 & 1 == Self::Hp as u32 {
             Self::Hp
         } else {
             Self::Lp
         }
     }
 
-    pub(super) fn tag(self) -> CqTag {
-        CqTag(self as u32)
+    pub(super) fn tag(self, pair: PairId) -> CqTag {
+        CqTag(pair.0 << 1 | self as u32)
     }
 }
 
@@ -46,7 +60,7 @@ impl fmt::Display for Queue {
 pub(crate) struct PerQueue<T>(pub(super) [T; 2]);
 
 impl<T> PerQueue<T> {
-    pub(super) fn from_fn(value: impl FnMut(Queue) -> T) -> Self {
+    pub(crate) fn from_fn(value: impl FnMut(Queue) -> T) -> Self {
         Self(Queue::BOTH.map(value))
     }
 }

@@ -216,7 +216,7 @@ fn finds_the_largest_size_in_a_logarithmic_number_of_calls() {
                 bench.add(peers - first).unwrap();
                 assert_eq!(bench.sizes()[0], (260 * peers as u64 + 512, ceiling));
                 assert!(bench.sim.faults().count(call) - before <= 2 * 21);
-                assert_eq!(bench.queues.cq(Hp).unwrap().granted(), ceiling);
+                assert_eq!(bench.queues.cq(Hp).unwrap().reported_size(), ceiling);
                 assert_eq!(bench.warnings(), if ceiling < 6000 { 2 } else { 1 });
             }
         }
@@ -393,7 +393,7 @@ proptest! {
             prop_assert_eq!(bench.queues.peers(), (shares.len() + waiting) as u64);
             for queue in Queue::BOTH {
                 if let Some(cq) = bench.queues.cq(queue) {
-                    prop_assert!(bench.worst_case(&shares)[queue] + ended[queue] <= cq.granted().into());
+                    prop_assert!(bench.worst_case(&shares)[queue] + ended[queue] <= cq.reported_size().into());
                 }
             }
         }

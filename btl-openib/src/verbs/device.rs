@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::{CqTag, QpNumber, SrqTag};
+use super::{CqTag, Driver, QpNumber, SrqTag};
 
 /// A device as listed, before it is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +43,8 @@ pub struct DeviceLimits {
     pub max_reads_out: u8,
     /// What its atomics are atomic against.
     pub atomics: Atomics,
+    /// Its driver, for what no query tells.
+    pub driver: Driver,
 }
 
 /// What a device's atomic operations are atomic against.

@@ -156,7 +156,7 @@ impl<V: Verbs> Verbs for Faulty<V> {
         GetAsyncEvent => fn next_async_event(context: &V::Context) -> Option<AsyncEvent>;
         AllocPd => fn alloc_pd(context: &V::Context) -> V::Pd;
         CreateChannel => fn create_channel(context: &V::Context) -> V::Channel;
-        GetCqEvent => fn drain_channel(channel: &V::Channel) -> usize;
+        GetCqEvent => fn next_notification(channel: &V::Channel) -> Option<CqTag>;
         CreateCq => fn create_cq(channel: &V::Channel, entries: u32, tag: CqTag) -> V::Cq;
         ResizeCq => fn resize_cq(cq: &mut V::Cq, entries: u32) -> ();
         ArmCq => fn arm_cq(cq: &V::Cq) -> ();
@@ -203,6 +203,10 @@ impl<V: Verbs> Verbs for Faulty<V> {
 
     fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr> {
         self.inner.ipoib_address(gid, pkey)
+    }
+
+    fn lockable(&self, pd: &V::Pd) -> Option<u64> {
+        self.inner.lockable(pd)
     }
 
     fn writes_in_order(&self, qp: &V::Qp) -> bool {

@@ -6,6 +6,7 @@
 
 mod cm;
 mod device;
+mod driver;
 mod error;
 #[cfg(feature = "sim")]
 mod faults;
@@ -21,6 +22,8 @@ use std::time::Duration;
 
 pub use cm::*;
 pub use device::*;
+pub use driver::Driver;
+pub(crate) use driver::pages;
 pub use error::*;
 #[cfg(feature = "sim")]
 pub use faults::{Faults, Faulty};
@@ -45,8 +48,8 @@ pub trait MemoryRegion {
 
 /// A completion queue.
 pub trait CompletionQueue {
-    /// The entries the device granted, which may be more than were asked for.
-    fn granted(&self) -> u32;
+    /// `cq->cqe`, which may be more than was asked for, and on bnxt_re more than the queue holds.
+    fn reported_size(&self) -> u32;
 }
 
 /// A reliable-connected queue pair.
@@ -66,7 +69,7 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     /// A registration.
     type Mr: MemoryRegion + Send + Sync + 'static;
     /// A completion channel. Its descriptor signals completions on armed queues.
-    type Channel: Pollable + Send + 'static;
+    type Channel: Pollable + Send + Sync + 'static;
     /// A completion queue.
     type Cq: CompletionQueue + Send + 'static;
     /// A shared receive queue.
@@ -99,6 +102,8 @@ pub trait Verbs: Clone + Send + Sync + 'static {
 
     /// Allocates a protection domain.
     fn alloc_pd(&self, context: &Self::Context) -> Result<Self::Pd>;
+    /// The bytes that the process can still pin, if there is a limit.
+    fn lockable(&self, pd: &Self::Pd) -> Option<u64>;
     /// Registers `len` bytes at `start`. Work requests address them by their virtual address.
     ///
     /// # Safety
@@ -115,13 +120,14 @@ pub trait Verbs: Clone + Send + Sync + 'static {
 
     /// Creates a completion channel.
     fn create_channel(&self, context: &Self::Context) -> Result<Self::Channel>;
-    /// Takes and acknowledges every notification that waits, and says how many there were.
+    /// Takes and acknowledges the next notification, if one waits. A system call.
     ///
     /// A queue that has notified is no longer armed.
-    fn drain_channel(&self, channel: &Self::Channel) -> Result<usize>;
+    fn next_notification(&self, channel: &Self::Channel) -> Result<Option<CqTag>>;
     /// Creates a completion queue of at least `entries` on the channel's device.
     fn create_cq(&self, channel: &Self::Channel, entries: u32, tag: CqTag) -> Result<Self::Cq>;
-    /// Resizes a queue to at least `entries`, keeping its completions. A failure changes nothing.
+    /// Resizes a queue to at least `entries`, keeping its completions. A failure changes nothing,
+    /// except on bnxt_re.
     fn resize_cq(&self, cq: &mut Self::Cq, entries: u32) -> Result<()>;
     /// Asks for one notification when the next completion is added.
     ///

@@ -22,7 +22,7 @@ pub struct RemoteKey(pub u32);
 
 /// What may be done to memory, beyond reading it locally. Combine with `|`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Access(u8);
+pub struct Access(u32);
 
 impl Access {
     /// The local device may only read.
@@ -35,15 +35,23 @@ impl Access {
     pub const REMOTE_READ: Self = Self(4);
     /// Peers may use atomics.
     pub const REMOTE_ATOMIC: Self = Self(8);
+    /// The device may write the bytes in any order, if it can. Only for memory that is read after
+    /// a completion, never for memory that is polled.
+    pub const RELAXED: Self = Self(1 << 20);
 
     /// Whether all of `other` is allowed.
     pub fn contains(self, other: Self) -> bool {
         self.0 & other.0 == other.0
     }
 
+    /// All but `other`.
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
     /// The value as `ibv_access_flags`.
     pub fn bits(self) -> u32 {
-        self.0.into()
+        self.0
     }
 }
 

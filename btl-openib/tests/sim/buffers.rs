@@ -68,12 +68,14 @@ fn a_buffer_that_outlives_its_node_is_no_longer_registered() {
 
 #[test]
 fn a_buffer_that_cannot_be_pinned_is_copied_and_that_is_said_once() {
-    let mut roomy = Job::new(2, Profile::infiniband(), &[]);
+    // Classes that are set are not cut down, so the limit below leaves nothing.
+    let params = [("openib.receive_queues", "P,256,128:S,4096,64:S,65536,64")];
+    let mut roomy = Job::new(2, Profile::infiniband(), &params);
     roomy.ping(0, 1);
     let mut tight = Profile::infiniband();
     tight.locked_memory = roomy[0].host.live().registered_bytes;
-    let job = Job::on(Fabric::new(1)).with(vec![tight], &[]);
-    let mut job = job.with(vec![Profile::infiniband()], &[]).introduced();
+    let job = Job::on(Fabric::new(1)).with(vec![tight], &params);
+    let mut job = job.with(vec![Profile::infiniband()], &params).introduced();
     use_pieces(&mut job, Buffer::allocate(LEN).unwrap());
     assert_eq!(
         (

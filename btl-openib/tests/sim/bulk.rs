@@ -6,7 +6,7 @@ use btl_openib::verbs::sim::{Fabric, PortProfile, Profile};
 use crate::job::{Job, TAG, pattern};
 
 /// Puts `len` bytes, checks them in the region, and gets them back.
-fn put_and_get(job: &mut Job, len: usize) {
+pub(crate) fn put_and_get(job: &mut Job, len: usize) {
     let region = job[1].node.allocate_region(len, Access::ALL).unwrap();
     let (peer, data) = (job[0].peers[1], pattern(len, len));
     let put = job[0]
@@ -62,7 +62,8 @@ fn rails_share_a_transfer_by_bandwidth() {
 fn memory_that_cannot_be_registered_is_copied() {
     // With room for the pool, and without.
     for spare in [2 << 20, 0] {
-        let params = [("btl.pool_size", "1m")];
+        let classes = ("openib.receive_queues", "P,256,128:S,4096,64:S,65536,64");
+        let params = [("btl.pool_size", "1m"), classes];
         let mut roomy = Job::new(2, Profile::infiniband(), &params);
         roomy.ping(0, 1);
         let mut tight = Profile::infiniband();

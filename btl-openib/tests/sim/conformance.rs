@@ -63,6 +63,24 @@ mod roce_rdmacm_reordered {
     btl::conformance_suite!(nodes(reordering(), vec![Profile::soft_roce()], RDMACM));
 }
 
+mod mlx5 {
+    use super::*;
+
+    btl::conformance_suite!(nodes(reordering(), vec![Profile::mlx5()], &[]));
+}
+
+mod irdma {
+    use super::*;
+
+    btl::conformance_suite!(nodes(reordering(), vec![Profile::irdma()], &[]));
+}
+
+mod bnxt_re {
+    use super::*;
+
+    btl::conformance_suite!(nodes(reordering(), vec![Profile::bnxt_re()], &[]));
+}
+
 mod three_rails {
     use super::*;
 

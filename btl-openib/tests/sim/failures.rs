@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use btl_openib::verbs::sim::{Outage, Profile, SharedFlush};
-use btl_openib::verbs::{AsyncEvent, Call, CqTag, PortNumber, PortState, SrqTag};
+use btl_openib::verbs::{AsyncEvent, CqTag, PortNumber, PortState, SrqTag};
 
 use crate::job::{Job, STEP, pattern};
 
@@ -99,38 +99,73 @@ fn a_port_that_flaps_is_reported_and_survived() {
     );
 }
 
-/// Rank 0 keeps rank 1, and connects to and deletes all others in turn. Gives the number of times
-/// that it looked for events during the last deletion.
-fn come_and_go(shared_flush: SharedFlush) -> u64 {
+/// Rank 0 has four shared buffers. It keeps rank 1, and ranks 2 to 6 come and go.
+fn host_of_guests(shared_flush: SharedFlush) -> Job {
     let device = Profile {
         shared_flush,
         ..Profile::infiniband()
     };
-    let params = [("openib.receive_queues", "P,128,32:S,4096,4")];
-    let mut job = Job::new(7, device, &params);
+    let mut job = Job::new(7, device, &[("openib.receive_queues", "P,128,32:S,4096,4")]);
     job.ping(0, 1);
-    let looks = |job: &Job| job[0].host.faults().count(Call::GetAsyncEvent);
-    let mut before = 0;
-    for guest in 2..7 {
-        job.ping(0, guest);
-        let (peer, held) = (job[0].peers[guest], job[0].node.peers().count());
-        before = looks(&job);
-        job[0].node.begin_del_procs(&[peer]).unwrap();
-        job.until(|job| job[0].node.peers().count() < held);
-    }
-    let last = looks(&job) - before;
-    job.send(1, 0, &pattern(0, 4000));
-    job.expect(0, 1, &pattern(0, 4000));
-    last
+    job
+}
+
+/// Gives the queue pairs that rank 0 has at the moment when the guest is gone.
+fn come_and_go(job: &mut Job, guest: usize) -> usize {
+    job.ping(0, guest);
+    let (peer, held) = (job[0].peers[guest], job[0].node.peers().count());
+    job[0].node.begin_del_procs(&[peer]).unwrap();
+    job.until(|job| job[0].node.peers().count() < held);
+    job[0].host.live().qps
+}
+
+/// With rank 0 busy, rank 1's two credits need two buffers, and an empty queue shows as a stall.
+fn assert_buffers_are_there(job: &mut Job) {
+    job.pass(Duration::from_millis(200));
+    let stalls = job[1].host.counts().rnr_stalls;
+    job[0].busy = true;
+    (0..2).for_each(|number| job.send(1, 0, &pattern(number, 4000)));
+    job[0].busy = false;
+    (0..2).for_each(|number| job.expect(0, 1, &pattern(number, 4000)));
+    assert_eq!(job[1].host.counts().rnr_stalls, stalls);
 }
 
 #[test]
 fn peers_that_leave_take_no_shared_buffer_with_them() {
-    come_and_go(SharedFlush::Late);
+    let mut job = host_of_guests(SharedFlush::Late);
+    (2..7).for_each(|guest| _ = come_and_go(&mut job, guest));
+    assert_buffers_are_there(&mut job);
+    assert_eq!(job[0].host.live().qps, 3);
+}
+
+/// The clock stands still within a call, so a call that waited for the event would never return.
+#[test]
+fn a_device_that_reports_no_flush_is_waited_for_only_once_and_in_no_call() {
+    let mut job = host_of_guests(SharedFlush::Unreported);
+    assert_eq!(come_and_go(&mut job, 2), 4);
+    job.ping(0, 1);
+    job.pass(Duration::from_millis(200));
+    assert_eq!(job[0].host.live().qps, 3);
+    assert_eq!(come_and_go(&mut job, 3), 3);
+    assert_buffers_are_there(&mut job);
 }
 
 #[test]
-fn a_device_that_reports_no_flush_is_waited_for_only_once() {
-    let looks = come_and_go(SharedFlush::Unreported);
-    assert!(looks < 20, "{looks}");
+fn a_peer_that_dies_in_the_middle_of_a_packet_takes_no_shared_buffer_with_it() {
+    use SharedFlush::{AtOnce, Late, Unreported};
+    for (flush, reclaimed) in [(AtOnce, 0), (Late, 0), (Unreported, 5)] {
+        let mut job = host_of_guests(flush);
+        for guest in 2..7 {
+            job.ping(0, guest);
+            job[guest].host.kill_in_next_send();
+            job.send(guest, 0, &pattern(guest, 4000));
+            // A live peer's packet is in a buffer too, and must be left alone.
+            job.send(1, 0, &pattern(guest, 3000));
+            job.loss(0);
+            job.expect(0, 1, &pattern(guest, 3000));
+        }
+        assert_buffers_are_there(&mut job);
+        assert_eq!(job[0].counter("reclaimed_buffers"), reclaimed, "{flush:?}");
+        assert!(job[0].messages.is_empty());
+    }
 }

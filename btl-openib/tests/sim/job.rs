@@ -118,6 +118,17 @@ impl Job {
         self
     }
 
+    /// Has two ranks add each other, in a job whose ranks were not [introduced](Self::introduced).
+    pub(crate) fn join(&mut self, a: usize, b: usize) {
+        for (rank, other) in [(a, b), (b, a)] {
+            let (address, size) = (self[other].node.address().clone(), self.ranks.len());
+            let peer = self[rank].node.add_procs(&[address]).unwrap()[0];
+            self[rank].peers.resize(size, peer);
+            self[rank].peers[other] = peer;
+        }
+        self.ping(a, b);
+    }
+
     pub(crate) fn step(&mut self, time: Duration) {
         self.clock.advance(time);
         self.ranks

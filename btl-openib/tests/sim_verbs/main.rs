@@ -6,6 +6,7 @@
 #[path = "../verbs_checks/mod.rs"]
 mod verbs_checks;
 mod every_call;
+mod growth;
 mod job;
 mod many_peers;
 mod rollback;

@@ -94,25 +94,18 @@ fn peers_count_once_for_each_port() {
 }
 
 #[test]
-fn no_room_fails_only_the_new_peers_and_deleting_makes_room() {
+fn queues_too_small_for_one_peer_fail_the_call_and_leave_nothing() {
     let mut profile = Profile::infiniband();
-    profile.limits.max_cqe = 1000;
+    profile.limits.max_cqe = 3;
     let mut cluster = Cluster::new(profile);
-    let ((_, mut node), (_, mut first)) = (cluster.station(), cluster.station());
-    let peers = node.meet(&mut first);
-    node.converse(&mut first, peers);
-    let (late, sizes) = (cluster.absent(100), node.sizes());
+    let ((sim, mut node), late) = (cluster.station(), cluster.absent(100));
+    let before = (sim.live(), node.pairs());
     let error = node.node.add_procs(&late).unwrap_err();
     assert!(
         matches!(error, Error::AddProcs { .. }) && error.to_string().contains("smallest windows"),
         "{error}"
     );
-    assert_eq!(node.sizes(), sizes);
-    node.converse(&mut first, peers);
-
-    node.node.begin_del_procs(&[peers.0]).unwrap();
-    node.run_with(&mut first, |node, _| !node.deleted.is_empty());
-    node.node.add_procs(&late).unwrap();
+    assert_eq!((sim.live(), node.pairs()), before);
 }
 
 /// A second, worse transport: openib under another name, on a device of its own.

@@ -23,11 +23,11 @@ pub fn completion_queues_keep_to_the_device_limit<V: Verbs>(rig: Rig<V>) {
         (Call::CreateCq, libc::EINVAL)
     );
     let mut cq = rig.verbs.create_cq(&rig.channel, 1000, CqTag(9)).unwrap();
-    let granted = cq.granted();
+    let granted = cq.reported_size();
     assert!((1000..2000).contains(&granted));
     let error = rig.verbs.resize_cq(&mut cq, beyond).unwrap_err();
     assert_eq!(
-        (error.call(), error.errno(), cq.granted()),
+        (error.call(), error.errno(), cq.reported_size()),
         (Call::ResizeCq, libc::EINVAL, granted)
     );
 }
@@ -43,7 +43,7 @@ pub fn resizing_keeps_completions<V: Verbs>(mut rig: Rig<V>) {
         libc::EINVAL
     );
     rig.verbs.resize_cq(&mut rig.recv_cq, 1500).unwrap();
-    assert!(rig.recv_cq.granted() >= 1500);
+    assert!(rig.recv_cq.reported_size() >= 1500);
     deliver(&rig, &pair, 1);
     let ids: Vec<_> = rig
         .collect(&rig.recv_cq, 21)
@@ -62,7 +62,7 @@ pub fn an_overrun_is_reported<V: Verbs>(rig: Rig<V>) {
         },
         7,
     );
-    deliver(&rig, &pair, small.granted() as usize);
+    deliver(&rig, &pair, small.reported_size() as usize);
     assert_eq!(
         rig.verbs.next_async_event(&rig.device.context),
         Ok(None),
@@ -88,10 +88,13 @@ pub fn an_armed_queue_notifies_once<V: Verbs>(rig: Rig<V>) {
     rig.send(&pair.0, &[unsignalled(0, Send, rig.piece(0, 8))])
         .unwrap();
     eventually(|| readable(&rig.channel).then_some(()));
-    assert_eq!(rig.verbs.drain_channel(&rig.channel), Ok(1));
+    assert_eq!(
+        rig.verbs.next_notification(&rig.channel),
+        Ok(Some(CqTag(1)))
+    );
     deliver(&rig, &pair, 1);
     assert!(!readable(&rig.channel));
-    assert_eq!(rig.verbs.drain_channel(&rig.channel), Ok(0));
+    assert_eq!(rig.verbs.next_notification(&rig.channel), Ok(None));
 }
 
 pub fn states_come_in_order<V: Verbs>(rig: Rig<V>) {

@@ -10,7 +10,7 @@ use btl::params::Settings;
 use btl::transport::Clock;
 use btl::{Builder, Error, Event, Node, Peer, Tag};
 use btl_openib::verbs::Verbs;
-use btl_openib::{OpenIbModule, OpenIbOver, Switchboard};
+use btl_openib::{OpenIbModule, OpenIbOver, PairSizes, Switchboard};
 
 pub const EXAMPLE: &str =
     "P,128,256,192,128:S,2048,256,128,32:S,12288,256,128,32:S,65536,256,128,32";
@@ -74,6 +74,11 @@ impl<V: Verbs> Station<V> {
             sizes.peers,
             [sizes.hp, sizes.lp].map(|size| (size.asked, size.actual)),
         )
+    }
+
+    pub fn pairs(&self) -> Vec<PairSizes> {
+        let module = self.node.module::<OpenIbModule<V>>().unwrap();
+        module.queue_sizes().remove(0).pairs
     }
 
     pub fn resized_lower(&self) -> u64 {

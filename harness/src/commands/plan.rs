@@ -2,9 +2,10 @@
 
 use btl::help::printable;
 use btl::transport::Severity;
+use btl_openib::Driver;
 use serde_json::{Value, json};
 
-use crate::cli::Plan;
+use crate::cli::{Plan, Profile};
 use crate::failure::Result;
 use crate::report::Row;
 use crate::setup::Setup;
@@ -13,10 +14,13 @@ use crate::text;
 const COLUMNS: &[usize] = &[28, 14];
 
 pub(super) fn run(setup: &Setup, args: &Plan) -> Result<()> {
-    let (report, plan) = (
-        setup.report,
-        btl_openib::plan(setup.params(), args.peers as u64),
-    );
+    let (report, params, peers) = (setup.report, setup.params(), args.peers as u64);
+    let plan = match args.profile {
+        None => btl_openib::plan(params, peers),
+        Some(Profile::Mlx5) => btl_openib::plan_for(params, peers, Driver::Mlx5),
+        Some(Profile::Irdma) => btl_openib::plan_for(params, peers, Driver::Irdma),
+        Some(Profile::BnxtRe) => btl_openib::plan_for(params, peers, Driver::BnxtRe),
+    };
     let queues = printable(setup.value("openib.receive_queues"));
     report.text(format_args!(
         "{} connected openib peers, with receive_queues {queues}",
@@ -24,11 +28,20 @@ pub(super) fn run(setup: &Setup, args: &Plan) -> Result<()> {
     ))?;
     report.cells(COLUMNS, &[&"HP completion queue, asked", &plan.hp_asked])?;
     report.cells(COLUMNS, &[&"LP completion queue, asked", &plan.lp_asked])?;
+    report.cells(COLUMNS, &[&"pairs of completion queues", &plan.cq_pairs])?;
     report.cells(COLUMNS, &[&"queue pairs", &plan.queue_pairs])?;
-    report.cells(
-        COLUMNS,
-        &[&"pinned memory", &text::rough_size(plan.pinned_bytes)],
-    )?;
+    for (name, bytes) in [
+        ("pinned memory", plan.pinned_bytes),
+        ("  of that, the staging pool", plan.pool_bytes),
+        ("  for one more peer", plan.pinned_per_peer),
+    ] {
+        report.cells(COLUMNS, &[&name, &text::rough_size(bytes)])?;
+    }
+    if plan.driver == Driver::Other {
+        report.text(
+            "The driver's queues are not counted. Soft-RoCE pins none; for others, see --profile.",
+        )?;
+    }
     for finding in &plan.findings {
         report.text(format_args!(
             "{}: {}",
@@ -48,6 +61,9 @@ pub(super) fn run(setup: &Setup, args: &Plan) -> Result<()> {
         .with("hp", json!({ "asked": plan.hp_asked }))
         .with("lp", json!({ "asked": plan.lp_asked }))
         .with("queue_pairs", plan.queue_pairs)
-        .with("pinned_bytes", plan.pinned_bytes);
+        .with("cq_pairs", plan.cq_pairs)
+        .with("pinned_bytes", plan.pinned_bytes)
+        .with("pool_bytes", plan.pool_bytes)
+        .with("pinned_per_peer", plan.pinned_per_peer);
     report.json(row.with("findings", Value::from_iter(findings)))
 }

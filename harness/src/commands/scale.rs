@@ -11,7 +11,7 @@ use crate::failure::{Failure, Result};
 use crate::report::{Report, Row};
 use crate::setup::Setup;
 
-const COLUMNS: &[usize] = &[10, 6, 6, 7, 7, 9, 10, 9, 10];
+const COLUMNS: &[usize] = &[10, 6, 6, 7, 7, 9, 10, 9, 10, 6];
 /// One for the high-priority queue and one for the low.
 const PING_LENGTHS: [usize; 2] = [8, 20_000];
 
@@ -28,7 +28,7 @@ pub(super) fn run(setup: &Setup, args: &Scale) -> Result<()> {
     let mut node = setup.builder().open()?;
     let (mut first, mut others): (Option<(Echo, Peer)>, Vec<Node>) = (None, Vec::new());
     let mut all_well = true;
-    let heads: [&dyn std::fmt::Display; 9] = [
+    let heads: [&dyn std::fmt::Display; 10] = [
         &"btl",
         &"added",
         &"peers",
@@ -38,6 +38,7 @@ pub(super) fn run(setup: &Setup, args: &Scale) -> Result<()> {
         &"HP actual",
         &"LP asked",
         &"LP actual",
+        &"pairs",
     ];
     report.cells(COLUMNS, &heads)?;
 
@@ -100,6 +101,7 @@ fn show(report: Report, node: &Node, added: usize, ok: bool, ping: bool) -> Resu
         None => ["-".into(), "-".into()],
     };
     let ([a, b], [c, d]) = (cells(hp), cells(lp));
+    let pairs = device.map_or(&[][..], |device| &device.pairs);
     report.cells(
         COLUMNS,
         &[
@@ -112,8 +114,17 @@ fn show(report: Report, node: &Node, added: usize, ok: bool, ping: bool) -> Resu
             &b,
             &c,
             &d,
+            &pairs.len(),
         ],
     )?;
+    for (number, pair) in (1..).zip(pairs).skip(1) {
+        let ([a, b], [c, d]) = (cells(Some(&pair.hp)), cells(Some(&pair.lp)));
+        let name = format!("  pair {number}");
+        report.cells(
+            COLUMNS,
+            &[&name, &"", &pair.peers, &"", &"", &a, &b, &c, &d],
+        )?;
+    }
 
     let object = |queue: Option<&QueueSize>| {
         queue.map_or(
@@ -130,6 +141,10 @@ fn show(report: Report, node: &Node, added: usize, ok: bool, ping: bool) -> Resu
         .with("ping", ping)
         .with("hp", object(hp))
         .with("lp", object(lp));
+    let pairs = pairs.iter().map(|pair| {
+        json!({ "peers": pair.peers, "hp": object(Some(&pair.hp)), "lp": object(Some(&pair.lp)) })
+    });
+    let row = row.with("pairs", Value::from_iter(pairs));
     report.json(row.with("device", device.map(|device| device.device.as_str())))
 }
 

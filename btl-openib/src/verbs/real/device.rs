@@ -139,7 +139,12 @@ impl Context {
         })?;
         let count = |value: c_int| value.max(0) as u32;
         let small = |value: c_int| value.clamp(0, u8::MAX.into()) as u8;
+        // SAFETY: an open context keeps its device.
+        let parent = unsafe { sysfs_of((*self.0.raw()).device) }.join("device/driver");
+        let parent = std::fs::read_link(parent).unwrap_or_default();
+        let parent = parent.file_name().unwrap_or_default().to_string_lossy();
         Ok(DeviceLimits {
+            driver: Driver::identify(&parent, attr.vendor_id),
             ports: attr.phys_port_cnt,
             max_cqe: count(attr.max_cqe),
             max_qp: count(attr.max_qp),
@@ -354,9 +359,18 @@ impl Mr {
         // SAFETY: the domain is live, the caller vouches for the memory, and the new registration
         // has no other owner.
         unsafe {
-            let register =
-                || sys::ibv_reg_mr(pd.0.raw(), start.cast(), len, access.bits() as c_int);
-            let handle = Handle::new(Call::RegMr, register, sys::ibv_dereg_mr, vec![pd.0.clone()])?;
+            let register = |access: Access| {
+                let call =
+                    || sys::ibv_reg_mr(pd.0.raw(), start.cast(), len, access.bits() as c_int);
+                Handle::new(Call::RegMr, call, sys::ibv_dereg_mr, vec![pd.0.clone()])
+            };
+            // Most drivers without relaxed ordering ignore the flag, but some refuse it.
+            let is_refusal =
+                |error: &Error| matches!(error.errno(), libc::EINVAL | libc::EOPNOTSUPP);
+            let handle = match register(access) {
+                Err(error) if is_refusal(&error) => register(access.without(Access::RELAXED)),
+                outcome => outcome,
+            }?;
             let (local, remote) = (
                 LocalKey((*handle.raw()).lkey),
                 RemoteKey((*handle.raw()).rkey),

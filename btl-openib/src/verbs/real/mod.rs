@@ -6,6 +6,7 @@ mod cm;
 mod device;
 mod handle;
 mod ipoib;
+mod memlock;
 mod post;
 mod queue;
 
@@ -19,6 +20,7 @@ use rdma_sys as sys;
 
 pub use cm::{CmChannel, CmId};
 pub use device::{Context, Mr, Pd};
+pub use memlock::locked_memory_limit;
 pub use queue::{Channel, Cq, Qp, Srq};
 
 use super::*;
@@ -74,6 +76,10 @@ impl Verbs for Real {
         Pd::new(context)
     }
 
+    fn lockable(&self, _: &Pd) -> Option<u64> {
+        memlock::lockable()
+    }
+
     unsafe fn register(&self, pd: &Pd, start: *mut u8, len: usize, access: Access) -> Result<Mr> {
         // SAFETY: the caller's promise is passed on unchanged.
         unsafe { Mr::new(pd, start, len, access) }
@@ -83,8 +89,8 @@ impl Verbs for Real {
         Channel::new(context)
     }
 
-    fn drain_channel(&self, channel: &Channel) -> Result<usize> {
-        channel.drain()
+    fn next_notification(&self, channel: &Channel) -> Result<Option<CqTag>> {
+        channel.next_notification()
     }
 
     fn create_cq(&self, channel: &Channel, entries: u32, tag: CqTag) -> Result<Cq> {

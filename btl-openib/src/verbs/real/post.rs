@@ -112,7 +112,11 @@ fn send_wr(request: &SendRequest, next: *mut sys::ibv_send_wr) -> sys::ibv_send_
     sys::ibv_send_wr {
         wr_id: request.id.0,
         next,
-        sg_list: ptr::from_ref(&request.local).cast_mut().cast(),
+        // irdma reads the first entry of any list that is there.
+        sg_list: match request.local.len {
+            0 => ptr::null_mut(),
+            _ => ptr::from_ref(&request.local).cast_mut().cast(),
+        },
         num_sge: (request.local.len > 0).into(),
         opcode,
         send_flags: flag(request.signalled, Flags::IBV_SEND_SIGNALED)

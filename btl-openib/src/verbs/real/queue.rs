@@ -38,17 +38,16 @@ impl Channel {
         Ok(channel)
     }
 
-    pub(super) fn drain(&self) -> Result<usize> {
-        let (mut cq, mut tag, mut count) = (ptr::null_mut(), ptr::null_mut(), 0);
+    pub(super) fn next_notification(&self) -> Result<Option<CqTag>> {
+        let (mut cq, mut tag) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live and both results are writable.
-        while got_event(Call::GetCqEvent, unsafe {
-            sys::ibv_get_cq_event(self.0.raw(), &mut cq, &mut tag)
-        })? {
-            // SAFETY: a queue cannot be destroyed until its event is acknowledged.
-            unsafe { sys::ibv_ack_cq_events(cq, 1) };
-            count += 1;
+        let code = unsafe { sys::ibv_get_cq_event(self.0.raw(), &mut cq, &mut tag) };
+        if !got_event(Call::GetCqEvent, code)? {
+            return Ok(None);
         }
-        Ok(count)
+        // SAFETY: a queue cannot be destroyed until its event is acknowledged.
+        unsafe { sys::ibv_ack_cq_events(cq, 1) };
+        Ok(Some(CqTag(tag.addr() as u32)))
     }
 }
 
@@ -56,7 +55,7 @@ impl Channel {
 pub struct Cq(Arc<Handle<sys::ibv_cq>>);
 
 impl CompletionQueue for Cq {
-    fn granted(&self) -> u32 {
+    fn reported_size(&self) -> u32 {
         // SAFETY: the queue is live, and only `resize`, which has it exclusively, changes this.
         unsafe { (*self.raw()).cqe }.max(0) as u32
     }

@@ -177,6 +177,10 @@ impl Verbs for Sim {
         Ok(Pd { owner, home })
     }
 
+    fn lockable(&self, pd: &Pd) -> Option<u64> {
+        self.fabric.lock().lockable(pd.home)
+    }
+
     unsafe fn register(&self, pd: &Pd, start: *mut u8, len: usize, access: Access) -> Result<Mr> {
         let start = start.expose_provenance() as u64;
         let key = self.call(Call::RegMr, |state| {
@@ -206,12 +210,10 @@ impl Verbs for Sim {
         })
     }
 
-    fn drain_channel(&self, channel: &Channel) -> Result<usize> {
+    fn next_notification(&self, channel: &Channel) -> Result<Option<CqTag>> {
         self.call(Call::GetCqEvent, |state| {
-            Ok(
-                held(&mut state.channels, channel.owner.key)
-                    .edit(|events| events.drain(..).count()),
-            )
+            let cq = held(&mut state.channels, channel.owner.key).edit(|events| events.pop_front());
+            Ok(cq.map(|cq| state.cqs[&cq].tag))
         })
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use super::Outage;
 use super::queues::{Phase, QpState};
-use super::state::{Key, PortId, State, held};
+use super::state::{DeviceId, Key, PortId, State, held};
 use crate::verbs::*;
 
 /// Why a request did not succeed.
@@ -168,14 +168,23 @@ impl State {
         {
             return Err(self.refuse(peer, Status::RemoteInvalidRequest));
         }
+        let target = self.qps[&peer].home.device;
+        if !matches!(request.operation, Write(_)) {
+            self.land_writes(target);
+        }
         match request.operation {
             Send => self.deliver(key, peer, request, None),
             SendWithImmediate(value) => self.deliver(key, peer, request, Some(value)),
             Write(remote) => {
                 self.check_remote(peer, remote, len, Access::REMOTE_WRITE)?;
                 self.gather(key, request);
-                // SAFETY: the range was just found inside a live registration.
-                unsafe { store(remote.address, &self.wire) };
+                let device = &mut self.devices[target.0];
+                if device.profile.lands_writes_late {
+                    (device.late_writes).push((remote.address, self.wire.clone()));
+                } else {
+                    // SAFETY: the range was just found inside a live registration.
+                    unsafe { store(remote.address, &self.wire) };
+                }
                 Ok(())
             }
             Read(remote) => {
@@ -198,6 +207,13 @@ impl State {
             } => self.atomic(peer, request, remote, |old| {
                 (old == expected).then_some(new)
             }),
+        }
+    }
+
+    pub(super) fn land_writes(&mut self, device: DeviceId) {
+        for (address, bytes) in self.devices[device.0].late_writes.drain(..) {
+            // SAFETY: the range was inside a registration, and this is called before one ends.
+            unsafe { store(address, &bytes) };
         }
     }
 
@@ -241,8 +257,20 @@ impl State {
                 Stop::Fail(Status::RnrRetryExceeded)
             });
         };
+        let (len, sender) = (request.local.len, self.qps[&key].home.host);
+        if self.hosts[sender.0].dies_in_send
+            && immediate.is_some()
+            && (257..=buffer.len).contains(&len)
+            && self.allows_local(pd, buffer, Access::LOCAL_WRITE)
+        {
+            self.gather(key, request);
+            // SAFETY: the buffer was found long enough and inside a live registration.
+            unsafe { store(buffer.address, &self.wire[..256]) };
+            held(&mut self.qps, peer).begun = Some((RecvRequest { id, buffer }, pd, frees));
+            self.hosts[sender.0].dead = true;
+            return Err(Stop::Stall);
+        }
         self.count_users(buffer, -1);
-        let len = request.local.len;
         let (theirs, ours) = if len > buffer.len {
             (Status::LocalLength, Status::RemoteInvalidRequest)
         } else if !self.allows_local(pd, buffer, Access::LOCAL_WRITE) {

@@ -6,6 +6,7 @@
 
 mod calls;
 mod cm;
+mod drivers;
 mod engine;
 mod objects;
 mod profile;
@@ -48,6 +49,7 @@ pub struct Live {
     pub pds: usize,
     pub mrs: usize,
     pub registered_bytes: u64,
+    pub ring_bytes: u64,
     pub channels: usize,
     pub cqs: usize,
     pub srqs: usize,
@@ -199,6 +201,16 @@ impl Sim {
             state.hosts[self.host.0].dead = true;
             state.cm_close_all(self.host);
         });
+    }
+
+    /// Has the host die in the middle of its next send of more than 256 bytes to a shared queue.
+    pub fn kill_in_next_send(&self) {
+        self.fabric.lock().hosts[self.host.0].dies_in_send = true;
+    }
+
+    /// The length and the rights of each registration.
+    pub fn registrations(&self) -> Vec<(u64, super::Access)> {
+        self.fabric.lock().registrations_of(self.host)
     }
 
     /// Changes the state of a port of the host's device number `device`, with the event to match.

@@ -106,7 +106,7 @@ impl MemoryRegion for Mr {
 }
 
 impl CompletionQueue for Cq {
-    fn granted(&self) -> u32 {
+    fn reported_size(&self) -> u32 {
         self.granted
     }
 }

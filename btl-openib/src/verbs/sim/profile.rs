@@ -15,11 +15,20 @@ pub struct Profile {
     pub ports: Vec<PortProfile>,
     /// Whether completion queue sizes are rounded up to one less than a power of two.
     pub rounds_cq_sizes: bool,
+    /// Whether a completion queue reports twice what it holds.
+    pub doubles_cq_sizes: bool,
+    /// Whether a resize is refused, and leaves the queue broken.
+    pub resize_breaks_cq: bool,
+    /// Whether destroying a queue pair removes its completions.
+    pub discards_completions: bool,
+    /// Whether a write, though acknowledged, reaches memory only before the device's next read,
+    /// atomic or receive.
+    pub lands_writes_late: bool,
     /// A size below `max_cqe` above which completion queues are refused, and with which code.
     pub cq_ceiling: Option<(u32, i32)>,
     /// The most inline data it accepts.
     pub max_inline: u32,
-    /// Bytes that can be registered at once, like the locked-memory limit.
+    /// Bytes that can be pinned at once, in registrations and the driver's rings.
     pub locked_memory: u64,
     /// What [`Verbs::writes_in_order`] answers of a queue pair that is ready to send.
     pub writes_in_order: bool,
@@ -39,7 +48,7 @@ pub enum SharedFlush {
     /// It turns out to have begun a receive. That is flushed, and the event raised, only after a
     /// look for events has found none. Destroying the queue pair before then loses the buffer.
     Late,
-    /// No event.
+    /// No event, and a receive that it had begun is never completed.
     Unreported,
 }
 
@@ -78,21 +87,13 @@ impl Profile {
     pub fn new(network: Network) -> Self {
         Self {
             name: "sim0".to_owned(),
-            limits: DeviceLimits {
-                ports: 1,
-                max_cqe: (1 << 22) - 1,
-                max_qp: 1 << 18,
-                max_qp_wr: 1 << 15,
-                max_srq: 1 << 16,
-                max_srq_wr: (1 << 15) - 1,
-                max_mr: 1 << 20,
-                max_mr_size: u64::MAX,
-                max_reads_in: 16,
-                max_reads_out: 16,
-                atomics: Atomics::Device,
-            },
+            limits: Driver::Other.usual_limits(),
             ports: vec![PortProfile::new(network)],
             rounds_cq_sizes: false,
+            doubles_cq_sizes: false,
+            resize_breaks_cq: false,
+            discards_completions: false,
+            lands_writes_late: false,
             cq_ceiling: None,
             max_inline: 220,
             locked_memory: u64::MAX,

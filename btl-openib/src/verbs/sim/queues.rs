@@ -11,7 +11,7 @@ use crate::verbs::*;
 pub(super) struct CqState {
     home: Home,
     channel: Key,
-    tag: CqTag,
+    pub(super) tag: CqTag,
     granted: u32,
     entries: VecDeque<(Completion, Frees)>,
     pub(super) armed: bool,
@@ -85,7 +85,7 @@ pub(super) struct QpState {
     /// Whether the first of `sends` has already been counted as finding no receive.
     pub(super) waiting: bool,
     /// A shared receive that is yet to be flushed.
-    begun: Option<(RecvRequest, Key, Frees)>,
+    pub(super) begun: Option<(RecvRequest, Key, Frees)>,
     caps: QpCaps,
     posted: u64,
     retired: u64,
@@ -99,8 +99,16 @@ impl State {
         entries: u32,
         tag: CqTag,
     ) -> Errno<(Key, u32)> {
-        let granted = self.profile(home).grant_cq(entries)?;
-        let (key, entries) = (self.new_key(), VecDeque::new());
+        let key = self.new_key();
+        let profile = self.profile(home);
+        let granted = profile.grant_cq(entries)?;
+        let reported = if profile.doubles_cq_sizes {
+            2 * granted + 1
+        } else {
+            granted
+        };
+        self.pin_ring(home, key, profile.limits.driver.cq_bytes(entries))?;
+        let entries = VecDeque::new();
         self.cqs.insert(
             key,
             CqState {
@@ -114,14 +122,20 @@ impl State {
             },
         );
         self.live(home.host).cqs += 1;
-        Ok((key, granted))
+        Ok((key, reported))
     }
 
     pub(super) fn resize_cq(&mut self, key: Key, entries: u32) -> Errno<u32> {
-        let granted = self.profile(self.cqs[&key].home).grant_cq(entries)?;
-        let cq = held(&mut self.cqs, key);
-        require(cq.entries.len() <= entries as usize, EINVAL)?;
-        cq.granted = granted;
+        let home = self.cqs[&key].home;
+        let profile = self.profile(home);
+        let (granted, driver) = (profile.grant_cq(entries)?, profile.limits.driver);
+        if profile.resize_breaks_cq {
+            (self.violations).push("a refused resize has unmapped a completion queue".to_owned());
+            return Err(libc::EOPNOTSUPP);
+        }
+        require(self.cqs[&key].entries.len() <= entries as usize, EINVAL)?;
+        self.pin_ring(home, key, driver.cq_bytes(entries))?;
+        held(&mut self.cqs, key).granted = granted;
         Ok(granted)
     }
 
@@ -130,6 +144,7 @@ impl State {
             return;
         };
         held(&mut self.channels, cq.channel).edit(|events| events.retain(|&source| source != key));
+        self.unpin_ring(cq.home, key);
         self.live(cq.home.host).cqs -= 1;
     }
 
@@ -184,14 +199,13 @@ impl State {
             EINVAL,
         )?;
         require(device.srqs < device.profile.limits.max_srq, ENOMEM)?;
-        device.srqs += 1;
-        let (key, receives) = (
-            self.new_key(),
-            Receives {
-                depth,
-                ..Receives::default()
-            },
-        );
+        let (driver, key) = (device.profile.limits.driver, self.new_key());
+        self.pin_ring(home, key, driver.srq_bytes(depth))?;
+        self.devices[home.device.0].srqs += 1;
+        let receives = Receives {
+            depth,
+            ..Receives::default()
+        };
         self.srqs.insert(
             key,
             SrqState {
@@ -221,6 +235,7 @@ impl State {
             self.count_users(request.buffer, -1);
         }
         self.devices[srq.home.device.0].srqs -= 1;
+        self.unpin_ring(srq.home, key);
         self.live(srq.home.host).srqs -= 1;
     }
 
@@ -245,12 +260,16 @@ impl State {
         require(srq.is_some() || caps.recv_depth <= limits.max_qp_wr, EINVAL)?;
         require(caps.inline <= device.profile.max_inline, EINVAL)?;
         require(device.qps.len() < limits.max_qp as usize, ENOMEM)?;
+        let key = self.new_key();
+        let recv_depth = caps.recv_depth * u32::from(srq.is_none());
+        let ring = limits.driver.qp_bytes(QpCaps { recv_depth, ..caps });
+        self.pin_ring(home, key, ring)?;
+        let device = &mut self.devices[home.device.0];
         let number = device
             .free_numbers
             .pop()
             .unwrap_or(QpNumber(17 + device.qps.len() as u32));
-        let key = self.new_key();
-        self.devices[home.device.0].qps.insert(number, key);
+        device.qps.insert(number, key);
         self.qps.insert(
             key,
             QpState {
@@ -290,9 +309,24 @@ impl State {
         for request in qp.receives.posted {
             self.count_users(request.buffer, -1);
         }
+        let mut free_slots = 0;
         if let Some((request, ..)) = qp.begun {
             self.count_users(request.buffer, -1);
+            free_slots += u32::from(self.profile(qp.home).shared_flush == SharedFlush::Unreported);
         }
+        if self.profile(qp.home).discards_completions {
+            for cq in [qp.send_cq, qp.recv_cq] {
+                held(&mut self.cqs, cq).entries.retain(|(it, frees)| {
+                    let is_shared = matches!(frees, Frees::SharedReceive(_));
+                    free_slots += u32::from(it.qp == qp.number && is_shared);
+                    it.qp != qp.number
+                });
+            }
+        }
+        if let Some(srq) = qp.srq {
+            held(&mut self.srqs, srq).receives.occupied -= free_slots;
+        }
+        self.unpin_ring(qp.home, key);
         if qp.listed {
             self.ready.retain(|&other| other != key);
             self.stalled.retain(|&other| other != key);
@@ -420,24 +454,31 @@ impl State {
         match flush {
             SharedFlush::Late if self.begin_receive(key) => {}
             SharedFlush::Unreported => {}
+            _ if self.qps[&key].begun.is_some() => self.flush_begun(key),
             _ => self.raise(context, AsyncEvent::LastReceiveReached(number)),
         }
     }
 
     fn begin_receive(&mut self, key: Key) -> bool {
-        let begun = self.take_receive(key);
+        let begun = self.qps[&key].begun.or_else(|| self.take_receive(key));
         held(&mut self.qps, key).begun = begun;
         begun.is_some()
     }
 
     /// Ends one of a context's [late](SharedFlush::Late) flushes, if it has any.
     pub(super) fn finish_late_flush(&mut self, context: Key) {
-        let mut qps = self
-            .qps
-            .values_mut()
-            .filter(|qp| qp.home.context == context);
-        let late = qps.find_map(|qp| Some((qp.begun.take()?, qp.number, qp.recv_cq)));
-        if let Some(((request, _, frees), qp, cq)) = late {
+        let is_late = |qp: &QpState| {
+            qp.home.context == context && qp.phase == Phase::Error && qp.begun.is_some()
+        };
+        if let Some((&key, _)) = self.qps.iter().find(|(_, qp)| is_late(qp)) {
+            self.flush_begun(key);
+        }
+    }
+
+    fn flush_begun(&mut self, key: Key) {
+        let state = held(&mut self.qps, key);
+        let (context, qp, cq) = (state.home.context, state.number, state.recv_cq);
+        if let Some((request, _, frees)) = state.begun.take() {
             self.count_users(request.buffer, -1);
             let flushed = Completion {
                 id: request.id,

@@ -41,6 +41,7 @@ pub(super) struct Home {
 pub(super) struct Host {
     pub(super) devices: Vec<DeviceId>,
     pub(super) dead: bool,
+    pub(super) dies_in_send: bool,
     pub(super) live: Live,
     pub(super) counts: Counts,
 }
@@ -54,7 +55,9 @@ pub(super) struct Device {
     pub(super) contexts: Vec<Key>,
     pub(super) srqs: u32,
     mrs: u32,
-    registered: u64,
+    pinned: u64,
+    /// Writes that were acknowledged and are not in memory yet, by address.
+    pub(super) late_writes: Vec<(u64, Vec<u8>)>,
 }
 
 pub(super) struct Port {
@@ -157,6 +160,8 @@ pub(super) struct State {
     pub(super) wire: Vec<u8>,
     pub(super) cm: Cm,
     mrs: BTreeMap<Key, MrState>,
+    /// What the driver has pinned for each queue.
+    rings: BTreeMap<Key, u64>,
     last_key: u32,
 }
 
@@ -213,13 +218,15 @@ impl State {
                 contexts: Vec::new(),
                 srqs: 0,
                 mrs: 0,
-                registered: 0,
+                pinned: 0,
+                late_writes: Vec::new(),
             });
             devices.push(device);
         }
         self.hosts.push(Host {
             devices,
             dead: false,
+            dies_in_send: false,
             live: Live::default(),
             counts: Counts::default(),
         });
@@ -301,6 +308,34 @@ impl State {
         }
     }
 
+    pub(super) fn lockable(&self, home: Home) -> Option<u64> {
+        let device = &self.devices[home.device.0];
+        let limit = device.profile.locked_memory;
+        (limit < u64::MAX).then(|| limit - device.pinned)
+    }
+
+    /// Pins a queue's ring, and then lets go of the one that it had.
+    pub(super) fn pin_ring(&mut self, home: Home, queue: Key, bytes: u64) -> Errno<()> {
+        require(self.lockable(home).is_none_or(|it| bytes <= it), ENOMEM)?;
+        self.unpin_ring(home, queue);
+        self.rings.insert(queue, bytes);
+        self.devices[home.device.0].pinned += bytes;
+        self.live(home.host).ring_bytes += bytes;
+        Ok(())
+    }
+
+    pub(super) fn unpin_ring(&mut self, home: Home, queue: Key) {
+        let bytes = self.rings.remove(&queue).unwrap_or(0);
+        self.devices[home.device.0].pinned -= bytes;
+        self.live(home.host).ring_bytes -= bytes;
+    }
+
+    pub(super) fn registrations_of(&self, host: HostId) -> Vec<(u64, Access)> {
+        let own = self.mrs.values().filter(|mr| mr.home.host == host);
+        own.map(|mr| (mr.range.end - mr.range.start, mr.access))
+            .collect()
+    }
+
     pub(super) fn register(
         &mut self,
         home: Home,
@@ -320,12 +355,9 @@ impl State {
             EINVAL,
         )?;
         require(device.mrs < device.profile.limits.max_mr, ENOMEM)?;
-        require(
-            device.registered + len <= device.profile.locked_memory,
-            ENOMEM,
-        )?;
+        require(device.pinned + len <= device.profile.locked_memory, ENOMEM)?;
         device.mrs += 1;
-        device.registered += len;
+        device.pinned += len;
         self.live(home.host).mrs += 1;
         self.live(home.host).registered_bytes += len;
         let key = self.new_key();
@@ -349,6 +381,7 @@ impl State {
         else {
             return;
         };
+        self.land_writes(home.device);
         let len = range.end - range.start;
         if users > 0 {
             self.violations.push(format!(
@@ -356,7 +389,7 @@ impl State {
             ));
         }
         self.devices[home.device.0].mrs -= 1;
-        self.devices[home.device.0].registered -= len;
+        self.devices[home.device.0].pinned -= len;
         self.live(home.host).mrs -= 1;
         self.live(home.host).registered_bytes -= len;
     }

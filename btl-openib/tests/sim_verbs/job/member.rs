@@ -8,7 +8,7 @@ use btl_openib::verbs::sim::Sim;
 use fastrand::Rng;
 
 use super::books::{Books, Contact, Operation, Standing};
-use super::model::{Card, Fate, Model, is_out_of_room};
+use super::model::{Card, Fate, Model};
 use super::streams::{StreamId, pattern};
 
 /// A region is a counter, then this many bytes that never change, then as many for each writer.
@@ -127,10 +127,7 @@ impl Member {
                 }
             }
             Err(error) => {
-                assert!(
-                    is_out_of_room(&error) || model.is_afflicted(rank, rank),
-                    "{error}"
-                );
+                assert!(model.is_afflicted(rank, rank), "{error}");
                 assert_eq!(node.peers().count(), held);
                 model.totals.adds_refused += 1;
             }

@@ -23,8 +23,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use btl::transport::Clock;
-use btl_openib::verbs::AsyncEvent;
-use btl_openib::verbs::sim::{Fabric, Live, Outage};
+use btl_openib::verbs::sim::{Fabric, Live, Outage, Profile};
+use btl_openib::verbs::{AsyncEvent, PortNumber, PortState};
 use fastrand::Rng;
 
 use member::Member;
@@ -40,6 +40,8 @@ struct Job {
     members: Vec<Member>,
     model: Model,
     mishaps: bool,
+    /// The device and port of each host's second rail, if it has one.
+    spare: Option<(usize, PortNumber)>,
 }
 
 impl Job {
@@ -65,6 +67,7 @@ impl Job {
             members,
             model,
             mishaps: setup.mishaps,
+            spare: setup.spare(),
         }
     }
 
@@ -90,7 +93,8 @@ impl Job {
             890..980 => member.add(&[other, (other + rng.usize(..2)) % count], model),
             980..990 => member.delete(other, model),
             990..992 => self.keep_busy(rank),
-            992.. if self.mishaps => self.mishap(rank, other),
+            992 => self.cut_spare_rail(rank),
+            993.. if self.mishaps => self.mishap(rank, other),
             _ => {}
         }
     }
@@ -141,6 +145,14 @@ impl Job {
                 arrived,
                 "messages from {rank} to {other} wait for their sender"
             );
+        }
+    }
+
+    /// No mishap: it excuses nothing.
+    fn cut_spare_rail(&mut self, rank: usize) {
+        if let Some((device, port)) = self.spare {
+            trace!("{rank} loses its spare rail");
+            (self.members[rank].sim).set_port_state(device, port, PortState::Down);
         }
     }
 
@@ -287,6 +299,13 @@ fn keeps_every_promise() {
 fn never_overruns_a_queue_that_was_resized_lower() {
     let totals = run_all(1000..1100, Setup::cramp);
     assert!(totals.resized_lower > 0);
+}
+
+#[test]
+fn keeps_every_promise_on_each_driver() {
+    run_all(2000..2030, |setup| setup.pose_as(Profile::mlx5));
+    run_all(3000..3030, |setup| setup.pose_as(Profile::irdma));
+    run_all(4000..4030, |setup| setup.pose_as(Profile::bnxt_re));
 }
 
 #[test]

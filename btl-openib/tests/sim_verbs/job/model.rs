@@ -79,19 +79,12 @@ pub struct Model {
     afflicted: Pairs,
     /// Pairs, lower rank first, of which one has given up waiting for the other.
     timed_out: Pairs,
-    /// Members, each with another for whose new handle its queues had no room.
-    cramped: Pairs,
     /// The member and previous value of every addition that completed.
     previous_values: BTreeSet<(usize, u64)>,
 }
 
 fn pair(a: usize, b: usize) -> (usize, usize) {
     (a.min(b), a.max(b))
-}
-
-/// Whether the device's completion queues can take no more peers.
-pub fn is_out_of_room(error: &Error) -> bool {
-    error.to_string().contains("smallest windows")
 }
 
 impl Model {
@@ -110,7 +103,6 @@ impl Model {
             deletions: Pairs::new(),
             afflicted: Pairs::new(),
             timed_out: Pairs::new(),
-            cramped: Pairs::new(),
         }
     }
 
@@ -168,15 +160,8 @@ impl Model {
             Error::PeerLeft { .. } | Error::Undelivered { .. } => self.has_deleted(other, member),
             Error::Cancelled { .. } | Error::CloseTimeout { .. } => self.has_deleted(member, other),
             Error::PeerLost { .. } => is_afflicted || has_timed_out,
-            Error::Unreachable { .. } if is_out_of_room(error) => {
-                self.cramped.insert((member, other));
-                true
-            }
             Error::Unreachable { .. } => {
-                is_afflicted
-                    || has_timed_out
-                    || self.fates[other] == Fate::Closed
-                    || self.cramped.contains(&(other, member))
+                is_afflicted || has_timed_out || self.fates[other] == Fate::Closed
             }
             _ => is_afflicted,
         };

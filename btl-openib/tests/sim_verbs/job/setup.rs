@@ -2,8 +2,8 @@
 
 use btl::transport::Clock;
 use btl_openib::Switchboard;
-use btl_openib::verbs::Atomics;
 use btl_openib::verbs::sim::{Fabric, Network, Profile};
+use btl_openib::verbs::{Atomics, PortNumber};
 use fastrand::Rng;
 
 use super::member::Member;
@@ -27,6 +27,8 @@ pub struct Setup {
     pub mishaps: bool,
     /// What every device's atomics are, or `None` if they differ.
     pub atomics: Option<Atomics>,
+    /// What every device poses as, or `None` for devices with habits drawn at random.
+    driver: Option<fn() -> Profile>,
     network: Network,
     /// The ports of each device of a host.
     ports: &'static [usize],
@@ -63,6 +65,7 @@ impl Setup {
             atomics: ATOMICS.get(rng.usize(..4)).copied(),
             network: [Network::InfiniBand, Network::RoceV1, Network::RoceV2][rng.usize(..3)],
             ports: [&[1][..], &[1], &[2], &[1, 1]][rng.usize(..4)],
+            driver: None,
             max_cqe: rng.bool().then_some(1000),
             switchboard: Switchboard::default(),
         }
@@ -75,10 +78,32 @@ impl Setup {
             .push(("openib.receive_queues", CLASSES[self.steps as usize % 2]));
     }
 
+    /// The device and port of the second rail.
+    pub fn spare(&self) -> Option<(usize, PortNumber)> {
+        match self.ports {
+            [2] => Some((0, PortNumber(2))),
+            [1, 1] => Some((1, PortNumber(1))),
+            _ => None,
+        }
+    }
+
+    /// Makes every device pose as a real one.
+    pub fn pose_as(&mut self, driver: fn() -> Profile) {
+        (self.driver, self.atomics) = (Some(driver), Some(driver().limits.atomics));
+    }
+
     pub fn member(&self, rank: usize, fabric: &Fabric, clock: &Clock, rng: &mut Rng) -> Member {
         let devices = self.ports.iter().enumerate().map(|(index, &ports)| {
-            let mut profile = Profile::new(self.network);
-            profile.name = format!("sim{index}");
+            let name = format!("sim{index}");
+            if let Some(driver) = self.driver {
+                let mut profile = Profile { name, ..driver() };
+                profile.ports = vec![profile.ports[0].clone(); ports];
+                return profile;
+            }
+            let mut profile = Profile {
+                name,
+                ..Profile::new(self.network)
+            };
             profile.ports[0].max_message = [20_000, 1 << 30][rng.usize(..2)];
             profile.ports = vec![profile.ports[0].clone(); ports];
             profile.max_inline = [0, 60, 220][rng.usize(..3)];
