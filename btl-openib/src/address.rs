@@ -5,11 +5,11 @@ use btl::transport::wire::{Reader, Truncated};
 use bytes::BufMut;
 
 use crate::error::Failure;
-use crate::ports::PortAddress;
+use crate::ports::{PortAddress, read_ports, write_ports};
 use crate::setup::Methods;
 
 /// Covers the address, the control messages, packets and tickets.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Address {
@@ -25,8 +25,7 @@ impl Address {
         let mut out = vec![VERSION, self.methods.0];
         out.put_u16_le(self.queues.len() as u16);
         out.put_slice(self.queues.as_bytes());
-        out.put_u8(self.ports.len() as u8);
-        self.ports.iter().for_each(|port| port.write(&mut out));
+        write_ports(&self.ports, &mut out);
         out.put_slice(&self.control);
         out
     }
@@ -38,20 +37,19 @@ impl Address {
             let ours = VERSION;
             return Err(Failure::Version { ours, theirs }.into());
         }
-        let (methods, queues, count) = Self::read_head(&mut from).map_err(Failure::Address)?;
-        let ports = (0..count).map(|_| PortAddress::read(&mut from));
+        let (methods, queues) = Self::read_head(&mut from).map_err(Failure::Address)?;
         Ok(Self {
             methods,
             queues,
-            ports: ports.collect::<Result<_, _>>()?,
+            ports: read_ports(&mut from)?,
             control: from.rest().to_vec(),
         })
     }
 
-    fn read_head(from: &mut Reader<'_>) -> Result<(Methods, String, u8), Truncated> {
+    fn read_head(from: &mut Reader<'_>) -> Result<(Methods, String), Truncated> {
         let (methods, len) = (Methods(from.u8()?), from.u16()?);
         let queues = printable(String::from_utf8_lossy(from.bytes(len.into())?)).to_string();
-        Ok((methods, queues, from.u8()?))
+        Ok((methods, queues))
     }
 
     pub(crate) fn classes(&self) -> usize {

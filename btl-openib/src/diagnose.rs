@@ -103,20 +103,20 @@ fn check_port<V: Verbs>(selection: &Selection<V>, port: &Port) -> Vec<Finding> {
         ));
     };
     let ethernet = port.info.link_layer == LinkLayer::Ethernet;
-    if ethernet && port.gid.gid.is_link_local() {
+    if ethernet && port.gids[0].gid.is_link_local() {
         warn(
             format!(
                 "GID {} is link-local, so only peers on the same link can be reached",
-                port.gid.index
+                port.gids[0].index
             ),
             "Give the interface an address with `ip address add ADDRESS/PREFIX dev NAME`, and leave openib.gid_index at `auto`.",
         );
     }
-    if port.gid.kind == GidKind::RoceV1 {
+    if port.gids[0].kind == GidKind::RoceV1 {
         warn(
             format!(
                 "GID {} is RoCE v1, which neither crosses routers nor talks to RoCE v2",
-                port.gid.index
+                port.gids[0].index
             ),
             "Turn on RoCE v2 in the adapter, and leave openib.gid_index at `auto`.",
         );
@@ -137,7 +137,7 @@ fn check_port<V: Verbs>(selection: &Selection<V>, port: &Port) -> Vec<Finding> {
 }
 
 fn check_rdma_cm<V: Verbs>(verbs: &V, selection: &Selection<V>) -> Finding {
-    let without_ip = selection.ports.iter().find(|port| port.ip.is_none());
+    let without_ip = selection.ports.iter().find(|port| port.ip().is_none());
     match (verbs.cm_channel(), without_ip) {
         (Err(error), _) => Finding::warning(
             "rdma_cm",

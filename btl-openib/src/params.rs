@@ -150,11 +150,12 @@ static IB_SERVICE_LEVEL: Param<u32> = Param::count(
     0..=15,
     "The service level. With rdmacm, 0 leaves it to the route.",
 );
-static IB_TRAFFIC_CLASS: Param<u32> = Param::count(
+static IB_TRAFFIC_CLASS: Param<Option<u8>> = Param::custom(
     "openib.ib_traffic_class",
-    "0",
-    0..=255,
-    "The traffic class; on RoCE v2, four times the DSCP. With rdmacm, 0 leaves it to the route.",
+    "auto",
+    &crate::ports::parse_traffic_class,
+    "The traffic class, 0 to 255; on RoCE v2, four times the DSCP. `auto` takes the class that is \
+     configured for the port.",
 );
 
 pub(crate) static PARAMS: LazyLock<Vec<&dyn Declaration>> = LazyLock::new(|| {
@@ -210,7 +211,7 @@ pub(crate) struct Config {
     pub(crate) min_rnr_timer: u8,
     pub(crate) reads_in: u8,
     pub(crate) service_level: u8,
-    pub(crate) traffic_class: u8,
+    pub(crate) traffic_class: Option<u8>,
     pub(crate) peer_timeout: Duration,
     pub(crate) retry: RetryPolicy,
 }
@@ -248,7 +249,7 @@ impl Config {
             min_rnr_timer: byte(&IB_MIN_RNR_TIMER),
             reads_in: byte(&IB_MAX_RDMA_DST_OPS),
             service_level: byte(&IB_SERVICE_LEVEL),
-            traffic_class: byte(&IB_TRAFFIC_CLASS),
+            traffic_class: params.get(&IB_TRAFFIC_CLASS),
             peer_timeout: params.get(&PEER_TIMEOUT),
             retry: RetryPolicy::from_params(params),
         }

@@ -119,7 +119,7 @@ impl<V: Verbs> OpenIbModule<V> {
         // Shares that were given back are free only after a poll.
         self.poll_into_backlog();
         let endpoint = self.endpoints.get_mut(peer).ok_or(Violation::OutOfTurn)?;
-        let rails: Vec<_> = endpoint.rails.iter().map(|&(rail, _)| rail).collect();
+        let rails: Vec<_> = endpoint.rails.iter().map(|pair| pair.local()).collect();
         let connection = Box::new(Connection::new(&mut self.host, peer, &rails)?);
         let mut ours = endpoint.connection.insert(connection).hello(&self.host);
         let mut resolvers = Vec::new();
@@ -263,16 +263,17 @@ impl<V: Verbs> Endpoint<V> {
         ours: &Hello,
         nonce: u128,
     ) -> Result<Terms, Failure> {
-        let rail = &host.rails[self.rails[position].0];
+        let pair = &self.rails[position];
+        let rail = &host.rails[pair.local()];
         let no_address = || Failure::NoIpAddress {
-            rail: rail.name.clone(),
+            rail: pair.describe(&rail.port),
         };
         Ok(Terms {
             owner: Owner {
                 slot: peer.index(),
                 rail: position,
             },
-            local: rail.port.ip.ok_or_else(no_address)?,
+            local: pair.ip(&rail.port).ok_or_else(no_address)?,
             qp: ours.rails[position].qp,
             nonce,
         })
@@ -280,15 +281,15 @@ impl<V: Verbs> Endpoint<V> {
 
     /// A rail's path and partition.
     fn route(&self, host: &Host<V>, position: usize) -> Result<(Path, u16), Failure> {
-        let (rail, theirs) = &self.rails[position];
-        let (rail, config) = (&host.rails[*rail], &host.config);
-        let own = (rail.port).path(theirs, config.service_level, config.traffic_class);
+        let pair = &self.rails[position];
+        let (rail, config) = (&host.rails[pair.local()], &host.config);
+        let own = pair.path(&rail.port, config.service_level, config.traffic_class);
         let resolver = self
             .handshake
             .as_ref()
             .and_then(|h| h.resolvers.get(position));
         let Some(route) = resolver.and_then(|resolver| resolver.route.as_ref()) else {
-            return Ok((own, rail.port.pkey_index));
+            return Ok((own, pair.pkey_index(&rail.port)));
         };
         let found = format!("{}:{}", route.device, route.path.port);
         if found != rail.name {
@@ -301,8 +302,9 @@ impl<V: Verbs> Endpoint<V> {
         if config.service_level != 0 {
             path.service_level = config.service_level;
         }
-        if let Some(global) = path.global.as_mut().filter(|_| config.traffic_class != 0) {
-            global.traffic_class = config.traffic_class;
+        let class = config.traffic_class.or(rail.port.traffic_class);
+        if let Some((global, class)) = path.global.as_mut().zip(class) {
+            global.traffic_class = class;
         }
         Ok((path, route.pkey_index))
     }

@@ -153,8 +153,8 @@ impl<V: Verbs> OpenIbModule<V> {
         };
         let same_lid =
             (verbs.query_port(&device.context, number)).is_ok_and(|now| now.lid == port.info.lid);
-        let same_gid =
-            (verbs.query_gids(&device.context, number)).is_ok_and(|now| now.contains(&port.gid));
+        let same_gid = (verbs.query_gids(&device.context, number))
+            .is_ok_and(|now| port.gids.iter().all(|gid| now.contains(gid)));
         if !(same_lid && same_gid) {
             let device = &device.domain.name;
             show!(self.host.help, HELP, "port changed", device, port = number);

@@ -21,12 +21,12 @@ use btl::{Access, Buffer, OpId, Peer};
 
 use self::connecting::Handshake;
 use crate::address::Address;
-use crate::connection::{Connection, MAX_RAILS};
+use crate::connection::Connection;
 use crate::control::Control;
 use crate::device::Registered;
 use crate::host::Host;
 use crate::poller::Poller;
-use crate::ports::PortAddress;
+use crate::ports::Pair;
 use crate::setup::{Method, State};
 use crate::sizing::Queue;
 use crate::verbs::real::Real;
@@ -67,9 +67,7 @@ struct Endpoint<V: Verbs> {
     method: Method,
     node: NodeId,
     /// Each local rail that reaches the peer, best first, with the port at its other end.
-    rails: Box<[(usize, PortAddress)]>,
-    /// Where each of those ports is in the peer's address.
-    far_ports: [u8; MAX_RAILS],
+    rails: Box<[Pair]>,
     connection: Option<Box<Connection<V>>>,
     handshake: Option<Box<Handshake<V>>>,
     /// From the report that it is connected to the report that it has failed.

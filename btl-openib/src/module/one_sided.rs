@@ -118,8 +118,8 @@ impl<V: Verbs> OpenIbModule<V> {
     /// The place `offset` bytes into what the peer's ticket stands for.
     fn keys(&self, peer: Peer, ticket: &Ticket, offset: u64) -> Option<Keys> {
         let rails = self.one_sided(peer)?.devices().count();
-        let ports = self.endpoints.get(peer)?.far_ports.into_iter().take(rails);
-        Keys::from_ticket(ticket, offset, ports.map(usize::from))
+        let ports = self.endpoints.get(peer)?.rails.iter().take(rails);
+        Keys::from_ticket(ticket, offset, ports.map(|pair| pair.remote()))
     }
 
     pub(super) fn import_region(&self, peer: Peer, ticket: &Ticket) -> Import {

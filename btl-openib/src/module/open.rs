@@ -13,7 +13,7 @@ use crate::error::Failure;
 use crate::host::{Host, Rail};
 use crate::params::Config;
 use crate::poller::Poller;
-use crate::ports::{self, Selection};
+use crate::ports::{self, Chosen};
 use crate::reads::ReadLimit;
 use crate::setup::{Method, Methods};
 use crate::verbs::{ForkSafety, Pollable, Verbs};
@@ -26,10 +26,14 @@ impl<V: Verbs> OpenIbModule<V> {
     ) -> Result<Self, OpenError> {
         // Opening a device may already pin memory, after which it is too late.
         let fork_safety = verbs.prepare_for_fork();
-        let selection = ports::select(verbs, context.params, context.help)?;
+        let config = Config::new(context.params);
+        let selection = ports::select(verbs, context.params, context.help, |device| {
+            config.receive_queues.check(&device.limits)?;
+            let name = device.info.name;
+            Device::new(verbs, name, device.context, device.limits, &config)
+        })?;
         let facts = selection.facts();
-        let host =
-            Self::open_host(verbs, context, selection, fork_safety).map_err(OpenError::Failed)?;
+        let host = Self::open_host(verbs, context, config, selection, fork_safety);
         control()
             .and_then(|control| Self::assemble(host, context, control, facts))
             .map_err(OpenError::Failed)
@@ -38,29 +42,18 @@ impl<V: Verbs> OpenIbModule<V> {
     fn open_host(
         verbs: &V,
         context: &Context<'_>,
-        chosen: Selection<V>,
+        config: Config,
+        chosen: Chosen<Device<V>>,
         fork_safety: ForkSafety,
-    ) -> Result<Host<V>, Cause> {
-        let config = Config::new(context.params);
-        let mut devices = Vec::new();
-        for device in chosen.devices {
-            config.receive_queues.check(&device.limits)?;
-            let name = device.info.name;
-            devices.push(Device::new(
-                verbs,
-                name,
-                device.context,
-                device.limits,
-                &config,
-            )?);
-        }
+    ) -> Host<V> {
+        let devices = chosen.devices;
         let rails = chosen.ports.into_iter().map(|port| Rail {
             name: format!("{}:{}", devices[port.device].domain.name, port.number),
             port,
             bytes: 0,
         });
         let seed = u128::from_le_bytes(context.identity.node().to_bytes()) as u64;
-        Ok(Host {
+        Host {
             verbs: verbs.clone(),
             rails: rails.collect(),
             devices,
@@ -76,7 +69,7 @@ impl<V: Verbs> OpenIbModule<V> {
             spare_copies: Vec::new(),
             warned_of_registration: false,
             config,
-        })
+        }
     }
 
     /// The methods that work here, and the rdma_cm channel if that is among them.
@@ -85,7 +78,7 @@ impl<V: Verbs> OpenIbModule<V> {
         let without_cm = wanted.filter(|method| method != Method::RdmaCm);
         let problem = if !wanted.contains(Method::RdmaCm) {
             Failure::NoMethod
-        } else if let Some(rail) = host.rails.iter().find(|rail| rail.port.ip.is_none()) {
+        } else if let Some(rail) = host.rails.iter().find(|rail| rail.port.ip().is_none()) {
             let rail = rail.name.clone();
             Failure::NoIpAddress { rail }
         } else {
@@ -125,7 +118,7 @@ impl<V: Verbs> OpenIbModule<V> {
             address: Address {
                 methods,
                 queues: host.config.receive_queues.to_string(),
-                ports: host.rails.iter().map(|rail| rail.port.address).collect(),
+                ports: host.rails.iter().map(|r| r.port.address.clone()).collect(),
                 control: control.address(),
             },
             host,

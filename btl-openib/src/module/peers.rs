@@ -44,14 +44,12 @@ impl<V: Verbs> OpenIbModule<V> {
             ours: ours.methods,
             theirs: theirs.methods,
         })?;
-        let pairs = ports::pair(&ours.ports, &theirs.ports)?.into_iter();
-        let far_ports =
-            std::array::from_fn(|at| pairs.as_slice().get(at).map_or(0, |it| it.1 as u8));
-        let pairs = pairs.map(|(rail, port)| (rail, theirs.ports[port]));
+        let local = self.host.rails.iter().map(|rail| &rail.port);
+        let pairs = ports::pair(local, &theirs.ports)?.into_iter();
         let rails: Box<[_]> = pairs.take(MAX_RAILS).collect();
         let devices = rails
             .iter()
-            .map(|&(rail, _)| self.host.rails[rail].port.device);
+            .map(|pair| self.host.rails[pair.local()].port.device);
         if let Some(fault) = devices
             .clone()
             .find_map(|d| self.host.devices[d].fault.clone())
@@ -70,7 +68,6 @@ impl<V: Verbs> OpenIbModule<V> {
             method,
             node: proc.identity.node(),
             rails,
-            far_ports,
             connection: None,
             handshake: None,
             delivering: false,

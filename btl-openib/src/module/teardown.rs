@@ -90,7 +90,7 @@ impl<V: Verbs> OpenIbModule<V> {
 
     fn release(&mut self, mut endpoint: Endpoint<V>) -> Vec<(OpId, Buffer)> {
         endpoint.handshake = None;
-        for (position, &(rail, _)) in endpoint.rails.iter().enumerate() {
+        for (position, rail) in endpoint.rails.iter().map(|pair| pair.local()).enumerate() {
             let device = &mut self.host.devices[self.host.rails[rail].port.device];
             let connection = endpoint.connection.as_mut();
             (device.queues).remove_peer(connection.and_then(|c| c.share_mut(position)));

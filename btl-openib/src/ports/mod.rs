@@ -1,31 +1,39 @@
 //! The choice of devices, ports, GIDs and partitions.
 
 mod address;
-mod choice;
+mod filter;
+mod listing;
+mod matching;
+mod pair;
+mod port;
+mod routes;
 #[cfg(test)]
 mod tests;
-mod wishes;
+mod unusable;
+mod wire;
 
 use std::cmp::Reverse;
-use std::net::IpAddr;
 
 use btl::params::Params;
-use btl::transport::OpenError;
+use btl::transport::{Cause, OpenError};
 use btl_help_text::{Catalog, Help, show};
 
-pub use address::{PortAddress, pair};
-pub use choice::Unusable;
-use choice::{choose_gid, choose_pkey, listing};
-use wishes::Wishes;
-pub use wishes::{PARAMS, PortPattern};
+pub use address::PortAddress;
+use filter::PortFilter;
+pub(crate) use filter::parse_traffic_class;
+pub use filter::{PARAMS, PortPattern};
+use listing::listing;
+#[allow(unused_imports, reason = "the feature `sim` opens it")]
+pub use pair::PATH_SETTINGS;
+pub use pair::{Pair, pair};
+pub use port::Port;
+pub use unusable::Unusable;
+pub use wire::{read_ports, write_ports};
 
 use crate::verbs::*;
 
 /// The help topics about ports.
 pub static HELP: Catalog = Catalog::new("openib ports", include_str!("help.txt"));
-
-/// What IP stacks use, and ample for InfiniBand.
-const HOP_LIMIT: u8 = 64;
 
 /// An open device with at least one chosen port.
 pub struct Device<V: Verbs> {
@@ -35,45 +43,6 @@ pub struct Device<V: Verbs> {
     pub context: V::Context,
     /// What it can do.
     pub limits: DeviceLimits,
-}
-
-/// A chosen port.
-#[derive(Clone, Debug)]
-pub struct Port {
-    /// Its device, as an index into [`Selection::devices`].
-    pub device: usize,
-    /// Its number on that device.
-    pub number: PortNumber,
-    /// Its state when it was chosen.
-    pub info: PortInfo,
-    /// The chosen GID.
-    pub gid: GidEntry,
-    /// The chosen partition, by its index in the port's table.
-    pub pkey_index: u16,
-    /// Where rdma_cm reaches it: the address in its RoCE GID, or of its IPoIB interface.
-    pub ip: Option<IpAddr>,
-    /// What peers are told.
-    pub address: PortAddress,
-}
-
-impl Port {
-    /// The way from this port to one that [`pair`] joined it with.
-    pub fn path(&self, remote: &PortAddress, service_level: u8, traffic_class: u8) -> Path {
-        let global = self.info.needs_global_route || remote.needs_global_route;
-        Path {
-            port: self.number,
-            lid: remote.lid,
-            global: global.then_some(GlobalRoute {
-                gid: remote.gid,
-                source_index: self.gid.index,
-                hop_limit: HOP_LIMIT,
-                traffic_class,
-                flow_label: 0,
-            }),
-            service_level,
-            mtu: self.address.mtu.min(remote.mtu),
-        }
-    }
 }
 
 /// A device or port that is not used.
@@ -88,14 +57,19 @@ pub struct Skipped {
 }
 
 /// The devices and ports of this host, sorted into used and not.
-pub struct Selection<V: Verbs> {
+pub struct Chosen<D> {
     /// The devices of `ports`, in the order of their best ports.
-    pub devices: Vec<Device<V>>,
+    pub devices: Vec<D>,
     /// The ports to use, best first.
     pub ports: Vec<Port>,
     /// The rest.
     pub skipped: Vec<Skipped>,
+    /// The name and limits of each of `devices`.
+    limits: Vec<(String, DeviceLimits)>,
 }
+
+/// A choice whose devices are open, and no more.
+pub type Selection<V> = Chosen<Device<V>>;
 
 /// Why there is no port to use.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -106,13 +80,17 @@ enum NoPort {
     NoneUsable(String),
 }
 
-/// Opens the devices that have usable ports, and says which expected ports were skipped.
-pub fn select<V: Verbs>(
+/// Sets up the devices that have the best ports, and says which expected ports were skipped.
+///
+/// A device that `set_up` refuses leaves its place to the next.
+pub fn select<V: Verbs, D>(
     verbs: &V,
     params: &Params,
     help: &Help,
-) -> std::result::Result<Selection<V>, OpenError> {
-    let selection = survey(verbs, params).map_err(|error| OpenError::Failed(error.into()))?;
+    set_up: impl FnMut(Device<V>) -> std::result::Result<D, Cause>,
+) -> std::result::Result<Chosen<D>, OpenError> {
+    let selection =
+        survey_with(verbs, params, set_up).map_err(|error| OpenError::Failed(error.into()))?;
     if selection.ports.is_empty() {
         let skipped = &selection.skipped;
         let describe = |Skipped { what, reason, .. }: &Skipped| format!("{what}: {reason}");
@@ -157,47 +135,53 @@ pub fn select<V: Verbs>(
     Ok(selection)
 }
 
-/// As [`select`], but silent, and content with no port at all.
+/// As [`survey_with`], refusing no device.
 pub fn survey<V: Verbs>(verbs: &V, params: &Params) -> Result<Selection<V>> {
-    Selection::new(verbs, &Wishes::new(params))
+    survey_with(verbs, params, Ok)
+}
+
+/// As [`select`], but silent, and content with no port at all.
+pub fn survey_with<V: Verbs, D>(
+    verbs: &V,
+    params: &Params,
+    set_up: impl FnMut(Device<V>) -> std::result::Result<D, Cause>,
+) -> Result<Chosen<D>> {
+    let filter = PortFilter::new(params);
+    Ok(Selection::of_all(verbs, &filter)?.keep_best(&filter, set_up))
 }
 
 impl<V: Verbs> Selection<V> {
-    fn new(verbs: &V, wishes: &Wishes) -> Result<Self> {
+    /// Every usable port, in the order of the devices' names.
+    fn of_all(verbs: &V, filter: &PortFilter) -> Result<Self> {
         let mut listed = verbs.devices()?;
         listed.sort_by(|a, b| a.name.cmp(&b.name));
-        let mut selection = Self {
-            devices: Vec::new(),
-            ports: Vec::new(),
-            skipped: Vec::new(),
-        };
+        let mut selection = Self::empty();
         for info in listed {
             let device = info.name.clone();
-            if let Err(reason) = selection.examine(verbs, wishes, info) {
-                selection.skip(wishes, PortPattern { device, port: None }, reason);
+            if let Err(reason) = selection.examine(verbs, filter, info) {
+                selection.skip(filter, PortPattern { device, port: None }, reason);
             }
         }
-        for entry in &wishes.include {
+        for entry in &filter.include {
             let names = selection.ports.iter().map(|port| selection.name(port));
             let mut seen =
                 names.chain(selection.skipped.iter().map(|skipped| skipped.what.clone()));
             if !seen.any(|what| {
                 what.device == entry.device && what.port.zip(entry.port).is_none_or(|(a, b)| a == b)
             }) {
-                selection.skip(wishes, entry.clone(), Unusable::Missing);
+                selection.skip(filter, entry.clone(), Unusable::Missing);
             }
         }
-        selection.keep_best(wishes);
         Ok(selection)
     }
 
     fn examine(
         &mut self,
         verbs: &V,
-        wishes: &Wishes,
+        filter: &PortFilter,
         info: DeviceInfo,
     ) -> std::result::Result<(), Unusable> {
-        if !wishes.allows(&info.name, None) {
+        if !filter.allows(&info.name, None) {
             return Err(Unusable::Excluded);
         }
         if !info.infiniband_transport {
@@ -210,10 +194,10 @@ impl<V: Verbs> Selection<V> {
             info,
         };
         for number in (1..=device.limits.ports).map(PortNumber) {
-            match examine_port(verbs, wishes, &device, self.devices.len(), number) {
+            match Port::examine(verbs, filter, &device, self.devices.len(), number) {
                 Ok(port) => self.ports.push(port),
                 Err(reason) => self.skip(
-                    wishes,
+                    filter,
                     PortPattern {
                         device: device.info.name.clone(),
                         port: Some(number),
@@ -226,10 +210,66 @@ impl<V: Verbs> Selection<V> {
         Ok(())
     }
 
-    fn skip(&mut self, wishes: &Wishes, what: PortPattern, reason: Unusable) {
+    /// Sets up the devices of the best ports, and closes the others.
+    fn keep_best<D>(
+        mut self,
+        filter: &PortFilter,
+        mut set_up: impl FnMut(Device<V>) -> std::result::Result<D, Cause>,
+    ) -> Chosen<D> {
+        self.ports.sort_by_cached_key(|port| {
+            let near = &self.devices[port.device].info.near_cores;
+            let far = filter.cores.iter().filter(|core| !near.contains(core));
+            let far = if near.is_empty() { 0 } else { far.count() };
+            (Reverse(port.info.megabits), far)
+        });
+        let mut best = Chosen {
+            skipped: self.skipped,
+            ..Chosen::empty()
+        };
+        let mut untried: Vec<_> = self.devices.into_iter().map(Some).collect();
+        let mut new_index = vec![None; untried.len()];
+        for port in self.ports {
+            if best.ports.len() == filter.max_ports {
+                let refused = untried[port.device].is_none() && new_index[port.device].is_none();
+                if !refused {
+                    best.skip(filter, port.name, Unusable::Surplus);
+                }
+                continue;
+            }
+            if let Some(opened) = untried[port.device].take() {
+                let (device, limits) = (opened.info.name.clone(), opened.limits);
+                match set_up(opened) {
+                    Ok(ready) => {
+                        new_index[port.device] = Some(best.devices.len());
+                        best.devices.push(ready);
+                        best.limits.push((device, limits));
+                    }
+                    Err(why) => best.skip(filter, PortPattern { device, port: None }, why.into()),
+                }
+            }
+            (best.ports).extend(new_index[port.device].map(|device| Port { device, ..port }));
+        }
+        let mut addresses: Vec<_> = best.ports.iter().map(|it| it.address.clone()).collect();
+        wire::fit(&mut addresses);
+        (best.ports.iter_mut().zip(addresses)).for_each(|(port, fitted)| port.address = fitted);
+        best
+    }
+}
+
+impl<D> Chosen<D> {
+    fn empty() -> Self {
+        Self {
+            devices: Vec::new(),
+            ports: Vec::new(),
+            skipped: Vec::new(),
+            limits: Vec::new(),
+        }
+    }
+
+    fn skip(&mut self, filter: &PortFilter, what: PortPattern, reason: Unusable) {
         // Many adapters have a second port with no cable, which is no news.
         let idle = matches!(reason, Unusable::Inactive(_)) && !self.ports.is_empty();
-        let expected = !idle || wishes.include.contains(&what);
+        let expected = !idle || filter.include.contains(&what);
         self.skipped.push(Skipped {
             what,
             reason,
@@ -237,40 +277,9 @@ impl<V: Verbs> Selection<V> {
         });
     }
 
-    /// Orders the ports, drops the surplus, and closes the devices that are left with none.
-    fn keep_best(&mut self, wishes: &Wishes) {
-        self.ports.sort_by_cached_key(|port| {
-            let near = &self.devices[port.device].info.near_cores;
-            let far = wishes
-                .cores
-                .iter()
-                .filter(|core| !near.contains(core))
-                .count();
-            (
-                if near.is_empty() { 0 } else { far },
-                Reverse(port.info.megabits),
-            )
-        });
-        for port in self.ports.split_off(wishes.max_ports.min(self.ports.len())) {
-            self.skip(wishes, self.name(&port), Unusable::Surplus);
-        }
-        let mut opened: Vec<_> = self.devices.drain(..).map(Some).collect();
-        let mut new_index = vec![0; opened.len()];
-        for port in &mut self.ports {
-            if let Some(device) = opened[port.device].take() {
-                new_index[port.device] = self.devices.len();
-                self.devices.push(device);
-            }
-            port.device = new_index[port.device];
-        }
-    }
-
     /// A port's name, such as `mlx5_0:1`.
     pub fn name(&self, port: &Port) -> PortPattern {
-        PortPattern {
-            device: self.devices[port.device].info.name.clone(),
-            port: Some(port.number),
-        }
+        port.name.clone()
     }
 
     /// One line on what was chosen for a port.
@@ -279,15 +288,15 @@ impl<V: Verbs> Selection<V> {
             port.info.active_mtu.bytes(),
             f64::from(port.info.megabits) / 1000.0,
         );
-        format!(
-            "{}, GID index {}, MTU {mtu}, {rate} Gbit/s",
-            port.address, port.gid.index
-        )
+        let class =
+            (port.traffic_class).map_or(String::new(), |it| format!(", traffic class {it}"));
+        let address = port.describe_address();
+        format!("{address}, MTU {mtu}, {rate} Gbit/s{class}")
     }
 
     /// What was found and chosen, as pairs of subject and text.
     pub fn facts(&self) -> Vec<(String, String)> {
-        let devices = self.devices.iter().map(|Device { info, limits, .. }| {
+        let devices = self.limits.iter().map(|(name, limits)| {
             let DeviceLimits {
                 max_cqe,
                 max_qp,
@@ -295,7 +304,7 @@ impl<V: Verbs> Selection<V> {
                 ..
             } = limits;
             (
-                info.name.clone(),
+                name.clone(),
                 format!("max_cqe {max_cqe}, max_qp {max_qp}, max_qp_wr {max_qp_wr}"),
             )
         });
@@ -311,53 +320,4 @@ impl<V: Verbs> Selection<V> {
         });
         devices.chain(ports).chain(skipped).collect()
     }
-}
-
-fn examine_port<V: Verbs>(
-    verbs: &V,
-    wishes: &Wishes,
-    device: &Device<V>,
-    index: usize,
-    number: PortNumber,
-) -> std::result::Result<Port, Unusable> {
-    if !wishes.allows(&device.info.name, Some(number)) {
-        return Err(Unusable::Excluded);
-    }
-    let info = verbs.query_port(&device.context, number)?;
-    if info.state != PortState::Active {
-        return Err(Unusable::Inactive(info.state));
-    }
-    let gid = choose_gid(
-        &info,
-        &verbs.query_gids(&device.context, number)?,
-        wishes.gid_index,
-    )?;
-    let (pkey_index, pkey) =
-        choose_pkey(&verbs.query_pkeys(&device.context, number)?, wishes.pkey)?;
-    let ip = match info.link_layer {
-        LinkLayer::InfiniBand => verbs.ipoib_address(gid.gid, pkey),
-        // A link-local IPv6 address means nothing to a peer without an interface to go with it.
-        LinkLayer::Ethernet => {
-            Some(gid.gid.ip()).filter(|ip| ip.is_ipv4() || !gid.gid.is_link_local())
-        }
-    };
-    let address = PortAddress {
-        gid: gid.gid,
-        kind: gid.kind,
-        lid: info.lid,
-        pkey,
-        mtu: info.active_mtu,
-        needs_global_route: info.needs_global_route,
-        max_message: info.max_message,
-        megabits: info.megabits,
-    };
-    Ok(Port {
-        device: index,
-        number,
-        info,
-        gid,
-        pkey_index,
-        ip,
-        address,
-    })
 }

@@ -187,7 +187,7 @@ impl Mtu {
 }
 
 /// A port's address within an InfiniBand subnet.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Lid(pub u16);
 
 /// A port's global address. On RoCE v2 it is an IP address.
@@ -268,7 +268,7 @@ pub struct GidEntry {
 }
 
 /// A partition key: 15 bits that name the partition, and a top bit for full membership.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Pkey(pub u16);
 
 impl Pkey {

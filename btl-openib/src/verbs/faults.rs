@@ -201,6 +201,19 @@ impl<V: Verbs> Verbs for Faulty<V> {
         self.inner.prepare_for_fork()
     }
 
+    fn ip_interfaces(
+        &self,
+        context: &V::Context,
+        port: PortNumber,
+        gids: &[GidEntry],
+    ) -> Vec<IpInterface> {
+        self.inner.ip_interfaces(context, port, gids)
+    }
+
+    fn traffic_class(&self, context: &V::Context, port: PortNumber) -> Option<u8> {
+        self.inner.traffic_class(context, port)
+    }
+
     fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr> {
         self.inner.ipoib_address(gid, pkey)
     }

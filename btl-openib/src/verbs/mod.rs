@@ -9,6 +9,7 @@ mod device;
 mod error;
 #[cfg(feature = "sim")]
 mod faults;
+mod network;
 mod queue;
 pub mod real;
 #[cfg(feature = "sim")]
@@ -24,6 +25,7 @@ pub use device::*;
 pub use error::*;
 #[cfg(feature = "sim")]
 pub use faults::{Faults, Faulty};
+pub use network::*;
 pub use queue::*;
 pub use work::*;
 
@@ -94,6 +96,15 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     fn query_pkeys(&self, context: &Self::Context, port: PortNumber) -> Result<Vec<Pkey>>;
     /// The address of the IP-over-InfiniBand interface of the port with this GID, if it has one.
     fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr>;
+    /// The interfaces behind these GIDs of a RoCE port, as far as the system tells.
+    fn ip_interfaces(
+        &self,
+        context: &Self::Context,
+        port: PortNumber,
+        gids: &[GidEntry],
+    ) -> Vec<IpInterface>;
+    /// The traffic class that is configured for a RoCE port, if one is.
+    fn traffic_class(&self, context: &Self::Context, port: PortNumber) -> Option<u8>;
     /// Takes and acknowledges the next asynchronous event, if one waits. A system call.
     fn next_async_event(&self, context: &Self::Context) -> Result<Option<AsyncEvent>>;
 

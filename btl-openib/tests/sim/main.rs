@@ -8,4 +8,5 @@ mod damage;
 mod failures;
 mod fast_path;
 mod job;
+mod ports;
 mod rdmacm;

@@ -40,7 +40,7 @@ impl<'a, V: Verbs> Cm<'a, V> {
         let address = self
             .rig
             .verbs
-            .cm_listen(&id, SocketAddr::new(self.rig.port.ip.unwrap(), 0), 8)
+            .cm_listen(&id, SocketAddr::new(self.rig.port.ip().unwrap(), 0), 8)
             .unwrap();
         (id, address)
     }

@@ -109,7 +109,7 @@ pub fn states_come_in_order<V: Verbs>(rig: Rig<V>) {
     );
     let path = Path {
         global: None,
-        ..rig.port.path(&rig.port.address, 0, 0)
+        ..rig.path()
     };
     let to_receive = Transition::ReadyToReceive {
         path,

@@ -86,6 +86,15 @@ impl<V: Verbs> Rig<V> {
         }
     }
 
+    fn loopback(&self) -> ports::Pair {
+        ports::pair([&self.port], std::slice::from_ref(&self.port.address)).unwrap()[0]
+    }
+
+    /// The way from the port to itself.
+    pub fn path(&self) -> Path {
+        self.loopback().path(&self.port, 0, None)
+    }
+
     pub fn spec(&self) -> QpSpec<'_, V::Cq, V::Srq> {
         QpSpec {
             send_cq: &self.send_cq,
@@ -99,7 +108,7 @@ impl<V: Verbs> Rig<V> {
         let qp = self.verbs.create_qp(&self.pd, spec).unwrap();
         let init = Transition::Init {
             port: self.port.number,
-            pkey_index: self.port.pkey_index,
+            pkey_index: self.loopback().pkey_index(&self.port),
             access: all_access(),
         };
         self.verbs.modify_qp(&qp, &init).unwrap();
@@ -137,7 +146,7 @@ impl<V: Verbs> Rig<V> {
     /// A sender and a receiver made from `receiver`, joined through the port.
     pub fn pair_with(&self, receiver: QpSpec<'_, V::Cq, V::Srq>, rnr_retry: u8) -> (V::Qp, V::Qp) {
         let (a, b) = (self.qp(self.spec()), self.qp(receiver));
-        let path = self.port.path(&self.port.address, 0, 0);
+        let path = self.path();
         self.ready(&a, path, b.number(), [Psn(1), Psn(2)], rnr_retry);
         self.ready(&b, path, a.number(), [Psn(2), Psn(1)], rnr_retry);
         (a, b)

@@ -198,11 +198,15 @@ impl Context {
         })
     }
 
+    /// The device's folder in sysfs.
+    pub(super) fn sysfs(&self) -> PathBuf {
+        // SAFETY: an open context keeps its device.
+        unsafe { sysfs_of((*self.0.raw()).device) }
+    }
+
     pub(super) fn gids(&self, port: PortNumber) -> Result<Vec<GidEntry>> {
         let attr = self.port_attr(port)?;
-        // SAFETY: an open context keeps its device.
-        let types = unsafe { sysfs_of((*self.0.raw()).device) }
-            .join(format!("ports/{port}/gid_attrs/types"));
+        let types = self.sysfs().join(format!("ports/{port}/gid_attrs/types"));
         let mut entries = Vec::new();
         // A path names its source GID in 8 bits, so later entries are of no use.
         for index in (0..=u8::MAX).take_while(|&index| c_int::from(index) < attr.gid_tbl_len) {

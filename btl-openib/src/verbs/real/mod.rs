@@ -6,8 +6,10 @@ mod cm;
 mod device;
 mod handle;
 mod ipoib;
+mod network;
 mod post;
 mod queue;
+mod routes;
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -125,6 +127,19 @@ impl Verbs for Real {
 
     fn modify_qp(&self, qp: &Qp, transition: &Transition) -> Result<()> {
         qp.modify(transition)
+    }
+
+    fn ip_interfaces(
+        &self,
+        context: &Context,
+        port: PortNumber,
+        gids: &[GidEntry],
+    ) -> Vec<IpInterface> {
+        network::interfaces(&context.sysfs(), port, gids)
+    }
+
+    fn traffic_class(&self, context: &Context, port: PortNumber) -> Option<u8> {
+        network::traffic_class(&context.sysfs(), port)
     }
 
     fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr> {

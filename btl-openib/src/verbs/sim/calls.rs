@@ -302,9 +302,29 @@ impl Verbs for Sim {
         })
     }
 
-    fn ipoib_address(&self, gid: Gid, _pkey: Pkey) -> Option<IpAddr> {
+    fn ip_interfaces(
+        &self,
+        context: &Context,
+        port: PortNumber,
+        _: &[GidEntry],
+    ) -> Vec<IpInterface> {
         let state = self.fabric.lock();
-        state.by_gid.get(&gid).map(|port| state.ports[port.0].ip())
+        Vec::from_iter(
+            state
+                .port(context.home.device, port)
+                .map(|it| it.interface()),
+        )
+    }
+
+    fn traffic_class(&self, context: &Context, port: PortNumber) -> Option<u8> {
+        let state = self.fabric.lock();
+        let port = state.port(context.home.device, port).ok()?;
+        port.profile.traffic_class
+    }
+
+    fn ipoib_address(&self, gid: Gid, pkey: Pkey) -> Option<IpAddr> {
+        let state = self.fabric.lock();
+        state.ports[state.by_gid.get(&gid)?.0].ipoib_address(pkey)
     }
 
     fn writes_in_order(&self, qp: &Qp) -> bool {

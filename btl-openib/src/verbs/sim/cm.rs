@@ -42,6 +42,8 @@ struct Id {
     state: CmState,
     /// The local and the remote port.
     ports: Option<(PortId, PortId)>,
+    /// The local and the remote IP address.
+    ips: Option<(IpAddr, IpAddr)>,
     /// The address listened on, or connected to.
     address: Option<SocketAddr>,
     /// For a listener, how many more unread requests it takes.
@@ -113,6 +115,7 @@ impl State {
             token,
             state,
             ports: None,
+            ips: None,
             address: None,
             backlog: 0,
             other: None,
@@ -209,7 +212,9 @@ impl State {
                 to,
             ))
         });
+        let local = source.or(ports.map(|(from, _)| self.ports[from.0].ip()));
         let id = held(&mut self.cm.ids, key);
+        id.ips = local.map(|local| (local, destination.ip()));
         (id.ports, id.address) = (ports, Some(destination));
         match ports {
             Some(_) => self.cm_report(key, CmState::AddressResolved, CmEventKind::AddressResolved),
@@ -233,6 +238,7 @@ impl State {
         let id = self.cm_in(key, CmState::RouteResolved)?;
         let ((from, to), address) = id.ports.zip(id.address).ok_or(EINVAL)?;
         id.state = CmState::Connecting;
+        let ips = id.ips.map(|(local, remote)| (remote, local));
         let listener = self
             .cm
             .listeners
@@ -258,6 +264,7 @@ impl State {
             (None, Some(listener)) => {
                 let request = self.cm_spawn(listener);
                 let id = held(&mut self.cm.ids, request);
+                id.ips = ips;
                 (id.ports, id.other, id.offered) =
                     (Some((to, from)), Some(key), Some((offer.qp, psn(key))));
                 held(&mut self.cm.ids, key).other = Some(request);
@@ -292,9 +299,11 @@ impl State {
         let ((from, to), (remote, send_psn)) = id.ports.zip(id.offered).ok_or(EINVAL)?;
         let (from, to) = (&self.ports[from.0], &self.ports[to.0]);
         let spoken = |entry: &&GidEntry| to.gids.iter().any(|theirs| theirs.kind == entry.kind);
-        let source = from.gids.iter().rev().find(spoken).ok_or(EINVAL)?;
+        let (local, remote_ip) = id.ips.ok_or(EINVAL)?;
+        let bound = |it: &&GidEntry| it.kind == GidKind::InfiniBand || it.gid.ip() == local;
+        let source = from.gids.iter().filter(bound).rfind(spoken).ok_or(EINVAL)?;
         let global = (source.kind != GidKind::InfiniBand).then(|| GlobalRoute {
-            gid: to.ip().into(),
+            gid: remote_ip.into(),
             source_index: source.index,
             hop_limit: 64,
             traffic_class: 0,
@@ -310,7 +319,7 @@ impl State {
                 service_level: 0,
                 mtu,
             },
-            pkey_index: 0,
+            pkey_index: from.pkey_index_of(local),
             remote,
             recv_psn: psn(key),
             send_psn,

@@ -7,6 +7,7 @@
 mod calls;
 mod cm;
 mod engine;
+mod network;
 mod objects;
 mod profile;
 mod queues;

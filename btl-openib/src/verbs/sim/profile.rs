@@ -58,6 +58,14 @@ pub struct PortProfile {
     pub max_message: u32,
     /// Its nominal rate.
     pub megabits: u32,
+    /// Its IP addresses. With none, it gets one in a subnet that all such ports share.
+    pub addresses: Vec<IpNet>,
+    /// The routes that it reports. The fabric delivers packets whatever they say.
+    pub routes: Vec<IpRoute>,
+    /// The IPoIB addresses of partitions other than the first.
+    pub ipoib_children: Vec<(Pkey, IpAddr)>,
+    /// The traffic class that is configured for it.
+    pub traffic_class: Option<u8>,
 }
 
 /// The network of a simulated port. On Ethernet, link-local GIDs and RoCE v1 come first.
@@ -144,6 +152,10 @@ impl PortProfile {
             mtu: Mtu::B4096,
             max_message: 1 << 30,
             megabits: 100_000,
+            addresses: Vec::new(),
+            routes: Vec::new(),
+            ipoib_children: Vec::new(),
+            traffic_class: None,
         }
     }
 
@@ -154,29 +166,36 @@ impl PortProfile {
         }
     }
 
+    /// The IP addresses of the fabric's port number `serial`.
+    pub(super) fn subnets(&self, serial: u32) -> Vec<IpNet> {
+        match self.addresses.is_empty() {
+            true => vec![IpNet::new_assert(ip(serial), 9)],
+            false => self.addresses.clone(),
+        }
+    }
+
     /// The GID table of the fabric's port number `serial`.
     pub(super) fn gids(&self, serial: u32) -> Vec<GidEntry> {
         let link_local = Gid(Ipv6Addr::from(0xfe80 << 112 | 2 << 56 | u128::from(serial)).octets());
+        let ips = self.subnets(serial).into_iter().map(|it| it.addr().into());
+        let ethernet: Vec<Gid> = [link_local].into_iter().chain(ips).collect();
         let (addresses, kinds): (&[Gid], &[GidKind]) = match self.network {
             Network::InfiniBand => (&[link_local], &[GidKind::InfiniBand]),
-            Network::RoceV1 => (&[link_local, ip(serial).into()], &[GidKind::RoceV1]),
-            Network::RoceV2 => (&[link_local, ip(serial).into()], &[GidKind::RoceV2]),
-            Network::RoceV1AndV2 => (
-                &[link_local, ip(serial).into()],
-                &[GidKind::RoceV1, GidKind::RoceV2],
-            ),
+            Network::RoceV1 => (&ethernet, &[GidKind::RoceV1]),
+            Network::RoceV2 => (&ethernet, &[GidKind::RoceV2]),
+            Network::RoceV1AndV2 => (&ethernet, &[GidKind::RoceV1, GidKind::RoceV2]),
         };
         let pairs = addresses
             .iter()
             .flat_map(|&gid| kinds.iter().map(move |&kind| (gid, kind)));
         pairs
-            .zip(0..)
+            .zip(0..=u8::MAX)
             .map(|((gid, kind), index)| GidEntry { index, gid, kind })
             .collect()
     }
 }
 
 /// Loopback addresses, so that one handed to a real socket by mistake stays on this machine.
-pub(super) fn ip(serial: u32) -> IpAddr {
+fn ip(serial: u32) -> IpAddr {
     Ipv4Addr::from(0x7f80_0000 + serial).into()
 }

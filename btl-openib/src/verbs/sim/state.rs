@@ -11,7 +11,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::cm::Cm;
 use super::queues::{CqState, QpState, SrqState};
-use super::{Counts, Live, Outage, PortProfile, Profile, profile};
+use super::{Counts, Live, Outage, PortProfile, Profile};
 use crate::verbs::*;
 
 /// The outcome of a call, before the call's name is attached to the errno.
@@ -68,7 +68,7 @@ pub(super) struct Port {
 
 impl Port {
     pub(super) fn ip(&self) -> IpAddr {
-        profile::ip(self.id.0 as u32)
+        self.profile.subnets(self.id.0 as u32)[0].addr()
     }
 
     pub(super) fn lid(&self) -> Lid {
@@ -194,7 +194,9 @@ impl State {
                 let id = PortId(self.ports.len());
                 let gids = port.gids(id.0 as u32);
                 self.by_gid.extend(gids.iter().map(|entry| (entry.gid, id)));
-                self.by_gid.insert(profile::ip(id.0 as u32).into(), id);
+                let own = port.subnets(id.0 as u32).into_iter().map(|it| it.addr());
+                let ips = own.chain(port.ipoib_children.iter().map(|&(_, ip)| ip));
+                self.by_gid.extend(ips.map(|ip| (ip.into(), id)));
                 let (number, profile) = (PortNumber(number), port.clone());
                 self.ports.push(Port {
                     id,

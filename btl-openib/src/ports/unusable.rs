@@ -1,6 +1,9 @@
-//! Whether a port is usable, and with which GID and partition.
+//! Why a device or port is not used, and what to do about it.
 
-use crate::verbs::{self, GidEntry, GidKind, LinkLayer, Pkey, PortInfo, PortState};
+use btl::transport::Cause;
+
+use crate::receive_queues::Unsupported;
+use crate::verbs::{self, PortState};
 
 /// Why a device or port is not used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,6 +23,12 @@ pub enum Unusable {
     /// A call failed.
     #[error("{0}")]
     Failed(#[from] verbs::Error),
+    /// Its limits are below what `openib.receive_queues` needs.
+    #[error("{0}")]
+    TooSmall(String),
+    /// The transport could not set it up for another reason.
+    #[error("{0}")]
+    Refused(String),
     /// The port carries no traffic.
     #[error("the port is {0}")]
     Inactive(PortState),
@@ -62,6 +71,10 @@ impl Unusable {
                     "See `dmesg` for the driver's reason, and check the device with `ibv_devinfo`."
                 }
             },
+            Self::TooSmall(_) => {
+                "Change openib.receive_queues. To leave the device unused, list it in openib.if_exclude."
+            }
+            Self::Refused(_) => "To leave the device unused, list it in openib.if_exclude.",
             Self::Inactive(PortState::Down) => {
                 "Check the cable; on Ethernet, `rdma link` names the interface to bring up with `ip link set NAME up`. To leave the port unused, list it in openib.if_exclude."
             }
@@ -79,57 +92,12 @@ impl Unusable {
     }
 }
 
-pub(super) fn choose_gid(
-    port: &PortInfo,
-    table: &[GidEntry],
-    wanted: Option<u8>,
-) -> Result<GidEntry, Unusable> {
-    if let Some(wanted) = wanted {
-        let describe =
-            |entry: &GidEntry| format!("{} ({}, {})", entry.index, entry.gid.ip(), entry.kind);
-        let found = table.iter().find(|entry| entry.index == wanted).copied();
-        return found.ok_or_else(|| Unusable::NoSuchGid {
-            wanted,
-            table: listing(table.iter().map(describe)),
-        });
+impl From<Cause> for Unusable {
+    fn from(cause: Cause) -> Self {
+        match cause.downcast_ref() {
+            Some(&error) => Self::Failed(error),
+            None if cause.is::<Unsupported>() => Self::TooSmall(cause.to_string()),
+            None => Self::Refused(cause.to_string()),
+        }
     }
-    // Routable before link-local, then v2 before v1, then IPv4, which every RoCE fabric carries.
-    let rank = |entry: &&GidEntry| match port.link_layer {
-        LinkLayer::InfiniBand => (false, false, false),
-        LinkLayer::Ethernet => (
-            entry.gid.is_link_local(),
-            entry.kind != GidKind::RoceV2,
-            entry.gid.ip().is_ipv6(),
-        ),
-    };
-    table
-        .iter()
-        .min_by_key(rank)
-        .copied()
-        .ok_or(Unusable::NoGid)
-}
-
-/// The key and its index. Of two keys for one partition, full membership reaches more peers.
-pub(super) fn choose_pkey(table: &[Pkey], wanted: Option<Pkey>) -> Result<(u16, Pkey), Unusable> {
-    let filled = || {
-        (0..=u16::MAX)
-            .zip(table.iter().copied())
-            .filter(|(_, key)| key.partition() != 0)
-    };
-    let partition = wanted
-        .or(filled().next().map(|(_, key)| key))
-        .map(Pkey::partition);
-    let members = filled().filter(|(_, key)| Some(key.partition()) == partition);
-    members
-        .min_by_key(|(_, key)| !key.is_full_member())
-        .ok_or_else(|| Unusable::NoSuchPartition {
-            wanted: wanted.map_or("any partition".to_owned(), |key| format!("partition {key}")),
-            table: listing(filled().map(|(_, key)| key.to_string())),
-        })
-}
-
-pub(super) fn listing(items: impl Iterator<Item = String>) -> String {
-    items
-        .reduce(|list, item| format!("{list}; {item}"))
-        .unwrap_or_else(|| "none".to_owned())
 }

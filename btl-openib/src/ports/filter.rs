@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use btl::params::{Declaration, Param, Params};
+use btl::params::{Declaration, Param, Params, parse_size};
 use btl_help_text::printable;
 
+use super::wire::MAX_PORTS;
 use crate::verbs::{Pkey, PortNumber};
 
 static IF_INCLUDE: Param<Vec<PortPattern>> = Param::custom(
@@ -23,19 +24,19 @@ static GID_INDEX: Param<Option<u8>> = Param::custom(
     "openib.gid_index",
     "auto",
     &parse_gid_index,
-    "The entry of each port's GID table to use. `auto` prefers a routable RoCE v2 address.",
+    "The entry of each port's GID table to use. `auto` chooses for each peer, by subnet and route.",
 );
 static PKEY: Param<Option<Pkey>> = Param::custom(
     "openib.pkey",
     "auto",
     &parse_pkey,
-    "The partition key, such as `0x8001`. `auto` or 0 takes the first in the port's table.",
+    "The partition key, such as `0x8001`. `auto` or 0 chooses one that each peer can talk in.",
 );
 static MAX_BTLS: Param<u32> = Param::count(
     "openib.max_btls",
     "4",
-    1..=16,
-    "The most ports to use. Those nearest the process's cores come first, then the fastest.",
+    1..=MAX_PORTS as u32,
+    "The most ports to use. The fastest come first, then those nearest the process's cores.",
 );
 
 /// The declarations of this module.
@@ -43,7 +44,7 @@ pub static PARAMS: [&dyn Declaration; 5] = [&IF_INCLUDE, &IF_EXCLUDE, &GID_INDEX
 
 /// What the user asked for, and where the process runs.
 #[derive(Clone, Debug)]
-pub(super) struct Wishes {
+pub(super) struct PortFilter {
     pub(super) include: Vec<PortPattern>,
     pub(super) exclude: Vec<PortPattern>,
     pub(super) gid_index: Option<u8>,
@@ -52,7 +53,7 @@ pub(super) struct Wishes {
     pub(super) cores: Vec<usize>,
 }
 
-impl Wishes {
+impl PortFilter {
     pub(super) fn new(params: &Params) -> Self {
         let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
         Self {
@@ -95,13 +96,15 @@ impl fmt::Display for PortPattern {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum BadValue {
+pub(crate) enum BadValue {
     #[error("`{}` is not DEVICE or DEVICE:PORT, with ports counted from 1", printable(.0))]
     Pattern(String),
     #[error("expected `auto` or an index from 0 to 255")]
     GidIndex,
     #[error("expected `auto` or a 16-bit key such as 0x8001")]
     Pkey,
+    #[error("expected `auto` or a class from 0 to 255")]
+    TrafficClass,
 }
 
 fn parse_patterns(text: &str) -> Result<Vec<PortPattern>, BadValue> {
@@ -135,6 +138,15 @@ fn parse_gid_index(text: &str) -> Result<Option<u8>, BadValue> {
     } else {
         text.parse().map(Some).map_err(|_| BadValue::GidIndex)
     }
+}
+
+pub(crate) fn parse_traffic_class(text: &str) -> Result<Option<u8>, BadValue> {
+    if text.eq_ignore_ascii_case("auto") {
+        return Ok(None);
+    }
+    // This reads every notation that other whole numbers may have, such as `0x6a`.
+    let class = parse_size(text).ok().and_then(|it| u8::try_from(it).ok());
+    class.map(Some).ok_or(BadValue::TrafficClass)
 }
 
 fn parse_pkey(text: &str) -> Result<Option<Pkey>, BadValue> {

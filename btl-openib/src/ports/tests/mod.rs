@@ -1,9 +1,10 @@
+mod pairing;
+mod wire;
+
 use std::sync::Arc;
 
 use btl::params::Settings;
-use btl::transport::wire::Reader;
 use parking_lot::Mutex;
-use proptest::prelude::*;
 
 use super::*;
 use crate::verbs::sim::{Fabric, Live, Network, PortProfile, Profile, Sim};
@@ -24,8 +25,59 @@ fn choose(
     let shown = Arc::new(Mutex::new(Vec::new()));
     let sink = shown.clone();
     let help = Help::callback(move |message| sink.lock().push(message.text().to_owned()));
-    let outcome = select(&Fabric::new(1).host_with(devices), &params(values), &help);
+    let outcome = select(
+        &Fabric::new(1).host_with(devices),
+        &params(values),
+        &help,
+        Ok,
+    );
     (outcome, shown.lock().clone())
+}
+
+fn filtered(sim: &Sim, filter: &PortFilter) -> Selection<Sim> {
+    Selection::of_all(sim, filter)
+        .unwrap()
+        .keep_best(filter, Ok)
+}
+
+/// The chosen ports of a new host whose one device has these.
+fn host(fabric: &Fabric, ports: Vec<PortProfile>) -> Vec<Port> {
+    let sim = fabric.host(Profile {
+        ports,
+        ..Profile::infiniband()
+    });
+    survey(&sim, &params(&[("openib.max_btls", "16")]))
+        .unwrap()
+        .ports
+}
+
+fn addresses(ports: &[Port]) -> Vec<PortAddress> {
+    ports.iter().map(|port| port.address.clone()).collect()
+}
+
+/// A RoCE v2 port from a list such as `10.1.0.1/31, 10.0.0.0/8 via 10.1.0.0, 10.9.0.0/16 on link`.
+fn roce(configuration: &str) -> PortProfile {
+    let mut port = PortProfile::new(Network::RoceV2);
+    for item in configuration.split(", ") {
+        let words: Vec<_> = item.split(' ').collect();
+        let net = words[0].parse().unwrap();
+        match words.get(2) {
+            None => port.addresses.push(net),
+            Some(next_hop) => port.routes.push(IpRoute {
+                destination: net,
+                gateway: next_hop.parse().ok(),
+                source: None,
+            }),
+        }
+    }
+    port
+}
+
+fn infiniband(pkeys: &[u16]) -> PortProfile {
+    PortProfile {
+        pkeys: pkeys.iter().copied().map(Pkey).collect(),
+        ..PortProfile::new(Network::InfiniBand)
+    }
 }
 
 fn names(selection: &Selection<Sim>) -> Vec<String> {
@@ -59,8 +111,11 @@ fn failure(devices: Vec<Profile>, values: &[(&str, &str)]) -> String {
 fn prefers_a_routable_roce_v2_gid_and_allows_an_override() {
     let device = || vec![Profile::new(Network::RoceV1AndV2)];
     let port = choose(device(), &[]).0.unwrap().ports.remove(0);
-    assert_eq!((port.gid.index, port.gid.kind), (3, GidKind::RoceV2));
-    assert_eq!(port.ip, Some(port.gid.gid.ip()));
+    assert_eq!(
+        (port.gids[0].index, port.gids[0].kind),
+        (3, GidKind::RoceV2)
+    );
+    assert_eq!(port.ip(), Some(port.gids[0].gid.ip()));
 
     let port = choose(device(), &[("openib.gid_index", "0")])
         .0
@@ -68,7 +123,7 @@ fn prefers_a_routable_roce_v2_gid_and_allows_an_override() {
         .ports
         .remove(0);
     assert_eq!(
-        (port.gid.index, port.gid.kind, port.ip),
+        (port.gids[0].index, port.gids[0].kind, port.ip()),
         (0, GidKind::RoceV1, None)
     );
 
@@ -87,17 +142,15 @@ fn infiniband_paths_use_the_lid_and_ethernet_ones_the_gid() {
             .unwrap()
             .ports
             .remove(0);
-        let remote = PortAddress {
-            lid: Lid(9),
-            mtu: Mtu::B1024,
-            ..port.address
-        };
-        let path = port.path(&remote, 3, 0);
+        let mut remote = port.address.clone();
+        (remote.lid, remote.mtu) = (Lid(9), Mtu::B1024);
+        remote.gids[0].gid.0[15] += 1;
+        let path = pair([&port], &[remote]).unwrap()[0].path(&port, 3, None);
         assert_eq!(
             (path.lid, path.mtu, path.global.is_some()),
             (Lid(9), Mtu::B1024, global)
         );
-        assert!(port.ip.is_some());
+        assert!(port.ip().is_some());
     }
 }
 
@@ -187,16 +240,13 @@ fn the_nearest_device_comes_first_and_unused_ones_are_closed() {
         ..adapter(name, &[PortState::Active])
     };
     let sim = Fabric::new(1).host_with(vec![near("a", &[0, 1]), near("b", &[2, 3])]);
-    let mut wishes = Wishes {
+    let mut filter = PortFilter {
         cores: vec![3],
-        ..Wishes::new(&params(&[]))
+        ..PortFilter::new(&params(&[]))
     };
-    assert_eq!(
-        names(&Selection::new(&sim, &wishes).unwrap()),
-        ["b:1", "a:1"]
-    );
-    wishes.max_ports = 1;
-    let selection = Selection::new(&sim, &wishes).unwrap();
+    assert_eq!(names(&filtered(&sim, &filter)), ["b:1", "a:1"]);
+    filter.max_ports = 1;
+    let selection = filtered(&sim, &filter);
     assert_eq!(names(&selection), ["b:1"]);
     assert_eq!(
         sim.live(),
@@ -211,7 +261,14 @@ fn the_nearest_device_comes_first_and_unused_ones_are_closed() {
 fn finds_the_partition_and_prefers_full_membership() {
     let mut device = Profile::infiniband();
     device.ports[0].pkeys = [0, 0x7fff, 0x0001, 0x8001].map(Pkey).to_vec();
-    let index = |values| choose(vec![device.clone()], values).0.unwrap().ports[0].pkey_index;
+    let port = |values| {
+        choose(vec![device.clone()], values)
+            .0
+            .unwrap()
+            .ports
+            .remove(0)
+    };
+    let index = |values| port(values).partitions[0].index;
     assert_eq!(index(&[]), 1);
     assert_eq!(index(&[("openib.pkey", "1")]), 3);
     let error = failure(vec![device.clone()], &[("openib.pkey", "0x8002")]);
@@ -221,88 +278,31 @@ fn finds_the_partition_and_prefers_full_membership() {
     );
 }
 
-fn roce(ip: &str) -> PortAddress {
-    PortAddress {
-        gid: ip.parse::<IpAddr>().unwrap().into(),
-        kind: GidKind::RoceV2,
-        lid: Lid(0),
-        pkey: Pkey(0xffff),
-        mtu: Mtu::B1024,
-        needs_global_route: true,
-        max_message: 1 << 23,
-        megabits: 25_000,
-    }
-}
-
 #[test]
-fn pairs_ports_by_subnet() {
-    let ours = ["10.1.0.1", "10.2.0.1", "10.3.0.1"].map(roce);
-    assert_eq!(
-        pair(&ours, &["10.2.0.2", "10.1.0.2", "10.4.0.2"].map(roce)),
-        Ok(vec![(0, 1), (1, 0)])
-    );
-    assert_eq!(pair(&ours, &["10.2.9.2"].map(roce)), Ok(vec![(1, 0)]));
-    assert_eq!(pair(&ours, &ours), Ok(vec![(0, 0), (1, 1), (2, 2)]));
-}
-
-#[test]
-fn a_mismatch_shows_both_sides() {
-    let ours = PortAddress {
-        pkey: Pkey(0x7fff),
-        ..roce("10.1.0.1")
+fn a_slow_port_near_the_cores_does_not_push_out_a_fast_one() {
+    let device = |name, core, megabits| {
+        let mut device = adapter(name, &[PortState::Active]);
+        (device.near_cores, device.ports[0].megabits) = (vec![core], megabits);
+        device
     };
-    let theirs = roce("10.1.0.2");
-    for theirs in [
-        PortAddress {
-            kind: GidKind::RoceV1,
-            ..theirs
-        },
-        PortAddress {
-            pkey: Pkey(0x8001),
-            ..theirs
-        },
-        PortAddress {
-            pkey: Pkey(0x7fff),
-            ..theirs
-        },
-        roce("fd00::2"),
-    ] {
-        let error = pair(&[ours], &[theirs]).unwrap_err().to_string();
-        assert!(
-            error.contains(&ours.to_string()) && error.contains(&theirs.to_string()),
-            "{error}"
-        );
-    }
+    let sim = Fabric::new(1).host_with(vec![device("a", 0, 25_000), device("b", 1, 200_000)]);
+    let filter = PortFilter {
+        cores: vec![0],
+        max_ports: 1,
+        ..PortFilter::new(&params(&[]))
+    };
+    assert_eq!(names(&filtered(&sim, &filter)), ["b:1"]);
 }
 
-fn any_port() -> impl Strategy<Value = PortAddress> {
-    (0..3, 0..3, any::<bool>(), any::<bool>()).prop_map(|(subnet, host, v1, full)| PortAddress {
-        kind: if v1 { GidKind::RoceV1 } else { GidKind::RoceV2 },
-        pkey: Pkey(if full { 0xffff } else { 0x7fff }),
-        ..roce(&format!("10.{subnet}.0.{host}"))
-    })
-}
-
-proptest! {
-    #![proptest_config(crate::seeded(2000))]
-
-    #[test]
-    fn both_ends_get_the_same_pairs(
-        a in prop::collection::vec(any_port(), 1..5),
-        b in prop::collection::vec(any_port(), 1..5),
-    ) {
-        for b in [&b, &a] {
-            let swapped = pair(b, &a).ok().map(|pairs| pairs.iter().map(|&(j, i)| (i, j)).collect());
-            prop_assert_eq!(pair(&a, b).ok(), swapped);
+#[test]
+fn a_traffic_class_is_auto_or_any_byte() {
+    for class in 0..=u8::MAX {
+        for text in [format!("{class}"), format!("{class:#x}")] {
+            assert_eq!(parse_traffic_class(&text).unwrap(), Some(class));
         }
     }
-
-    #[test]
-    fn addresses_survive_the_wire_and_short_ones_are_refused(port in any_port(), cut in 0..PortAddress::LEN) {
-        let mut bytes = Vec::new();
-        port.write(&mut bytes);
-        prop_assert_eq!(bytes.len(), PortAddress::LEN);
-        prop_assert_eq!(PortAddress::read(&mut Reader::new(&bytes)), Ok(port));
-        prop_assert!(PortAddress::read(&mut Reader::new(&bytes[..cut])).is_err());
+    assert_eq!(parse_traffic_class("auto").unwrap(), None);
+    for text in ["256", "-1", "high"] {
+        assert!(parse_traffic_class(text).is_err(), "{text}");
     }
 }
