@@ -8,6 +8,7 @@ use btl::transport::Cause;
 use btl::transport::wire::Truncated;
 use rustix::process::{Resource, getrlimit};
 
+use crate::ports::PATH_SETTINGS;
 use crate::setup::Methods;
 use crate::setup::rdmacm::Trouble;
 use crate::verbs::{self, Status};
@@ -117,10 +118,7 @@ pub(crate) enum Failure {
     PeerLostRail,
     #[error("a request failed: {0}{remedy}", remedy = remedy(*.0))]
     Completion(Status),
-    #[error(
-        "through {path}: {cause}. openib.if_include, openib.gid_index and openib.pkey choose \
-         another path"
-    )]
+    #[error("through {path}: {cause}; {PATH_SETTINGS}")]
     Path { path: String, cause: Cause },
     #[error("{device} reported {what}")]
     Device { device: String, what: &'static str },

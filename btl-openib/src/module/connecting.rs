@@ -169,7 +169,7 @@ impl<V: Verbs> OpenIbModule<V> {
             }
             rails.push(RailPlan {
                 position,
-                rail: endpoint.port(position),
+                rail: endpoint.rails[position].local(),
                 pair: endpoint.cq_pairs[position],
             });
         }
@@ -328,16 +328,17 @@ impl<V: Verbs> Endpoint<V> {
         nonce: u128,
     ) -> Result<Terms, Failure> {
         let position = ours.positions.iter().nth(index).unwrap_or(0);
-        let rail = &host.rails[self.rails[position].0];
+        let pair = &self.rails[position];
+        let rail = &host.rails[pair.local()];
         let no_address = || Failure::NoIpAddress {
-            rail: rail.name.clone(),
+            rail: pair.describe(&rail.port),
         };
         Ok(Terms {
             owner: Owner {
                 slot: peer.index(),
                 rail: index,
             },
-            local: rail.port.ip.ok_or_else(no_address)?,
+            local: pair.ip(&rail.port).ok_or_else(no_address)?,
             qp: ours.rails[index].qp,
             nonce,
         })
@@ -345,12 +346,12 @@ impl<V: Verbs> Endpoint<V> {
 
     /// A rail's path and partition.
     fn route(&self, host: &Host<V>, index: usize, position: usize) -> Result<(Path, u16), Failure> {
-        let (rail, theirs) = &self.rails[position];
-        let (rail, config) = (&host.rails[*rail], &host.config);
-        let own = (rail.port).path(theirs, config.service_level, config.traffic_class);
+        let pair = &self.rails[position];
+        let (rail, config) = (&host.rails[pair.local()], &host.config);
+        let own = pair.path(&rail.port, config.service_level, config.traffic_class);
         let resolver = self.handshake.as_ref().and_then(|h| h.resolvers.get(index));
         let Some(route) = resolver.and_then(|resolver| resolver.route.as_ref()) else {
-            return Ok((own, rail.port.pkey_index));
+            return Ok((own, pair.pkey_index(&rail.port)));
         };
         let found = format!("{}:{}", route.device, route.path.port);
         if found != rail.name {
@@ -363,8 +364,9 @@ impl<V: Verbs> Endpoint<V> {
         if config.service_level != 0 {
             path.service_level = config.service_level;
         }
-        if let Some(global) = path.global.as_mut().filter(|_| config.traffic_class != 0) {
-            global.traffic_class = config.traffic_class;
+        let class = config.traffic_class.or(rail.port.traffic_class);
+        if let Some((global, class)) = path.global.as_mut().zip(class) {
+            global.traffic_class = class;
         }
         Ok((path, route.pkey_index))
     }

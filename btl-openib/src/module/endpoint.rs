@@ -6,7 +6,7 @@ use btl::{Buffer, OpId};
 use super::connecting::Handshake;
 use crate::connection::{Connection, Draining, MAX_RAILS, RailSet};
 use crate::host::Host;
-use crate::ports::PortAddress;
+use crate::ports::Pair;
 use crate::setup::{Method, State};
 use crate::sizing::PairId;
 use crate::verbs::Verbs;
@@ -16,8 +16,7 @@ pub(super) struct Endpoint<V: Verbs> {
     pub(super) method: Method,
     pub(super) node: NodeId,
     /// The rails that reach the peer, best first. An index here is a rail's *position*.
-    pub(super) rails: Box<[(usize, PortAddress)]>,
-    pub(super) far_ports: [u8; MAX_RAILS],
+    pub(super) rails: Box<[Pair]>,
     /// Those that have not failed. Never empty.
     pub(super) usable: RailSet,
     /// The completion queues that count the peer on each usable rail.
@@ -31,13 +30,8 @@ pub(super) struct Endpoint<V: Verbs> {
 }
 
 impl<V: Verbs> Endpoint<V> {
-    /// The module's number for a rail's local port.
-    pub(super) fn port(&self, position: usize) -> usize {
-        self.rails[position].0
-    }
-
     pub(super) fn device(&self, host: &Host<V>, position: usize) -> usize {
-        host.rails[self.port(position)].port.device
+        host.rails[self.rails[position].local()].port.device
     }
 
     /// The device that the peer's packets go through.
@@ -47,7 +41,8 @@ impl<V: Verbs> Endpoint<V> {
 
     /// Both ends of a rail, for errors and warnings.
     pub(super) fn describe(&self, host: &Host<V>, position: usize) -> String {
-        host.rails[self.port(position)].name.clone()
+        let pair = &self.rails[position];
+        pair.describe(&host.rails[pair.local()].port)
     }
 
     /// The connection, from when the peer is told that it can receive until it fails.

@@ -47,12 +47,10 @@ impl<V: Verbs> OpenIbModule<V> {
             ours: ours.methods,
             theirs: theirs.methods,
         })?;
-        let pairs = ports::pair(&ours.ports, &theirs.ports)?.into_iter();
-        let far_ports =
-            std::array::from_fn(|at| pairs.as_slice().get(at).map_or(0, |it| it.1 as u8));
-        let pairs = pairs.map(|(rail, port)| (rail, theirs.ports[port]));
+        let local = self.host.rails.iter().map(|rail| &rail.port);
+        let pairs = ports::pair(local, &theirs.ports)?.into_iter();
         let rails: Box<[_]> = pairs.take(MAX_RAILS).collect();
-        let device = |position: usize| self.host.rails[rails[position].0].port.device;
+        let device = |position: usize| self.host.rails[rails[position].local()].port.device;
         let fault = |position| &self.host.devices[device(position)].fault;
         let usable = RailSet::of((0..rails.len()).filter(|&position| fault(position).is_none()));
         if let (None, Some(fault)) = (usable.first(), fault(0)) {
@@ -64,7 +62,6 @@ impl<V: Verbs> OpenIbModule<V> {
             method,
             node: proc.identity.node(),
             rails,
-            far_ports,
             usable,
             cq_pairs: [PairId::FIRST; MAX_RAILS],
             connection: None,

@@ -10,6 +10,7 @@ mod failures;
 mod fast_path;
 mod job;
 mod locked_memory;
+mod ports;
 mod rails;
 mod rdmacm;
 mod stalled_peers;

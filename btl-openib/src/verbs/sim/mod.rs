@@ -8,6 +8,7 @@ mod calls;
 mod cm;
 mod drivers;
 mod engine;
+mod network;
 mod objects;
 mod profile;
 mod queues;
