@@ -10,8 +10,8 @@ use btl::{Event, Node, Tag};
 use btl_openib::OpenIb;
 use btl_tests::{Run, harness_path};
 
-/// Runs the harness as an ordinary user who may lock only 64 KiB.
-fn with_little_locked_memory(arguments: &str) -> btl_tests::Finished {
+/// Runs the harness as an ordinary user who may lock only `limit` bytes.
+fn with_locked_memory(limit: usize, arguments: &str) -> btl_tests::Finished {
     // That user may not be able to reach the build directory.
     let copy = env::temp_dir().join(format!(
         "btl-harness-{}-{}",
@@ -21,7 +21,7 @@ fn with_little_locked_memory(arguments: &str) -> btl_tests::Finished {
     fs::copy(harness_path(), &copy).unwrap();
     fs::set_permissions(&copy, fs::Permissions::from_mode(0o755)).unwrap();
     let mut command = Command::new("prlimit");
-    command.arg("--memlock=65536").current_dir("/");
+    command.arg(format!("--memlock={limit}")).current_dir("/");
     if rustix::process::geteuid().is_root() {
         command.args([
             "setpriv",
@@ -38,7 +38,10 @@ fn with_little_locked_memory(arguments: &str) -> btl_tests::Finished {
 
 #[test]
 fn a_tiny_locked_memory_limit_is_explained_and_the_next_transport_used() {
-    let run = with_little_locked_memory("pingpong --btl openib,tcp --sizes 8 --seconds 0.1 --json");
+    let run = with_locked_memory(
+        64 << 10,
+        "pingpong --btl openib,tcp --sizes 8 --seconds 0.1 --json",
+    );
     let run = run
         .success()
         .says("limit: 65536 bytes")
@@ -49,8 +52,21 @@ fn a_tiny_locked_memory_limit_is_explained_and_the_next_transport_used() {
 
 #[test]
 fn with_no_other_transport_the_limit_is_the_error() {
-    let run = with_little_locked_memory("pingpong --btl openib --sizes 8");
+    let run = with_locked_memory(64 << 10, "pingpong --btl openib --sizes 8");
     run.exits(1).says("the locked-memory limit is 65536 bytes");
+}
+
+#[test]
+fn a_logins_eight_mebibytes_are_enough_for_every_size() {
+    let line = "pingpong --btl openib,tcp --sizes 8,60k,1m,16m --seconds 0.001 --verify --json";
+    let run = with_locked_memory(8 << 20, line).success();
+    let rows = run.rows();
+    assert!(
+        rows.len() == 4 && rows.iter().all(|row| row["btl"] == "openib"),
+        "{run}"
+    );
+    assert_eq!(run.stderr.matches("] buffers fitted").count(), 1, "{run}");
+    assert!(!run.stderr.contains("cannot register"), "{run}");
 }
 
 #[test]

@@ -5,6 +5,7 @@
 #[macro_use]
 #[path = "../verbs_checks/mod.rs"]
 mod verbs_checks;
+mod growth;
 mod rollback;
 #[path = "../verbs_checks/station.rs"]
 mod station;

@@ -70,6 +70,18 @@ fn plan_follows_the_sizing_rule() {
 }
 
 #[test]
+fn plan_counts_the_rings_of_a_named_driver() {
+    let plan = |driver: &str| {
+        let line = format!("plan --peers 1000 --profile {driver} --json");
+        harness(&line).run().success().rows().remove(0)
+    };
+    let [mlx5, irdma, bnxt_re] = ["mlx5", "irdma", "bnxt_re"].map(plan);
+    let each = |row: &serde_json::Value| row["pinned_per_peer"].as_u64().unwrap();
+    assert!(each(&mlx5) < each(&bnxt_re) && each(&bnxt_re) < each(&irdma));
+    assert_eq!([&mlx5["cq_pairs"], &bnxt_re["cq_pairs"]], [1, 8]);
+}
+
+#[test]
 fn scale_counts_peers_and_pings_on_any_transport() {
     for transport in ["loopback", "sm", "tcp"] {
         let rows = harness(&format!("scale --btl {transport} --add 2,20,1 --json"))
