@@ -80,6 +80,13 @@ fn pingpong_with_each_method_under_packet_loss() {
 }
 
 #[test]
+fn only_the_port_and_gid_on_the_shared_subnet_become_a_rail() {
+    pingpong_passed("ring");
+    let log = rank("ring", 0).stderr;
+    assert!(log.contains("rxe1:1") && log.contains("rails=1"), "{log}");
+}
+
+#[test]
 fn an_address_error_is_named_at_both_ends() {
     // Rank 0 shows the errors of both.
     let ranks = [rank("address-error", 0), rank("address-error", 1)];

@@ -71,3 +71,16 @@ cut rdma-cut ip route add "10.77.0.$other" via 10.77.1.99
 
 # As with a pulled cable further along: the ports stay up, and nothing comes back.
 cut link-cut tc qdisc add dev roce0 root netem loss 100%
+((me == 1)) || tc qdisc del dev roce0 root
+
+# Two hosts of a ring of /30 cables: rxe1 leads to a third host. On the first host, the first
+# address of rxe0 is on a network that the other is not on; arp_ignore stands in for its VLAN.
+ip addr flush dev roce0 scope global
+((me == 2)) || ip addr add 192.168.50.1/24 dev roce0
+ip addr add "10.77.1.$me/30" dev roce0
+echo 2 >/proc/sys/net/ipv4/conf/roce0/arp_ignore
+ip link add ring1 type dummy
+ip addr add "10.77.1.$((1 + 4 * me))/30" dev ring1
+ip link set ring1 mtu 9000 up
+rdma link add rxe1 type rxe netdev ring1
+pair ring "${pingpong[@]}" -vv --param openib.gid_index=auto

@@ -106,6 +106,26 @@ fn the_gid_is_the_one_that_reaches_the_peer() {
 }
 
 #[test]
+fn without_netmasks_ports_pair_by_their_numbering() {
+    let fabric = Fabric::new(1);
+    let [ours, theirs] = [
+        ["10.1.0.1/32", "10.2.0.1/32"],
+        ["10.2.0.2/32", "10.1.0.2/32"],
+    ]
+    .map(|list| {
+        let mut ports = host(&fabric, list.map(roce).to_vec());
+        for port in &mut ports {
+            port.address.gids[0].routes = routes::Routes::of(&port.gids[0], &[]);
+        }
+        ports
+    });
+    let pairs = pair(&ours, &addresses(&theirs)).unwrap();
+    let found = pairs.iter().map(|it| (it.local(), it.remote()));
+    assert_eq!(Vec::from_iter(found), [(0, 1), (1, 0)]);
+    assert!(ours[0].describe_address().contains("netmask unknown"));
+}
+
+#[test]
 fn roce_v1_crosses_no_router() {
     let port = |network, configuration| {
         vec![PortProfile {
