@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use btl::transport::connect::Lane;
 use btl::{Buffer, OpId};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use crate::Nonsense;
 use crate::outbox::Part;
@@ -17,7 +18,10 @@ pub(crate) const MAX_REQUESTS: usize = 32;
 pub(crate) struct Bulk {
     serial: u64,
     offers: VecDeque<Offer>,
-    serving: VecDeque<Serving>,
+    /// What remains of each request, oldest first.
+    serving: VecDeque<Piece>,
+    /// What dropped rails did not deliver. It goes ahead of `serving`.
+    resending: VecDeque<Piece>,
     /// The first `requested` of them have been asked for.
     fetches: VecDeque<Fetch>,
     requested: usize,
@@ -30,14 +34,39 @@ struct Offer {
     source: Bytes,
     is_borrowed: bool,
     requested: bool,
+    /// The chunks that spare rails have taken. They go with the offer, which ends only once the
+    /// peer has every byte.
+    striped: Vec<Striped>,
+}
+
+/// Bytes of an offer that belong at `offset` in a fetch's landing.
+#[derive(Clone, Debug)]
+struct Piece {
+    offer: OfferId,
+    fetch: FetchId,
+    offset: u64,
+    bytes: Bytes,
+    is_borrowed: bool,
+}
+
+impl Piece {
+    fn advance(&mut self, len: usize) {
+        self.bytes.advance(len);
+        self.offset += len as u64;
+    }
+}
+
+/// A place in the bytes that one spare rail carries to the peer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Position {
+    pub(crate) lane: Lane,
+    pub(crate) offset: u64,
 }
 
 #[derive(Debug)]
-struct Serving {
-    fetch: FetchId,
-    offset: u64,
-    rest: Bytes,
-    is_borrowed: bool,
+struct Striped {
+    start: Position,
+    piece: Piece,
 }
 
 #[derive(Debug)]
@@ -69,11 +98,6 @@ fn span(offset: u64, len: u64, size: usize) -> Option<Range<usize>> {
 }
 
 impl Bulk {
-    /// Whether no bytes can be on their way over any rail.
-    pub(crate) fn is_idle(&self) -> bool {
-        self.offers.is_empty() && self.fetches.is_empty()
-    }
-
     pub(crate) fn offer(&mut self, op: OpId, source: Buffer) -> OfferId {
         self.serial += 1;
         self.offers.push_back(Offer {
@@ -82,6 +106,7 @@ impl Bulk {
             is_borrowed: source.is_borrowed(),
             source: source.into_bytes(),
             requested: false,
+            striped: Vec::new(),
         });
         OfferId(self.serial)
     }
@@ -103,10 +128,9 @@ impl Bulk {
         if self.serving.len() >= MAX_REQUESTS {
             return Err(Nonsense::TooManyRequests);
         }
-        let offer = self
-            .offers
-            .iter_mut()
-            .find(|offer| offer.id == request.offer);
+        // One request for each offer bounds what is remembered of its chunks.
+        let is_open = |offer: &&mut Offer| offer.id == request.offer && !offer.requested;
+        let offer = self.offers.iter_mut().find(is_open);
         let Offer {
             source,
             requested,
@@ -115,10 +139,11 @@ impl Bulk {
         } = offer.ok_or(Nonsense::NotOffered)?;
         *requested = true;
         let range = span(request.offset, request.len, source.len()).ok_or(Nonsense::NotOffered)?;
-        self.serving.push_back(Serving {
+        self.serving.push_back(Piece {
+            offer: request.offer,
             fetch: request.fetch,
             offset: 0,
-            rest: source.slice(range),
+            bytes: source.slice(range),
             is_borrowed: *is_borrowed,
         });
         Ok(())
@@ -126,29 +151,62 @@ impl Bulk {
 
     #[inline]
     pub(crate) fn is_serving(&self) -> bool {
-        !self.serving.is_empty()
+        !(self.serving.is_empty() && self.resending.is_empty())
     }
 
     /// The bytes that are requested and in no chunk yet.
     pub(crate) fn backlog(&self) -> usize {
-        self.serving.iter().map(|serving| serving.rest.len()).sum()
+        let pieces = self.resending.iter().chain(&self.serving);
+        pieces.map(|piece| piece.bytes.len()).sum()
     }
 
-    /// The next piece of the oldest request, of at most `size` bytes.
-    pub(crate) fn next_chunk(&mut self, size: usize) -> Option<(Chunk, Part)> {
-        let serving = self.serving.front_mut()?;
-        let is_borrowed = serving.is_borrowed;
-        let bytes = serving.rest.split_to(size.min(serving.rest.len()));
-        let chunk = Chunk {
-            fetch: serving.fetch,
-            offset: serving.offset,
-            len: bytes.len() as u32,
+    /// The next chunk, of at most `size` bytes. For a spare rail, `start` is where they will begin.
+    pub(crate) fn next_chunk(
+        &mut self,
+        size: usize,
+        start: Option<Position>,
+    ) -> Option<(Chunk, Part)> {
+        let queue = match self.resending.is_empty() {
+            true => &mut self.serving,
+            false => &mut self.resending,
         };
-        serving.offset += u64::from(chunk.len);
-        if serving.rest.is_empty() {
-            self.serving.pop_front();
+        let rest = queue.front_mut()?;
+        let mut piece = rest.clone();
+        piece.bytes.truncate(size);
+        rest.advance(piece.bytes.len());
+        if rest.bytes.is_empty() {
+            queue.pop_front();
         }
-        Some((chunk, Part { bytes, is_borrowed }))
+        if let Some(start) = start
+            && let Some(offer) = self.offers.iter_mut().find(|offer| offer.id == piece.offer)
+        {
+            let piece = piece.clone();
+            offer.striped.push(Striped { start, piece });
+        }
+        let Piece {
+            fetch,
+            offset,
+            bytes,
+            is_borrowed,
+            ..
+        } = piece;
+        let len = bytes.len() as u32;
+        Some((Chunk { fetch, offset, len }, Part { bytes, is_borrowed }))
+    }
+
+    /// Serves again all that a dropped rail took from `end` on, which is where the peer stopped
+    /// reading it.
+    pub(crate) fn resend(&mut self, end: Position) {
+        for offer in &mut self.offers {
+            let on_rail = offer.striped.extract_if(.., |it| it.start.lane == end.lane);
+            for Striped { start, mut piece } in on_rail {
+                let delivered = end.offset.saturating_sub(start.offset);
+                if delivered < piece.bytes.len() as u64 {
+                    piece.advance(delivered as usize);
+                    self.resending.push_back(piece);
+                }
+            }
+        }
     }
 
     pub(crate) fn fetch(&mut self, id: OpId, offer: OfferId, offset: u64, landing: Buffer) {
@@ -199,6 +257,13 @@ impl Bulk {
             fetch: chunk.fetch,
             range,
         })
+    }
+
+    /// Lets the bytes that an arrival still lacks be announced again.
+    pub(crate) fn abandon(&mut self, arrival: Arrival) {
+        if let Ok(place) = self.place(arrival.fetch) {
+            self.fetches[place].announced -= arrival.range.len();
+        }
     }
 
     pub(crate) fn room(&mut self, arrival: &Arrival) -> Result<&mut [u8], Nonsense> {

@@ -1,15 +1,20 @@
 //! One connected peer: its links, and the long messages that cross them.
 
+mod failover;
+
 use std::time::{Duration, Instant};
 
 use btl::Peer;
 use btl::transport::Sink;
 use btl::transport::connect::Lane;
 
+use self::failover::Failover;
+pub(crate) use self::failover::Loss;
 use crate::TcpError;
-use crate::bulk::Bulk;
+use crate::bulk::{Bulk, Position};
 use crate::inbox::Delivery;
 use crate::link::{Link, Shared};
+use crate::record::CHUNK_RECORD;
 use crate::socket::{self, Info};
 use crate::stripe::{self, Load};
 use crate::zero_copy::Remains;
@@ -25,6 +30,7 @@ pub(crate) struct Endpoint {
     /// The first is the main link, which alone carries frames and so keeps them in order.
     pub(crate) links: Vec<Link>,
     pub(crate) bulk: Bulk,
+    failover: Failover,
     /// It is on the module's list of those with work.
     listed: bool,
     /// The last look found a rail that has room for the next chunk and should take it.
@@ -37,6 +43,7 @@ impl Endpoint {
             peer,
             links: vec![main],
             bulk: Bulk::default(),
+            failover: Failover::default(),
             listed: false,
             can_serve: false,
         }
@@ -55,7 +62,11 @@ impl Endpoint {
     /// Puts the peer on `list` if it has work that no event on a socket will announce.
     #[inline]
     pub(crate) fn enlist(&mut self, list: &mut Vec<Peer>) {
-        if !self.listed && (self.can_serve || self.links.iter().any(Link::has_work)) {
+        if !self.listed
+            && (self.can_serve
+                || !self.failover.notices.is_empty()
+                || self.links.iter().any(Link::has_work))
+        {
             self.listed = true;
             list.push(self.peer);
         }
@@ -104,6 +115,7 @@ impl Endpoint {
             peer: self.peer,
             lane: link.watch.lane(),
             bulk: &mut self.bulk,
+            notices: &mut self.failover.notices,
             sink,
         };
         match link.read(&mut to, shared) {
@@ -160,30 +172,25 @@ impl Endpoint {
     }
 
     /// Answers whether any rail took one. If none did, one that is blocked is the one to wait for.
-    fn load_chunks(&mut self, shared: &Shared) -> bool {
+    fn load_chunks(&mut self, shared: &mut Shared) -> bool {
         let is_free = |link: &Link| !link.blocked && !link.outbox.has_chunk();
         if !self.links.iter().any(is_free) {
             return false;
         }
-        let mut size = shared.settings.chunk_size;
-        let mut takers = Vec::new();
-        if self.links.len() > 1 {
-            size /= STRIPES_PER_CHUNK;
-            takers = stripe::takers(&self.loads(), size, self.bulk.backlog());
+        let size = shared.settings.chunk_size;
+        let spares: Vec<usize> = (1..self.links.len())
+            .filter(|&place| self.links[place].broken.is_none() && self.links[place].is_proved())
+            .collect();
+        if spares.is_empty() {
+            return is_free(self.main()) && self.load_chunk(0, size, shared);
         }
+        let (size, places) = (size / STRIPES_PER_CHUNK, [&[0], &spares[..]].concat());
+        let takers = stripe::takers(&self.loads(&places), size, self.bulk.backlog());
         let mut loaded = false;
-        for place in 0..self.links.len() {
-            let link = &mut self.links[place];
-            if is_free(link)
-                && takers.get(place) != Some(&false)
-                && let Some((chunk, bytes)) = self.bulk.next_chunk(size)
-            {
-                let (header, fields) = chunk.encode();
-                link.outbox.push(&header);
-                link.outbox.push(&fields);
-                link.outbox.push_chunk(bytes);
-                for (other, link) in self.links.iter_mut().enumerate() {
-                    link.standing.note(other == place);
+        for (&place, takes) in places.iter().zip(takers) {
+            if takes && is_free(&self.links[place]) && self.load_chunk(place, size, shared) {
+                for &other in &places {
+                    self.links[other].standing.note(other == place);
                 }
                 loaded = true;
             }
@@ -191,38 +198,60 @@ impl Endpoint {
         loaded
     }
 
-    fn loads(&self) -> Vec<Load> {
+    /// Answers whether there was a chunk to give the link.
+    fn load_chunk(&mut self, place: usize, size: usize, shared: &mut Shared) -> bool {
+        let link = &mut self.links[place];
+        let start = (place > 0).then(|| Position {
+            lane: link.watch.lane(),
+            offset: link.bytes_taken() + CHUNK_RECORD as u64,
+        });
+        let Some((chunk, bytes)) = self.bulk.next_chunk(size, start) else {
+            return false;
+        };
+        let (header, fields) = chunk.encode();
+        link.outbox.push(&header);
+        link.outbox.push(&fields);
+        link.outbox.push_chunk(bytes);
+        if start.is_some() {
+            shared.schedule_report();
+        }
+        true
+    }
+
+    fn loads(&self, places: &[usize]) -> Vec<Load> {
+        let links = places.iter().map(|&place| &self.links[place]);
         let measure = |link: &Link| Info::of(&link.socket).delivery_rate();
-        let measured: Vec<_> = self.links.iter().map(measure).collect();
+        let measured: Vec<_> = links.clone().map(measure).collect();
         let fastest = measured.iter().copied().max().unwrap_or(0);
         let load = |(link, rate): (&Link, u64)| Load {
             queued: link.outbox.len() + socket::unacknowledged(&link.socket),
             rate: link.standing.rate(rate, fastest),
         };
-        self.links.iter().zip(measured).map(load).collect()
+        links.zip(measured).map(load).collect()
     }
 
-    /// Deals with broken links. `spare_lost` hears of each that the peer can do without; an error
-    /// ends the peer, after the frames that have arrived.
+    /// Deals with broken links and the peer's notices. `warn` hears of each spare rail that both
+    /// ends have dropped. An error ends the peer, after the frames that have arrived.
     pub(crate) fn check(
         &mut self,
         shared: &mut Shared,
         sink: &mut dyn Sink,
-        mut spare_lost: impl FnMut(&str, &TcpError),
+        warn: impl FnMut(&Loss),
     ) -> Result<(), TcpError> {
         while let Some(place) = self.links.iter().position(|link| link.broken.is_some()) {
-            // What is waiting on the main link may also show that nothing was lost with a rail.
             self.read_all(shared, sink);
-            let Some(error) = self.links[place].broken.take() else {
-                continue;
-            };
-            if place == 0 || !self.bulk.is_idle() || matches!(error, TcpError::Nonsense(_)) {
-                return Err(error);
+            let link = &mut self.links[place];
+            let lane = link.watch.lane();
+            match link.broken.take() {
+                Some(error) if place == 0 || matches!(error, TcpError::Nonsense(_)) => {
+                    return Err(error);
+                }
+                Some(error) => self.drop_rail(lane, error.into(), shared),
+                None => {}
             }
-            let link = self.links.remove(place);
-            spare_lost(shared.traffic.interface(link.rail), &error);
-            link.close(shared);
-            self.can_serve = self.bulk.is_serving();
+        }
+        if !self.failover.notices.is_empty() {
+            self.handle_notices(shared, warn);
         }
         Ok(())
     }
@@ -234,6 +263,7 @@ impl Endpoint {
             .links
             .drain(..)
             .map(|link| link.close(shared))
+            .chain(self.failover.take_sockets())
             .collect();
         let sources = self.bulk.sources_in_use();
         if lent && !sources.is_empty() {

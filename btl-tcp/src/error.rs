@@ -66,9 +66,9 @@ pub enum Nonsense {
         len: usize,
     },
     /// Something other than fetched bytes on an extra rail.
-    #[error("a frame or request on a rail that carries only fetched bytes")]
+    #[error("a frame, request or notice on a rail that carries only fetched bytes")]
     WrongRail,
-    /// A request for bytes that are not on offer.
+    /// A request for bytes that are not on offer, or a second request for one offer.
     #[error("a request for bytes that are not on offer")]
     NotOffered,
     /// More requests at once than the protocol allows.

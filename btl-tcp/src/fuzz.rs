@@ -63,6 +63,7 @@ fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Heard {
         peer: Peer::for_tests(0),
         lane,
         bulk: &mut bulk,
+        notices: &mut Vec::new(),
         sink: &mut heard,
     };
     while !wire.is_empty() {
@@ -76,7 +77,7 @@ fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Heard {
         let Ok(read) = read else { break };
         wire = &wire[read.len..];
     }
-    while bulk.next_chunk(1000).is_some() {}
+    while bulk.next_chunk(1000, None).is_some() {}
     assert_eq!(
         heard.fetched.len() + bulk.into_landings().count(),
         FETCHES.len()

@@ -4,7 +4,7 @@ use btl::transport::{Done, Sink};
 use btl::{Peer, transport::connect::Lane};
 
 use crate::bulk::{Arrival, Bulk};
-use crate::record::Record;
+use crate::record::{Notice, Record};
 use crate::{Nonsense, TcpError};
 
 /// How much is read when it is not known what comes.
@@ -40,6 +40,7 @@ pub(crate) struct Delivery<'a> {
     pub(crate) peer: Peer,
     pub(crate) lane: Lane,
     pub(crate) bulk: &'a mut Bulk,
+    pub(crate) notices: &'a mut Vec<Notice>,
     pub(crate) sink: &'a mut dyn Sink,
 }
 
@@ -131,6 +132,8 @@ impl Inbox {
                     to.sink.frame(to.peer, label, payload);
                 }
                 (Record::Request(request), Lane::MAIN) => to.bulk.requested(request)?,
+                (Record::Notice(notice), Lane::MAIN) => to.notices.push(notice),
+                (Record::Probe, _) => {}
                 (Record::Chunk(chunk), _) => {
                     let arrival = to.bulk.announced(chunk)?;
                     let room = to.bulk.room(&arrival)?;
@@ -142,6 +145,13 @@ impl Inbox {
                 }
                 _ => return Err(Nonsense::WrongRail),
             }
+        }
+    }
+
+    /// Gives up the rest of the chunk that is arriving, so that another rail may bring it.
+    pub(crate) fn abandon(&mut self, bulk: &mut Bulk) {
+        if let Some(arrival) = self.arrival.take() {
+            bulk.abandon(arrival);
         }
     }
 

@@ -15,8 +15,10 @@ mod module;
 mod outbox;
 mod poller;
 mod record;
+mod selection;
 mod settings;
 mod socket;
+mod stall;
 mod stripe;
 #[cfg(test)]
 mod tests;

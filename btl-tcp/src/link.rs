@@ -3,14 +3,18 @@
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+use btl::transport::Clock;
+
 use crate::TcpError;
+use crate::bulk::Bulk;
 use crate::inbox::{Buffers, Delivery, Inbox, Read};
 use crate::liveness::Pulse;
 use crate::outbox::Outbox;
 use crate::poller::{Poller, Watch};
-use crate::record::HEADER;
+use crate::record::{HEADER, PROBE_LEN};
 use crate::settings::Settings;
 use crate::socket;
+use crate::stall::{self, Stall};
 use crate::stripe::Standing;
 use crate::traffic::{RailId, Traffic};
 use crate::zero_copy::{Remains, Splicer, WORTHWHILE};
@@ -30,6 +34,15 @@ pub(crate) struct Shared {
     pub(crate) remains: Vec<Remains>,
     /// A blocked link has written something since the last `arm`.
     pub(crate) made_room: bool,
+    pub(crate) clock: Clock,
+    /// When to tell peers of the bytes that wait on spare rails, if any may.
+    pub(crate) next_report: Option<Instant>,
+}
+
+impl Shared {
+    pub(crate) fn schedule_report(&mut self) {
+        (self.next_report).get_or_insert_with(|| self.clock.now() + stall::REPORT_PERIOD);
+    }
 }
 
 #[derive(Debug)]
@@ -38,9 +51,14 @@ pub(crate) struct Link {
     pub(crate) rail: RailId,
     pub(crate) watch: Watch,
     pub(crate) pulse: Pulse,
+    pub(crate) stall: Stall,
     pub(crate) standing: Standing,
     pub(crate) outbox: Outbox,
     inbox: Inbox,
+    pub(crate) bytes_read: u64,
+    pub(crate) bytes_written: u64,
+    /// How many of those the other host had acknowledged when the kernel was last asked.
+    bytes_acknowledged: u64,
     /// The socket did not take all of the last write.
     pub(crate) blocked: bool,
     /// Why nothing more can be written. What has arrived may still be read.
@@ -57,9 +75,13 @@ impl Link {
             rail,
             watch,
             pulse: Pulse::new(Instant::now()),
+            stall: Stall::default(),
             standing: Standing::default(),
             outbox: Outbox::default(),
             inbox: Inbox::default(),
+            bytes_read: 0,
+            bytes_written: 0,
+            bytes_acknowledged: 0,
             blocked: false,
             broken: configured.err().map(|errno| TcpError::Broken(errno.into())),
             lends: false,
@@ -80,6 +102,26 @@ impl Link {
     pub(crate) fn has_room(&self, shared: &Shared) -> bool {
         self.broken.is_none()
             && !(self.blocked && self.outbox.copied() >= shared.settings.batch_size)
+    }
+
+    /// How many bytes it has taken, written or not.
+    pub(crate) fn bytes_taken(&self) -> u64 {
+        self.bytes_written + self.outbox.len() as u64
+    }
+
+    /// Whether the other host has acknowledged the first `count` bytes.
+    pub(crate) fn has_delivered(&mut self, count: u64) -> bool {
+        if self.bytes_acknowledged < count {
+            let waiting = socket::unacknowledged(&self.socket) as u64;
+            self.bytes_acknowledged = self.bytes_written.saturating_sub(waiting);
+        }
+        self.bytes_acknowledged >= count
+    }
+
+    /// Whether a spare rail has carried a probe each way.
+    pub(crate) fn is_proved(&mut self) -> bool {
+        let probe = (HEADER + PROBE_LEN) as u64;
+        self.bytes_read >= probe && self.has_delivered(probe)
     }
 
     /// Writes a record. If `more` follow and it fits in a batch, it waits for them.
@@ -120,6 +162,7 @@ impl Link {
             self.broken = Some(TcpError::of(errno, shared.peer_timeout));
             0
         });
+        self.bytes_written += written as u64;
         shared.traffic.wrote(self.rail, written);
         if written > 0 {
             shared.made_room |= self.blocked;
@@ -145,6 +188,7 @@ impl Link {
                 socket::read(&self.socket, first, second)
                     .map_err(|errno| TcpError::of(errno, shared.peer_timeout))
             })?;
+        self.bytes_read += read.len as u64;
         shared.traffic.read(self.rail, read.len);
         if read.len > 0 {
             shared.poller.stir(&mut self.watch);
@@ -158,6 +202,12 @@ impl Link {
         if let Err(errno) = updated {
             self.broken.get_or_insert(TcpError::Broken(errno.into()));
         }
+    }
+
+    /// Closes a link whose peer lives on. Whatever still arrives on it reaches no landing.
+    pub(crate) fn abandon(mut self, bulk: &mut Bulk, shared: &mut Shared) -> OwnedFd {
+        self.inbox.abandon(bulk);
+        self.close(shared)
     }
 
     /// Shuts the socket for writing. Dropping it does the rest.

@@ -1,6 +1,7 @@
 //! The open transport, as the node sees it.
 
 mod connections;
+mod rails;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -27,7 +28,7 @@ use crate::settings::{self, Settings};
 use crate::{TcpError, zero_copy};
 
 /// The version of the address and of the records.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// What is kept of a peer, connected or not.
 #[derive(Debug)]
@@ -88,6 +89,8 @@ impl TcpModule {
                 splicer: Default::default(),
                 remains: Vec::new(),
                 made_room: false,
+                clock: context.clock.clone(),
+                next_report: None,
             },
             listed: Vec::new(),
             next_pulse: None,
@@ -207,6 +210,9 @@ impl Module for TcpModule {
         if self.next_pulse.take_if(|due| *due <= now).is_some() {
             self.take_pulses(now);
         }
+        if self.shared.next_report.take_if(|due| *due <= now).is_some() {
+            self.report_rails();
+        }
         self.check(sink);
     }
 
@@ -215,8 +221,12 @@ impl Module for TcpModule {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let connecting = self.connector.deadline();
-        connecting.into_iter().chain(self.next_pulse).min()
+        let timers = [
+            self.connector.deadline(),
+            self.next_pulse,
+            self.shared.next_report,
+        ];
+        timers.into_iter().flatten().min()
     }
 
     fn arm(&mut self) -> bool {

@@ -8,8 +8,14 @@
 //! | 0, frame | the label | the payload |
 //! | 1, request | 0 | fetch, offer, offset and length, 64 bits each |
 //! | 2, chunk | the length of its bytes | fetch and offset; the bytes follow the record |
+//! | 3, probe | 0 | 32 KiB of padding |
+//! | 4, written | a spare rail's lane | how many bytes the sender has written to that rail |
+//! | 5, dropped | a spare rail's lane | how many bytes the sender had read from that rail |
+//!
+//! Spare rails carry only probes and chunks. The counts have 64 bits and include headers.
 
 use btl::transport::Label;
+use btl::transport::connect::Lane;
 use btl::transport::wire::{Reader, Truncated};
 use bytes::BufMut;
 
@@ -18,12 +24,21 @@ use crate::Nonsense;
 /// The longest payload of any frame, whatever the sender's parameters.
 pub(crate) const MAX_FRAME: usize = 1 << 20;
 pub(crate) const HEADER: usize = 8;
+/// A probe's padding. It fills several jumbo frames, and fits in a new socket's window.
+pub(crate) const PROBE_LEN: usize = 32 << 10;
+
+/// What comes before the bytes of a chunk.
+pub(crate) const CHUNK_RECORD: usize = HEADER + CHUNK_FIELDS;
 
 const FRAME: u8 = 0;
 const REQUEST: u8 = 1;
 const CHUNK: u8 = 2;
+const PROBE: u8 = 3;
+const WRITTEN: u8 = 4;
+const DROPPED: u8 = 5;
 const REQUEST_FIELDS: usize = 32;
 const CHUNK_FIELDS: usize = 16;
+const NOTICE_FIELDS: usize = 8;
 
 /// Names an offer among those made to one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +65,22 @@ pub(crate) struct Chunk {
     pub(crate) len: u32,
 }
 
+/// What one end says about a spare rail, over the main link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Notice {
+    /// It has written this many bytes to the rail, and not all of them are acknowledged.
+    Written(Lane, u64),
+    /// It has read this many bytes from the rail, and neither reads nor writes it any more.
+    Dropped(Lane, u64),
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Record<'a> {
     Frame(Label, &'a [u8]),
     Request(Request),
     Chunk(Chunk),
+    Probe,
+    Notice(Notice),
 }
 
 #[inline]
@@ -65,6 +91,23 @@ fn header(kind: u8, len: usize, word: u32) -> [u8; HEADER] {
 #[inline]
 pub(crate) fn frame_header(label: Label, len: usize) -> [u8; HEADER] {
     header(FRAME, len, label.0)
+}
+
+pub(crate) fn probe() -> ([u8; HEADER], Vec<u8>) {
+    (header(PROBE, PROBE_LEN, 0), vec![0; PROBE_LEN])
+}
+
+impl Notice {
+    pub(crate) fn encode(&self) -> ([u8; HEADER], [u8; NOTICE_FIELDS]) {
+        let (kind, lane, count) = match *self {
+            Self::Written(lane, count) => (WRITTEN, lane, count),
+            Self::Dropped(lane, count) => (DROPPED, lane, count),
+        };
+        (
+            header(kind, NOTICE_FIELDS, lane.0.into()),
+            count.to_le_bytes(),
+        )
+    }
 }
 
 impl Request {
@@ -100,6 +143,10 @@ impl<'a> Record<'a> {
             (FRAME, ..=MAX_FRAME) => from.bytes(len).map(|data| Self::Frame(Label(word), data)),
             (REQUEST, REQUEST_FIELDS) => Self::request(from),
             (CHUNK, CHUNK_FIELDS) if word > 0 => Self::chunk(from, word),
+            (PROBE, PROBE_LEN) => from.bytes(len).map(|_| Self::Probe),
+            (WRITTEN | DROPPED, NOTICE_FIELDS) if (1..=u8::MAX.into()).contains(&word) => {
+                Self::notice(from, kind, Lane(word as u8))
+            }
             _ => return Err(Nonsense::Record { kind, len }),
         };
         Ok((HEADER + len, record.ok()))
@@ -111,6 +158,13 @@ impl<'a> Record<'a> {
             offer: OfferId(from.u64()?),
             offset: from.u64()?,
             len: from.u64()?,
+        }))
+    }
+
+    fn notice(mut from: Reader<'_>, kind: u8, lane: Lane) -> Result<Self, Truncated> {
+        Ok(Self::Notice(match kind {
+            WRITTEN => Notice::Written(lane, from.u64()?),
+            _ => Notice::Dropped(lane, from.u64()?),
         }))
     }
 

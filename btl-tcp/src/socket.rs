@@ -3,6 +3,7 @@
 use std::io::{IoSlice, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
@@ -36,6 +37,11 @@ pub(crate) fn configure(socket: &OwnedFd, settings: &Settings) -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// Closes a socket with a reset, so that the kernel lets go of its unsent bytes and their pages.
+pub(crate) fn abort(socket: OwnedFd) {
+    let _ = sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
 }
 
 pub(crate) fn remote_address(socket: &OwnedFd) -> Option<IpAddr> {

@@ -8,10 +8,12 @@ use btl::{OpId, Peer};
 use bytes::Bytes;
 use fastrand::Rng;
 
-use crate::bulk::{Bulk, MAX_REQUESTS};
+use crate::bulk::{Bulk, MAX_REQUESTS, Position};
 use crate::inbox::{Buffers, Delivery, Inbox};
 use crate::outbox::Outbox;
-use crate::record::{Chunk, FetchId, MAX_FRAME, OfferId, Request, frame_header};
+use crate::record::{
+    self, CHUNK_RECORD, Chunk, FetchId, MAX_FRAME, Notice, OfferId, Request, frame_header,
+};
 use crate::{Nonsense, TcpError};
 
 const OP: OpId = OpId::for_tests(1);
@@ -58,7 +60,7 @@ fn any_bytes(random: &mut Rng, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// Feeds `wire` to an inbox in pieces of any length.
+/// Feeds `wire` to an inbox in pieces of any length, and then abandons the link.
 fn receive(
     mut wire: &[u8],
     lane: Lane,
@@ -71,6 +73,7 @@ fn receive(
         peer: Peer::for_tests(0),
         lane,
         bulk,
+        notices: &mut Vec::new(),
         sink: &mut heard,
     };
     while !wire.is_empty() {
@@ -86,6 +89,7 @@ fn receive(
             Err(error) => panic!("{error}"),
         }
     }
+    inbox.abandon(bulk);
     Ok(heard)
 }
 
@@ -112,7 +116,7 @@ fn transmit(random: &mut Rng) -> (Vec<u8>, Bulk, Heard) {
     let (mut outbox, mut wire) = (Outbox::default(), Vec::new());
     while sender.is_serving() || !outbox.is_empty() || due.frames.len() < 10 {
         if !outbox.has_chunk()
-            && let Some((chunk, bytes)) = sender.next_chunk(1000 + any_len(random, 17))
+            && let Some((chunk, bytes)) = sender.next_chunk(1000 + any_len(random, 17), None)
         {
             let (header, fields) = chunk.encode();
             outbox.push(&[&header[..], &fields].concat());
@@ -151,7 +155,56 @@ fn records_survive_any_split_into_writes_and_reads() {
             receive(&wire, Lane::MAIN, &mut bulk, random) == Ok(due),
             "seed {seed}"
         );
-        assert!(bulk.is_idle());
+        assert_eq!(bulk.into_landings().count(), 0);
+    }
+}
+
+#[test]
+fn rails_that_are_cut_at_any_byte_lose_and_double_nothing() {
+    for seed in 0..1000 {
+        let random = &mut Rng::with_seed(seed);
+        let (mut sender, mut receiver) = (Bulk::default(), Bulk::default());
+        let mut sources = [300, 200, 1].map(|len| Bytes::from(any_bytes(random, len)));
+        for source in &sources {
+            let offer = sender.offer(OP, source.clone().into());
+            receiver.fetch(OP, offer, 0, vec![0; source.len()].into());
+            sender.requested(receiver.next_request().unwrap()).unwrap();
+        }
+        // What one rail leaves over may go to the next, which is cut in its turn.
+        let mut wires = [(); 4].map(|()| Vec::new());
+        let mut fetched = Vec::new();
+        for last in (0..wires.len()).rev() {
+            while sender.is_serving() {
+                let place = random.usize(..=last);
+                let start = (place > 0).then_some(Position {
+                    lane: Lane(place as u8),
+                    offset: (wires[place].len() + CHUNK_RECORD) as u64,
+                });
+                let (chunk, part) = sender.next_chunk(random.usize(1..50), start).unwrap();
+                let (header, fields) = chunk.encode();
+                wires[place].extend([&header[..], &fields, &part.bytes].concat());
+            }
+            let (lane, wire) = (Lane(last as u8), &wires[last]);
+            let cut = match lane {
+                Lane::MAIN => wire.len(),
+                _ => random.usize(..=wire.len()),
+            };
+            fetched.extend(
+                receive(&wire[..cut], lane, &mut receiver, random)
+                    .unwrap()
+                    .fetched,
+            );
+            let offset = cut as u64;
+            sender.resend(Position { lane, offset });
+        }
+        fetched.sort();
+        sources.sort();
+        assert!(fetched == sources, "seed {seed}");
+        sender.withdraw(OP);
+        assert!(
+            sources.iter().all(Bytes::is_unique),
+            "a buffer is still held"
+        );
     }
 }
 
@@ -185,6 +238,11 @@ fn each_kind_of_nonsense_is_named() {
         [&header[..], &fields, &vec![0; len as usize]].concat()
     };
     let frame = |len| frame_header(Label(0), len).to_vec();
+    let dropped = |lane| {
+        let (header, fields) = Notice::Dropped(lane, 0).encode();
+        [header, fields].concat()
+    };
+    let (probe, padding) = record::probe();
     let len = MAX_FRAME + 1;
     let cases = [
         (frame(len), Lane::MAIN, Nonsense::Record { kind: 0, len }),
@@ -194,12 +252,26 @@ fn each_kind_of_nonsense_is_named() {
             Nonsense::Record { kind: 3, len: 0 },
         ),
         (frame(0), Lane(1), Nonsense::WrongRail),
-        (request(7, 0, 1), Lane::MAIN, Nonsense::NotOffered),
+        (
+            [&probe[..], &padding, &dropped(Lane(1))].concat(),
+            Lane(1),
+            Nonsense::WrongRail,
+        ),
+        (
+            dropped(Lane::MAIN),
+            Lane::MAIN,
+            Nonsense::Record { kind: 5, len: 8 },
+        ),
+        (request(1, 0, 1).repeat(2), Lane::MAIN, Nonsense::NotOffered),
+        (request(99, 0, 1), Lane::MAIN, Nonsense::NotOffered),
         (request(1, 1, 100), Lane::MAIN, Nonsense::NotOffered),
         (request(1, u64::MAX, 2), Lane::MAIN, Nonsense::NotOffered),
         (request(1, 0, 0), Lane::MAIN, Nonsense::NotOffered),
         (
-            request(1, 0, 1).repeat(MAX_REQUESTS + 1),
+            (3..)
+                .take(MAX_REQUESTS + 1)
+                .flat_map(|offer| request(offer, 0, 1))
+                .collect(),
             Lane::MAIN,
             Nonsense::TooManyRequests,
         ),
@@ -217,6 +289,9 @@ fn each_kind_of_nonsense_is_named() {
         bulk.offer(OP, vec![0; 100].into());
         bulk.fetch(OP, OfferId(1), 0, vec![0; 100].into());
         assert_eq!(bulk.next_request().unwrap().fetch, FetchId(2));
+        for _ in 0..=MAX_REQUESTS {
+            bulk.offer(OP, vec![0].into());
+        }
         let heard = receive(&wire, lane, &mut bulk, &mut Rng::with_seed(0));
         assert_eq!(heard, Err(nonsense));
         assert_eq!(bulk.into_landings().count(), 1);

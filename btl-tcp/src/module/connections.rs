@@ -4,16 +4,15 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use btl::Peer;
-use btl::help::show;
 use btl::transport::Sink;
-use btl::transport::connect::{Interface, Lane, Outcome};
+use btl::transport::connect::{Lane, Outcome};
 
-use super::TcpModule;
-use crate::endpoint::Endpoint;
+use super::{TcpModule, rails};
+use crate::endpoint::{Endpoint, Loss};
 use crate::link::Link;
 use crate::poller::Watch;
 use crate::zero_copy::Remains;
-use crate::{HELP, TcpError, liveness, socket};
+use crate::{TcpError, liveness, socket};
 
 impl TcpModule {
     pub(super) fn service_connector(&mut self, now: Instant, sink: &mut dyn Sink) {
@@ -22,6 +21,7 @@ impl TcpModule {
                 Outcome::Connected { peer, socket, .. } => self.establish(peer, socket, now, sink),
                 Outcome::Failed { peer, cause } => sink.failed(peer, cause),
                 Outcome::Lane { peer, lane, socket } => self.add_rail(peer, lane, socket),
+                Outcome::LaneFailed { peer, lane, cause } => self.leave_out_rail(peer, lane, cause),
                 _ => {}
             }
         }
@@ -39,17 +39,7 @@ impl TcpModule {
         sink.connected(peer, self.shared.settings.limits);
     }
 
-    fn add_rail(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) {
-        let link = self.link(peer, lane, socket);
-        let Some(endpoint) = self.peers.connected(peer) else {
-            return drop(link.close(&mut self.shared));
-        };
-        tracing::debug!(%peer, interface = self.shared.traffic.interface(link.rail), "rail added");
-        endpoint.links.push(link);
-        endpoint.enlist(&mut self.listed);
-    }
-
-    fn link(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) -> Link {
+    pub(super) fn link(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) -> Link {
         let remote = socket::remote_address(&socket);
         let interface = match remote.and_then(|remote| self.interfaces.facing(remote)) {
             Some(interface) => interface.name(),
@@ -61,29 +51,6 @@ impl TcpModule {
         let mut link = Link::new(socket, rail, watch, &mut self.shared);
         link.lends = self.peers.0.get(peer).is_some_and(|held| held.zero_copy);
         link
-    }
-
-    /// Calls the peer over each further interface that shares a subnet with it. This waits for the
-    /// first long message, since most peers of a large job never need the descriptors.
-    pub(super) fn open_rails(&mut self, peer: Peer) {
-        let held = self.peers.0.get_mut(peer);
-        if !held.is_some_and(|held| std::mem::take(&mut held.owes_rails)) {
-            return;
-        }
-        let Some(endpoint) = self.peers.connected(peer) else {
-            return;
-        };
-        let mut used = vec![self.shared.traffic.interface(endpoint.main().rail)];
-        for route in self.connector.routes(peer).collect::<Vec<_>>() {
-            if let Some(name) = self.interfaces.facing(route.ip()).map(Interface::name)
-                && !used.contains(&name)
-                && used.len() < self.shared.settings.max_rails
-            {
-                let lane = Lane(used.len() as u8);
-                self.connector.connect_lane(peer, lane, route);
-                used.push(name);
-            }
-        }
     }
 
     pub(super) fn take_pulses(&mut self, now: Instant) {
@@ -118,12 +85,8 @@ impl TcpModule {
         let Some(endpoint) = self.peers.connected(peer) else {
             return false;
         };
-        let checked = endpoint.check(&mut self.shared, sink, |interface, cause| {
-            // A peer that leaves closes its rails too.
-            if !matches!(cause, TcpError::Closed) {
-                show!(self.help, HELP, "rail lost", peer, interface, cause);
-            }
-        });
+        let warn = |loss: &Loss| rails::warn(&self.help, peer, loss);
+        let checked = endpoint.check(&mut self.shared, sink, warn);
         checked
             .map_err(|error| self.lose(peer, error, sink))
             .is_err()

@@ -45,6 +45,15 @@ pub(crate) fn isolated(body: impl FnOnce()) {
     );
 }
 
+/// Gives each node that this thread opens a boot id of its own, so that pages are lent between them.
+pub(crate) fn pretend_separate_kernels() {
+    // SAFETY: the descriptor table stays shared; only this thread's mounts change.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNS) }.unwrap();
+    let script = "mount --make-rprivate /; cd /proc/sys/kernel/random; mount --bind uuid boot_id";
+    let status = Command::new("sh").args(["-ec", script]).status().unwrap();
+    assert!(status.success(), "{script}");
+}
+
 #[derive(Clone)]
 pub(crate) struct Host(Arc<File>);
 

@@ -15,7 +15,7 @@ use crate::network::Host;
 pub(crate) const MIB: usize = 1 << 20;
 
 /// The bytes of a peer's `nth` message. No stretch of them is like another.
-fn pattern(nth: usize, len: usize) -> Vec<u8> {
+pub(crate) fn pattern(nth: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(nth as u64).fill(&mut bytes);
     bytes

@@ -66,6 +66,15 @@ pub enum Outcome {
         /// Set up like the main one.
         socket: OwnedFd,
     },
+    /// This side's [`Connector::connect_lane`] has given up.
+    LaneFailed {
+        /// The peer, which stays connected.
+        peer: Peer,
+        /// The lane that the caller named.
+        lane: Lane,
+        /// Why the call failed.
+        cause: Cause,
+    },
 }
 
 /// One connection to one peer.
@@ -242,7 +251,8 @@ impl Connector {
 
     /// Calls a connected peer once more, at one of its [`routes`](Self::routes).
     ///
-    /// Both sides get an [`Outcome::Lane`] if that works, and nothing if it does not.
+    /// Both sides get an [`Outcome::Lane`] if that works. If not, this side gets an
+    /// [`Outcome::LaneFailed`].
     pub fn connect_lane(&mut self, peer: Peer, lane: Lane, route: SocketAddr) {
         self.start_call((peer, lane), [Target::Tcp(route)].into());
     }
@@ -360,9 +370,10 @@ impl Connector {
     pub(super) fn fail(&mut self, (peer, lane): LinkId, cause: Cause) {
         self.settle((peer, lane));
         tracing::debug!(%peer, lane = lane.0, %cause, "not connected");
-        if lane == Lane::MAIN {
-            self.outcomes.push(Outcome::Failed { peer, cause });
-        }
+        self.outcomes.push(match lane {
+            Lane::MAIN => Outcome::Failed { peer, cause },
+            lane => Outcome::LaneFailed { peer, lane, cause },
+        });
     }
 
     pub(super) fn register(

@@ -31,6 +31,11 @@ impl Interface {
         self.subnet.addr()
     }
 
+    /// The link's speed in Mbit/s, if its driver reports one.
+    pub fn megabits(&self) -> Option<u32> {
+        self.megabits
+    }
+
     fn found(found: if_addrs::Interface) -> Option<Self> {
         let prefix = match &found.addr {
             if_addrs::IfAddr::V4(address) => address.prefixlen,

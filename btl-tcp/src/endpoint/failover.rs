@@ -1,0 +1,189 @@
+//! Spare rails that fail while their peer lives on.
+//!
+//! The end that notices stops using the rail, and says over the main link how many bytes it had
+//! read from it. The other end does the same in answer. Each then sends again what it had put on
+//! the rail beyond the other's count, so every byte lands exactly once.
+
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use btl::transport::Cause;
+use btl::transport::connect::Lane;
+
+use super::Endpoint;
+use crate::bulk::Position;
+use crate::link::{Link, Shared};
+use crate::record::{self, Notice};
+use crate::{TcpError, socket, stall};
+
+/// Why a spare rail is dropped.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Fault {
+    #[error("{0}")]
+    Unconnected(Cause),
+    #[error("nothing that the peer sent on it has arrived for {:?}", stall::LIMIT)]
+    Stalled,
+    #[error("the peer's host has stopped answering on it")]
+    Silent,
+    #[error("it was reset, or the peer has given it up")]
+    Ended,
+    #[error("{0}")]
+    Other(TcpError),
+}
+
+impl From<TcpError> for Fault {
+    fn from(error: TcpError) -> Self {
+        match error {
+            TcpError::Closed => Self::Ended,
+            TcpError::Silent { .. } => Self::Silent,
+            error => Self::Other(error),
+        }
+    }
+}
+
+/// A spare rail that this end has dropped.
+#[derive(Debug)]
+pub(crate) struct Loss {
+    lane: Lane,
+    pub(crate) interface: String,
+    pub(crate) fault: Fault,
+    pub(crate) was_proved: bool,
+    /// The peer may read lent pages from it until it has dropped the rail too.
+    socket: Option<OwnedFd>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Failover {
+    /// The peer's, read and not yet handled.
+    pub(super) notices: Vec<Notice>,
+    /// The lanes that this end has dropped. None is used again.
+    dropped: Vec<Lane>,
+    /// The warning waits for the peer's answer, since the rails of a peer that has left or is lost
+    /// fail too.
+    unanswered: Vec<Loss>,
+    /// Where in the main link's bytes the last report ends.
+    report_end: u64,
+}
+
+impl Failover {
+    pub(super) fn take_sockets(&mut self) -> impl Iterator<Item = OwnedFd> {
+        self.unanswered.drain(..).filter_map(|loss| loss.socket)
+    }
+}
+
+impl Endpoint {
+    /// Sends a probe over a new spare rail, which takes no chunk until it is proved.
+    pub(crate) fn add_rail(&mut self, mut link: Link, shared: &mut Shared) {
+        if self.failover.dropped.contains(&link.watch.lane()) {
+            return socket::abort(link.close(shared));
+        }
+        let (header, padding) = record::probe();
+        link.send(header, &padding, false, shared);
+        self.links.push(link);
+        shared.schedule_report();
+    }
+
+    /// Drops a rail that could not be connected.
+    pub(crate) fn leave_out_rail(
+        &mut self,
+        lane: Lane,
+        interface: String,
+        cause: Cause,
+        shared: &mut Shared,
+    ) {
+        self.failover.unanswered.push(Loss {
+            lane,
+            interface,
+            fault: Fault::Unconnected(cause),
+            was_proved: false,
+            socket: None,
+        });
+        self.announce_drop(lane, 0, shared);
+    }
+
+    pub(super) fn drop_rail(&mut self, lane: Lane, fault: Fault, shared: &mut Shared) {
+        let Some(place) = self.place(lane) else {
+            // It is dropped already, or the handshake has ended only at the peer's side.
+            return self.announce_drop(lane, 0, shared);
+        };
+        let mut link = self.links.remove(place);
+        self.announce_drop(lane, link.bytes_read, shared);
+        self.failover.unanswered.push(Loss {
+            lane,
+            interface: shared.traffic.interface(link.rail).to_owned(),
+            fault,
+            was_proved: link.is_proved(),
+            socket: Some(link.abandon(&mut self.bulk, shared)),
+        });
+        // The other rails may have left the next chunk to this one.
+        self.can_serve = self.bulk.is_serving();
+    }
+
+    fn announce_drop(&mut self, lane: Lane, bytes_read: u64, shared: &mut Shared) {
+        if !self.failover.dropped.contains(&lane) {
+            self.failover.dropped.push(lane);
+            self.notify(Notice::Dropped(lane, bytes_read), shared);
+        }
+    }
+
+    /// Notices are few, so they need no room.
+    fn notify(&mut self, notice: Notice, shared: &mut Shared) {
+        if self.main().broken.is_none() {
+            let (header, fields) = notice.encode();
+            self.main().send(header, &fields, false, shared);
+        }
+    }
+
+    /// Reports each spare rail on which bytes wait, and schedules the next report if there is one.
+    pub(crate) fn report_rails(&mut self, shared: &mut Shared) {
+        // Reports must not pile up for a paused peer.
+        let last_has_left = self.links[0].bytes_written >= self.failover.report_end;
+        for place in 1..self.links.len() {
+            let link = &mut self.links[place];
+            if link.has_delivered(link.bytes_taken()) {
+                continue;
+            }
+            shared.schedule_report();
+            if last_has_left {
+                let notice = Notice::Written(link.watch.lane(), link.bytes_written);
+                self.notify(notice, shared);
+                self.failover.report_end = self.main().bytes_taken();
+            }
+        }
+    }
+
+    pub(super) fn handle_notices(&mut self, shared: &mut Shared, mut warn: impl FnMut(&Loss)) {
+        for notice in std::mem::take(&mut self.failover.notices) {
+            match notice {
+                Notice::Written(lane, written) => {
+                    if self.has_stalled(lane, written) {
+                        self.drop_rail(lane, Fault::Stalled, shared);
+                    }
+                }
+                Notice::Dropped(lane, offset) => {
+                    self.drop_rail(lane, Fault::Ended, shared);
+                    self.bulk.resend(Position { lane, offset });
+                    self.can_serve = self.bulk.is_serving();
+                    for loss in self
+                        .failover
+                        .unanswered
+                        .extract_if(.., |it| it.lane == lane)
+                    {
+                        warn(&loss);
+                        loss.socket.into_iter().for_each(socket::abort);
+                    }
+                }
+            }
+        }
+    }
+
+    fn has_stalled(&mut self, lane: Lane, written: u64) -> bool {
+        self.place(lane).is_some_and(|place| {
+            let link = &mut self.links[place];
+            // With input left unread, it may be this side's shut window that holds the rest back.
+            let owes = link.bytes_read < written && socket::unread(&link.socket) == 0;
+            // The kernel retransmits by real time, even if the node's clock is a manual one.
+            link.stall.is_fatal(link.bytes_read, owes, Instant::now())
+        })
+    }
+}
