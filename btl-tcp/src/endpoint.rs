@@ -1,6 +1,8 @@
 //! One connected peer: its links, and the long messages that cross them.
 
 mod failover;
+#[cfg(test)]
+mod tests;
 
 use std::time::{Duration, Instant};
 
@@ -14,7 +16,7 @@ use crate::TcpError;
 use crate::bulk::{Bulk, Position};
 use crate::inbox::Delivery;
 use crate::link::{Link, Shared};
-use crate::record::CHUNK_RECORD;
+use crate::record::{CHUNK_RECORD, HEADER};
 use crate::socket::{self, Info};
 use crate::stripe::{self, Load};
 use crate::zero_copy::Remains;
@@ -127,12 +129,30 @@ impl Endpoint {
         (0, false)
     }
 
+    /// Writes a record to the main link, like [`Link::send`].
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        header: [u8; HEADER],
+        payload: &[u8],
+        more: bool,
+        shared: &mut Shared,
+    ) {
+        let link = &mut self.links[0];
+        let was_blocked = link.blocked;
+        link.send(header, payload, more, shared);
+        // The write has taken a waiting chunk along, so no event will ask for the next.
+        if was_blocked && !link.blocked {
+            self.can_serve = self.bulk.is_serving();
+        }
+    }
+
     /// Asks for the fetches whose turn has come. They are few, so they need no room.
     #[inline]
     pub(crate) fn request(&mut self, shared: &mut Shared) {
         while let Some(request) = self.bulk.next_request() {
             let (header, fields) = request.encode();
-            self.main().send(header, &fields, false, shared);
+            self.send(header, &fields, false, shared);
         }
     }
 

@@ -34,12 +34,32 @@ pub(crate) struct Shared {
     pub(crate) remains: Vec<Remains>,
     /// A blocked link has written something since the last `arm`.
     pub(crate) made_room: bool,
-    pub(crate) clock: Clock,
+    clock: Clock,
     /// When to tell peers of the bytes that wait on spare rails, if any may.
     pub(crate) next_report: Option<Instant>,
 }
 
 impl Shared {
+    pub(crate) fn new(
+        settings: Settings,
+        peer_timeout: Duration,
+        poller: Poller,
+        clock: Clock,
+    ) -> Self {
+        Self {
+            settings,
+            peer_timeout,
+            poller,
+            buffers: Buffers::default(),
+            traffic: Traffic::default(),
+            splicer: Splicer::default(),
+            remains: Vec::new(),
+            made_room: false,
+            clock,
+            next_report: None,
+        }
+    }
+
     pub(crate) fn schedule_report(&mut self) {
         (self.next_report).get_or_insert_with(|| self.clock.now() + stall::REPORT_PERIOD);
     }

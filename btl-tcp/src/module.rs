@@ -80,18 +80,12 @@ impl TcpModule {
             interfaces,
             connector,
             peers: Peers::default(),
-            shared: Shared {
-                settings: Settings::new(context.params),
-                peer_timeout: context.params.get(&PEER_TIMEOUT),
+            shared: Shared::new(
+                Settings::new(context.params),
+                context.params.get(&PEER_TIMEOUT),
                 poller,
-                buffers: Default::default(),
-                traffic: Default::default(),
-                splicer: Default::default(),
-                remains: Vec::new(),
-                made_room: false,
-                clock: context.clock.clone(),
-                next_report: None,
-            },
+                context.clock.clone(),
+            ),
             listed: Vec::new(),
             next_pulse: None,
         })
@@ -127,11 +121,10 @@ impl TcpModule {
             // The socket may have made room since it last refused bytes.
             endpoint.flush(&mut self.shared);
         }
-        let link = endpoint.main();
-        let fits = link.has_room(&self.shared) && payload.len() <= MAX_FRAME;
+        let fits = endpoint.main().has_room(&self.shared) && payload.len() <= MAX_FRAME;
         if fits {
             let header = record::frame_header(label, payload.len());
-            link.send(header, payload, more, &mut self.shared);
+            endpoint.send(header, payload, more, &mut self.shared);
         } else {
             self.shared.traffic.stalls += 1;
         }

@@ -130,7 +130,7 @@ impl Endpoint {
     fn notify(&mut self, notice: Notice, shared: &mut Shared) {
         if self.main().broken.is_none() {
             let (header, fields) = notice.encode();
-            self.main().send(header, &fields, false, shared);
+            self.send(header, &fields, false, shared);
         }
     }
 
