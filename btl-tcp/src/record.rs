@@ -9,7 +9,7 @@
 //! | 1, request | 0 | fetch, offer, offset and length, 64 bits each |
 //! | 2, chunk | the length of its bytes | fetch and offset; the bytes follow the record |
 //! | 3, probe | 0 | 32 KiB of padding |
-//! | 4, written | a spare rail's lane | how many bytes the sender has written to that rail |
+//! | 4, sent | a spare rail's lane | how many bytes the sender has given that rail |
 //! | 5, dropped | a spare rail's lane | how many bytes the sender had read from that rail |
 //!
 //! Spare rails carry only probes and chunks. The counts have 64 bits and include headers.
@@ -34,7 +34,7 @@ const FRAME: u8 = 0;
 const REQUEST: u8 = 1;
 const CHUNK: u8 = 2;
 const PROBE: u8 = 3;
-const WRITTEN: u8 = 4;
+const SENT: u8 = 4;
 const DROPPED: u8 = 5;
 const REQUEST_FIELDS: usize = 32;
 const CHUNK_FIELDS: usize = 16;
@@ -68,8 +68,8 @@ pub(crate) struct Chunk {
 /// What one end says about a spare rail, over the main link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Notice {
-    /// It has written this many bytes to the rail, and not all of them are acknowledged.
-    Written(Lane, u64),
+    /// It has given the rail this many bytes, written or waiting, and not all are acknowledged.
+    Sent(Lane, u64),
     /// It has read this many bytes from the rail, and neither reads nor writes it any more.
     Dropped(Lane, u64),
 }
@@ -100,7 +100,7 @@ pub(crate) fn probe() -> ([u8; HEADER], Vec<u8>) {
 impl Notice {
     pub(crate) fn encode(&self) -> ([u8; HEADER], [u8; NOTICE_FIELDS]) {
         let (kind, lane, count) = match *self {
-            Self::Written(lane, count) => (WRITTEN, lane, count),
+            Self::Sent(lane, count) => (SENT, lane, count),
             Self::Dropped(lane, count) => (DROPPED, lane, count),
         };
         (
@@ -144,7 +144,7 @@ impl<'a> Record<'a> {
             (REQUEST, REQUEST_FIELDS) => Self::request(from),
             (CHUNK, CHUNK_FIELDS) if word > 0 => Self::chunk(from, word),
             (PROBE, PROBE_LEN) => from.bytes(len).map(|_| Self::Probe),
-            (WRITTEN | DROPPED, NOTICE_FIELDS) if (1..=u8::MAX.into()).contains(&word) => {
+            (SENT | DROPPED, NOTICE_FIELDS) if (1..=u8::MAX.into()).contains(&word) => {
                 Self::notice(from, kind, Lane(word as u8))
             }
             _ => return Err(Nonsense::Record { kind, len }),
@@ -163,7 +163,7 @@ impl<'a> Record<'a> {
 
     fn notice(mut from: Reader<'_>, kind: u8, lane: Lane) -> Result<Self, Truncated> {
         Ok(Self::Notice(match kind {
-            WRITTEN => Notice::Written(lane, from.u64()?),
+            SENT => Notice::Sent(lane, from.u64()?),
             _ => Notice::Dropped(lane, from.u64()?),
         }))
     }

@@ -145,7 +145,7 @@ impl Endpoint {
             }
             shared.schedule_report();
             if last_has_left {
-                let notice = Notice::Written(link.watch.lane(), link.bytes_written);
+                let notice = Notice::Sent(link.watch.lane(), link.bytes_taken());
                 self.notify(notice, shared);
                 self.failover.report_end = self.main().bytes_taken();
             }
@@ -155,8 +155,8 @@ impl Endpoint {
     pub(super) fn handle_notices(&mut self, shared: &mut Shared, mut warn: impl FnMut(&Loss)) {
         for notice in std::mem::take(&mut self.failover.notices) {
             match notice {
-                Notice::Written(lane, written) => {
-                    if self.has_stalled(lane, written) {
+                Notice::Sent(lane, sent) => {
+                    if self.has_stalled(lane, sent) {
                         self.drop_rail(lane, Fault::Stalled, shared);
                     }
                 }
@@ -177,11 +177,11 @@ impl Endpoint {
         }
     }
 
-    fn has_stalled(&mut self, lane: Lane, written: u64) -> bool {
+    fn has_stalled(&mut self, lane: Lane, sent: u64) -> bool {
         self.place(lane).is_some_and(|place| {
             let link = &mut self.links[place];
             // With input left unread, it may be this side's shut window that holds the rest back.
-            let owes = link.bytes_read < written && socket::unread(&link.socket) == 0;
+            let owes = link.bytes_read < sent && socket::unread(&link.socket) == 0;
             // The kernel retransmits by real time, even if the node's clock is a manual one.
             link.stall.is_fatal(link.bytes_read, owes, Instant::now())
         })

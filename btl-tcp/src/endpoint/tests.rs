@@ -47,7 +47,7 @@ fn serving_goes_on_after_a_record_has_unblocked_the_main_link() {
 
     let mut written = vec![0; endpoint.main().bytes_written as usize];
     other_end.read_exact(&mut written).unwrap();
-    let (header, fields) = Notice::Written(Lane(1), 0).encode();
+    let (header, fields) = Notice::Sent(Lane(1), 0).encode();
     endpoint.send(header, &fields, false, shared);
     assert!(!endpoint.main().blocked && endpoint.can_serve);
 }

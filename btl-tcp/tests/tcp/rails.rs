@@ -192,10 +192,29 @@ fn cut_in_mid_transfer(here: &Host, there: &Host, both_ways: bool, cut: impl FnO
     cut();
     let start = Instant::now();
     deliver(&mut a, &mut b, peers);
+    // A rail that loses only acknowledgements may have delivered all that it took so far.
+    until(|| {
+        a.send_owned(peers.0, MIB);
+        deliver(&mut a, &mut b, peers);
+        !a.warnings().is_empty()
+    });
     await_warnings(&mut a, &mut b, "over eth1 has failed");
     assert!(start.elapsed() < SOON);
     b.send_owned(peers.1, MIB / 4);
     deliver(&mut a, &mut b, peers);
+}
+
+/// All that the socket holds arrives, and the rest of the chunk waits in the sender's process.
+fn acknowledgements_lost_with_a_full_socket(here: &Host, there: &Host) {
+    shape(here, "eth0", "40mbit");
+    here.run("ip route replace 10.0.1.0/24 dev eth1 initcwnd 100 congctl reno");
+    let (mut a, mut b, peers) = striping(here, there, &[IN_ORDER, ("tcp.sndbuf", "8k")]);
+    Cut::PacketsDropped.apply(here);
+    a.send_owned(peers.0, 2 * MIB);
+    let start = Instant::now();
+    deliver(&mut a, &mut b, peers);
+    await_warnings(&mut a, &mut b, "over eth1 has failed");
+    assert!(start.elapsed() < SOON);
 }
 
 #[test]
@@ -215,6 +234,10 @@ fn a_rail_that_is_cut_in_mid_transfer_loses_no_byte() {
             add(cut, false, true);
         }
         add(Cut::LongPacketsDropped, false, false);
+        cases.push(case(
+            "full socket",
+            acknowledgements_lost_with_a_full_socket,
+        ));
         side_by_side(cases);
     });
 }
