@@ -134,7 +134,7 @@ fn case(name: &str, body: impl FnOnce(&Host, &Host) + Send + 'static) -> (String
 
 fn shape(host: &Host, interface: &str, rate: &str) {
     host.run(&format!(
-        "tc qdisc replace dev {interface} root tbf rate {rate} burst 4k latency 50ms"
+        "tc qdisc replace dev {interface} root tbf rate {rate} burst 4k limit 500k"
     ));
 }
 
@@ -374,6 +374,8 @@ fn a_paused_peer_and_a_slow_rail_are_not_failures() {
                 });
             }),
             case("slow rail", |here, there| {
+                // BBR would keep to the low rate long after it is lifted.
+                here.run("ip route replace 10.0.1.0/24 dev eth1 congctl reno");
                 keeps_its_rails(here, there, |a, b, _| {
                     shape(here, "eth1", "100kbit");
                     for_a_while(PAST_THE_LIMIT, || turn([a, b]));
