@@ -1,6 +1,7 @@
 //! The open transport, as the node sees it.
 
 mod connections;
+mod rails;
 #[cfg(test)]
 mod tests;
 mod turns;
@@ -27,7 +28,7 @@ use crate::settings::{self, Settings};
 use crate::{TcpError, zero_copy};
 
 /// The version of the address and of the records.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
 /// What is kept of a peer, connected or not.
 #[derive(Debug)]
@@ -79,16 +80,12 @@ impl TcpModule {
             interfaces,
             connector,
             peers: Peers::default(),
-            shared: Shared {
-                settings: Settings::new(context.params),
-                peer_timeout: context.params.get(&PEER_TIMEOUT),
+            shared: Shared::new(
+                Settings::new(context.params),
+                context.params.get(&PEER_TIMEOUT),
                 poller,
-                buffers: Default::default(),
-                traffic: Default::default(),
-                splicer: Default::default(),
-                remains: Vec::new(),
-                made_room: false,
-            },
+                context.clock.clone(),
+            ),
             listed: Vec::new(),
             next_pulse: None,
         })
@@ -124,11 +121,10 @@ impl TcpModule {
             // The socket may have made room since it last refused bytes.
             endpoint.flush(&mut self.shared);
         }
-        let link = endpoint.main();
-        let fits = link.has_room(&self.shared) && payload.len() <= MAX_FRAME;
+        let fits = endpoint.main().has_room(&self.shared) && payload.len() <= MAX_FRAME;
         if fits {
             let header = record::frame_header(label, payload.len());
-            link.send(header, payload, more, &mut self.shared);
+            endpoint.send(header, payload, more, &mut self.shared);
         } else {
             self.shared.traffic.stalls += 1;
         }
@@ -207,6 +203,9 @@ impl Module for TcpModule {
         if self.next_pulse.take_if(|due| *due <= now).is_some() {
             self.take_pulses(now);
         }
+        if self.shared.next_report.take_if(|due| *due <= now).is_some() {
+            self.report_rails();
+        }
         self.check(sink);
     }
 
@@ -215,8 +214,12 @@ impl Module for TcpModule {
     }
 
     fn deadline(&self) -> Option<Instant> {
-        let connecting = self.connector.deadline();
-        connecting.into_iter().chain(self.next_pulse).min()
+        let timers = [
+            self.connector.deadline(),
+            self.next_pulse,
+            self.shared.next_report,
+        ];
+        timers.into_iter().flatten().min()
     }
 
     fn arm(&mut self) -> bool {
