@@ -5,7 +5,7 @@
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/btl/guest
 guest_init=$root/scripts/lib/guest-init
 guest_modules=(
-  virtio_pci virtio_net 9pnet_virtio 9p overlay dummy veth sch_netem sch_tbf
+  virtio_pci virtio_net 9pnet_virtio 9p overlay dummy macvlan veth sch_netem sch_tbf
   crc32_generic rdma_rxe rdma_ucm
 )
 

@@ -86,6 +86,32 @@ fn only_the_port_and_gid_on_the_shared_subnet_become_a_rail() {
     assert!(log.contains("rxe1:1") && log.contains("rails=1"), "{log}");
 }
 
+fn warned_of_the_spare_rail(job: &str) {
+    let warning = rank(job, 0).stderr;
+    let named = ["] rail lost", "rxe2:1", "10.77.2.1", "10.77.2.2"];
+    assert!(named.iter().all(|it| warning.contains(it)), "{warning}");
+}
+
+#[test]
+fn a_spare_rail_that_is_cut_in_mid_transfer_loses_no_byte() {
+    let ranks = [rank("spare-cut", 0), rank("spare-cut", 1)];
+    assert!(ranks.iter().all(|rank| rank.status == "0"), "{ranks:#?}");
+    let row = &ranks[0].rows[0];
+    println!("{row}");
+    assert!(
+        row["btl"] == "openib" && row["losses"] == Value::Array(Vec::new()),
+        "{row}"
+    );
+    assert!(row["corrupt"] == 0 && row["reordered"] == 0, "{row}");
+    warned_of_the_spare_rail("spare-cut");
+}
+
+#[test]
+fn a_rail_that_is_dead_from_the_start_is_left_out() {
+    pingpong_passed("spare-dead");
+    warned_of_the_spare_rail("spare-dead");
+}
+
 #[test]
 fn an_address_error_is_named_at_both_ends() {
     // Rank 0 shows the errors of both.

@@ -73,6 +73,27 @@ cut rdma-cut ip route add "10.77.0.$other" via 10.77.1.99
 cut link-cut tc qdisc add dev roce0 root netem loss 100%
 ((me == 1)) || tc qdisc del dev roce0 root
 
+# A second rail, which is cut in the middle of long transfers, and is dead when the next job starts.
+meet spare
+ip link add spare0 link roce0 type macvlan
+ip addr add "10.77.2.$me/24" dev spare0
+ip link set spare0 up
+rdma link add rxe2 type rxe netdev spare0
+rails=(--param openib.gid_index=auto --param btl.peer_timeout=8s)
+pair spare-cut stress --seconds 6 --mix "large,one-sided" "${rails[@]}" &
+if ((me == 2)); then
+  until [[ -e $RXE_OUT/spare-cut.1.status ]] || (($(</sys/class/net/spare0/statistics/rx_bytes) > 1000000)); do
+    sleep 0.1
+  done
+  tc qdisc add dev spare0 root netem loss 100%
+fi
+wait
+job=$((job + 1))
+pair spare-dead pingpong --sizes "0,8,4k,256k" --seconds 0.6 --verify "${rails[@]}" --param openib.ib_timeout=14
+meet spare-over
+rdma link delete rxe2
+ip link delete spare0
+
 # Two hosts of a ring of /30 cables: rxe1 leads to a third host. On the first host, the first
 # address of rxe0 is on a network that the other is not on; arp_ignore stands in for its VLAN.
 ip addr flush dev roce0 scope global

@@ -7,18 +7,18 @@ use btl::transport::{Cause, Limits};
 
 use super::credit::{Account, MAX_WINDOW, SHARED_RESERVE};
 use super::link::{Flush, Proof, SendEntries};
-use super::mailbox::{Mailbox, RemoteMailbox};
+use super::mailbox::{self, Mailbox, RemoteMailbox};
 use super::packet::{HEADER, OVERHEAD};
 use super::ring::{RingReader, RingWriter};
 use super::send_queue::SendQueue;
 use super::tag::{Posted, WorkTag};
 use super::transfer::Transfers;
 use super::{Connection, Lane, Link, OwnReceives, RailSet};
-use crate::device::ReceiveBuffers;
+use crate::device::{Pages, ReceiveBuffers, stride};
 use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
 use crate::setup::message::{Hello, LaneOffer, RailOffer};
-use crate::sizing::{PairId, Queue, Window};
+use crate::sizing::{PairId, Queue, Scale, Window};
 use crate::verbs::{
     Access, Atomics, Operation, Path, Psn, QpCaps, QueuePair, Remote, Transition, Verbs,
 };
@@ -40,12 +40,20 @@ pub(crate) struct RailPlan {
 impl<V: Verbs> Connection<V> {
     /// Creates the queue pairs on these rails. A failure leaves nothing behind.
     pub(crate) fn new(host: &mut Host<V>, peer: Peer, rails: &[RailPlan]) -> Result<Self, Cause> {
-        let domain = &host.devices[host.rails[rails[0].rail].port.device].domain;
-        let slots = host.config.ring_slots;
+        let device = &host.devices[host.rails[rails[0].rail].port.device];
+        let (layout, slots) = (device.layout(), host.config.ring_slots);
+        let classes = layout.classes().iter().enumerate();
+        let receives = classes
+            .filter(|it| !it.1.is_shared())
+            .map(|(index, class)| {
+                let window = layout.window_at(index, Scale::FULL);
+                stride(class.size) * (window.buffers.min(MAX_WINDOW) + window.reserve) as usize
+            });
+        let mut pages = Pages::map(receives.chain([mailbox::size(slots)]), "a connection")?;
         let mut connection = Self {
             lanes: Vec::new(),
             links: Vec::new(),
-            mailbox: Mailbox::new(domain, slots)?,
+            mailbox: Mailbox::new(&device.domain, &mut pages, slots)?,
             transfers: Transfers::new(),
             offers: HashMap::new(),
             peer,
@@ -66,7 +74,7 @@ impl<V: Verbs> Connection<V> {
             has_ring: false,
             reader: RingReader::new(slots),
         };
-        match connection.create_queues(host, rails) {
+        match connection.create_queues(host, rails, &mut pages) {
             Ok(()) => Ok(connection),
             Err(cause) => {
                 if let (_, Some(rest)) = connection.retire(host) {
@@ -77,13 +85,18 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    fn create_queues(&mut self, host: &mut Host<V>, rails: &[RailPlan]) -> Result<(), Cause> {
+    fn create_queues(
+        &mut self,
+        host: &mut Host<V>,
+        rails: &[RailPlan],
+        pages: &mut Pages,
+    ) -> Result<(), Cause> {
         for &plan in rails {
             let added = self.add_link(host, plan);
             added.map_err(|cause| RailFailure::at(plan.position, cause))?;
         }
         let classes = host.config.receive_queues.classes().len();
-        (0..classes).try_for_each(|class| self.add_lane(host, class))?;
+        (0..classes).try_for_each(|class| self.add_lane(host, class, pages))?;
         self.early.resize_with(classes + 1, VecDeque::new);
         self.has_ring = host.config.ring_slots > 0
             && self.lanes[0].own.is_some()
@@ -137,7 +150,12 @@ impl<V: Verbs> Connection<V> {
         Ok(())
     }
 
-    fn add_lane(&mut self, host: &mut Host<V>, class: usize) -> Result<(), Cause> {
+    fn add_lane(
+        &mut self,
+        host: &mut Host<V>,
+        class: usize,
+        pages: &mut Pages,
+    ) -> Result<(), Cause> {
         let (window, entries) = (self.window(host, class), &self.links[0].entries);
         let device = &mut host.devices[self.device()];
         let size = device.layout().classes()[class].size;
@@ -148,7 +166,7 @@ impl<V: Verbs> Connection<V> {
             None => {
                 let tag = WorkTag::new(Posted::Receive, self.slot(), class);
                 let receives = credits + window.reserve;
-                let buffers = ReceiveBuffers::new(&device.domain, tag, size, receives)?;
+                let buffers = ReceiveBuffers::new(&device.domain, pages, tag, size, receives)?;
                 let low = window.low + window.reserve;
                 (Some(OwnReceives { buffers, low }), receives)
             }

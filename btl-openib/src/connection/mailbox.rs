@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use btl::transport::Cause;
 
-use crate::device::{Domain, Registered};
+use crate::device::{Domain, Pages, Registered};
 use crate::verbs::{Access, Piece, Remote, Verbs};
 
 pub(crate) const SLOT: usize = 256;
@@ -41,9 +41,9 @@ pub(super) struct Mailbox<V: Verbs> {
 }
 
 impl<V: Verbs> Mailbox<V> {
-    pub(super) fn new(domain: &Domain<V>, slots: u32) -> Result<Self, Cause> {
+    pub(super) fn new(domain: &Domain<V>, pages: &mut Pages, slots: u32) -> Result<Self, Cause> {
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
-        let memory = domain.allocate(size(slots), access, "a connection's ring")?;
+        let memory = domain.register_next(pages, size(slots), access, "a connection's ring")?;
         let slots = slots as usize;
         let mailbox = Self { memory, slots };
         for value in 0..=u8::MAX {

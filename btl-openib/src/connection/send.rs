@@ -7,6 +7,7 @@ use super::packet::{self, FRAME_HEADER, HEADER, Header, Refund, Source};
 use super::{Connection, Lane};
 use crate::device::SendBuffer;
 use crate::host::Host;
+use crate::sizing::PairId;
 use crate::verbs::{LocalKey, Operation, Piece, SendRequest, Verbs};
 
 /// A chain is posted when it is this long, or at once for a packet this large, so that the device
@@ -325,6 +326,15 @@ impl<V: Verbs> Connection<V> {
                 }
             }
         }
+    }
+
+    /// Where the completion will come, if a class has credits but no free slot in its send queue.
+    /// It answers only once for each request, so a link that is cut is not waited for again.
+    pub(crate) fn awaits_slots(&mut self) -> Option<(usize, PairId)> {
+        let mut lanes = self.lanes.iter_mut();
+        let link = &self.links[0];
+        (lanes.any(|lane| lane.credits > 0 && lane.queue.is_newly_full()))
+            .then_some((link.device, link.entries.pair))
     }
 
     /// Follows unsignalled requests with an empty write, so that they complete.

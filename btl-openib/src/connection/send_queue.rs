@@ -26,6 +26,8 @@ pub(super) struct SendQueue<V: Verbs, T> {
     chain: Vec<SendRequest>,
     /// The oldest request when [`SendQueue::stalled`] was last called, if there was one.
     oldest_seen: Option<u32>,
+    /// The same for [`SendQueue::is_newly_full`].
+    oldest_when_full: Option<u32>,
 }
 
 impl<V: Verbs, T> SendQueue<V, T> {
@@ -39,6 +41,7 @@ impl<V: Verbs, T> SendQueue<V, T> {
             unsignalled: 0,
             chain: Vec::with_capacity(POST_BATCH.min(depth as usize)),
             oldest_seen: None,
+            oldest_when_full: None,
         }
     }
 
@@ -49,6 +52,11 @@ impl<V: Verbs, T> SendQueue<V, T> {
 
     pub(super) fn depth(&self) -> u32 {
         self.depth
+    }
+
+    /// Whether it is full, and a request has completed since this last answered so.
+    pub(super) fn is_newly_full(&mut self) -> bool {
+        self.room() == 0 && self.oldest_when_full.replace(self.oldest) != Some(self.oldest)
     }
 
     /// What the requests hold, if none has completed since the last call.

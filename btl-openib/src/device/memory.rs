@@ -1,10 +1,12 @@
 //! Registering memory. Every registration owns what it covers, or is outlived by its owner.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use btl::Buffer;
 use btl::transport::{Allocation, Cause, Volatile};
+use rustix::param::page_size;
 
 use super::Device;
 use crate::counters::Counters;
@@ -28,17 +30,30 @@ impl<V: Verbs> Domain<V> {
         access: Access,
         purpose: &'static str,
     ) -> Result<Registered<V>, Cause> {
-        let memory = Buffer::private(len).map_err(|source| Failure::Allocation {
-            len,
-            purpose,
-            source,
-        })?;
-        // SAFETY: `Registered` drops the registration before the memory, which is never lent as a
-        // slice while a peer may write it.
-        let region = unsafe { self.verbs.register(&self.pd, memory.as_ptr(), len, access) };
-        let region =
-            region.map_err(|error| Failure::registration(&self.name, purpose, len, error))?;
-        Ok(Registered { region, memory })
+        self.register_next(&mut Pages::map([len], purpose)?, len, access, purpose)
+    }
+
+    /// Registers the next `len` bytes of `pages`, which must have them.
+    pub(crate) fn register_next(
+        &self,
+        pages: &mut Pages,
+        len: usize,
+        access: Access,
+        purpose: &'static str,
+    ) -> Result<Registered<V>, Cause> {
+        let (memory, offset) = (pages.memory.clone(), pages.used);
+        pages.used += len.next_multiple_of(page_size());
+        assert!(pages.used <= memory.len());
+        let start = memory.as_ptr().wrapping_add(offset);
+        // SAFETY: the range is inside the memory. `Registered` drops the registration before the
+        // memory, which is never lent as a slice while a peer may write it.
+        let region = unsafe { self.verbs.register(&self.pd, start, len, access) };
+        Ok(Registered {
+            region: region
+                .map_err(|error| Failure::registration(&self.name, purpose, len, error))?,
+            memory,
+            range: offset..offset + len,
+        })
     }
 
     /// The bytes that can still be pinned, if there is a limit.
@@ -60,7 +75,12 @@ impl<V: Verbs> Domain<V> {
         // SAFETY: `Registered` drops the registration before the memory, which is never lent as a
         // slice while a peer may write it.
         let region = unsafe { self.register_raw(memory.as_ptr(), memory.len(), access, purpose)? };
-        Ok(Registered { region, memory })
+        let range = 0..memory.len();
+        Ok(Registered {
+            region,
+            memory,
+            range,
+        })
     }
 
     /// Registers memory that copying can stand in for.
@@ -85,16 +105,42 @@ impl<V: Verbs> Domain<V> {
     }
 }
 
+/// One mapping for several registrations, each on pages of its own. A process may have only so many
+/// mappings, and so a connection takes just one.
+pub(crate) struct Pages {
+    memory: Buffer<Volatile>,
+    used: usize,
+}
+
+impl Pages {
+    /// Room for registrations of at most these lengths. Pages that none covers cost nothing.
+    pub(crate) fn map(
+        lengths: impl IntoIterator<Item = usize>,
+        purpose: &'static str,
+    ) -> Result<Self, Failure> {
+        let lengths = lengths.into_iter();
+        let len = lengths.map(|it| it.next_multiple_of(page_size())).sum();
+        let memory = Buffer::private(len).map_err(|source| Failure::Allocation {
+            len,
+            purpose,
+            source,
+        })?;
+        Ok(Self { memory, used: 0 })
+    }
+}
+
 pub(crate) struct Registered<V: Verbs> {
     pub(crate) region: V::Mr,
     memory: Buffer<Volatile>,
+    range: Range<usize>,
 }
 
 impl<V: Verbs> Registered<V> {
     /// The start of a range that must be inside.
     #[inline]
     pub(crate) fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset + len <= self.memory.len());
+        let offset = self.range.start + offset;
+        assert!(offset + len <= self.range.end);
         self.memory.as_ptr().wrapping_add(offset)
     }
 
@@ -105,7 +151,7 @@ impl<V: Verbs> Registered<V> {
 
     pub(crate) fn remote(&self) -> Remote {
         Remote {
-            address: self.memory.as_ptr().expose_provenance() as u64,
+            address: self.at(0, 0).expose_provenance() as u64,
             key: self.region.remote_key(),
         }
     }

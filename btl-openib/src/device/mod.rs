@@ -12,7 +12,7 @@ use btl::help::{Help, show};
 use btl::transport::{Cause, Pool};
 
 use self::memory::PinnedBuffers;
-pub(crate) use self::memory::{Domain, Pinned, Registered};
+pub(crate) use self::memory::{Domain, Pages, Pinned, Registered};
 pub(crate) use self::receives::ReceiveBuffers;
 pub(crate) use self::sends::SendBuffer;
 use self::shared::SharedBuffers;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use btl::transport::Cause;
 
-use super::{Domain, Registered, stride};
+use super::{Domain, Pages, Registered, stride};
 use crate::connection::credit::SharedCredits;
 use crate::connection::packet::{HEADER, Header};
 use crate::connection::tag::{Posted, WorkTag};
@@ -23,18 +23,16 @@ pub(crate) struct ReceiveBuffers<V: Verbs> {
 impl<V: Verbs> ReceiveBuffers<V> {
     pub(crate) fn new(
         domain: &Domain<V>,
+        pages: &mut Pages,
         tag: WorkTag,
         size: u32,
         count: u32,
     ) -> Result<Self, Cause> {
         let stride = stride(size);
         let len = stride.saturating_mul(count as usize);
+        let access = Access::LOCAL_WRITE | Access::RELAXED;
         let mut buffers = Self {
-            memory: domain.allocate(
-                len,
-                Access::LOCAL_WRITE | Access::RELAXED,
-                "receive buffers",
-            )?,
+            memory: domain.register_next(pages, len, access, "receive buffers")?,
             tag,
             stride,
             count,
@@ -103,8 +101,9 @@ impl<V: Verbs> SharedQueue<V> {
         count: u32,
     ) -> Result<Self, Cause> {
         let (verbs, tag) = (&domain.verbs, WorkTag::new(Posted::SharedReceive, 0, class));
+        let mut pages = Pages::map([stride(size) * count as usize], "receive buffers")?;
         let mut queue = Self {
-            buffers: ReceiveBuffers::new(domain, tag, size, count)?,
+            buffers: ReceiveBuffers::new(domain, &mut pages, tag, size, count)?,
             srq: verbs.create_srq(&domain.pd, count, SrqTag(class as u32))?,
             credits: SharedCredits::new(count),
         };

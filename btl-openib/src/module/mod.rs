@@ -8,6 +8,7 @@ mod open;
 mod peers;
 mod progress;
 mod rails;
+mod sending;
 mod sizes;
 mod sleep;
 mod stalled;
@@ -122,25 +123,22 @@ impl<V: Verbs> Module for OpenIbModule<V> {
 
     #[inline]
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
-        self.with_connection(peer, |connection, host| {
+        self.try_sending(peer, |connection, host| {
             connection.send(host, label, payload)
         })
-        .unwrap_or(false)
     }
 
     fn send_more(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
-        self.with_connection(peer, |connection, host| {
+        self.try_sending(peer, |connection, host| {
             connection.send_more(host, label, payload)
         })
-        .unwrap_or(false)
     }
 
     fn flush(&mut self, peer: Peer) -> bool {
-        self.with_connection(peer, |connection, host| {
+        self.try_sending(peer, |connection, host| {
             connection.flush(host)?;
             Ok(connection.is_flushed())
         })
-        .unwrap_or(false)
     }
 
     fn is_drained(&mut self, peer: Peer) -> bool {

@@ -234,7 +234,12 @@ impl<V: Verbs> OpenIbModule<V> {
 
     /// The peer whose present connection a completion belongs to.
     #[inline]
-    fn owner(&self, device: usize, tag: WorkTag, completion: &Completion) -> Option<Peer> {
+    pub(super) fn owner(
+        &self,
+        device: usize,
+        tag: WorkTag,
+        completion: &Completion,
+    ) -> Option<Peer> {
         let slot = match tag.posted {
             Posted::SharedReceive if completion.status != Status::Success => return None,
             Posted::SharedReceive => completion.immediate?,

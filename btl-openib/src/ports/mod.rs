@@ -23,9 +23,7 @@ use filter::PortFilter;
 pub(crate) use filter::parse_traffic_class;
 pub use filter::{PARAMS, PortPattern};
 use listing::listing;
-#[allow(unused_imports, reason = "the feature `sim` opens it")]
-pub use pair::PATH_SETTINGS;
-pub use pair::{Pair, pair};
+pub use pair::{PATH_SETTINGS, Pair, pair};
 pub use port::Port;
 pub use unusable::Unusable;
 pub use wire::{read_ports, write_ports};

@@ -107,7 +107,7 @@ fn ten_thousand_peers_join_one_at_a_time_on_a_driver_that_cannot_resize() {
     const EACH: usize = 250;
     let mut cluster = Cluster::new(Profile::bnxt_re());
     let builder = cluster.host().1;
-    let hub = Station::open(builder.param("openib.receive_queues", "P,256,128:S,4096,512"));
+    let hub = Station::open(builder.param("openib.receive_queues", "P,1024,64"));
     let (shared, all_joined) = (Mutex::new((hub.unwrap(), cluster)), Barrier::new(THREADS));
     let ping = |hub: &mut Station<Sim>, (guest, peers): &mut Guest| {
         let messages = [vec![1; 8], vec![2; 1000]];
@@ -121,7 +121,7 @@ fn ten_thousand_peers_join_one_at_a_time_on_a_driver_that_cannot_resize() {
     let join = |_| {
         let (hub, cluster) = &mut *shared.lock().unwrap();
         let builder = cluster.host().1;
-        let guest = Station::open(builder.param("openib.receive_queues", "P,256,4:S,4096,4"));
+        let guest = Station::open(builder.param("openib.receive_queues", "P,1024,4"));
         let mut guest = guest.unwrap();
         let peers = hub.meet(&mut guest);
         let mut guest = (guest, peers);
