@@ -4,7 +4,6 @@ use btl::params::Params;
 use btl::transport::Finding;
 
 use crate::costs::Costs;
-use crate::params::Config;
 use crate::plan::check_locked_memory;
 use crate::ports::{self, Port, Selection, Skipped, Unusable};
 use crate::sizing::PerQueue;
@@ -30,22 +29,12 @@ pub(crate) fn diagnose<V: Verbs>(verbs: &V, params: &Params) -> Vec<Finding> {
         }
         return findings;
     }
-    let config = Config::new(params);
     for port in &selection.ports {
         findings.push(Finding::fine(
             selection.name(port).to_string(),
             selection.describe(port),
         ));
         findings.extend(check_port(&selection, port));
-    }
-    for device in &selection.devices {
-        if let Err(error) = config.receive_queues.check(&device.limits) {
-            findings.push(Finding::problem(
-                &device.info.name,
-                error.to_string(),
-                "Change openib.receive_queues.",
-            ));
-        }
     }
     findings.push(check_rdma_cm(verbs, &selection));
     for (place, device) in selection.devices.iter().enumerate() {

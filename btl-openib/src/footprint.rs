@@ -2,10 +2,11 @@
 
 use crate::connection::mailbox;
 use crate::device::stride;
+use crate::driver::{Driver, pages};
 use crate::params::Config;
 use crate::receive_queues::Class;
 use crate::sizing::{Layout, Scale};
-use crate::verbs::{Driver, QpCaps, pages};
+use crate::verbs::QpCaps;
 
 const LANE_DEPTH: u32 = 128;
 const BULK_DEPTH: u32 = 64;

@@ -13,6 +13,7 @@ mod costs;
 mod counters;
 mod device;
 mod diagnose;
+mod driver;
 mod error;
 mod footprint;
 mod host;
@@ -47,9 +48,9 @@ mod verbs;
 use btl::help::Catalog;
 
 pub use component::OpenIb;
+pub use driver::Driver;
 pub use module::{OpenIbModule, PairSizes, QueueSize, QueueSizes};
 pub use plan::{Plan, plan, plan_for};
-pub use verbs::Driver;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use {component::OpenIbOver, control::Switchboard};

@@ -4,8 +4,7 @@ use btl::params::Params;
 use btl::transport::Finding;
 
 use crate::costs::{Costs, Fit};
-use crate::params::Config;
-use crate::ports;
+use crate::ports::{self, Skipped, Unusable};
 use crate::sizing::Queue;
 use crate::verbs::real::{Real, locked_memory_limit};
 use crate::verbs::{Driver, Verbs};
@@ -36,7 +35,7 @@ pub struct Plan {
     /// What one more peer with full windows pins, before the driver rounds its completion queues up.
     pub pinned_per_peer: u64,
     /// How these compare with this host's devices and locked-memory limit. Empty if it has no
-    /// usable device.
+    /// device.
     pub findings: Vec<Finding>,
 }
 
@@ -61,21 +60,23 @@ pub fn plan_for(params: &Params, peers: u64, driver: Driver) -> Plan {
 }
 
 fn plan_on<V: Verbs>(verbs: &V, params: &Params, peers: u64, memory_limit: Option<u64>) -> Plan {
-    let devices = ports::survey(verbs, params).map_or(Vec::new(), |selection| selection.devices);
-    let Some(best) = devices.first() else {
-        return plan_for(params, peers, Driver::Other);
+    let (devices, skipped) = ports::survey(verbs, params)
+        .map(|selection| (selection.devices, selection.skipped))
+        .unwrap_or_default();
+    let best = devices.first().map(|it| Costs::new(params, it.limits));
+    let mut plan = match &best {
+        Some(costs) => Plan::new(costs, peers, memory_limit),
+        None => plan_for(params, peers, Driver::Other),
     };
-    let costs = Costs::new(params, best.limits);
-    let mut plan = Plan::new(&costs, peers, memory_limit);
-    for device in &devices {
-        let name = &device.info.name;
-        if let Err(error) = Config::new(params).receive_queues.check(&device.limits) {
-            let remedy = "Change openib.receive_queues.";
-            (plan.findings).push(Finding::problem(name, error.to_string(), remedy));
+    for Skipped { what, reason, .. } in skipped {
+        if let (Unusable::TooSmall(why), Some(remedy)) = (&reason, reason.remedy()) {
+            (plan.findings).push(Finding::problem(what.to_string(), why, remedy));
         }
-        plan.compare(name, &Costs::new(params, device.limits), peers);
     }
-    (plan.findings).push(check_locked_memory(&costs, peers, memory_limit));
+    for device in &devices {
+        plan.compare(&device.info.name, &Costs::new(params, device.limits), peers);
+    }
+    (plan.findings).extend(best.map(|costs| check_locked_memory(&costs, peers, memory_limit)));
     plan
 }
 

@@ -29,6 +29,7 @@ fn main() -> ExitCode {
     };
     // A log line that cannot be written must not end in a panic about it.
     let logs = tracing_subscriber::fmt().log_internal_errors(false);
+    let logs = logs.with_ansi(io::IsTerminal::is_terminal(&io::stderr()));
     logs.with_max_level(level).with_writer(io::stderr).init();
 
     match commands::run(command, options) {

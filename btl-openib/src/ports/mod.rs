@@ -133,9 +133,13 @@ pub fn select<V: Verbs, D>(
     Ok(selection)
 }
 
-/// As [`survey_with`], refusing no device.
+/// As [`survey_with`], refusing the devices that are too small for `openib.receive_queues`.
 pub fn survey<V: Verbs>(verbs: &V, params: &Params) -> Result<Selection<V>> {
-    survey_with(verbs, params, Ok)
+    let classes = params.get(&crate::params::RECEIVE_QUEUES);
+    survey_with(verbs, params, |device| {
+        classes.check(&device.limits)?;
+        Ok(device)
+    })
 }
 
 /// As [`select`], but silent, and content with no port at all.

@@ -6,7 +6,6 @@
 
 mod cm;
 mod device;
-mod driver;
 mod error;
 #[cfg(feature = "sim")]
 mod faults;
@@ -21,10 +20,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+pub(crate) use crate::driver::Driver;
 pub use cm::*;
 pub use device::*;
-pub use driver::Driver;
-pub(crate) use driver::pages;
 pub use error::*;
 #[cfg(feature = "sim")]
 pub use faults::{Faults, Faulty};

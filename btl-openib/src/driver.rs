@@ -3,7 +3,7 @@
 //! Read in the providers of rdma-core 65 and in Linux 6.1 and 6.12; none of it was run. Where
 //! versions differ, the figures are those of the one that pins more.
 
-use super::{Atomics, DeviceLimits, QpCaps};
+use crate::verbs::{Atomics, DeviceLimits, QpCaps};
 
 /// The driver of an RDMA device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
