@@ -149,10 +149,7 @@ fn check_rdma_cm<V: Verbs>(verbs: &V, selection: &Selection<V>) -> Finding {
 
 fn describe_pairs(device: &str, costs: &Costs) -> Finding {
     let largest = costs.largest_cq();
-    let holds = match costs.layout.peers_within(PerQueue::from_fn(|_| largest)) {
-        u64::MAX => "any number of".to_owned(),
-        peers => peers.to_string(),
-    };
+    let holds = costs.layout.peers_within(PerQueue::from_fn(|_| largest));
     let further = match costs.limits.driver.survives_refused_resize() {
         true => "further pairs are opened for more",
         false => "this driver cannot resize, so peers that are added later get further pairs",

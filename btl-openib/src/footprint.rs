@@ -5,7 +5,7 @@ use crate::device::stride;
 use crate::driver::{Driver, pages};
 use crate::params::Config;
 use crate::receive_queues::Class;
-use crate::sizing::{Layout, Scale};
+use crate::sizing::{FEWEST_SENDS, Layout, Scale};
 use crate::verbs::QpCaps;
 
 const LANE_DEPTH: u32 = 128;
@@ -108,7 +108,7 @@ impl Footprint {
             alike.map(|(_, _, window)| window.sends).sum()
         };
         let entries = Some(sends(false)).filter(|&own| own > 0);
-        let entries = entries.unwrap_or_else(|| sends(true));
+        let entries = entries.unwrap_or_else(|| FEWEST_SENDS + sends(true));
         let mut bytes = pages(mailbox::size(self.ring_slots) as u64);
         for (index, class, window) in windows.clone() {
             let receives = (window.buffers + window.reserve) * u32::from(!class.is_shared());

@@ -6,7 +6,7 @@ use btl::transport::{Cause, Clock, Pool};
 use crate::HELP;
 use crate::counters::Counters;
 use crate::device::Device;
-use crate::error::Failure;
+use crate::error::{Failure, RailFailure};
 use crate::params::Config;
 use crate::ports::Port;
 use crate::reads::ReadLimit;
@@ -72,6 +72,7 @@ impl<V: Verbs> Host<V> {
 
     /// Says how much locked memory the peers held need, if that is what `cause` is about.
     pub(crate) fn explain(&self, cause: &Cause, peers: usize) {
+        let cause = (cause.downcast_ref::<RailFailure>()).map_or(cause, |failure| &failure.cause);
         if let Some(Failure::LockedMemory { device, limit, .. }) = cause.downcast_ref()
             && let Some(it) = self.devices.iter().find(|it| it.domain.name == *device)
         {

@@ -8,6 +8,7 @@ use btl::params::{Declaration, Origin, Param, Params};
 use btl::transport::connect::{PEER_TIMEOUT, RetryPolicy};
 
 use crate::connection::mailbox::MAX_SLOTS;
+use crate::connection::watch::TICKS_PER_TIMEOUT;
 use crate::receive_queues::ReceiveQueues;
 use crate::setup::{Method, Methods};
 use crate::sizing::Layout;
@@ -270,6 +271,18 @@ impl Config {
     pub(crate) fn layout_on(&self, limits: &DeviceLimits) -> Layout {
         let queues = self.receive_queues.on(limits);
         Layout::new(queues, self.eager_limit as u64, self.cq_size)
+    }
+
+    /// How often each connection is looked at.
+    pub(crate) fn tick(&self) -> Duration {
+        self.peer_timeout / TICKS_PER_TIMEOUT
+    }
+
+    /// The ticks in which a packet can be sent twice.
+    pub(crate) fn retry_ticks(&self) -> u32 {
+        (self.proof_timeout() / 2)
+            .div_duration_f64(self.tick())
+            .ceil() as u32
     }
 
     /// How long a new rail has to answer: time for a packet to be sent four times.

@@ -100,7 +100,7 @@ impl<V: Verbs> Connection<V> {
         self.early.resize_with(classes + 1, VecDeque::new);
         self.has_ring = host.config.ring_slots > 0
             && self.lanes[0].own.is_some()
-            && self.links[0].entries.most >= RING_ENTRIES;
+            && self.links[0].entries.most() >= RING_ENTRIES;
         Ok(())
     }
 
@@ -124,7 +124,7 @@ impl<V: Verbs> Connection<V> {
             landing,
         });
         let entries = SendEntries::take(device, plan.pair)?;
-        let caps = device.footprint.bulk(entries.most);
+        let caps = device.footprint.bulk(entries.most());
         let qp = match device.create_qp(plan.pair, caps, Queue::Lp, None) {
             Ok(qp) => qp,
             Err(cause) => {
@@ -145,6 +145,7 @@ impl<V: Verbs> Connection<V> {
             load: 0,
             flush,
             proof: Proof::Due,
+            broken: false,
             watch: Default::default(),
         });
         Ok(())
@@ -171,7 +172,7 @@ impl<V: Verbs> Connection<V> {
                 (Some(OwnReceives { buffers, low }), receives)
             }
         };
-        let caps = device.footprint.lane(class, entries.most, receives);
+        let caps = device.footprint.lane(class, entries.most(), receives);
         let queue = device.layout().receive_queue(class);
         let qp = device.create_qp(entries.pair, caps, queue, shared)?;
         let shared = device.shared.receives[class].as_mut();

@@ -10,9 +10,6 @@ use super::transfer::Span;
 use crate::host::Host;
 use crate::verbs::Verbs;
 
-/// At least one whole tick passes, which is seconds.
-const TIMEWAIT_TICKS: u32 = 2;
-
 /// Parts of puts that wait to be sent again.
 pub(super) struct Timewait {
     position: usize,
@@ -31,7 +28,8 @@ impl<V: Verbs> Connection<V> {
         self.send_again(gets);
         self.transfers.timewait.push(Timewait {
             position,
-            ticks: TIMEWAIT_TICKS,
+            // The tick under way does not count.
+            ticks: host.config.retry_ticks() + 1,
             spans: puts,
         });
     }

@@ -7,12 +7,12 @@ use btl::transport::Cause;
 use super::send::Holds;
 use super::send_queue::SendQueue;
 use super::transfer::{Chunk, Stage};
-use super::watch::{SPARE_STRIKES, STRIKES, TICKS_PER_TIMEOUT, Verdict, Watch};
+use super::watch::{SPARE_STRIKES, STRIKES, Verdict, Watch};
 use super::{Connection, mailbox::Signal};
 use crate::device::Device;
 use crate::error::{Failure, RailFailure};
 use crate::host::Host;
-use crate::sizing::{PairId, Share};
+use crate::sizing::{FEWEST_SENDS, PairId, Share};
 use crate::verbs::{Operation, Piece, Remote, SendRequest, Verbs};
 
 /// How soon a proof that found no send entry is tried again.
@@ -35,6 +35,8 @@ pub(super) struct Link<V: Verbs> {
     /// `None` on the first rail.
     pub(super) flush: Option<Flush>,
     pub(super) proof: Proof,
+    /// The device has refused a request. A later completion would be taken for that one's too.
+    pub(super) broken: bool,
     pub(super) watch: Watch,
 }
 
@@ -61,79 +63,99 @@ pub(super) enum Proof {
 pub(crate) struct SendEntries {
     pub(crate) pair: PairId,
     pub(crate) share: Share,
-    pub(super) most: u32,
-    /// Whether they are the device's, shared with other peers, for want of a per-peer class.
-    pub(super) borrowed: bool,
+    own: u32,
+    /// The send entries of the shared classes, which a connection with no per-peer class may borrow.
+    borrowable: u32,
     used: u32,
 }
 
 impl SendEntries {
     pub(super) fn take<V: Verbs>(device: &mut Device<V>, pair: PairId) -> Result<Self, Cause> {
         let share = device.take_share(pair)?;
-        let borrowed = share.sends() == 0;
+        let (own, borrowable) = match share.sends() {
+            0 => (FEWEST_SENDS, device.shared_entries()),
+            own => (own, 0),
+        };
         Ok(Self {
             pair,
-            most: match borrowed {
-                true => device.shared_entries(),
-                false => share.sends(),
-            },
             share,
-            borrowed,
+            own,
+            borrowable,
             used: 0,
         })
     }
 
+    #[inline]
+    pub(super) fn most(&self) -> u32 {
+        self.own + self.borrowable
+    }
+
+    #[inline]
+    pub(super) fn may_borrow(&self) -> bool {
+        self.borrowable > 0
+    }
+
+    #[inline]
+    fn borrowed(&self) -> u32 {
+        self.used.saturating_sub(self.own)
+    }
+
     /// The queue pairs must be gone.
     pub(super) fn give_back<V: Verbs>(self, device: &mut Device<V>) {
-        device.lent_entries -= self.used * u32::from(self.borrowed);
+        device.lent_entries -= self.borrowed();
         device.queues[self.pair].give_back(self.share);
     }
 }
 
 impl<V: Verbs> Link<V> {
+    /// Its own entries that are free, and those that it could borrow.
     #[inline]
-    pub(super) fn free_entries(&self, host: &Host<V>) -> u32 {
-        match self.entries.borrowed {
-            true => self.entries.most - host.devices[self.device].lent_entries,
-            false => self.entries.most - self.entries.used,
-        }
+    fn free_entries(&self, host: &Host<V>) -> (u32, u32) {
+        let SendEntries { own, used, .. } = self.entries;
+        let unlent = match self.entries.borrowable {
+            0 => 0,
+            all => all - host.devices[self.device].lent_entries,
+        };
+        (own.saturating_sub(used), unlent)
     }
 
-    /// The entries that data may take. Of borrowed ones, that is a quarter of what others leave.
+    /// The entries that data may take. It borrows at most a quarter of what the others leave.
     #[inline]
     pub(super) fn entries_for_data(&self, host: &Host<V>) -> u32 {
-        let free = self.free_entries(host);
-        match self.entries.borrowed && 3 * self.entries.used >= free {
-            true => 0,
-            false => free,
+        let (own, unlent) = self.free_entries(host);
+        own + if 3 * self.entries.borrowed() < unlent {
+            unlent
+        } else {
+            0
         }
     }
 
     #[inline]
     pub(super) fn take_entry(&mut self, host: &mut Host<V>) {
         self.entries.used += 1;
-        if self.entries.borrowed {
+        if self.entries.borrowed() > 0 {
             host.devices[self.device].lent_entries += 1;
         }
     }
 
     #[inline]
     pub(super) fn return_entry(&mut self, host: &mut Host<V>) {
-        self.entries.used -= 1;
-        if self.entries.borrowed {
+        if self.entries.borrowed() > 0 {
             host.devices[self.device].lent_entries -= 1;
         }
+        self.entries.used -= 1;
     }
 
     pub(super) fn doorbell(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
         let posted = self.queue.doorbell(&host.verbs, &mut host.counters);
+        self.broken |= posted.is_err();
         posted.map_err(|cause| RailFailure::at(self.position, cause))
     }
 
     /// Posts an empty write if there is room, and says whether there was. It is not checked
     /// against its key, so one `target` suits every rail.
     fn probe(&mut self, host: &mut Host<V>, target: Remote) -> Result<bool, Cause> {
-        if self.queue.room() == 0 || self.free_entries(host) == 0 {
+        if self.broken || self.queue.room() == 0 || self.free_entries(host) == (0, 0) {
             return Ok(false);
         }
         let probe = SendRequest {
@@ -160,7 +182,8 @@ impl<V: Verbs> Connection<V> {
             let proof = link.proof;
             match proof {
                 Proof::Due if link.probe(host, target)? => {
-                    let until = now.checked_add(timeout);
+                    // Making the connections before this one may have taken seconds.
+                    let until = host.clock.now().checked_add(timeout);
                     link.proof = Proof::Awaited { until };
                 }
                 Proof::Awaited { until: Some(until) } if until <= now => {
@@ -201,8 +224,8 @@ impl<V: Verbs> Connection<V> {
             let (strikes, silence) = match index {
                 0 => (STRIKES, Failure::Silent(timeout)),
                 _ => {
-                    let waited = timeout / TICKS_PER_TIMEOUT * SPARE_STRIKES;
-                    (SPARE_STRIKES, Failure::SpareSilent(waited))
+                    let strikes = host.config.retry_ticks().clamp(SPARE_STRIKES, STRIKES);
+                    (strikes, Failure::SpareSilent(host.config.tick() * strikes))
                 }
             };
             let ticked = match link.watch.tick(link.queue.outstanding() > 0, strikes) {

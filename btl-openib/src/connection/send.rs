@@ -221,8 +221,7 @@ impl<V: Verbs> Connection<V> {
     #[inline]
     pub(super) fn has_room(&self, host: &Host<V>, class: usize, count: u32) -> bool {
         let link = &self.links[0];
-        self.lanes[class].queue.room() >= count
-            && link.entries_for_data(host) >= count + u32::from(link.entries.most > 1)
+        self.lanes[class].queue.room() >= count && link.entries_for_data(host) > count
     }
 
     /// Posts a packet, which [`can_post`](Self::can_post) has allowed. Its last part is the ring's
@@ -290,8 +289,8 @@ impl<V: Verbs> Connection<V> {
         let (link, queue) = (&mut self.links[0], &mut self.lanes[class].queue);
         let buffers = &host.devices[link.device].shared.sends[class];
         let signalled = queue.is_due_a_signal()
-            || link.entries.borrowed
-            || 2 * (unsignalled + 2) > link.entries.most
+            || link.entries.may_borrow()
+            || 2 * (unsignalled + 2) > link.entries.most()
             || matches!(holds, Holds::Buffer(_)) && buffers.wants_back(queue.unsignalled() + 1);
         let request = SendRequest {
             operation,

@@ -114,6 +114,7 @@ impl<V: Verbs> Transfer<V> {
         let can_flush = self.len >= REGISTER_FROM && link.queue.depth() >= 2;
         link.flush.is_none()
             || link.proof == Proof::Done
+                && !link.broken
                 && !matches!(self.local, Some(Local::Staged))
                 && (self.is_read() || can_flush)
     }

@@ -91,6 +91,8 @@ pub(crate) struct SharedQueue<V: Verbs> {
     pub(crate) srq: V::Srq,
     pub(crate) buffers: ReceiveBuffers<V>,
     pub(crate) credits: SharedCredits,
+    /// Buffers that were found again. A driver may have kept their slots in the queue.
+    reclaimed: u32,
 }
 
 impl<V: Verbs> SharedQueue<V> {
@@ -106,6 +108,7 @@ impl<V: Verbs> SharedQueue<V> {
             buffers: ReceiveBuffers::new(domain, &mut pages, tag, size, count)?,
             srq: verbs.create_srq(&domain.pd, count, SrqTag(class as u32))?,
             credits: SharedCredits::new(count),
+            reclaimed: 0,
         };
         queue.post(verbs)?;
         // Not every driver can tell when the queue is empty, and only a hint is lost.
@@ -136,25 +139,27 @@ impl<V: Verbs> SharedQueue<V> {
         // SAFETY: the queue is dropped before its buffers and after every connection, and a buffer
         // is not read once it is posted.
         let post = |requests: &_| unsafe { verbs.post_srq_recv(&self.srq, requests) };
-        self.buffers.repost(post)
+        match self.buffers.repost(post) {
+            // They wait until a slot is free.
+            Err(_) if self.buffers.unposted() <= self.reclaimed.min(self.buffers.posted()) => {
+                Ok(())
+            }
+            outcome => outcome,
+        }
     }
 
-    /// Posts again each buffer that holds the start of a packet that will never be completed, and
-    /// says how many there were. Every buffer whose completion was taken in must have been reposted.
-    pub(super) fn reclaim(&mut self, verbs: &V, is_abandoned: &impl Fn(u32) -> bool) -> u64 {
-        let mut reclaimed = 0;
+    /// Takes back each buffer that holds the start of a packet that will never be completed, and says
+    /// how many there were. A repost must come before and after.
+    pub(super) fn reclaim(&mut self, is_abandoned: &impl Fn(u32) -> bool) -> u32 {
+        let before = self.reclaimed;
         for index in 0..self.buffers.count {
             let header = self.header(index).load(Ordering::Relaxed).to_ne_bytes();
             let sequence = Header::read(&header).ok().and_then(|it| it.0.sequence);
             if sequence.is_some_and(is_abandoned) {
                 self.buffers.spend(index, 0);
-                match self.repost(verbs) {
-                    Ok(()) => reclaimed += 1,
-                    // The driver has kept the buffer's slot in the queue as well.
-                    Err(_) => self.buffers.spent.clear(),
-                }
+                self.reclaimed += 1;
             }
         }
-        reclaimed
+        self.reclaimed - before
     }
 }

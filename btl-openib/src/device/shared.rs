@@ -54,9 +54,9 @@ impl<V: Verbs> SharedBuffers<V> {
     }
 
     /// [`SharedQueue::reclaim`] in every class.
-    pub(crate) fn reclaim(&mut self, verbs: &V, is_abandoned: impl Fn(u32) -> bool) -> u64 {
+    pub(crate) fn reclaim(&mut self, is_abandoned: impl Fn(u32) -> bool) -> u32 {
         let queues = self.receives.iter_mut().flatten();
-        queues.map(|it| it.reclaim(verbs, &is_abandoned)).sum()
+        queues.map(|it| it.reclaim(&is_abandoned)).sum()
     }
 
     /// Whether a class has hardly any send buffers left.

@@ -326,12 +326,13 @@ impl<V: Verbs> Endpoint<V> {
         index: usize,
         ours: &Hello,
         nonce: u128,
-    ) -> Result<Terms, Failure> {
+    ) -> Result<Terms, Cause> {
         let position = ours.positions.iter().nth(index).unwrap_or(0);
         let pair = &self.rails[position];
         let rail = &host.rails[pair.local()];
-        let no_address = || Failure::NoIpAddress {
-            rail: pair.describe(&rail.port),
+        let no_address = || {
+            let rail = rail.name.clone();
+            RailFailure::at(position, Failure::NoIpAddress { rail })
         };
         Ok(Terms {
             owner: Owner {

@@ -1,6 +1,6 @@
 //! What devices and rdma_cm report outside completions, and the periodic look at connections.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use btl::Peer;
 use btl::help::show;
@@ -9,7 +9,6 @@ use btl::transport::{Cause, Sink};
 use super::{Endpoint, OpenIbModule};
 use crate::HELP;
 use crate::connection::Connection;
-use crate::connection::watch::TICKS_PER_TIMEOUT;
 use crate::error::{Failure, RailFailure};
 use crate::setup::State;
 use crate::setup::rdmacm::{Input, Owner};
@@ -219,12 +218,8 @@ impl<V: Verbs> OpenIbModule<V> {
         endpoints.map(|(peer, _)| peer).collect()
     }
 
-    fn tick_interval(&self) -> Duration {
-        self.host.config.peer_timeout / TICKS_PER_TIMEOUT
-    }
-
     pub(super) fn start_ticking(&mut self) {
-        let first = self.host.clock.now().checked_add(self.tick_interval());
+        let first = self.host.clock.now().checked_add(self.host.config.tick());
         self.next_tick = self.next_tick.or(first);
     }
 
@@ -235,7 +230,7 @@ impl<V: Verbs> OpenIbModule<V> {
         let connected = self.peers_where(|endpoint| matches!(endpoint.state, State::Connected));
         if !connected.is_empty() {
             // A late tick does not put off the next, as long as that leaves time for an answer.
-            let interval = self.tick_interval();
+            let interval = self.host.config.tick();
             self.next_tick = now.checked_add(interval - (now - due).min(interval / 2));
         }
         for peer in connected {

@@ -168,14 +168,18 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         self.serve_control(now, sink);
         self.serve_dialling(now, sink);
         self.serve_proofs(now, sink);
-        if self.stall_check_deadline().is_some_and(|at| at <= now) {
-            self.poll_into_backlog();
-            self.work_off_backlog(sink);
-            self.replace_stalled_buffers(now);
-        }
         self.finish_draining(now);
+        let is_due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
+        let checks_stalls = is_due(self.stall_check_deadline());
+        // No peer is judged silent while its completions wait to be polled.
+        if checks_stalls || is_due(self.next_tick) {
+            self.poll_into_backlog();
+        }
         // A node with no connection left calls no `progress`.
         self.work_off_backlog(sink);
+        if checks_stalls {
+            self.replace_stalled_buffers(now);
+        }
         self.tick(now);
         self.report_failures(sink);
     }

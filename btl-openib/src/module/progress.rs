@@ -167,7 +167,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     #[inline]
-    fn repost_shared(&mut self, device: usize) {
+    pub(super) fn repost_shared(&mut self, device: usize) {
         if let Err(cause) = self.host.devices[device].shared.repost(&self.host.verbs) {
             self.fail_device(device, cause);
         }

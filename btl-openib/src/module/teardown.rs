@@ -108,10 +108,11 @@ impl<V: Verbs> OpenIbModule<V> {
                     && !live.any(|connection| connection.undelivered().contains(sequence))
             };
             if device.buffer_users > 0 && device.fault.is_none() && ended.clone().next().is_some() {
-                let reclaimed = device.shared.reclaim(&self.host.verbs, is_abandoned);
-                self.host.counters.reclaimed_buffers += reclaimed;
+                let reclaimed = device.shared.reclaim(is_abandoned);
+                self.host.counters.reclaimed_buffers += u64::from(reclaimed);
             }
         }
+        (0..self.host.devices.len()).for_each(|device| self.repost_shared(device));
     }
 
     /// Releases what the remaining peers do not need. It follows

@@ -3,6 +3,10 @@
 use super::{PerQueue, Queue};
 use crate::receive_queues::{Class, Kind, ReceiveQueues};
 
+/// The send entries that a connection has of its own even with no per-peer class: one for data, which
+/// no stalled peer can take from it, and one for the probe.
+pub(crate) const FEWEST_SENDS: u32 = 2;
+
 /// The settings that decide the sizes of a device's completion queues.
 #[derive(Clone, Debug)]
 pub(crate) struct Layout {
@@ -86,7 +90,7 @@ impl Layout {
     /// The entries that each peer adds to both queues together.
     pub(crate) fn entries_per_peer(&self) -> u64 {
         (Queue::BOTH
-            .map(|queue| self.entries(Part::Peer, queue, Scale::FULL))
+            .map(|queue| self.share(queue, Scale::FULL))
             .iter())
         .sum()
     }
@@ -94,8 +98,8 @@ impl Layout {
     /// How many peers have full windows in queues of these sizes.
     pub(crate) fn peers_within(&self, sizes: PerQueue<u64>) -> u64 {
         let [hp, lp] = Queue::BOTH.map(|queue| {
-            let [once, each] =
-                [Part::Shared, Part::Peer].map(|it| self.entries(it, queue, Scale::FULL));
+            let once = self.entries(Part::Shared, queue, Scale::FULL);
+            let each = self.share(queue, Scale::FULL);
             (sizes[queue].saturating_sub(once).checked_div(each)).unwrap_or(u64::MAX)
         });
         hp.min(lp)
@@ -134,6 +138,12 @@ impl Layout {
             }
         }
         total
+    }
+
+    /// The entries of `queue` in one connection's share.
+    pub(super) fn share(&self, queue: Queue, scale: Scale) -> u64 {
+        let fewest = if queue == Queue::Lp { FEWEST_SENDS } else { 0 };
+        self.entries(Part::Peer, queue, scale).max(fewest.into())
     }
 
     /// The largest scale at which `part` fills at most `room` entries, or else the smallest.

@@ -116,11 +116,7 @@ impl Ledger {
     /// Shared classes serve every peer, so they are cut only to leave the peers half the queue.
     fn first_shared_scale(&self, layout: &Layout, queue: Queue) -> Scale {
         let granted = u64::from(self.granted[queue]);
-        let for_all = |scale| {
-            layout
-                .entries(Part::Peer, queue, scale)
-                .saturating_mul(self.waiting())
-        };
+        let for_all = |scale| layout.share(queue, scale).saturating_mul(self.waiting());
         let for_peers = for_all(Scale::FULL)
             .min(granted / 2)
             .max(for_all(Scale::SMALLEST));
@@ -129,9 +125,7 @@ impl Ledger {
 
     /// The left side of the inequality, with shares of `scale` for the peers that have none.
     fn committed(&self, layout: &Layout, queue: Queue, scale: Scale) -> u64 {
-        let promised = layout
-            .entries(Part::Peer, queue, scale)
-            .saturating_mul(self.waiting());
+        let promised = layout.share(queue, scale).saturating_mul(self.waiting());
         promised.saturating_add(self.shared_entries(layout, queue) + self.held[queue])
     }
 
@@ -151,7 +145,7 @@ impl Ledger {
             let granted = u64::from(self.granted[queue]);
             let free = granted.checked_sub(after.committed(layout, queue, Scale::SMALLEST))?;
             let scale = layout.scale_to_fit(Part::Peer, queue, self.fair(layout, queue).min(free));
-            let taken = layout.entries(Part::Peer, queue, scale);
+            let taken = layout.share(queue, scale);
             after.held[queue] += taken;
             let in_use = self.shared_entries(layout, queue) + after.held[queue];
             if taken > free || in_use + self.late[queue].entries > granted {
@@ -177,7 +171,7 @@ impl Ledger {
     fn fair(&self, layout: &Layout, queue: Queue) -> u64 {
         let room = u64::from(self.granted[queue]) - self.shared_entries(layout, queue);
         let equal = room / self.peers().max(1);
-        let full = layout.entries(Part::Peer, queue, Scale::FULL);
+        let full = layout.share(queue, Scale::FULL);
         if equal >= full {
             full
         } else {

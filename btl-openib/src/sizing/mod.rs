@@ -26,7 +26,7 @@ use std::sync::Arc;
 use btl_help_text::{Catalog, Help, show};
 use libc::{EINVAL, ENOMEM, ENOSYS, EOPNOTSUPP};
 
-pub(crate) use layout::{Layout, Scale, Window};
+pub(crate) use layout::{FEWEST_SENDS, Layout, Scale, Window};
 use ledger::Ledger;
 pub(crate) use ledger::Share;
 pub(crate) use pairs::Pairs;
@@ -189,7 +189,8 @@ impl<V: Verbs> CompletionQueues<V> {
                 asked,
                 granted: previous,
             } = self.size(queue);
-            // More than was asked only while connections to deleted peers still hold shares.
+            // More than was asked only while connections to deleted peers still hold shares, or for
+            // the few sends that each connection has if all classes are shared.
             let wanted = asked.max(self.ledger.wanted(&self.layout, queue));
             let wanted = wanted.max(self.least[queue].into());
             let target = wanted.min(self.max_cqe.into()) as u32;

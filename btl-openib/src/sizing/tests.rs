@@ -82,6 +82,8 @@ impl Bench {
     /// The completions there would be if every window were full and then flushed.
     fn worst_case(&self, shares: &[Share]) -> PerQueue<u64> {
         let mut total = PerQueue::default();
+        let borrowers = shares.iter().filter(|share| share.sends() == 0);
+        total[Lp] += u64::from(FEWEST_SENDS) * borrowers.count() as u64;
         let layout = self.queues.layout();
         for (index, class) in layout.classes().iter().enumerate() {
             let windows: Vec<_> = match class.is_shared() {

@@ -191,6 +191,40 @@ fn a_put_is_sent_again_only_when_no_late_write_can_follow_it() {
 }
 
 #[test]
+fn a_request_that_a_spare_rail_refuses_is_not_covered_by_a_later_completion() {
+    // The first put rings each of the three rails' doorbells once.
+    for skip in 1..3 {
+        let mut job = three_rails(Fabric::new(1), false, &[]);
+        let region = job[1].node.allocate_region(2 << 20, Access::ALL).unwrap();
+        let (peer, key, data) = (job[0].peers[1], region.key(), pattern(0, 2 << 20));
+        let attach = job[0].node.get(peer, &key, 0, vec![0; 8]).unwrap();
+        job.success(0, attach);
+        (job[0].host.faults()).once(Call::PostSend, skip, libc::ENOMEM);
+        let puts = [0, 1 << 20].map(|start| {
+            let half = data[start..][..1 << 20].to_vec();
+            job[0].node.put(peer, &key, start as u64, half).unwrap()
+        });
+        puts.into_iter().for_each(|put| _ = job.success(0, put));
+        let mut seen = vec![0; data.len()];
+        region.read(0, &mut seen).unwrap();
+        assert!(seen == data);
+        assert_lost_rails(&mut job, 1);
+    }
+}
+
+#[test]
+fn a_node_that_seldom_polls_keeps_the_rails_of_many_peers() {
+    let mut device = Profile::infiniband();
+    device.ports.push(device.ports[0].clone());
+    let params = [("openib.receive_queues", "P,1024,8")];
+    let job = Job::on(Fabric::new(1));
+    let mut job = (0..121).fold(job, |job, _| job.with(vec![device.clone()], &params));
+    (1..121).for_each(|rank| job.join(0, rank));
+    (0..20).for_each(|_| job.step(Duration::from_secs(4)));
+    assert_lost_rails(&mut job, 0);
+}
+
+#[test]
 fn losing_the_first_rail_loses_the_peer() {
     let mut job = three_rails(Fabric::new(1), false, &[]);
     job.ping(0, 1);

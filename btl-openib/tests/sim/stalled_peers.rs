@@ -65,9 +65,9 @@ fn send_buffers_that_stalled_peers_hold_are_replaced_and_freed_afterwards() {
 }
 
 #[test]
-fn stalled_peers_leave_send_entries_that_all_share() {
-    let mut job = star(5, &[("openib.receive_queues", "S,256,512:S,8192,512")]);
-    for rank in 2..7 {
+fn with_only_shared_classes_stalled_peers_cannot_take_every_send_entry() {
+    let mut job = star(40, &[("openib.receive_queues", "S,256,512:S,8192,512")]);
+    for rank in 2..42 {
         (job.fabric).cut(&job[SENDER].host, &job[rank].host, Outage::Silent);
         fill(&mut job, SENDER, rank, 8);
     }
