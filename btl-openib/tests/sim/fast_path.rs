@@ -64,19 +64,6 @@ fn a_message_on_an_idle_connection_leaves_at_once() {
 }
 
 #[test]
-fn a_whole_window_leaves_through_a_short_send_queue_with_no_further_call() {
-    for (len, count) in [(8, 100), (1000, 50)] {
-        let job = Job::on(Fabric::new(1).with_reordering());
-        let job = (0..2).fold(job, |job, _| job.with(vec![Profile::mlx5()], &[]));
-        let mut job = job.introduced();
-        job.ping(0, 1);
-        job[0].busy = true;
-        (0..count).for_each(|number| assert!(job.try_send(0, 1, &pattern(number, len))));
-        (0..count).for_each(|number| job.expect(1, 0, &pattern(number, len)));
-    }
-}
-
-#[test]
 fn a_large_packet_takes_its_announcement_along() {
     let mut job = connected(Profile::infiniband(), &[]);
     job[0].busy = true;

@@ -29,9 +29,11 @@ fn fill(job: &mut Job, from: usize, to: usize, len: usize) {
 #[test]
 fn a_peer_that_is_added_later_gets_credits_for_buffers_that_exist() {
     for len in [3000, 12_000, 60_000] {
-        let mut job = star(4, &[]);
+        let job = Job::on(Fabric::new(1));
+        let mut job = (0..6).fold(job, |job, _| job.with(vec![Profile::mlx5()], &[]));
         for rank in 1..6 {
-            // Its window has time to grow to what is due to it.
+            job.join(SENDER, rank);
+            // Its window has time to grow to what is due to it, and keeps that while it is quiet.
             (0..100).for_each(|_| job.send(rank, SENDER, &pattern(0, len)));
             (0..100).for_each(|_| job.expect(SENDER, rank, &pattern(0, len)));
         }

@@ -42,6 +42,8 @@ struct Job {
     mishaps: bool,
     /// The device and port of each host's second rail, if it has one.
     spare: Option<(usize, PortNumber)>,
+    /// Whether a transfer may be waiting for a rail that was cut to time out.
+    has_fresh_cut: bool,
 }
 
 impl Job {
@@ -68,6 +70,7 @@ impl Job {
             model,
             mishaps: setup.mishaps,
             spare: setup.spare(),
+            has_fresh_cut: false,
         }
     }
 
@@ -117,6 +120,12 @@ impl Job {
 
     /// Short messages to a connected peer with room arrive though their sender calls nothing more.
     fn send_then_compute(&mut self, rank: usize, other: usize) {
+        if std::mem::take(&mut self.has_fresh_cut) {
+            let until = self.clock.now() + Duration::from_secs(25);
+            self.settle("rails time out", |job| {
+                (job.clock.now() < until).then(String::new)
+            });
+        }
         let mut quiet = 0;
         while quiet < 200 {
             quiet = if self.round() { 0 } else { quiet + 1 };
@@ -152,6 +161,7 @@ impl Job {
     fn cut_spare_rail(&mut self, rank: usize) {
         if let Some((device, port)) = self.spare {
             trace!("{rank} loses its spare rail");
+            self.has_fresh_cut = true;
             (self.members[rank].sim).set_port_state(device, port, PortState::Down);
         }
     }
