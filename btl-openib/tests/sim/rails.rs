@@ -204,6 +204,8 @@ fn a_request_that_a_spare_rail_refuses_is_not_covered_by_a_later_completion() {
             let half = data[start..][..1 << 20].to_vec();
             job[0].node.put(peer, &key, start as u64, half).unwrap()
         });
+        // With a tick due, completions are taken in before the rail is dropped.
+        job.step(Duration::from_secs(4));
         puts.into_iter().for_each(|put| _ = job.success(0, put));
         let mut seen = vec![0; data.len()];
         region.read(0, &mut seen).unwrap();
