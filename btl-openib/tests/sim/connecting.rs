@@ -95,6 +95,20 @@ fn either_end_may_be_busy_for_minutes_at_any_step() {
 }
 
 #[test]
+fn a_peer_that_deletes_and_adds_during_every_set_up_is_reached_in_the_end() {
+    let mut job = pair(&[], &[]);
+    job.send(0, 1, b"first");
+    for _ in 0..4 {
+        job.until(|job| job[1].host.live().qps > 0);
+        let (peer, address) = (job[1].peers[0], job[0].node.address().clone());
+        job[1].node.begin_del_procs(&[peer]).unwrap();
+        job[1].progress();
+        job[1].peers[0] = job[1].node.add_procs(&[address]).unwrap()[0];
+    }
+    job.expect(1, 0, b"first");
+}
+
+#[test]
 fn a_half_connected_peer_can_be_deleted_at_any_step() {
     for method in ["socket", "rdmacm"] {
         for steps in 0..10 {

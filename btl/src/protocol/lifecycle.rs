@@ -53,10 +53,15 @@ enum Intent {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Attempt {
-    First,
-    /// The peer has dropped one half-made connection already.
-    AfterHangUp,
+struct Attempt {
+    hang_ups: u8,
+}
+
+impl Attempt {
+    const FIRST: Self = Self { hang_ups: 0 };
+    /// A peer may delete this node and add it again several times while it calls. One that always
+    /// hangs up must not be called for ever.
+    const MOST_HANG_UPS: u8 = 8;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -381,8 +386,8 @@ impl State {
     /// The intent and the attempt of a peer that a transport holds and has not connected.
     fn unconnected(self) -> Option<(Intent, Attempt)> {
         match self {
-            Self::Added { again: false } => Some((Intent::Keep, Attempt::First)),
-            Self::Added { again: true } => Some((Intent::AddedAgain, Attempt::First)),
+            Self::Added { again: false } => Some((Intent::Keep, Attempt::FIRST)),
+            Self::Added { again: true } => Some((Intent::AddedAgain, Attempt::FIRST)),
             Self::Connecting(intent, attempt) => Some((intent, attempt)),
             _ => None,
         }
@@ -394,7 +399,7 @@ impl State {
                 (Self::Connecting(intent, attempt), Some(Action::Connect))
             }
             (Self::Unrouted(intent, None), _) => {
-                (Self::Unrouted(intent, Some(Attempt::First)), None)
+                (Self::Unrouted(intent, Some(Attempt::FIRST)), None)
             }
             _ => (self, None),
         }
@@ -504,12 +509,15 @@ impl State {
     fn not_connected(self, intent: Intent, attempt: Attempt, failure: Failure) -> Next {
         let (intent, attempt, how) = match (failure, intent, attempt) {
             (Failure::Refused | Failure::GivenUp, Intent::AddedAgain, _) => {
-                (Intent::Keep, Attempt::First, Reroute::NextRound)
+                (Intent::Keep, Attempt::FIRST, Reroute::NextRound)
             }
             (Failure::Refused, ..) => return self.release(End::Refused),
             (Failure::GivenUp, ..) => return self.release(End::Broken),
-            // It may have deleted this node just then, and a second call finds that out.
-            (Failure::HungUp, _, Attempt::First) => (intent, Attempt::AfterHangUp, Reroute::Same),
+            // It may have deleted this node just then, and another call finds that out.
+            (Failure::HungUp, _, Attempt { hang_ups }) if hang_ups < Attempt::MOST_HANG_UPS => {
+                let hang_ups = hang_ups + 1;
+                (intent, Attempt { hang_ups }, Reroute::Same)
+            }
             (Failure::HungUp | Failure::Broken, ..) => (intent, attempt, Reroute::Next),
         };
         (

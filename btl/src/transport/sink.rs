@@ -59,7 +59,7 @@ pub enum Refusal {
 }
 
 /// The cause for [`Sink::failed`] when the peer drops a connection that it had agreed to, before
-/// [`Sink::connected`]. The node calls once more, to learn whether it has been deleted.
+/// [`Sink::connected`]. The node calls again, a few times at most, to learn whether it has been deleted.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("the peer hung up while the connection was being made")]
 pub struct HungUp;
