@@ -1,8 +1,8 @@
 //! Published regions, which peers read and write with no word to their owner.
 //!
 //! A peer first names the region in the memory that the two share, and then reads the owner's record
-//! of it. The owner revokes by wiping the record, and then looks whether a peer has named the region.
-//! So either the peer stays away, or the owner keeps the memory for it.
+//! of it. The owner revokes by wiping the record's seal, and then looks whether a peer has named the
+//! region. So either the peer stays away, or the owner keeps the memory for it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -22,11 +22,70 @@ const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 const MAX_CALL: usize = 1 << 30;
 
 pub(crate) struct Region {
-    /// The seal, the token, the address, and how many bytes may be read and may be written. A key is
-    /// only bytes that anyone can edit, so peers go by this.
-    record: [AtomicU64; 5],
+    record: Record,
     token: u64,
     _memory: Buffer<Volatile>,
+}
+
+impl Region {
+    fn new(memory: &Buffer<Volatile>, access: Access, secret: u64) -> Arc<Self> {
+        let len = |right| {
+            if access.contains(right) {
+                memory.len() as u64
+            } else {
+                0
+            }
+        };
+        let region = Arc::new(Self {
+            record: Record {
+                seal: AtomicU64::new(0),
+                address: memory.as_ptr().expose_provenance() as u64,
+                readable: len(Access::READ),
+                writable: len(Access::WRITE),
+            },
+            token: fastrand::u64(1..),
+            _memory: memory.clone(),
+        });
+        (region.record.seal).store(seal(secret, region.reference()), Ordering::SeqCst);
+        region
+    }
+
+    fn reference(&self) -> Reference {
+        Reference {
+            record: (&raw const self.record).expose_provenance() as u64,
+            token: self.token,
+        }
+    }
+
+    fn revoke(&self) {
+        self.record.seal.store(0, Ordering::SeqCst);
+    }
+}
+
+/// What peers may do in a region. A key is only bytes that anyone can edit, so they go by this.
+///
+/// A peer's read of it is not atomic, so only the seal ever changes.
+#[repr(C)]
+struct Record {
+    seal: AtomicU64,
+    address: u64,
+    /// How many bytes may be read.
+    readable: u64,
+    /// How many may be written.
+    writable: u64,
+}
+
+impl Record {
+    /// `None` unless the words are the record of this region, and it has not been revoked.
+    fn from_words(words: [u64; 4], region: Reference, secret: u64) -> Option<Self> {
+        let [found, address, readable, writable] = words;
+        (found == seal(secret, region)).then(|| Self {
+            seal: found.into(),
+            address,
+            readable,
+            writable,
+        })
+    }
 }
 
 /// A node's own published regions.
@@ -38,9 +97,10 @@ pub(crate) struct Published {
     next_sweep: Option<Instant>,
 }
 
-/// Tells a record at this address from other bytes that a made-up key may point to.
-fn seal(secret: u64, record: u64) -> u64 {
-    secret ^ record
+/// Tells a region's record from a later one at its address, and from other bytes that a made-up key
+/// may point to.
+fn seal(secret: u64, region: Reference) -> u64 {
+    secret ^ region.record ^ region.token
 }
 
 impl Published {
@@ -52,26 +112,10 @@ impl Published {
         access: Access,
         secret: u64,
     ) -> Option<Ticket> {
-        let (token, address) = (
-            fastrand::u64(1..),
-            memory.as_ptr().expose_provenance() as u64,
-        );
-        let len = |right| {
-            if access.contains(right) {
-                memory.len() as u64
-            } else {
-                0
-            }
-        };
-        let region = Arc::new(Region {
-            record: [0, token, address, len(Access::READ), len(Access::WRITE)].map(AtomicU64::new),
-            token,
-            _memory: memory.clone(),
-        });
-        let record = region.record.as_ptr().expose_provenance() as u64;
-        region.record[0].store(seal(secret, record), Ordering::SeqCst);
+        let region = Region::new(memory, access, secret);
+        let reference = region.reference();
         self.live.insert(id, region);
-        Remote::Region(Reference { record, token }).to_ticket()
+        Remote::Region(reference).to_ticket()
     }
 
     pub(crate) fn revoke<'a>(
@@ -82,7 +126,7 @@ impl Published {
         let Some(region) = self.live.remove(&id) else {
             return;
         };
-        (region.record.iter()).for_each(|word| word.store(0, Ordering::SeqCst));
+        region.revoke();
         for (peer, _) in peers.filter(|(_, copy)| copy.is_touching(&region)) {
             self.touched.push((peer, Arc::clone(&region)));
             self.next_sweep = Some(Instant::now() + SWEEP_INTERVAL);
@@ -143,10 +187,14 @@ impl SingleCopy {
 
 /// `None` if the owner's record does not allow the work, or the kernel does not.
 fn copy(owner: Process, region: Reference, offset: u64, work: &mut Work) -> Option<()> {
-    let mut record = [[0; 8]; 5];
-    owner.read(region.record, record.as_flattened_mut()).ok()?;
-    let [found, token, address, readable, writable] = record.map(u64::from_ne_bytes);
-    (found == seal(owner.secret(), region.record) && token == region.token).then_some(())?;
+    let mut words = [[0; 8]; 4];
+    owner.read(region.record, words.as_flattened_mut()).ok()?;
+    let Record {
+        address,
+        readable,
+        writable,
+        ..
+    } = Record::from_words(words.map(u64::from_ne_bytes), region, owner.secret())?;
     let places = |len: usize, allowed: u64| {
         let end = offset
             .checked_add(len as u64)
@@ -161,4 +209,48 @@ fn copy(owner: Process, region: Reference, offset: u64, work: &mut Work) -> Opti
         Work::FetchAdd(_) | Work::CompareSwap { .. } => return None,
     };
     copied.ok()
+}
+
+#[cfg(all(test, not(btl_loom)))]
+mod tests {
+    use super::*;
+
+    const SECRET: u64 = 0x5eed;
+
+    fn words(record: &Record) -> [u64; 4] {
+        let seal = record.seal.load(Ordering::SeqCst);
+        [seal, record.address, record.readable, record.writable]
+    }
+
+    #[test]
+    fn a_read_that_a_revocation_tears_gives_the_true_record_or_none() {
+        let memory = Buffer::private(4096).unwrap();
+        let region = Region::new(&memory, Access::READ, SECRET);
+        let reference = region.reference();
+        let before = words(&region.record);
+        region.revoke();
+        let after = words(&region.record);
+        let grant = |words| {
+            Record::from_words(words, reference, SECRET)
+                .map(|it| (it.address, it.readable, it.writable))
+        };
+
+        let truth = Some((memory.as_ptr().addr() as u64, 4096, 0));
+        assert_eq!((grant(before), grant(after)), (truth, None));
+        for late in 0..16 {
+            let torn = std::array::from_fn(|word| [before, after][late >> word & 1][word]);
+            assert!([truth, None].contains(&grant(torn)), "{torn:x?}");
+        }
+    }
+
+    #[test]
+    fn a_record_serves_no_other_token_at_its_address() {
+        let memory = Buffer::private(4096).unwrap();
+        let region = Region::new(&memory, Access::READ, SECRET);
+        let reference = region.reference();
+        for token in [0, reference.token ^ 1] {
+            let other = Reference { token, ..reference };
+            assert!(Record::from_words(words(&region.record), other, SECRET).is_none());
+        }
+    }
 }
