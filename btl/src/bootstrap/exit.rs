@@ -1,7 +1,15 @@
 //! Telling the launcher how this rank has ended, once that is known.
 
 use std::ffi::c_int;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use rustix::fs::{FileType, fstat};
+use rustix::io::ioctl_fionread;
+
+/// How long a failing rank waits for the launcher to read its output.
+const OUTPUT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a rank ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -24,6 +32,21 @@ impl Ending {
 
 /// Tells whoever started the job.
 pub(super) type Farewell = Box<dyn FnOnce(Ending) + Send>;
+
+/// Waits until the launcher has read what this rank wrote. Once it is told to abort the job it stops
+/// forwarding output, and the reason for the failure would be lost.
+pub(super) fn await_output() {
+    let has_unread = |fd: BorrowedFd<'_>| {
+        fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode).is_fifo())
+            && ioctl_fionread(fd).is_ok_and(|bytes| bytes > 0)
+    };
+    let start = Instant::now();
+    while (has_unread(std::io::stdout().as_fd()) || has_unread(std::io::stderr().as_fd()))
+        && start.elapsed() < OUTPUT_TIMEOUT
+    {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
 
 type Action = Box<dyn FnOnce(c_int) + Send>;
 

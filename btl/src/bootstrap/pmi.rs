@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::exit::{Ending, Farewell};
+use super::exit::{Ending, Farewell, await_output};
 use super::job::{Backend, Gathered, check_room};
 use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
@@ -178,6 +178,7 @@ impl Backend for Pmi {
         Some(Box::new(move |ending| match ending {
             Ending::Success => drop(last.request("cmd=finalize", "finalize_ack")),
             Ending::Failure(status) => {
+                await_output();
                 last.link
                     .send(format!("cmd=abort exitcode={status}\n").into());
             }

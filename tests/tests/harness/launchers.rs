@@ -7,7 +7,7 @@ use std::process::Command;
 
 use btl::bootstrap::{self, BootstrapError, Job};
 use btl_tests::{Finished, Run, children_of, harness_path, in_private_network};
-use rustix::process::Signal;
+use rustix::process::{Signal, getppid, kill_process};
 use rustix::thread::sched_getaffinity;
 
 use crate::scenarios::FLOWING;
@@ -73,6 +73,29 @@ fn a_failing_rank_ends_the_job() {
     for launcher in [Hydra, Mpirun] {
         let run = rerun(launcher, 2).says("rank 1 fails");
         assert!(!run.status.success(), "{run}");
+    }
+}
+
+/// The launcher is paused while rank 1 fails, as on a busy host.
+#[test]
+fn a_slow_launcher_shows_all_that_a_failing_rank_wrote() {
+    if bootstrap::Launcher::detect().is_some() {
+        let mut job = bootstrap::from_env().unwrap();
+        job.barrier().unwrap();
+        if job.rank() == 1 {
+            let launcher = getppid().unwrap();
+            // The report is longer than one of the launcher's reads, and must fit while it is paused.
+            rustix::pipe::fcntl_setpipe_size(std::io::stderr(), 1 << 20).unwrap();
+            kill_process(launcher, Signal::STOP).unwrap();
+            let resume = format!("sleep 0.1; kill -CONT {launcher}");
+            let _resuming = Command::new("sh").args(["-c", &resume]).spawn().unwrap();
+            eprintln!("{}and that is why", "a line of its report\n".repeat(20_000));
+            std::process::exit(3);
+        }
+        return assert!(job.barrier().is_err());
+    }
+    for launcher in [Hydra, Mpirun] {
+        rerun(launcher, 2).says("and that is why");
     }
 }
 

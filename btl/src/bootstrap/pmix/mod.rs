@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use self::library::{Client, Status, TIMEOUT};
 use super::detect::check_place;
-use super::exit::{Ending, Farewell};
+use super::exit::{Ending, Farewell, await_output};
 use super::job::{Backend, Gathered, check_room};
 use super::{BootstrapError, Job, Launcher, Result};
 
@@ -74,7 +74,10 @@ impl Backend for Pmix {
         Some(Box::new(move |ending| {
             let _ = match ending {
                 Ending::Success => client.finalize(),
-                Ending::Failure(status) => client.abort(status),
+                Ending::Failure(status) => {
+                    await_output();
+                    client.abort(status)
+                }
             };
         }))
     }
