@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
+use btl::Address;
 use btl::transport::{NodeId, Refusal, Round};
 use parking_lot::Mutex;
 use rustix::event::EventfdFlags;
@@ -25,6 +26,8 @@ pub(crate) struct Hub {
 pub(crate) struct Call {
     pub(crate) from: NodeId,
     pub(crate) round: Round,
+    /// The caller's, until the called node has asked for it.
+    pub(crate) address: Option<Address>,
     /// The called node's end.
     pub(crate) pipe: Pipe,
     pub(crate) answer: Arc<OnceLock<Answer>>,

@@ -7,7 +7,7 @@ use std::time::Instant;
 use btl::transport::{
     Admission, Cause, Identity, Label, Limits, Module, NodeId, PeerMap, Proc, Reach, Round, Sink,
 };
-use btl::{Buffer, OpId, Peer};
+use btl::{Address, Buffer, OpId, Peer};
 
 use crate::hub::{Answer, Call, Hub};
 use crate::pipe::{MAX_FRAME, Pipe};
@@ -74,7 +74,7 @@ impl LoopbackModule {
                 State::Wanted if endpoint.node == me => {
                     Ok(State::Connected(Pipe::to_self(&self.hub)))
                 }
-                State::Wanted => call(&self.hub, me, endpoint),
+                State::Wanted => call(&self.hub, (me, sink.own_address()), endpoint),
                 State::Calling(pipe, answer) => match (pipe.is_closed(), answer.get()) {
                     (_, Some(Answer::Accepted)) => Ok(State::Connected(pipe)),
                     (_, Some(Answer::Refused(refusal))) => Err((*refusal).into()),
@@ -101,12 +101,17 @@ impl LoopbackModule {
     }
 
     /// Answers a call, or hands it back to wait.
-    fn answer(&mut self, call: Call, sink: &mut dyn Sink) -> Option<Call> {
+    fn answer(&mut self, mut call: Call, sink: &mut dyn Sink) -> Option<Call> {
         if call.pipe.is_closed() {
             return None;
         }
         let peer = match sink.admit(call.from, call.round) {
-            Admission::Later => return Some(call),
+            Admission::Later => {
+                if let Some(address) = call.address.take_if(|_| sink.wants_address(call.from)) {
+                    sink.introduce(address);
+                }
+                return Some(call);
+            }
             Admission::Accept(peer) => peer,
             Admission::Refuse(refusal) => {
                 call.answer.get_or_init(|| Answer::Refused(refusal));
@@ -128,12 +133,17 @@ impl LoopbackModule {
     }
 }
 
-fn call(own: &Arc<Hub>, from: NodeId, to: &Endpoint) -> Result<State, Cause> {
+fn call(
+    own: &Arc<Hub>,
+    (from, address): (NodeId, Option<Address>),
+    to: &Endpoint,
+) -> Result<State, Cause> {
     let hub = Hub::find(to.node).ok_or(LoopbackError::Closed)?;
     let ((near, pipe), answer) = (Pipe::pair(own, &hub), Arc::default());
     hub.call(Call {
         from,
         round: to.round,
+        address,
         pipe,
         answer: Arc::clone(&answer),
     });

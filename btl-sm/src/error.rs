@@ -14,6 +14,8 @@ pub(crate) enum SmError {
          run the same btl release on every node"
     )]
     Version { theirs: u8, ours: u8 },
+    #[error("the client is another user's, and the server has not set sm.allow_other_users")]
+    OtherUser,
     #[error("the peer sent a malformed note")]
     BadNote,
     #[error("the peer has corrupted the shared memory")]

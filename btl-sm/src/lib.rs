@@ -17,6 +17,7 @@ mod params;
 mod ring;
 mod segment;
 mod single_copy;
+mod users;
 
 use btl::help::Catalog;
 use btl::params::{Declaration, Params};

@@ -7,10 +7,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use btl::help::{Help, show};
-use btl::transport::connect::{Connector, drop_after_close};
+use btl::transport::connect::{ConnectError, Connector, drop_after_close};
+use btl::transport::wire::Reader;
 use btl::transport::{
     Atomics, Cause, Context, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId,
-    Sink, Ticket, Volatile, Work,
+    ServiceRoute, Sink, Ticket, Volatile, Work,
 };
 use btl::{Access, Buffer, OpId, Peer};
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -20,12 +21,13 @@ use self::connections::UnsentHellos;
 use crate::HELP;
 use crate::bell::Bell;
 use crate::channel::{Channel, Greeting};
-use crate::error::system;
+use crate::error::{SmError, system};
 use crate::own::Own;
 use crate::params::Config;
 use crate::ring::{Side, order};
 use crate::segment::Segment;
 use crate::single_copy::{Published, Remains};
+use crate::users::Users;
 
 /// The epoll token of the connector; those of sockets are their peers' indices.
 const CONNECTOR: u64 = u64::MAX;
@@ -45,7 +47,7 @@ pub(crate) struct SmModule {
     groups: [Vec<Peer>; Bell::GROUPS],
     /// Peers whose rings have refused a frame.
     refused: Vec<Peer>,
-    held: PeerMap<Side>,
+    held: PeerMap<Held>,
     greetings: PeerMap<Greeting>,
     unsent: UnsentHellos,
     /// Each with the socket whose end shows that the peer is done with it.
@@ -54,10 +56,17 @@ pub(crate) struct SmModule {
     epoll: OwnedFd,
     token: Box<u64>,
     node: NodeId,
+    users: Users,
     config: Config,
     help: Help,
     single_copies: u64,
     mapped_copies: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Held {
+    side: Side,
+    node: NodeId,
 }
 
 fn group(peer: Peer) -> usize {
@@ -106,6 +115,7 @@ impl SmModule {
             epoll,
             token: Box::new(fastrand::u64(..)),
             node: context.identity.node(),
+            users: Users::here(config.allow_other_users),
             config,
             help: context.help.clone(),
             single_copies: 0,
@@ -120,7 +130,7 @@ impl SmModule {
 
 impl Module for SmModule {
     fn address(&self) -> Vec<u8> {
-        self.connector.address()
+        [&self.users.to_bytes()[..], &self.connector.address()].concat()
     }
 
     fn add_procs(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause> {
@@ -129,13 +139,18 @@ impl Module for SmModule {
                 self.own = Some(Own::new(proc.peer));
                 return Ok(());
             }
-            self.connector
-                .add(proc.peer, proc.identity, proc.address, proc.round)?;
-            let side = match self.node < proc.identity.node() {
+            let (node, mut address) = (proc.identity.node(), Reader::new(proc.address));
+            let theirs = Users::read(&mut address).map_err(ConnectError::from)?;
+            (self.connector).add(proc.peer, proc.identity, address.rest(), proc.round)?;
+            if !self.users.may_connect(node, theirs) {
+                self.connector.forget(proc.peer);
+                return Err(SmError::OtherUser.into());
+            }
+            let side = match self.node.as_known_to(node) < node {
                 true => Side::First,
                 false => Side::Second,
             };
-            self.held.insert(proc.peer, side);
+            self.held.insert(proc.peer, Held { side, node });
             Ok(())
         };
         Ok(procs.iter().map(reach).collect())
@@ -240,7 +255,9 @@ impl Module for SmModule {
 
     fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
         let channel = self.channels.get_mut(peer)?;
-        let place = channel.mappings.show(&source);
+        // A mapping would go on showing the buffer, whose bytes may be meant for other clients.
+        let may_map = !self.held.get(peer)?.node.is_client();
+        let place = may_map.then(|| channel.mappings.show(&source)).flatten();
         let is_long = (self.config.single_copy_from).is_some_and(|len| source.len() >= len);
         (place.is_some() || is_long).then_some(())?;
         let ticket = channel.single_copy.offer(id, source, place);
@@ -305,6 +322,10 @@ impl Module for SmModule {
         channel.start(id, ticket, offset, work)?;
         enlist(&mut self.copying, peer);
         Ok(())
+    }
+
+    fn service_route(&self) -> ServiceRoute {
+        ServiceRoute::Call
     }
 
     fn describe(&self, peer: Peer) -> Option<String> {

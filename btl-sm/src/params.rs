@@ -50,6 +50,13 @@ static ALLOW_PTRACE: Param<bool> = Param::flag(
      Any process of the same user can then read and change its memory, keys included.",
 );
 
+static ALLOW_OTHER_USERS: Param<bool> = Param::flag(
+    "sm.allow_other_users",
+    "false",
+    "Let clients of other users reach this node's services through shared memory. They can then \
+     change their messages while those are read, and delay the node's wake-ups.",
+);
+
 pub(crate) static PARAMS: &[&dyn Declaration] = &[
     &RING_SIZE,
     &RING_BUDGET,
@@ -57,6 +64,7 @@ pub(crate) static PARAMS: &[&dyn Declaration] = &[
     &SINGLE_COPY,
     &SINGLE_COPY_FROM,
     &ALLOW_PTRACE,
+    &ALLOW_OTHER_USERS,
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -67,6 +75,7 @@ pub(crate) struct Config {
     /// `None` if single copy is turned off.
     pub(crate) single_copy_from: Option<usize>,
     pub(crate) allow_ptrace: bool,
+    pub(crate) allow_other_users: bool,
 }
 
 impl Config {
@@ -81,6 +90,7 @@ impl Config {
                 .get(&SINGLE_COPY)
                 .then(|| params.get(&SINGLE_COPY_FROM)),
             allow_ptrace: params.get(&ALLOW_PTRACE),
+            allow_other_users: params.get(&ALLOW_OTHER_USERS),
         }
     }
 

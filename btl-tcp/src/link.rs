@@ -34,7 +34,7 @@ pub(crate) struct Shared {
     pub(crate) remains: Vec<Remains>,
     /// A blocked link has written something since the last `arm`.
     pub(crate) made_room: bool,
-    clock: Clock,
+    pub(crate) clock: Clock,
     /// When to tell peers of the bytes that wait on spare rails, if any may.
     pub(crate) next_report: Option<Instant>,
 }

@@ -6,7 +6,7 @@ mod rails;
 mod tests;
 mod turns;
 
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use btl::help::Help;
@@ -15,7 +15,7 @@ use btl::transport::connect::{
 };
 use btl::transport::wire::Reader;
 use btl::transport::{
-    Cause, Context, Identity, Label, Module, PeerMap, Proc, Reach, Sink, Ticket, Work,
+    Cause, Context, Identity, Label, Module, PeerMap, Proc, Reach, ServiceRoute, Sink, Ticket, Work,
 };
 use btl::{Buffer, OpId, Peer};
 use bytes::BufMut;
@@ -98,12 +98,19 @@ impl TcpModule {
             return Err(TcpError::Version { found, expected }.into());
         }
         let timeout = Duration::from_millis(from.u32().map_err(ConnectError::from)?.into());
-        (self.connector).add(proc.peer, proc.identity, from.rest(), proc.round)?;
+        // A service and its client are connected already, and have no other rails.
+        let is_member = proc.identity.node().is_member();
+        if is_member {
+            (self.connector).add(proc.peer, proc.identity, from.rest(), proc.round)?;
+        }
         let held = Held {
             timeout: timeout.max(self.shared.peer_timeout),
-            owes_rails: self.identity.node() < proc.identity.node()
+            owes_rails: is_member
+                && self.identity.node() < proc.identity.node()
                 && !self.identity.same_network(proc.identity),
+            // A client that answered before it read would see what the pages hold later.
             zero_copy: self.shared.settings.zero_copy
+                && !proc.identity.node().is_client()
                 && zero_copy::suits(&self.identity, proc.identity),
             lost: false,
             endpoint: None,
@@ -276,6 +283,14 @@ impl Module for TcpModule {
             self.open_rails(peer);
         }
         Ok(())
+    }
+
+    fn service_route(&self) -> ServiceRoute {
+        ServiceRoute::Socket
+    }
+
+    fn adopt(&mut self, peer: Peer, socket: OwnedFd, sink: &mut dyn Sink) {
+        self.establish(peer, socket, self.shared.clock.now(), sink);
     }
 
     fn describe(&self, peer: Peer) -> Option<String> {

@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use bytes::BufMut;
 
-use crate::transport::Identity;
 use crate::transport::wire::{Reader, Truncated};
+use crate::transport::{Identity, NodeId, Secret};
 
 const MAGIC: &[u8; 3] = b"BTL";
 const VERSION: u8 = 1;
@@ -132,6 +132,22 @@ impl Address {
 
     pub(crate) fn identity(&self) -> &Identity {
         &self.0.identity
+    }
+
+    /// The same address under another id and secret.
+    pub(crate) fn with_identity(&self, node: NodeId, secret: Secret) -> Self {
+        let mut bytes = self.as_bytes()[..self.0.bytes.len() - CHECKSUM_LEN].to_vec();
+        let mut identity = &mut bytes[HEADER_LEN..];
+        identity.put_slice(&node.to_bytes());
+        identity.put_slice(&secret.to_bytes());
+        bytes.put_u32_le(crc32fast::hash(&bytes));
+        Self::from_bytes(&bytes).expect("any id and secret are valid")
+    }
+
+    /// Hides the secret from whoever lacks `mask`, or reveals it again.
+    pub(crate) fn masked(&self, mask: [u8; 16]) -> Self {
+        let identity = self.identity();
+        self.with_identity(identity.node(), identity.secret().masked(mask))
     }
 
     /// What the node's transport of this name published, if the node has that transport.

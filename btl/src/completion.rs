@@ -8,7 +8,8 @@ use crate::{Buffer, OpId, Peer, Rejected, Result};
 pub struct Completion {
     /// What the call that started it returned.
     pub id: OpId,
-    /// The peer it went to; `None` for [`Node::revoke`](crate::Node::revoke).
+    /// The peer it went to. It is `None` for [`Node::revoke`](crate::Node::revoke), and for a
+    /// [`Node::begin_connect_to`](crate::Node::begin_connect_to) that has failed.
     pub peer: Option<Peer>,
     /// Whether it succeeded.
     pub result: Result<()>,

@@ -25,7 +25,7 @@ static MESSAGE_LIMIT: Param<usize> = Param::size(
     "The longest message that is sent or received.",
 );
 
-pub(crate) static ALLOCATION_LIMIT: Param<usize> = Param::size(
+static ALLOCATION_LIMIT: Param<usize> = Param::size(
     "btl.allocation_limit",
     "1g",
     0..=1 << 46,
@@ -107,11 +107,11 @@ static STALL_WARNING: Param<Duration> = Param::duration(
     "How long a peer's oldest work may stand still before a tracing event says what it waits for.",
 );
 
-static SPIN_TIME: Param<Duration> = Param::duration(
+pub(crate) static SPIN_TIME: Param<Duration> = Param::duration(
     "btl.spin_time",
     "500us",
     Duration::ZERO..=Duration::from_secs(3600),
-    "How long `wait` polls before it sleeps, while no other process wants its core.",
+    "How long a call that waits polls before it sleeps, while no other process wants its core.",
 );
 
 static DEVICE_ATOMICS: Param<bool> = Param::flag(

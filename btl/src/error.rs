@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::bootstrap::BootstrapError;
 use crate::params::ParamError;
+use crate::service::ServiceError;
 use crate::transport::Cause;
 use crate::transport::connect::Exhausted;
 use crate::{Access, AddressError, KeyError, Peer};
@@ -23,8 +24,8 @@ pub enum Error {
     #[non_exhaustive]
     WouldBlock { peer: Peer },
 
-    /// The handle is of a deleted peer, or from another node.
-    #[error("the handle of {peer} is stale or from another node; use the one add_procs gave last")]
+    /// The handle is of a deleted peer or of a client that has gone, or is from another node.
+    #[error("{}", stale(*peer))]
     #[non_exhaustive]
     StalePeer { peer: Peer },
 
@@ -257,7 +258,7 @@ pub enum Error {
     #[non_exhaustive]
     StreamReset { peer: Peer },
 
-    /// A shared or async node has been closed, or its runtime has shut down.
+    /// The node has been closed, or its runtime has shut down.
     #[error("the node is closed; open another")]
     Closed,
 
@@ -274,6 +275,10 @@ pub enum Error {
     #[error(transparent)]
     Bootstrap(Arc<BootstrapError>),
 
+    /// The node cannot listen, or cannot connect to a service.
+    #[error(transparent)]
+    Service(#[from] ServiceError),
+
     /// An address is malformed.
     #[error(transparent)]
     Address(#[from] AddressError),
@@ -281,6 +286,15 @@ pub enum Error {
     /// A region key is malformed.
     #[error(transparent)]
     Key(#[from] KeyError),
+}
+
+fn stale(peer: Peer) -> String {
+    match peer.is_client() {
+        true => format!("{peer} was a client, and has gone or was deleted; it must connect again"),
+        false => format!(
+            "the handle of {peer} is stale or from another node; use the one add_procs gave last"
+        ),
+    }
 }
 
 impl Error {

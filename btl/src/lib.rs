@@ -44,6 +44,7 @@ mod region;
 mod report;
 #[cfg(feature = "serde")]
 mod serde_impls;
+pub mod service;
 pub mod shared;
 pub mod snapshot;
 pub mod transport;

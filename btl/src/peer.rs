@@ -13,8 +13,16 @@ pub struct Peer {
 }
 
 impl Peer {
+    /// The bit of a generation that marks a client.
+    pub(crate) const CLIENT: u32 = 1 << 31;
+
     pub(crate) const fn new(index: u32, generation: u32) -> Self {
         Self { index, generation }
+    }
+
+    /// Whether it is, or was, the handle of a service's client.
+    pub(crate) const fn is_client(self) -> bool {
+        self.generation & Self::CLIENT != 0
     }
 
     /// A handle that no node issued, for testing a transport's parts on their own.

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use btl::Peer;
-use btl::transport::{Cause, Limits};
+use btl::transport::{Cause, Limits, NodeId};
 
 use super::credit::{Account, MAX_WINDOW, SHARED_RESERVE};
 use super::link::{Flush, Proof, SendEntries};
@@ -13,7 +13,7 @@ use super::ring::{RingReader, RingWriter};
 use super::send_queue::SendQueue;
 use super::tag::{Posted, WorkTag};
 use super::transfer::Transfers;
-use super::{Connection, Lane, Link, OwnReceives, RailSet};
+use super::{Connection, Isolation, Lane, Link, OwnReceives, RailSet};
 use crate::device::{Pages, ReceiveBuffers, stride};
 use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
@@ -39,7 +39,11 @@ pub(crate) struct RailPlan {
 
 impl<V: Verbs> Connection<V> {
     /// Creates the queue pairs on these rails. A failure leaves nothing behind.
-    pub(crate) fn new(host: &mut Host<V>, peer: Peer, rails: &[RailPlan]) -> Result<Self, Cause> {
+    pub(crate) fn new(
+        host: &mut Host<V>,
+        (peer, node): (Peer, NodeId),
+        rails: &[RailPlan],
+    ) -> Result<Self, Cause> {
         let device = &host.devices[host.rails[rails[0].rail].port.device];
         let (layout, slots) = (device.layout(), host.config.ring_slots);
         let classes = layout.classes().iter().enumerate();
@@ -57,6 +61,7 @@ impl<V: Verbs> Connection<V> {
             transfers: Transfers::new(),
             offers: HashMap::new(),
             peer,
+            node,
             psn: Psn(host.random.u32(..1 << 24)),
             peer_mailbox: RemoteMailbox::default(),
             activated: false,
@@ -98,7 +103,9 @@ impl<V: Verbs> Connection<V> {
         let classes = host.config.receive_queues.classes().len();
         (0..classes).try_for_each(|class| self.add_lane(host, class, pages))?;
         self.early.resize_with(classes + 1, VecDeque::new);
+        // A ring is written through a lane, which a service's client may only send on.
         self.has_ring = host.config.ring_slots > 0
+            && self.node.is_member()
             && self.lanes[0].own.is_some()
             && self.links[0].entries.most() >= RING_ENTRIES;
         Ok(())
@@ -117,7 +124,13 @@ impl<V: Verbs> Connection<V> {
     fn add_link(&mut self, host: &mut Host<V>, plan: RailPlan) -> Result<(), Cause> {
         let port = &host.rails[plan.rail].port;
         let device = &mut host.devices[port.device];
-        let flush = (!self.links.is_empty()).then(|| device.flush_bytes());
+        let is_first = self.links.is_empty();
+        let isolation = (self.node.is_client()).then(|| Isolation::new(device, is_first));
+        let mut isolation = isolation.transpose()?.map(Box::new);
+        let flush = (!is_first).then(|| match &mut isolation {
+            Some(isolation) => isolation.flush_bytes(),
+            None => device.flush_bytes(),
+        });
         let flush = flush.transpose()?.map(|(ours, landing)| Flush {
             ours,
             theirs: Remote::default(),
@@ -125,7 +138,8 @@ impl<V: Verbs> Connection<V> {
         });
         let entries = SendEntries::take(device, plan.pair)?;
         let caps = device.footprint.bulk(entries.most());
-        let qp = match device.create_qp(plan.pair, caps, Queue::Lp, None) {
+        let domain = isolation.as_ref().map(|it| &it.domain);
+        let qp = match device.create_qp(plan.pair, caps, Queue::Lp, None, domain) {
             Ok(qp) => qp,
             Err(cause) => {
                 entries.give_back(device);
@@ -147,6 +161,7 @@ impl<V: Verbs> Connection<V> {
             proof: Proof::Due,
             broken: false,
             watch: Default::default(),
+            isolation,
         });
         Ok(())
     }
@@ -174,7 +189,7 @@ impl<V: Verbs> Connection<V> {
         };
         let caps = device.footprint.lane(class, entries.most(), receives);
         let queue = device.layout().receive_queue(class);
-        let qp = device.create_qp(entries.pair, caps, queue, shared)?;
+        let qp = device.create_qp(entries.pair, caps, queue, shared, None)?;
         let shared = device.shared.receives[class].as_mut();
         let credits = shared.map_or(credits, |queue| queue.credits.promise());
         let tag = WorkTag::new(Posted::Packet, self.slot(), class);
@@ -276,7 +291,7 @@ impl<V: Verbs> Connection<V> {
         self.peer_has_atomics = hello.atomics;
         self.next_sequence = hello.first_sequence;
         self.peer_mailbox = RemoteMailbox(hello.mailbox);
-        self.writer = RingWriter::new(hello.ring_slots);
+        self.writer = RingWriter::new(hello.ring_slots * u32::from(self.node.is_member()));
         Ok(())
     }
 
@@ -287,10 +302,13 @@ impl<V: Verbs> Connection<V> {
         hello: &Hello,
         routes: &[(Path, u16)],
     ) -> Result<(), Cause> {
-        for (rail, qp) in self.queue_pairs() {
+        for (place, (rail, qp)) in self.queue_pairs().enumerate() {
             let mut access = Access::REMOTE_WRITE | Access::REMOTE_READ;
             if host.devices[self.links[rail].device].limits.atomics != Atomics::None {
                 access = access | Access::REMOTE_ATOMIC;
+            }
+            if place < self.lanes.len() && self.node.is_client() {
+                access = Access::NONE;
             }
             let (path, pkey_index) = routes[rail];
             let init = Transition::Init {

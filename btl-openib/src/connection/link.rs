@@ -6,9 +6,10 @@ use btl::transport::Cause;
 
 use super::send::Holds;
 use super::send_queue::SendQueue;
+use super::ticket::RailDomain;
 use super::transfer::{Chunk, Stage};
 use super::watch::{SPARE_STRIKES, STRIKES, Verdict, Watch};
-use super::{Connection, mailbox::Signal};
+use super::{Connection, Isolation, mailbox::Signal};
 use crate::device::Device;
 use crate::error::{Failure, RailFailure};
 use crate::host::Host;
@@ -38,6 +39,8 @@ pub(super) struct Link<V: Verbs> {
     /// The device has refused a request. A later completion would be taken for that one's too.
     pub(super) broken: bool,
     pub(super) watch: Watch,
+    /// `Some` for a service's client.
+    pub(super) isolation: Option<Box<Isolation<V>>>,
 }
 
 /// The read that follows a write on a spare rail.
@@ -108,6 +111,14 @@ impl SendEntries {
 }
 
 impl<V: Verbs> Link<V> {
+    pub(super) fn domain(&self) -> RailDomain<'_, V> {
+        RailDomain {
+            position: self.position,
+            device: self.device,
+            own: self.isolation.as_ref().map(|it| &it.domain),
+        }
+    }
+
     /// Its own entries that are free, and those that it could borrow.
     #[inline]
     fn free_entries(&self, host: &Host<V>) -> (u32, u32) {

@@ -7,6 +7,7 @@
 mod build;
 pub(crate) mod credit;
 mod failover;
+mod isolation;
 mod link;
 pub(crate) mod mailbox;
 pub(crate) mod packet;
@@ -23,11 +24,12 @@ pub(crate) mod watch;
 
 use std::collections::{HashMap, VecDeque};
 
-use btl::transport::Limits;
+use btl::transport::{Limits, NodeId};
 use btl::{OpId, Peer};
 
 pub(crate) use self::build::RailPlan;
 use self::credit::Account;
+pub(crate) use self::isolation::Isolation;
 use self::link::Link;
 use self::mailbox::{Mailbox, RemoteMailbox};
 pub(crate) use self::rail_set::{MAX_RAILS, RailSet};
@@ -37,7 +39,7 @@ use self::ring::{RingReader, RingWriter};
 use self::send::Holds;
 use self::send_queue::SendQueue;
 use self::tag::{Posted, WorkTag};
-use self::ticket::Offer;
+use self::ticket::{Offer, RailDomain};
 use self::transfer::Transfers;
 use crate::device::ReceiveBuffers;
 use crate::host::Host;
@@ -52,6 +54,7 @@ pub(crate) struct Connection<V: Verbs> {
     pub(crate) offers: HashMap<OpId, Offer<V>>,
 
     peer: Peer,
+    node: NodeId,
     psn: Psn,
     peer_mailbox: RemoteMailbox,
     /// Whether the peer may have been told to send.
@@ -108,6 +111,16 @@ impl<V: Verbs> Connection<V> {
     /// The position and the device of each rail.
     pub(crate) fn devices(&self) -> impl Iterator<Item = (usize, usize)> + Clone {
         self.links.iter().map(|link| (link.position, link.device))
+    }
+
+    /// One for each rail, if the peer is a service's client.
+    pub(crate) fn isolations(&mut self) -> impl Iterator<Item = &mut Isolation<V>> {
+        (self.links.iter_mut()).filter_map(|link| link.isolation.as_deref_mut())
+    }
+
+    /// Where memory is to be registered for each rail.
+    pub(crate) fn domains(&self) -> impl Iterator<Item = RailDomain<'_, V>> + Clone {
+        self.links.iter().map(Link::domain)
     }
 
     /// The position of the rail on which a request was posted.

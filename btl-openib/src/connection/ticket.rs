@@ -7,7 +7,7 @@ use btl::transport::wire::Reader;
 use btl::transport::{Allocation, Ticket};
 
 use super::MAX_RAILS;
-use crate::device::Pinned;
+use crate::device::{Domain, Pinned};
 use crate::host::Host;
 use crate::verbs::{ForkSafety, LocalKey, MemoryRegion, Remote, RemoteKey, Verbs};
 
@@ -45,7 +45,7 @@ impl Keys {
         let mut from = Reader::new(ticket);
         let address = from.u64().ok()?.checked_add(offset)?;
         let mut keys = [RemoteKey::default(); MAX_RAILS];
-        let is_published = ticket.len() % 2 == 1;
+        let is_published = is_published(ticket);
         for ((rail, key), port) in keys.iter_mut().enumerate().zip(ports) {
             let place = if is_published { port } else { rail };
             *key = RemoteKey(Reader::new(from.rest().get(4 * place..)?).u32().ok()?);
@@ -71,6 +71,10 @@ pub(crate) fn published(start: *const u8, by_port: &[RemoteKey]) -> Option<Ticke
     Ticket::new(&bytes)
 }
 
+pub(crate) fn is_published(ticket: &Ticket) -> bool {
+    ticket.len() % 2 == 1
+}
+
 /// An offered message. Its registration goes before its memory.
 pub(crate) struct Offer<V: Verbs> {
     pub(crate) _pins: Pins<V>,
@@ -80,29 +84,43 @@ pub(crate) struct Offer<V: Verbs> {
 /// The application's memory, registered with the device of each rail.
 pub(crate) struct Pins<V: Verbs>([Option<Arc<Pinned<V>>>; MAX_RAILS]);
 
+/// Where memory is registered for one rail.
+pub(crate) struct RailDomain<'a, V: Verbs> {
+    pub(super) position: usize,
+    pub(super) device: usize,
+    /// `None` for the device's, which all but a service's clients share.
+    pub(super) own: Option<&'a Domain<V>>,
+}
+
 impl<V: Verbs> Pins<V> {
-    /// Like [`Pins::of_bytes`] for a piece of a registered buffer.
-    pub(crate) fn of_registered(
+    /// Like [`Pins::of_bytes`] for a piece of a registered buffer. Its key outlasts the operation
+    /// and covers the other pieces, so it is not for a service's client.
+    pub(crate) fn of_registered<'a>(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = (usize, usize)>,
+        rails: impl Iterator<Item = RailDomain<'a, V>>,
         whole: &Allocation,
     ) -> Option<Self> {
-        Self::collect(host, devices, whole.has_own_pages(), |host, device| {
+        Self::collect(host, rails, whole.has_own_pages(), |host, rail| {
+            let device = &mut host.devices[rail.device];
             // SAFETY: an offer and a transfer each drop their pins before their piece.
-            let pinned = unsafe { host.devices[device].pin_registered(whole, &mut host.counters) };
+            let pinned = unsafe { device.pin_registered(whole, &mut host.counters) };
             host.or_warn(pinned)?
         })
     }
 
     /// `None` if the bytes cannot be registered and must be copied.
-    pub(crate) fn of_bytes(
+    pub(crate) fn of_bytes<'a>(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = (usize, usize)>,
+        rails: impl Iterator<Item = RailDomain<'a, V>>,
         bytes: &mut Buffer,
         peers_read: bool,
     ) -> Option<Self> {
-        Self::collect(host, devices, false, |host, device| {
-            let pinned = host.devices[device].pin_bytes(bytes, peers_read, &mut host.counters);
+        let has_own_pages = bytes.registered().is_some_and(Allocation::has_own_pages);
+        Self::collect(host, rails, has_own_pages, |host, rail| {
+            let pinned = match rail.own {
+                Some(own) => own.pin_bytes(bytes, peers_read, &mut host.counters),
+                None => host.devices[rail.device].pin_bytes(bytes, peers_read, &mut host.counters),
+            };
             host.or_warn(pinned)
         })
     }
@@ -110,32 +128,33 @@ impl<V: Verbs> Pins<V> {
     /// # Safety
     ///
     /// The landing must stay allocated until the result is dropped.
-    pub(super) unsafe fn of_landing(
+    pub(super) unsafe fn of_landing<'a>(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = (usize, usize)>,
+        rails: impl Iterator<Item = RailDomain<'a, V>>,
         landing: &mut [u8],
     ) -> Option<Self> {
-        Self::collect(host, devices, false, |host, device| {
+        Self::collect(host, rails, false, |host, rail| {
             host.counters.registrations += 1;
+            let domain = rail.own.unwrap_or(&host.devices[rail.device].domain);
             // SAFETY: passed on to the caller.
-            let pinned = unsafe { host.devices[device].pin_landing(landing) };
+            let pinned = unsafe { domain.pin_landing(landing) };
             host.or_warn(pinned)
         })
     }
 
-    fn collect(
+    fn collect<'a>(
         host: &mut Host<V>,
-        devices: impl Iterator<Item = (usize, usize)>,
+        rails: impl Iterator<Item = RailDomain<'a, V>>,
         has_own_pages: bool,
-        mut pin: impl FnMut(&mut Host<V>, usize) -> Option<Arc<Pinned<V>>>,
+        mut pin: impl FnMut(&mut Host<V>, &RailDomain<'a, V>) -> Option<Arc<Pinned<V>>>,
     ) -> Option<Self> {
         // On older kernels a child would lose whatever else is on these pages.
         if host.fork_safety != ForkSafety::Native && !has_own_pages {
             return None;
         }
         let mut pins = [const { None }; MAX_RAILS];
-        for (position, device) in devices {
-            pins[position] = Some(pin(host, device)?);
+        for rail in rails {
+            pins[rail.position] = Some(pin(host, &rail)?);
         }
         Some(Self(pins))
     }

@@ -8,6 +8,7 @@ use slab::Slab;
 
 use super::Connection;
 use super::failover::Timewait;
+use super::isolation::{OwnStage, STAGE_LEN};
 use super::link::{Link, Proof};
 use super::ticket::{Keys, Pins};
 use crate::device::SendBuffer;
@@ -70,6 +71,7 @@ pub(super) struct Chunk {
 pub(super) enum Stage {
     Buffer(SendBuffer),
     Block(Buffer),
+    Own(OwnStage),
 }
 
 impl<V: Verbs> Transfers<V> {
@@ -241,6 +243,12 @@ impl<V: Verbs> Connection<V> {
                 block[..source.len()].copy_from_slice(source);
                 Piece::new(block.as_mut_ptr(), 0, device.pool_key())
             }
+            Some(Stage::Own(stage)) => {
+                let isolation = link.isolation.as_mut().expect("it has lent the stage");
+                let (bytes, piece) = isolation.bytes(stage);
+                bytes[..source.len()].copy_from_slice(source);
+                piece
+            }
             None => {
                 let key = match &transfer.local {
                     Some(Local::Pinned(pins)) => pins.local_key(link.position),
@@ -298,21 +306,23 @@ impl<V: Verbs> Connection<V> {
     }
 
     fn prepare(&mut self, host: &mut Host<V>, key: usize) -> Local<V> {
-        let devices = self.links.iter().map(|link| (link.position, link.device));
+        let (rails, is_shared) = (self.links.iter().map(Link::domain), !self.node.is_client());
         let transfer = &mut self.transfers.all[key];
         let pins = match &mut transfer.work {
             Work::Get(landing)
-                if landing.is_pooled() && devices.clone().all(|(_, d)| host.register_pool(d)) =>
+                if is_shared
+                    && landing.is_pooled()
+                    && rails.clone().all(|rail| host.register_pool(rail.device)) =>
             {
                 return Local::InPool;
             }
-            Work::Get(piece) | Work::Put(piece) if piece.registered().is_some() => {
-                (piece.registered()).and_then(|whole| Pins::of_registered(host, devices, whole))
+            Work::Get(piece) | Work::Put(piece) if is_shared && piece.registered().is_some() => {
+                (piece.registered()).and_then(|whole| Pins::of_registered(host, rails, whole))
             }
             _ if transfer.len < REGISTER_FROM => None,
-            Work::Put(bytes) => Pins::of_bytes(host, devices, bytes, false),
+            Work::Put(bytes) => Pins::of_bytes(host, rails, bytes, false),
             // SAFETY: a landing does not move, and a transfer drops `local` before giving it up.
-            Work::Get(landing) => unsafe { Pins::of_landing(host, devices, landing) },
+            Work::Get(landing) => unsafe { Pins::of_landing(host, rails, landing) },
             Work::FetchAdd(_) | Work::CompareSwap { .. } => None,
         };
         pins.map_or(Local::Staged, Local::Pinned)
@@ -324,6 +334,9 @@ impl<V: Verbs> Connection<V> {
         host: &mut Host<V>,
         len: usize,
     ) -> Result<Option<(Stage, usize)>, Cause> {
+        if let Some(isolation) = &mut self.links[0].isolation {
+            return Ok((isolation.lend()).map(|stage| (Stage::Own(stage), len.min(STAGE_LEN))));
+        }
         let device = self.device();
         let (class, room) = host.devices[device].shared.class_for(len);
         let small = len <= room.min(SMALL_STAGE);
@@ -377,18 +390,25 @@ impl<V: Verbs> Connection<V> {
             self.transfers.reads -= 1;
         }
         if let Some(stage) = chunk.stage {
-            let arrived = match &stage {
-                Stage::Buffer(buffer) => shared.read(buffer, span.len),
-                Stage::Block(block) => &block[..span.len],
+            let mut isolation = self.links[0].isolation.as_deref_mut();
+            let arrived = match (&stage, &mut isolation) {
+                (Stage::Buffer(buffer), _) => shared.read(buffer, span.len),
+                (Stage::Block(block), _) => &block[..span.len],
+                (Stage::Own(stage), Some(isolation)) => &isolation.bytes(stage).0[..span.len],
+                (Stage::Own(_), None) => unreachable!("only an isolation lends such stages"),
             };
             match &mut transfer.work {
                 Work::Put(_) => {}
                 Work::Get(landing) => landing[span.offset..][..span.len].copy_from_slice(arrived),
                 Work::FetchAdd(_) | Work::CompareSwap { .. } => word.copy_from_slice(arrived),
             }
-            if let Stage::Buffer(buffer) = stage {
-                self.transfers.buffers -= 1;
-                shared.take_back(buffer);
+            match (stage, isolation) {
+                (Stage::Buffer(buffer), _) => {
+                    self.transfers.buffers -= 1;
+                    shared.take_back(buffer);
+                }
+                (Stage::Own(stage), Some(isolation)) => isolation.take_back(stage),
+                _ => {}
             }
         }
         transfer.finished += span.len;

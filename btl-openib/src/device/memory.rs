@@ -23,6 +23,65 @@ pub(crate) struct Domain<V: Verbs> {
 }
 
 impl<V: Verbs> Domain<V> {
+    /// Another domain of the same device.
+    pub(crate) fn sibling(&self, context: &V::Context) -> Result<Self, Cause> {
+        Ok(Self {
+            verbs: self.verbs.clone(),
+            pd: self.verbs.alloc_pd(context)?,
+            name: self.name.clone(),
+            headroom: self.headroom,
+        })
+    }
+
+    /// The byte that peers read to flush their writes, and the one where this node's reads land.
+    /// They are kept in `made`.
+    pub(crate) fn flush_bytes(
+        &self,
+        made: &mut Option<Registered<V>>,
+    ) -> Result<(Remote, Piece), Cause> {
+        let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
+        let bytes = match made {
+            Some(bytes) => bytes,
+            none => none.insert(self.allocate(2, access, "flushing writes")?),
+        };
+        Ok((bytes.remote(), bytes.piece(1, 1)))
+    }
+
+    /// Registers bytes for one operation.
+    pub(crate) fn pin_bytes(
+        &self,
+        bytes: &mut Buffer,
+        peers_read: bool,
+        counters: &mut Counters,
+    ) -> Result<Arc<Pinned<V>>, Cause> {
+        let access = if peers_read {
+            Access::RELAXED | Access::REMOTE_READ
+        } else {
+            Access::RELAXED
+        };
+        let start = bytes.as_ptr().cast_mut();
+        // SAFETY: `Pinned` drops the registration before its share of the bytes, and the access
+        // lets nobody write them.
+        let region = unsafe { self.register_raw(start, bytes.len(), access, "a message")? };
+        counters.registrations += 1;
+        let _owner = Some(bytes.share());
+        Ok(Arc::new(Pinned { region, _owner }))
+    }
+
+    /// # Safety
+    ///
+    /// The landing must stay allocated until the result is dropped.
+    pub(crate) unsafe fn pin_landing(&self, landing: &mut [u8]) -> Result<Arc<Pinned<V>>, Cause> {
+        let (start, len) = (landing.as_mut_ptr(), landing.len());
+        let access = Access::RELAXED | Access::LOCAL_WRITE;
+        // SAFETY: the caller keeps it allocated, and no peer may write it.
+        let region = unsafe { self.register_raw(start, len, access, "a message")? };
+        Ok(Arc::new(Pinned {
+            region,
+            _owner: None,
+        }))
+    }
+
     /// Registered memory on pages of its own.
     pub(crate) fn allocate(
         &self,
@@ -225,19 +284,7 @@ impl<V: Verbs> Device<V> {
         if let Some(pinned) = self.pinned.get(&key).and_then(|entry| entry.upgrade()) {
             return Ok(pinned);
         }
-        let access = if peers_read {
-            Access::RELAXED | Access::REMOTE_READ
-        } else {
-            Access::RELAXED
-        };
-        let start = bytes.as_ptr().cast_mut();
-        // SAFETY: `Pinned` drops the registration before its share of the bytes, and the access
-        // lets nobody write them.
-        let region =
-            unsafe { (self.domain).register_raw(start, bytes.len(), access, "a message")? };
-        counters.registrations += 1;
-        let _owner = Some(bytes.share());
-        let pinned = Arc::new(Pinned { region, _owner });
+        let pinned = self.domain.pin_bytes(bytes, peers_read, counters)?;
         // Another operation that shared it could outlast the borrow.
         if bytes.is_borrowed() {
             return Ok(pinned);
@@ -247,20 +294,6 @@ impl<V: Verbs> Device<V> {
         }
         self.pinned.insert(key, Arc::downgrade(&pinned));
         Ok(pinned)
-    }
-
-    /// # Safety
-    ///
-    /// The landing must stay allocated until the result is dropped.
-    pub(crate) unsafe fn pin_landing(&self, landing: &mut [u8]) -> Result<Arc<Pinned<V>>, Cause> {
-        let (start, len) = (landing.as_mut_ptr(), landing.len());
-        let access = Access::RELAXED | Access::LOCAL_WRITE;
-        // SAFETY: the caller keeps it allocated, and no peer may write it.
-        let region = unsafe { (self.domain).register_raw(start, len, access, "a message")? };
-        Ok(Arc::new(Pinned {
-            region,
-            _owner: None,
-        }))
     }
 }
 

@@ -180,13 +180,15 @@ impl<V: Verbs> Device<V> {
         (shared.map(|(i, _)| self.queues.first().shared_window(i).sends)).sum()
     }
 
-    /// Creates a queue pair with as much of `caps.inline` as the device allows.
+    /// Creates a queue pair with as much of `caps.inline` as the device allows, in the device's
+    /// domain unless another is named.
     pub(crate) fn create_qp(
         &mut self,
         pair: PairId,
         caps: QpCaps,
         receive_on: Queue,
         shared_class: Option<usize>,
+        domain: Option<&Domain<V>>,
     ) -> Result<V::Qp, Cause> {
         let cq = |queue| self.queues[pair].cq(queue).ok_or_else(|| self.no_room());
         let (send_cq, recv_cq) = (cq(Queue::Lp)?, cq(receive_on)?);
@@ -202,7 +204,8 @@ impl<V: Verbs> Device<V> {
                     ..caps
                 },
             };
-            self.domain.verbs.create_qp(&self.domain.pd, spec)
+            let domain = domain.unwrap_or(&self.domain);
+            domain.verbs.create_qp(&domain.pd, spec)
         };
         // No call tells a device's limit, so it is searched for once.
         let mut last = None;
@@ -225,12 +228,7 @@ impl<V: Verbs> Device<V> {
 
     /// The byte that peers read to flush their writes, and the one where this node's reads land.
     pub(crate) fn flush_bytes(&mut self) -> Result<(Remote, Piece), Cause> {
-        let access = Access::LOCAL_WRITE | Access::REMOTE_READ;
-        let bytes = match &mut self.flush_bytes {
-            Some(bytes) => bytes,
-            none => none.insert(self.domain.allocate(2, access, "flushing writes")?),
-        };
-        Ok((bytes.remote(), bytes.piece(1, 1)))
+        self.domain.flush_bytes(&mut self.flush_bytes)
     }
 
     /// Whether the pool is registered. It fails only on the first attempt.

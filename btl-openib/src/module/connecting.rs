@@ -176,11 +176,15 @@ impl<V: Verbs> OpenIbModule<V> {
         // The first rail may have moved to a device that had no shared buffers.
         let first = endpoint.first_device(&self.host);
         self.host.devices[first].ensure_buffers(&self.host.help)?;
-        let connection = Box::new(Connection::new(&mut self.host, peer, &rails)?);
+        let connection = Box::new(Connection::new(
+            &mut self.host,
+            (peer, endpoint.node),
+            &rails,
+        )?);
         let mut ours = endpoint.connection.insert(connection).hello(&self.host);
         let mut resolvers = Vec::new();
         if let (Method::RdmaCm, Some(channel)) = (endpoint.method, &self.cm)
-            && self.node > endpoint.node
+            && self.node.as_known_to(endpoint.node) > endpoint.node
         {
             ours.nonce = nonce()?;
             for (index, position) in ours.positions.iter().enumerate() {

@@ -14,13 +14,13 @@ mod sleep;
 mod stalled;
 mod teardown;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use btl::transport::{
-    Cause, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId, Sink, Ticket,
-    Volatile, Work,
+    Cause, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId, ServiceRoute,
+    Sink, Ticket, Volatile, Work,
 };
 use btl::{Access, Buffer, OpId, Peer};
 
@@ -45,6 +45,8 @@ pub struct OpenIbModule<V: Verbs = Real> {
     draining: Vec<(Draining<V>, Instant)>,
     /// Each region's registrations, by device.
     regions: HashMap<RegionId, Vec<Option<Registered<V>>>>,
+    /// The clients of a service in whose own domains each region is registered.
+    client_regions: HashMap<RegionId, HashSet<Peer>>,
     host: Host<V>,
     cm: Option<V::CmChannel>,
     control: Box<dyn Control>,
@@ -239,7 +241,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
     }
 
     fn unexport(&mut self, region: RegionId) {
-        self.regions.remove(&region);
+        self.unexport_region(region);
     }
 
     fn import(&mut self, peer: Peer, ticket: &Ticket, _: usize, _: Access) -> Import {
@@ -255,6 +257,10 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         work: Work,
     ) -> Result<(), Work> {
         self.start_work(peer, id, ticket, offset, work)
+    }
+
+    fn service_route(&self) -> ServiceRoute {
+        ServiceRoute::Call
     }
 
     fn describe(&self, peer: Peer) -> Option<String> {

@@ -21,11 +21,12 @@ impl<V: Verbs> OpenIbModule<V> {
         id: OpId,
         mut source: Buffer,
     ) -> Option<Ticket> {
-        let connection = self.endpoints.get_mut(peer)?.connection.as_mut()?;
-        let (host, devices) = (&mut self.host, connection.devices());
-        let pins = match source.registered() {
-            Some(whole) => Pins::of_registered(host, devices, whole),
-            None => Pins::of_bytes(host, devices, &mut source, true),
+        let endpoint = self.endpoints.get_mut(peer)?;
+        let connection = endpoint.connection.as_mut()?;
+        let (host, rails) = (&mut self.host, connection.domains());
+        let pins = match source.registered().filter(|_| !endpoint.node.is_client()) {
+            Some(whole) => Pins::of_registered(host, rails, whole),
+            None => Pins::of_bytes(host, rails, &mut source, true),
         }?;
         let ticket = Keys::new(source.as_ptr(), pins.remote_keys()).to_ticket();
         connection.offers.insert(
@@ -51,7 +52,10 @@ impl<V: Verbs> OpenIbModule<V> {
             false => Atomics::None,
         };
         let (positions, devices): (Vec<_>, _) = connection.devices().unzip();
-        let keys = self.register_region(region, memory, access, devices)?;
+        let keys = match self.endpoints.get(peer)?.node.is_client() {
+            true => self.register_for_client(peer, region, memory, access)?,
+            false => self.register_region(region, memory, access, devices)?,
+        };
         let ticket = Keys::new(memory.as_ptr(), positions.into_iter().zip(keys)).to_ticket()?;
         Some(Export::new(ticket, atomics))
     }
@@ -63,7 +67,7 @@ impl<V: Verbs> OpenIbModule<V> {
         access: Access,
     ) -> Option<Ticket> {
         // Nothing is pinned for a job that has no peer on the fabric.
-        (!self.endpoints.is_empty()).then_some(())?;
+        self.endpoints.iter().find(|(_, it)| it.node.is_member())?;
         let devices = self
             .host
             .rails
@@ -87,9 +91,7 @@ impl<V: Verbs> OpenIbModule<V> {
         access: Access,
         devices: Vec<usize>,
     ) -> Option<Vec<RemoteKey>> {
-        let survives_fork = memory.has_own_pages() || self.host.fork_safety == ForkSafety::Native;
-        survives_fork.then_some(())?;
-        let rights = rights(memory, access, self.atomics() != Atomics::None);
+        let rights = self.rights_if_safe(memory, access)?;
         let registrations = self.regions.entry(region).or_default();
         registrations.resize_with(self.host.devices.len(), || None);
         let mut keys = Vec::new();
@@ -105,6 +107,48 @@ impl<V: Verbs> OpenIbModule<V> {
         Some(keys)
     }
 
+    /// The region's key on each rail of a service's client, in that client's own domain.
+    fn register_for_client(
+        &mut self,
+        peer: Peer,
+        region: RegionId,
+        memory: &Buffer<Volatile>,
+        access: Access,
+    ) -> Option<Vec<RemoteKey>> {
+        let rights = self.rights_if_safe(memory, access)?;
+        let connection = self.endpoints.get_mut(peer)?.connection.as_mut()?;
+        let mut keys = Vec::new();
+        for isolation in connection.isolations() {
+            if !isolation.regions.contains_key(&region) {
+                let registered = isolation
+                    .domain
+                    .register(memory.clone(), rights, "a region");
+                self.host.counters.registrations += 1;
+                (isolation.regions).insert(region, self.host.or_warn(registered)?);
+                self.client_regions.entry(region).or_default().insert(peer);
+            }
+            keys.push(isolation.regions[&region].region.remote_key());
+        }
+        Some(keys)
+    }
+
+    pub(super) fn unexport_region(&mut self, region: RegionId) {
+        self.regions.remove(&region);
+        for peer in self.client_regions.remove(&region).unwrap_or_default() {
+            let endpoint = self.endpoints.get_mut(peer);
+            let connections = endpoint.and_then(|it| it.connection.as_mut()).into_iter();
+            for isolation in connections.flat_map(|it| it.isolations()) {
+                isolation.regions.remove(&region);
+            }
+        }
+    }
+
+    /// `None` if a forked child would lose memory beside the region's.
+    fn rights_if_safe(&self, memory: &Buffer<Volatile>, access: Access) -> Option<verbs::Access> {
+        let survives_fork = memory.has_own_pages() || self.host.fork_safety == ForkSafety::Native;
+        survives_fork.then(|| rights(memory, access, self.atomics() != Atomics::None))
+    }
+
     /// Peers may come through different devices, whose atomics know nothing of each other.
     fn atomics(&self) -> Atomics {
         let devices = &self.host.devices;
@@ -118,7 +162,10 @@ impl<V: Verbs> OpenIbModule<V> {
     /// The place `offset` bytes into what the peer's ticket stands for.
     fn keys(&self, peer: Peer, ticket: &Ticket, offset: u64) -> Option<Keys> {
         self.one_sided(peer)?;
-        let ports = self.endpoints.get(peer)?.rails.iter();
+        let endpoint = self.endpoints.get(peer)?;
+        // A published region is in the device's domain, which a client's requests do not reach.
+        (endpoint.node.is_member() || !ticket::is_published(ticket)).then_some(())?;
+        let ports = endpoint.rails.iter();
         Keys::from_ticket(ticket, offset, ports.map(|pair| pair.remote()))
     }
 

@@ -119,6 +119,7 @@ impl<V: Verbs> OpenIbModule<V> {
             endpoints: PeerMap::default(),
             draining: Vec::new(),
             regions: HashMap::new(),
+            client_regions: HashMap::new(),
             address: Address {
                 methods,
                 queues: host.config.receive_queues.to_string(),

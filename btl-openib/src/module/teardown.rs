@@ -57,6 +57,13 @@ impl<V: Verbs> OpenIbModule<V> {
             return Vec::new();
         };
         self.control.forget(peer);
+        let isolations = endpoint
+            .connection
+            .iter_mut()
+            .flat_map(|it| it.isolations());
+        for region in isolations.flat_map(|isolation| isolation.regions.keys()) {
+            (self.client_regions.get_mut(region)).map(|clients| clients.remove(&peer));
+        }
         let (landings, mut rest) = endpoint.retire(&mut self.host);
         let mut share = rest.as_mut().map(|rest| &mut rest.entries.share);
         for position in endpoint.usable.iter() {

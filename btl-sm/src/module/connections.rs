@@ -7,7 +7,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use btl::params::Params;
-use btl::transport::connect::{Backoff, ConnectError, Exhausted, Outcome, RetryPolicy};
+use btl::transport::connect::{
+    Backoff, ConnectError, Exhausted, Outcome, RetryPolicy, is_own_user,
+};
 use btl::transport::{Cause, Sink};
 use btl::{Buffer, OpId, Peer};
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -90,6 +92,11 @@ impl SmModule {
     }
 
     fn start_greeting(&mut self, peer: Peer, socket: OwnedFd) -> Result<(), Cause> {
+        // The user that a client's address names is only its claim.
+        let is_client = self.held.get(peer).is_some_and(|it| it.node.is_client());
+        if is_client && !self.config.allow_other_users && !is_own_user(&socket) {
+            return Err(SmError::OtherUser.into());
+        }
         let token = EventData::new_u64(peer.index() as u64);
         epoll::add(&self.epoll, &socket, token, EventFlags::IN)
             .map_err(system("watch the peer's socket"))?;
@@ -121,8 +128,8 @@ impl SmModule {
 
     fn connect_if_greeted(&mut self, peer: Peer, sink: &mut dyn Sink) {
         if self.greetings.get(peer).is_some_and(Greeting::is_complete)
-            && let Some((greeting, &side)) = self.greetings.remove(peer).zip(self.held.get(peer))
-            && let Some(channel) = greeting.finish(side, &self.help)
+            && let Some((greeting, held)) = self.greetings.remove(peer).zip(self.held.get(peer))
+            && let Some(channel) = greeting.finish(held.side, &self.help)
         {
             let limits = channel.limits(&self.config);
             self.channels.insert(peer, Box::new(channel));

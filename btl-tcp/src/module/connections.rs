@@ -27,7 +27,13 @@ impl TcpModule {
         }
     }
 
-    fn establish(&mut self, peer: Peer, socket: OwnedFd, now: Instant, sink: &mut dyn Sink) {
+    pub(super) fn establish(
+        &mut self,
+        peer: Peer,
+        socket: OwnedFd,
+        now: Instant,
+        sink: &mut dyn Sink,
+    ) {
         let main = self.link(peer, Lane::MAIN, socket);
         let Some(held) = self.peers.0.get_mut(peer) else {
             return drop(main.close(&mut self.shared));

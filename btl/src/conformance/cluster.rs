@@ -123,6 +123,7 @@ impl Heard {
             Event::Lost { peer, error } => self.lost.push((peer, error)),
             Event::Deleted { peer, result } => self.deleted.push((peer, result)),
             Event::Woken => self.woken += 1,
+            event @ (Event::Joined { .. } | Event::Admitted(_)) => panic!("unasked for: {event:?}"),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use super::mode::Mode;
 use super::poller::Poller;
+use super::unanswered::Unanswered;
 use super::{Closed, Node, Transport, random};
 use crate::config::{self, Config};
 use crate::help::{Help, printable, show};
@@ -26,6 +27,7 @@ pub struct Builder {
     help: Help,
     clock: Clock,
     identity: Option<Identity>,
+    admits_callers: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -97,6 +99,13 @@ impl Builder {
     /// Sends warnings somewhere other than standard error.
     pub fn help(mut self, help: Help) -> Self {
         self.help = help;
+        self
+    }
+
+    /// Has the node add any caller that holds its address, with an
+    /// [`Event::Admitted`](crate::Event::Admitted). Otherwise a caller waits for `add_procs`.
+    pub fn admit_callers(mut self) -> Self {
+        self.admits_callers = true;
         self
     }
 
@@ -220,8 +229,10 @@ impl Builder {
         let [a, b, c, d, ..] = identity.node().to_bytes();
         let first_generation = u32::from_le_bytes([a, b, c, d]);
         let process = Process::current();
+        let address = Address::new(&identity, &entries)?;
         Ok(Node {
-            address: Address::new(&identity, &entries)?,
+            unanswered: Unanswered::new(address.clone(), self.admits_callers),
+            address,
             poller: Poller::new(transports.iter().map(|t| t.module.descriptor()))
                 .map_err(|error| Error::system("set up the node's descriptor", error))?,
             engine: Engine::new(config, pool, transports.len(), first_generation, process),
@@ -233,7 +244,7 @@ impl Builder {
             kept: Default::default(),
             set_aside: Default::default(),
             paths: Default::default(),
-            unanswered: Default::default(),
+            services: None,
             tick: Default::default(),
             batch: Default::default(),
             service_now: true,

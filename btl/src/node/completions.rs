@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::wait::Deadline;
 use super::{Event, Node};
+use crate::protocol::Notice;
 use crate::{Completion, Error, OpId, Region, Result};
 
 /// How long a wait may see no event before it makes sure that its operations are in flight.
@@ -75,12 +76,12 @@ impl Node {
                 event => handler(event),
             })?;
             if missing == 0 && woken {
-                self.engine.note_woken();
+                self.engine.notify(Notice::Woken);
             } else if woken {
                 return Err(Error::Woken);
             } else if missing > 0 {
                 let is_lost =
-                    |(&id, slot): (_, &Option<_>)| slot.is_none() && !self.engine.is_in_flight(id);
+                    |(&id, slot): (_, &Option<_>)| slot.is_none() && !self.is_in_flight(id);
                 if doubt.take_if(|it| it.check().is_err()).is_some() && slots.iter().any(is_lost) {
                     return Err(Error::NotInFlight);
                 }
@@ -88,6 +89,10 @@ impl Node {
             }
         }
         Ok(())
+    }
+
+    fn is_in_flight(&self, id: OpId) -> bool {
+        self.engine.is_in_flight(id) || self.services.as_ref().is_some_and(|it| it.is_calling(id))
     }
 
     /// Waits until the word at `offset` in one of this node's regions is not `old`, and returns it.

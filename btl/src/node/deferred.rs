@@ -35,7 +35,9 @@ impl Node {
             Deferred::Opened(peer) => {
                 self.unanswered.note_end(peer);
                 self.warn_of_fallback(peer);
+                self.finish_joining(peer);
             }
+            Deferred::NotOpened(peer, error) => self.fail_joining(peer, *error),
             Deferred::Route { peer, first, cause } => self.reroute(peer, first, cause),
             Deferred::Release(peer, cause) => {
                 if let Some(mut wire) = PeerWire::new(&self.engine, &mut self.transports, peer) {
@@ -47,6 +49,7 @@ impl Node {
             Deferred::Forget(peer, transport, traffic) => {
                 self.transports[transport.0].past_traffic += traffic;
                 self.paths.remove(peer);
+                self.services.iter_mut().for_each(|it| it.forget(peer));
                 self.unanswered.note_end(peer);
             }
             Deferred::Attach(peer, name, narrowing) => {
@@ -67,12 +70,18 @@ impl Node {
     fn start_connecting(&mut self, peer: Peer) {
         let id = self.engine.transport(peer);
         if let Some(id) = id.filter(|_| self.engine.is_connecting(peer)) {
+            let node = self.path_mut(peer).address.identity().node();
+            if node.is_client() || (node.is_server() && !self.call_server(peer, id)) {
+                return;
+            }
             let transport = &mut self.transports[id.0];
             tracing::debug!(%peer, transport = transport.name, "connecting");
             transport.module.connect(peer);
             transport.due = true;
             self.service_now = true;
-            self.unanswered.note_call(peer);
+            if node.is_member() {
+                self.unanswered.note_call(peer);
+            }
         }
     }
 

@@ -5,6 +5,7 @@ use std::fmt;
 
 use super::operations::{LendEngine, Operations};
 use crate::protocol::{Choice, Engine, Landed, Notice, Question, Returned};
+use crate::service::Newcomer;
 use crate::{Buffer, Completion, Error, Peer, Result, Tag};
 
 /// Something that [`Node::progress`](crate::Node::progress) or [`Node::wait`](crate::Node::wait)
@@ -76,6 +77,18 @@ pub enum Event<'a> {
         /// [`Node::del_procs`](crate::Node::del_procs) would say.
         result: Result<()>,
     },
+    /// A client has connected to a [service](crate::Node::listen) of this node. It comes before
+    /// any other event about the peer.
+    #[non_exhaustive]
+    Joined {
+        /// The client.
+        peer: Peer,
+        /// Who it is.
+        newcomer: Newcomer,
+    },
+    /// The node has added a caller, since it [admits them](crate::Builder::admit_callers).
+    /// `add_procs` of the caller's address gives the same handle.
+    Admitted(Peer),
     /// The node's [`Waker`](crate::Waker) was called.
     Woken,
 }
@@ -265,6 +278,11 @@ impl Incoming<'_> {
         *self.choice = Choice::Buffer(buffer.into());
     }
 
+    /// Has the layer find the memory, and in a vector that [`Message::into_vec`] need not copy.
+    pub(crate) fn land_on_heap(self) {
+        *self.choice = Choice::Heap;
+    }
+
     /// Turns the message down. Both sides get [`Error::NoBuffer`].
     pub fn decline(self) {
         *self.choice = Choice::Declined;
@@ -365,6 +383,11 @@ fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl Handler) 
         Notice::Left(peer) => Event::Left(peer),
         Notice::Lost(peer, error) => Event::Lost { peer, error },
         Notice::Deleted(peer, result) => Event::Deleted { peer, result },
+        Notice::Joined(peer, newcomer) => Event::Joined {
+            peer,
+            newcomer: *newcomer,
+        },
+        Notice::Admitted(peer) => Event::Admitted(peer),
         Notice::Woken => Event::Woken,
     };
     tell(engine, handler, event);
@@ -424,6 +447,8 @@ impl Event<'_> {
             Self::Left(peer) => Notice::Left(peer),
             Self::Lost { peer, error } => Notice::Lost(peer, error),
             Self::Deleted { peer, result } => Notice::Deleted(peer, result),
+            Self::Joined { peer, newcomer } => Notice::Joined(peer, Box::new(newcomer)),
+            Self::Admitted(peer) => Notice::Admitted(peer),
             Self::Woken => Notice::Woken,
         }))
     }

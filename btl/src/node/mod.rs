@@ -6,6 +6,7 @@ mod completions;
 mod deferred;
 mod event;
 mod inspect;
+mod joining;
 mod mode;
 mod one_sided;
 mod operations;
@@ -14,7 +15,9 @@ mod procs;
 mod progress;
 mod regions;
 mod scope;
+mod segments;
 mod send;
+mod services;
 mod sink;
 mod stalls;
 mod teardown;
@@ -37,7 +40,6 @@ use crate::clock::Tick;
 use crate::help::Help;
 use crate::params::Params;
 use crate::protocol::{Batch, Engine};
-use crate::snapshot::Awaited;
 use crate::transport::{Cause, Clock, Module, PeerMap};
 use crate::{Address, Peer, Traffic};
 
@@ -50,6 +52,7 @@ use crate::{Address, Peer, Traffic};
 /// | To | Call |
 /// |---|---|
 /// | start | [`builder`](Node::builder), [`address`](Node::address), [`add_procs`](Node::add_procs) |
+/// | serve clients, or be one | [`listen`](Node::listen), [`connect_to`](Node::connect_to) |
 /// | send | [`send`](Node::send), [`send_owned`](Node::send_owned), [`send_with_header`](Node::send_with_header), [`send_vectored`](Node::send_vectored), [`batch`](Node::batch), [`wait_sent`](Node::wait_sent) |
 /// | receive, and see operations end | [`progress`](Node::progress), [`wait`](Node::wait), [`drive`](Node::drive), [`wait_for`](Node::wait_for), [`with_context`](Node::with_context) |
 /// | use borrowed memory | [`scope`](Node::scope) |
@@ -70,6 +73,7 @@ pub struct Node {
     set_aside: VecDeque<event::Kept>,
     paths: PeerMap<procs::Path>,
     unanswered: unanswered::Unanswered,
+    services: Option<Box<services::Services>>,
     closed: Vec<Closed>,
     poller: poller::Poller,
     pace: wait::Pace,
@@ -130,21 +134,18 @@ impl Node {
         &self.help
     }
 
-    /// Hands `each` the stream segments that have come so far. Later ones go to the handler.
-    pub(crate) fn claim_streams(&mut self, each: impl FnMut(Peer, &[u8])) {
-        self.engine.claim_streams(each);
+    /// Whether the last `progress` moved anything, even with no event.
+    #[inline]
+    pub(crate) fn has_moved(&self) -> bool {
+        self.engine.has_moved()
     }
 
-    /// Has snapshots and the stall event show that a write of so many bytes to the stream with this
-    /// number waits, or with `None` that it does so no longer.
-    pub(crate) fn note_blocked_write(
-        &mut self,
-        peer: Peer,
-        stream: u64,
-        write: Option<(usize, Awaited)>,
-    ) {
-        self.engine.set_time(Tick::now());
-        self.engine.note_blocked_write(peer, stream, write);
+    /// Fails if the peer has ended, though its last events may be still to come. Otherwise it sees
+    /// to a connection through which that would show, and answers whether there was none.
+    pub(crate) fn watch(&mut self, peer: Peer) -> crate::Result<bool> {
+        self.engine.check_not_ended(peer)?;
+        let is_unused = matches!(self.engine.status(peer)?, crate::Status::Unused);
+        Ok(is_unused && self.connect(peer).is_ok())
     }
 
     /// Fails in a forked child, and after a handler has panicked.

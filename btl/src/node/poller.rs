@@ -1,10 +1,10 @@
-//! The node's one descriptor: an epoll set of its transports' descriptors, a timer, the waker
-//! and the signal of dropped regions.
+//! The node's one descriptor: an epoll set of its transports' descriptors, a timer, the waker,
+//! the signal of dropped regions and the sockets of services.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Result;
@@ -18,6 +18,7 @@ use crate::transport::RegionId;
 const TIMER: u64 = u64::MAX;
 const WAKER: u64 = u64::MAX - 1;
 const REGIONS: u64 = u64::MAX - 2;
+const SERVICES: u64 = u64::MAX - 3;
 
 /// Longer than this and `epoll_wait`'s milliseconds overflow.
 const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
@@ -25,7 +26,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
 pub(super) struct Poller {
     epoll: OwnedFd,
     timer: OwnedFd,
-    timer_is_set: bool,
+    timer_set_for: Option<Instant>,
     /// Made when the program first asks for it.
     pub(super) waker: Option<Waker>,
     /// Made with the first region.
@@ -49,31 +50,30 @@ impl Poller {
         Ok(Self {
             epoll,
             timer,
-            timer_is_set: false,
+            timer_set_for: None,
             waker: None,
             dropped: None,
         })
     }
 
+    fn watch(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
+        let token = EventData::new_u64(token);
+        epoll::add(&self.epoll, descriptor, token, EventFlags::IN)
+    }
+
     pub(super) fn watch_waker(&self, descriptor: &OwnedFd) -> Result<()> {
-        epoll::add(
-            &self.epoll,
-            descriptor,
-            EventData::new_u64(WAKER),
-            EventFlags::IN,
-        )
+        self.watch(descriptor, WAKER)
+    }
+
+    pub(super) fn watch_services(&self, descriptor: impl AsFd) -> Result<()> {
+        self.watch(descriptor, SERVICES)
     }
 
     /// Where a new region says that it has been dropped.
     pub(super) fn watch_regions(&mut self) -> Result<Weak<Dropped>> {
         if self.dropped.is_none() {
             let dropped = Dropped::new()?;
-            epoll::add(
-                &self.epoll,
-                &dropped,
-                EventData::new_u64(REGIONS),
-                EventFlags::IN,
-            )?;
+            self.watch(&dropped, REGIONS)?;
             self.dropped = Some(Arc::new(dropped));
         }
         Ok(self
@@ -91,31 +91,36 @@ impl Poller {
     }
 
     /// Waits, and names each transport whose descriptor is readable. A signal ends the wait early.
+    /// It answers whether a service's socket is ready.
     pub(super) fn wait(
         &mut self,
         timeout: Option<Duration>,
         mut readable: impl FnMut(TransportId),
-    ) {
+    ) -> bool {
         let mut events = [MaybeUninit::uninit(); 16];
         let timeout = timeout.map(timespec);
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else {
-            return;
+            return false;
         };
+        let mut has_services = false;
         for event in events {
             match event.data.u64() {
-                TIMER => self.set_timer(None),
+                TIMER => self.set_timer(None, Instant::now()),
                 WAKER => self.waker.iter().for_each(Waker::clear_descriptor),
                 REGIONS => self.dropped.iter().for_each(|it| it.clear_descriptor()),
+                SERVICES => has_services = true,
                 id => readable(TransportId(id as usize)),
             }
         }
+        has_services
     }
 
-    /// Makes the descriptor readable after `delay`, for a caller who does the sleeping.
-    pub(super) fn set_timer(&mut self, delay: Option<Duration>) {
-        if std::mem::replace(&mut self.timer_is_set, delay.is_some()) || delay.is_some() {
+    /// Makes the descriptor readable at `deadline`, for a caller who does the sleeping.
+    pub(super) fn set_timer(&mut self, deadline: Option<Instant>, now: Instant) {
+        if std::mem::replace(&mut self.timer_set_for, deadline) != deadline {
             // A value of zero stops the timer, and any setting clears an expiry.
-            let value = delay.map_or(Duration::ZERO, |delay| delay.max(Duration::from_nanos(1)));
+            let delay = |at: Instant| (at - now).max(Duration::from_nanos(1));
+            let value = deadline.map_or(Duration::ZERO, delay);
             let setting = Itimerspec {
                 it_interval: timespec(Duration::ZERO),
                 it_value: timespec(value),

@@ -7,7 +7,7 @@ use super::sink::ToBacklog;
 use super::{Closed, Node, Transport};
 use crate::help::show;
 use crate::protocol::TransportId;
-use crate::transport::{Cause, Proc};
+use crate::transport::{Cause, Proc, ServiceRoute};
 use crate::{Address, Error, HELP, Peer, Reasons, Result};
 
 #[derive(Debug, thiserror::Error)]
@@ -16,6 +16,8 @@ enum NoReach {
     NotInAddress,
     #[error("the transport gave no answer about the peer")]
     NoAnswer,
+    #[error("the transport does not connect services and their clients")]
+    NoServices,
 }
 
 /// Which transport reaches a peer, and why the better ones do not.
@@ -70,15 +72,27 @@ impl Node {
         self.begin_call()?;
         let latest = |address: &Address| self.engine.latest(address.identity().node());
         let mut known: Vec<Peer> = addresses.iter().filter_map(latest).collect();
-        if self.engine.peer_count() + addresses.len() - known.len() > Self::MAX_PEERS {
-            return Err(Error::TooManyPeers {
-                asked: self.engine.peer_count() + addresses.len(),
-                limit: Self::MAX_PEERS,
-            });
-        }
+        self.check_peer_count(addresses.len() - known.len(), addresses.len())?;
         self.look_for_departures(&known);
         known.retain(|&peer| !self.engine.is_departing(peer));
+        let peers = self.add_addresses(addresses)?;
+        known.iter().for_each(|&peer| self.engine.added_again(peer));
+        self.finish_call();
+        Ok(peers)
+    }
 
+    fn check_peer_count(&self, new: usize, named: usize) -> Result<()> {
+        match self.engine.peer_count() + new > Self::MAX_PEERS {
+            true => Err(Error::TooManyPeers {
+                asked: self.engine.peer_count() + named,
+                limit: Self::MAX_PEERS,
+            }),
+            false => Ok(()),
+        }
+    }
+
+    /// The transaction of [`Node::add_procs`].
+    pub(super) fn add_addresses(&mut self, addresses: &[Address]) -> Result<Vec<Peer>> {
         let (mut drafts, mut drafted) = (Vec::new(), HashMap::new());
         let mut handle = |address: &Address| {
             let node = address.identity().node();
@@ -102,10 +116,33 @@ impl Node {
         }
         drafts.iter().for_each(|draft| self.engine.commit(draft.0));
         routed.iter().for_each(|&peer| self.report_route(peer));
-        known.iter().for_each(|&peer| self.engine.added_again(peer));
         self.reconsider_callers();
-        self.finish_call();
         Ok(peers)
+    }
+
+    /// Adds a service's client, or a client's server. Nothing is added unless a transport takes it.
+    pub(super) fn add_reachable(&mut self, address: &Address) -> Result<Peer> {
+        self.check_peer_count(1, 1)?;
+        if self.engine.latest(address.identity().node()).is_some() {
+            return Err(Error::system("add a peer", rustix::io::Errno::EXIST));
+        }
+        let peer = self.draft(address, &mut Vec::new());
+        let assigned = self.assign_or_roll_back(&[peer]).and_then(|()| {
+            let path = self.path(peer)?;
+            path.held.then_some(()).ok_or_else(|| Error::Unreachable {
+                peer,
+                node: address.identity().to_string().into(),
+                reasons: path.reasons(&self.transports, &self.closed),
+            })
+        });
+        if let Err(error) = assigned {
+            self.engine.discard(peer);
+            self.paths.remove(peer);
+            return Err(error);
+        }
+        self.engine.commit(peer);
+        self.report_route(peer);
+        Ok(peer)
     }
 
     /// Reads what these peers have sent, since a goodbye in it means that they start anew.
@@ -179,8 +216,10 @@ impl Node {
         let (paths, mut failures) = (&mut self.paths, Vec::new());
         let not_in_address = Cause::from(NoReach::NotInAddress);
         for (id, transport) in self.transports.iter_mut().enumerate().skip(first.0) {
+            let has_services = transport.module.service_route() != ServiceRoute::None;
+            let may_take = |path: &Path| has_services || path.address.identity().node().is_member();
             let procs = unheld.iter().filter_map(|&peer| {
-                let address = &paths.get(peer)?.address;
+                let address = &paths.get(peer).filter(|path| may_take(path))?.address;
                 Some(Proc {
                     peer,
                     identity: address.identity(),
@@ -209,13 +248,14 @@ impl Node {
 
             let mut asked = asked.into_iter().peekable();
             unheld.retain(|&peer| {
+                let path = paths.get_mut(peer).expect("every peer has a path");
                 let reach = match asked.next_if_eq(&peer) {
                     Some(_) => reaches
                         .next()
                         .unwrap_or_else(|| Err(NoReach::NoAnswer.into())),
-                    None => Err(not_in_address.clone()),
+                    None if may_take(path) => Err(not_in_address.clone()),
+                    None => Err(NoReach::NoServices.into()),
                 };
-                let path = paths.get_mut(peer).expect("every peer has a path");
                 tracing::trace!(%peer, transport = transport.name, ?reach, "asked a transport to take a peer");
                 path.held = reach.is_ok();
                 path.passed_over.extend(reach.err());

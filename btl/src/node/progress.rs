@@ -9,7 +9,7 @@ use super::wire::PeerWire;
 use super::{Event, Node, Operations, Waker};
 use crate::clock::Tick;
 use crate::process::Process;
-use crate::protocol::TransportId;
+use crate::protocol::{Notice, TransportId};
 use crate::{Peer, Result};
 
 impl Node {
@@ -91,14 +91,12 @@ impl Node {
     pub(super) fn service(&mut self, timeout: Option<Duration>, receiver: &mut impl Receiver) {
         let simulated = self.clock.is_manual();
         self.service_now = simulated;
-        if !simulated {
-            self.poller
-                .wait(timeout, |id| self.transports[id.0].due = true);
-        }
+        let mark_due = |id: TransportId| self.transports[id.0].due = true;
+        let has_sockets = simulated || self.poller.wait(timeout, mark_due);
         self.tick = Tick::now();
         self.engine.set_time(self.tick);
         if self.poller.waker.as_ref().is_some_and(Waker::take) {
-            self.engine.note_woken();
+            self.engine.notify(Notice::Woken);
         }
         let now = self.clock.now();
         for (id, transport) in self.transports.iter_mut().enumerate() {
@@ -113,6 +111,8 @@ impl Node {
                 transport.module.service(now, sink);
             }
         }
+        self.add_introduced();
+        self.run_services(has_sockets, now, receiver);
         self.revoke_dropped();
         self.engine.enforce_revocations(now);
         self.check_unanswered(now);

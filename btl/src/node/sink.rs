@@ -4,7 +4,7 @@ use super::event::{Body, Handler, ask, deliver, tell_message};
 use super::unanswered::Unanswered;
 use crate::protocol::{Arrived, BATCH, Engine, TransportId, message_label, unpack};
 use crate::transport::{Admission, Cause, Done, Label, Limits, NodeId, Round, Sink};
-use crate::{OpId, Peer};
+use crate::{Address, OpId, Peer};
 
 /// The node, for the length of one call into a transport.
 pub(super) struct NodeSink<'a, R> {
@@ -133,6 +133,18 @@ impl<R: Receiver> Sink for NodeSink<'_, R> {
         let admission = self.engine.admit(self.transport, node, round);
         self.unanswered.note_caller(node, admission.is_none());
         admission.unwrap_or(Admission::Later)
+    }
+
+    fn wants_address(&self, node: NodeId) -> bool {
+        self.unanswered.wants_address(node)
+    }
+
+    fn own_address(&self) -> Option<Address> {
+        Some(self.unanswered.own_address.clone())
+    }
+
+    fn introduce(&mut self, address: Address) {
+        self.unanswered.introduce(address);
     }
 
     fn connected(&mut self, peer: Peer, limits: Limits) {

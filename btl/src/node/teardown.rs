@@ -118,6 +118,7 @@ impl Node {
     }
 
     fn delete_all(&mut self, handler: impl FnMut(Event<'_>)) -> Result<()> {
+        self.end_services();
         let peers: Vec<Peer> = self.engine.peers().collect();
         self.begin_del_procs(&peers)?;
         let deleted = self.await_deletions(&peers, handler);
@@ -203,6 +204,7 @@ impl Unseen {
                 result.err()
             }
             Event::Writable(_) | Event::Left(_) | Event::Woken => None,
+            Event::Joined { .. } | Event::Admitted(_) => None,
         };
         // Whoever aborted a peer knows what that loses.
         let error = error.filter(|error| !matches!(error, Error::Aborted { .. }));
@@ -225,7 +227,7 @@ impl Drop for Node {
     fn drop(&mut self) {
         if self.mode.is_forked() {
             // The parent of this forked child still uses the connections and the devices.
-            std::mem::forget(std::mem::take(&mut self.transports));
+            std::mem::forget((std::mem::take(&mut self.transports), self.services.take()));
             return;
         }
         // After a panic the peers are better told of a loss than of an orderly leave.

@@ -1,4 +1,4 @@
-//! Warning of connections that wait for one side's `add_procs`.
+//! Connections that wait for one side's `add_procs`: making that call, or warning of them.
 //!
 //! A wait is counted in checks that this node made, and not in time, so that a node which was
 //! itself busy blames nobody for it.
@@ -8,14 +8,18 @@ use std::time::Instant;
 
 use super::Node;
 use crate::help::show;
+use crate::protocol::Notice;
 use crate::transport::NodeId;
-use crate::{HELP, Peer};
+use crate::{Address, HELP, Peer};
 
 /// The checks in `btl.connect_warning`.
 const CHECKS: u32 = 4;
 
-#[derive(Default)]
 pub(super) struct Unanswered {
+    pub(super) own_address: Address,
+    admits_callers: bool,
+    /// The addresses that callers have sent, and that are yet to be added.
+    introduced: Vec<Address>,
     /// The peers that this node is calling, each with the checks that it has been through.
     calls: BTreeMap<Peer, u32>,
     /// The nodes that are calling this one, and are not its peers.
@@ -31,6 +35,27 @@ struct Caller {
 }
 
 impl Unanswered {
+    pub(super) fn new(own_address: Address, admits_callers: bool) -> Self {
+        Self {
+            own_address,
+            admits_callers,
+            introduced: Vec::new(),
+            calls: BTreeMap::new(),
+            callers: BTreeMap::new(),
+            next_check: None,
+        }
+    }
+
+    pub(super) fn wants_address(&self, node: NodeId) -> bool {
+        self.admits_callers && self.callers.contains_key(&node)
+    }
+
+    pub(super) fn introduce(&mut self, address: Address) {
+        if self.wants_address(address.identity().node()) {
+            self.introduced.push(address);
+        }
+    }
+
     pub(super) fn note_call(&mut self, peer: Peer) {
         self.calls.entry(peer).or_default();
     }
@@ -56,6 +81,21 @@ impl Unanswered {
 }
 
 impl Node {
+    pub(super) fn add_introduced(&mut self) {
+        for address in std::mem::take(&mut self.unanswered.introduced) {
+            // It may have called at several addresses, or been added meanwhile.
+            if self.engine.current(address.identity().node()).is_none() {
+                match self.add_addresses(std::slice::from_ref(&address)) {
+                    Ok(peers) => self.engine.notify(Notice::Admitted(peers[0])),
+                    Err(error) => {
+                        let node = address.identity();
+                        show!(&self.help, HELP, "caller could not be added", node, error);
+                    }
+                }
+            }
+        }
+    }
+
     /// It follows a `service` of the transports.
     pub(super) fn check_unanswered(&mut self, now: Instant) {
         let (waits, time) = (&mut self.unanswered, self.engine.config().connect_warning);

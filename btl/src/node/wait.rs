@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::event::Handler;
 use super::progress::{counting, passive};
 use super::{Node, Operations, Waker};
+use crate::process::Crowding;
 use crate::{Error, Event, Peer, Result};
 
 /// How long to poll between two readings of the clock, where that is cheap to read.
@@ -47,10 +48,7 @@ pub(super) struct Pace {
     burst: Duration,
     /// The polls in one burst; their cost ranges from nanoseconds to microseconds.
     polls: u32,
-    /// What `sched_yield` costs when nobody takes the core.
-    lone_yield: Duration,
-    /// Until then, others are taken to want the core.
-    crowded_until: Option<Instant>,
+    crowding: Crowding,
     /// Whether the last wait slept to its end with nothing happening.
     dormant: bool,
 }
@@ -61,8 +59,7 @@ impl Default for Pace {
         Self {
             burst: BURST.max(reading.unwrap_or_default() * 32),
             polls: 16,
-            lone_yield: Duration::from_micros(50),
-            crowded_until: None,
+            crowding: Crowding::default(),
             dormant: false,
         }
     }
@@ -77,27 +74,9 @@ impl Pace {
         }
     }
 
-    /// Offers the core to others, and returns the time afterwards.
-    fn offer_core(&mut self, before: Instant) -> Instant {
-        std::thread::yield_now();
-        let after = Instant::now();
-        let took = after - before;
-        self.lone_yield = self.lone_yield.min(took);
-        if took > self.lone_yield * 4 + Duration::from_micros(3) {
-            // A yield can cost a whole time slice, where a sleeper gets the core back when woken.
-            // Sleeping instead for a multiple of that keeps the cost of finding out small.
-            self.crowded_until = Some(after + (took * 8).min(Duration::from_millis(100)));
-        }
-        after
-    }
-
     /// Has the next wait spin before it sleeps, however the last one ended.
     pub(super) fn expect_work(&mut self) {
         self.dormant = false;
-    }
-
-    fn is_crowded(&self, now: Instant) -> bool {
-        self.crowded_until.is_some_and(|until| now < until)
     }
 }
 
@@ -226,16 +205,17 @@ impl Node {
             let idle = now - last_moved;
             let sleep = self.pace.dormant
                 || idle >= self.engine.config().spin_time
-                || (idle >= self.pace.burst && self.pace.is_crowded(now));
+                || (idle >= self.pace.burst && self.pace.crowding.is_crowded(now));
             if !sleep && idle >= self.pace.burst * SELFISH {
-                now = self.pace.offer_core(now);
+                now = self.pace.crowding.offer_core(now);
             }
             self.service_now |= self.poller.waker.as_ref().is_some_and(Waker::is_due);
             self.pass(handler);
             if is_over(self) {
                 return;
             }
-            if sleep && let Some(delay) = self.prepare_to_sleep() {
+            if sleep && let Some(deadline) = self.prepare_to_sleep() {
+                let delay = deadline.map(|at| at.saturating_duration_since(self.clock.now()));
                 let left = end.map(|end| end.saturating_duration_since(Instant::now()));
                 self.service(left.into_iter().chain(delay).min(), handler);
                 self.poll(handler);
@@ -274,21 +254,33 @@ impl Node {
     /// ```
     #[must_use]
     pub fn arm(&mut self) -> bool {
-        let Some(delay) = self
+        let is_armed = self.arm_for_another(None);
+        self.service_now |= is_armed;
+        is_armed
+    }
+
+    /// [`Node::arm`] for a sleeper who will call [`Node::note_sleep`] when it wakes. The
+    /// descriptor becomes readable by `latest` too.
+    pub(crate) fn arm_for_another(&mut self, latest: Option<Instant>) -> bool {
+        let prepared = self
             .mode
             .check()
             .ok()
-            .and_then(|()| self.prepare_to_sleep())
-        else {
-            return false;
-        };
-        self.poller.set_timer(delay);
-        self.service_now = true;
-        true
+            .and_then(|()| self.prepare_to_sleep());
+        prepared.is_some_and(|deadline| {
+            let deadline = deadline.into_iter().chain(latest).min();
+            self.poller.set_timer(deadline, self.clock.now());
+            true
+        })
     }
 
-    /// `None` if there is work; else how long the node may sleep if no descriptor wakes it.
-    fn prepare_to_sleep(&mut self) -> Option<Option<Duration>> {
+    /// Has the next `progress` look at the descriptors.
+    pub(crate) fn note_sleep(&mut self) {
+        self.service_now = true;
+    }
+
+    /// `None` if there is work; else until when the node may sleep if no descriptor wakes it.
+    fn prepare_to_sleep(&mut self) -> Option<Option<Instant>> {
         self.end_batch();
         self.pump_listed();
         self.flush_all();
@@ -304,11 +296,15 @@ impl Node {
         let deadlines = deadlines
             .chain(self.unanswered.deadline())
             .chain(self.engine.revocation_deadline())
+            .chain(self.services.as_ref().and_then(|it| it.deadline()))
             .chain(stall_check);
-        let delays = deadlines.map(|deadline| deadline.saturating_duration_since(now));
         let mut listed = (0..self.engine.listed_count()).filter_map(|at| self.engine.listed(at));
         let leaving = listed.any(|peer| self.engine.is_leaving(peer));
-        Some(delays.chain(leaving.then_some(DRAIN_INTERVAL)).min())
+        Some(
+            deadlines
+                .chain(leaving.then_some(now + DRAIN_INTERVAL))
+                .min(),
+        )
     }
 }
 

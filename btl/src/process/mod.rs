@@ -1,8 +1,10 @@
-//! What the library asks of the process that it lives in: forks, threads and random bytes.
+//! What the library asks of the process that it lives in: forks, threads, cores and random bytes.
 
+mod crowding;
 mod fork;
 mod threads;
 
+pub(crate) use crowding::Crowding;
 pub(crate) use fork::{Process, close_on_fork, forks};
 pub(crate) use threads::{spawn, with_signals_blocked};
 

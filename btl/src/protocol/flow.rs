@@ -252,7 +252,7 @@ impl Flow {
     /// The messages and operations that would be lost if the peer were dropped now.
     pub(super) fn unsent(&self) -> usize {
         let ops = self.ops.iter().filter(|op| self.is_unfinished(op));
-        self.queues.short_messages() + ops.count()
+        self.queues.short_messages() + self.queues.segments.len() + ops.count()
     }
 
     pub(super) fn sending(&self) -> Sending {
@@ -274,7 +274,7 @@ impl Flow {
         };
         for op in self.ops.iter().filter(|op| !op.task.is_copied_send()) {
             match op.task {
-                Task::Send { tag, .. } => ledger.failed_messages += u64::from(!tag.is_advisory()),
+                Task::Send { .. } => ledger.failed_messages += 1,
                 _ => ledger.failed_operations += 1,
             }
         }

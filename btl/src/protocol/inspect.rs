@@ -56,6 +56,8 @@ impl Flow {
     pub(super) fn totals(&self) -> Traffic {
         let mut traffic = self.traffic;
         let (mut messages, mut bytes) = self.refused_unsent;
+        messages += self.queues.segments.len() as u64;
+        bytes += self.queues.segments.payload();
         let mut one_sided = 0;
         for op in self.ops.iter() {
             if let (Task::Send { .. }, Some(left)) = (&op.task, self.left_to_send(op)) {
@@ -135,6 +137,7 @@ impl Flow {
         all.into_iter()
             .flatten()
             .chain(writes)
+            .chain(self.queues.segments.oldest())
             .min_by_key(|it| it.since)
     }
 
@@ -185,7 +188,8 @@ impl Engine {
             return Some(snapshot);
         };
         let queued = flow.ops.iter().filter_map(|op| flow.left_to_send(op));
-        snapshot.queued_bytes = queued.sum::<u64>() + flow.queues.short_payload();
+        snapshot.queued_bytes =
+            queued.sum::<u64>() + flow.queues.short_payload() + flow.queues.segments.payload();
         snapshot.credit = flow.credit.left();
         (snapshot.held_bytes, snapshot.throttled) = (flow.grants.held(), flow.grants.throttled);
         snapshot.operations = flow.unsent()

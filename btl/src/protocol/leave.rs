@@ -119,7 +119,15 @@ impl Engine {
         }
 
         let earlier = link.ended.as_ref().map_or(Report::Nothing, |it| it.report);
-        let report = ledger.report(end, deleted, earlier);
+        let is_unopened = shared.unopened.remove(&peer).is_some();
+        let report = match is_unopened {
+            true => {
+                let error = Box::new(error.clone());
+                shared.deferred.push_back(Deferred::NotOpened(peer, error));
+                Report::Nothing
+            }
+            false => ledger.report(end, deleted, earlier),
+        };
         match report {
             Report::Nothing => {}
             Report::Left { undelivered } => {
@@ -143,7 +151,7 @@ impl Engine {
                 shared.notices.push_back(Notice::Deleted(peer, result));
             }
         }
-        let is_stale = deleted || link.is_replaced();
+        let is_stale = deleted || is_unopened || link.is_replaced() || link.node.is_client();
         link.ended = Some(Box::new(Ended {
             error,
             report,

@@ -199,7 +199,8 @@ impl Links {
             self.table.reserve_exact(self.table.len() / 8 + 4);
         }
         let slot = self.table.vacant_entry();
-        let peer = Peer::new(slot.key() as u32, self.generation);
+        let role = if node.is_client() { Peer::CLIENT } else { 0 };
+        let peer = Peer::new(slot.key() as u32, self.generation & !Peer::CLIENT | role);
         slot.insert(Link {
             peer,
             transport: TransportId(0),
@@ -252,7 +253,10 @@ impl Links {
                     _ => Refusal::Deleted,
                 };
                 let rounds = link.rounds;
-                self.bury(node, Tombstone { rounds, refusal });
+                // The ids of a service's connections are never used again.
+                if node.is_member() {
+                    self.bury(node, Tombstone { rounds, refusal });
+                }
             }
         }
         (link, None)

@@ -23,13 +23,14 @@ mod peers;
 mod receive;
 mod regions;
 mod report;
+mod segments;
 mod serve;
 mod submit;
 mod turn;
 mod window;
 mod wire;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
 
 pub(crate) use batch::{Batch, unpack};
@@ -76,6 +77,8 @@ struct Shared {
     has_streams: bool,
     deferred: VecDeque<Deferred>,
     notices: VecDeque<Notice>,
+    /// The peers that the application has yet to hear of, each with the notice that will tell it.
+    unopened: HashMap<Peer, Notice>,
     /// The messages that handlers have left for scopes.
     set_aside: Vec<Notice>,
     /// How many completions scopes have kept for the next handler.
@@ -97,6 +100,8 @@ pub(crate) enum Deferred {
     Connect(Peer),
     /// Both sides have said hello.
     Opened(Peer),
+    /// A peer that the application has not heard of has ended, and is forgotten.
+    NotOpened(Peer, Box<crate::Error>),
     /// Take the peer from its transport, if it has one, and offer it to those from `first` on.
     /// `cause` is why the ones in between are passed over.
     Route {
@@ -162,6 +167,7 @@ impl Engine {
                 has_streams: false,
                 deferred: VecDeque::new(),
                 notices: VecDeque::new(),
+                unopened: HashMap::new(),
                 set_aside: Vec::new(),
                 kept_completions: 0,
                 moved: false,
@@ -219,8 +225,8 @@ impl Engine {
         self.shared.deferred.pop_front()
     }
 
-    pub(crate) fn note_woken(&mut self) {
-        self.shared.notices.push_back(Notice::Woken);
+    pub(crate) fn notify(&mut self, notice: Notice) {
+        self.shared.notices.push_back(notice);
     }
 
     pub(crate) fn set_aside(&mut self, message: Notice) {

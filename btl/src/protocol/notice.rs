@@ -1,6 +1,7 @@
 //! What the protocol has to tell or ask the application.
 
 use super::credit::cost_of;
+use crate::service::Newcomer;
 use crate::{Buffer, Completion, Error, Peer, Result, Tag};
 
 /// An event that waits for the next handler. The node's `Event` says what each means.
@@ -14,6 +15,8 @@ pub(crate) enum Notice {
     Left(Peer),
     Lost(Peer, Error),
     Deleted(Peer, Result<()>),
+    Joined(Peer, Box<Newcomer>),
+    Admitted(Peer),
     Woken,
 }
 
@@ -54,6 +57,8 @@ pub(crate) enum Choice {
     LeftToLayer,
     /// The same, whatever `btl.allocation_limit` says.
     AnySize,
+    /// `LeftToLayer`, in a vector that the application can keep.
+    Heap,
     Buffer(Buffer),
     Declined,
     /// Ask again after `Engine::ask_again`. For a message that is already coming, `AnySize`.

@@ -170,7 +170,7 @@ impl Task {
 
     /// Whether it is one of the application's messages.
     pub(super) fn needs_credit(&self) -> bool {
-        matches!(self, Self::Send { tag, .. } if !tag.is_reserved())
+        matches!(self, Self::Send { .. })
     }
 
     /// Frees the copy of a message from `send`, and returns how long that was.

@@ -15,6 +15,7 @@ use super::frame_queue::{self, FrameQueue};
 use super::inbound::MAX_OFFERS;
 use super::inspect::Unfinished;
 use super::op::{Detail, Source, Stage, Task};
+use super::segments::Segments;
 use super::wire::Writer;
 use super::{Shared, Violation, Wire};
 use crate::clock::Tick;
@@ -35,7 +36,8 @@ pub(super) struct Queues {
     messages: VecDeque<Message>,
     /// The contents of the `Message::Short`s.
     short: FrameQueue,
-    /// One-sided operations and stream segments, each with the value of `enqueued` at its call.
+    pub(super) segments: Segments,
+    /// One-sided operations, each with the value of `enqueued` at its call.
     uncredited: VecDeque<(u64, OpId)>,
     /// How many messages have joined the queue, and how many have left it.
     enqueued: u64,
@@ -54,7 +56,7 @@ enum Message {
 impl Queues {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.messages.is_empty() && self.uncredited.is_empty()
+        self.messages.is_empty() && self.uncredited.is_empty() && self.segments.len() == 0
     }
 
     pub(super) fn has_messages(&self) -> bool {
@@ -184,7 +186,12 @@ impl Flow {
             if self.pump_control(writer) == Step::Full {
                 return Ok(Step::Full);
             }
-            let step = self.step(shared, writer)?;
+            // Streams take turns with the queue, and pass a message that waits for credit.
+            let step = match self.queues.segments.send_one(writer) {
+                Step::Full => Step::Full,
+                Step::Idle => self.step(shared, writer)?,
+                Step::Moved => self.step(shared, writer).map(|_| Step::Moved)?,
+            };
             // Answers to gets take turns with the queue, so that neither starves the other.
             self.queue_answer();
             if step != Step::Moved && (step == Step::Full || self.control.is_empty()) {
@@ -226,7 +233,6 @@ impl Flow {
             return Ok(step.unwrap_or(Step::Idle));
         };
         Ok(match self.ops.queued(id).task {
-            Task::Send { .. } => self.start_message(shared, writer, id).unwrap_or(Step::Idle),
             Task::Flush => match self.is_first(id) && self.mapped.confirm(writer.wire) {
                 true => self.finish_head(shared, id, Ok(0)),
                 false => Step::Idle,
@@ -306,9 +312,7 @@ impl Flow {
             tag,
             len: len as u64,
         };
-        // A stream's segment is never offered, or it would wait behind the offered messages.
-        let may_send = may_send || tag.is_reserved();
-        let may_offer = self.offers < MAX_OFFERS && !tag.is_reserved();
+        let may_offer = self.offers < MAX_OFFERS;
         let offerable = match source {
             Source::Owned(data, _) if may_offer && is_offered(data, &self.limits) => Some(data),
             _ => None,

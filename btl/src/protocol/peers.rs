@@ -3,7 +3,7 @@
 use super::frame::Frame;
 use super::lifecycle::{Action, Failure, Input, Lifecycle, Reroute, Signal, Standing};
 use super::links::{Tombstone, TransportId};
-use super::{Deferred, Engine, Violation};
+use super::{Deferred, Engine, Notice, Violation};
 use crate::transport::{Admission, Cause, HungUp, Limits, NodeId, Refusal, Round};
 use crate::{Error, Peer, Result, Status, Traffic};
 
@@ -23,8 +23,16 @@ impl Engine {
         self.links.len()
     }
 
+    /// The peers that the application knows of.
     pub(crate) fn peers(&self) -> impl Iterator<Item = Peer> {
-        self.links.iter().map(|link| link.peer)
+        let all = self.links.iter().map(|link| link.peer);
+        all.filter(|peer| !self.shared.unopened.contains_key(peer))
+    }
+
+    /// Keeps a new peer from the application until both sides have said hello, and then gives it
+    /// `notice`. If the peer ends before that, there is a [`Deferred::NotOpened`] and no notice.
+    pub(crate) fn hold_until_open(&mut self, peer: Peer, notice: Notice) {
+        self.shared.unopened.insert(peer, notice);
     }
 
     /// Fails if the handle is stale.
@@ -163,6 +171,9 @@ impl Engine {
         round: Round,
     ) -> Option<Admission> {
         let Some(link) = self.links.of_node(node).next() else {
+            if !node.is_member() {
+                return Some(Admission::Refuse(Refusal::Deleted));
+            }
             let Tombstone { rounds, refusal } = self.links.tombstone(node)?;
             return rounds.covers(round).then_some(Admission::Refuse(refusal));
         };
@@ -248,7 +259,10 @@ impl Engine {
         shared.moved = true;
         match action {
             Action::Connect => shared.deferred.push_back(Deferred::Connect(peer)),
-            Action::Open => shared.deferred.push_back(Deferred::Opened(peer)),
+            Action::Open => {
+                shared.notices.extend(shared.unopened.remove(&peer));
+                shared.deferred.push_back(Deferred::Opened(peer));
+            }
             Action::Release(_) => shared.deferred.push_back(Deferred::Release(peer, cause)),
             Action::Send(signal) => {
                 let frame = match signal {

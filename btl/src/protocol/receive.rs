@@ -12,6 +12,9 @@ use crate::{OpId, Peer, Tag};
 /// Far more than the answers to all that an honest peer can have in flight.
 const MAX_CONTROL_BYTES: usize = MAX_OPERATIONS * 1024;
 
+/// Far more segments than wait for a peer that reads its connection, with all its streams.
+const MAX_SEGMENTS: usize = 1 << 22;
+
 /// More than it takes to open and end all the streams that a peer may open ahead of this node.
 const MAX_EARLY_SEGMENT_BYTES: usize = 8 << 20;
 
@@ -84,7 +87,7 @@ impl Engine {
         };
         let (is_open, shared) = (link.lifecycle.is_open(), &mut self.shared);
         let flow = link.flow();
-        if flow.control.size() > MAX_CONTROL_BYTES {
+        if flow.control.size() > MAX_CONTROL_BYTES || flow.queues.segments.len() > MAX_SEGMENTS {
             return Err(Violation::Flood);
         }
         flow.heard = shared.now;
@@ -146,19 +149,6 @@ impl Engine {
             },
         }
         Ok(None)
-    }
-
-    /// Hands `each` the stream segments that have come so far. Later ones go to the handler.
-    pub(crate) fn claim_streams(&mut self, mut each: impl FnMut(Peer, &[u8])) {
-        self.shared.has_streams = true;
-        for peer in self.peers().collect::<Vec<_>>() {
-            let kept = self.links.flow(peer).map(|flow| &mut flow.early_segments);
-            let mut kept = kept.map(std::mem::take).unwrap_or_default();
-            while kept.pop_if(|_, segment| {
-                each(peer, segment);
-                true
-            }) {}
-        }
     }
 
     /// The transport has finished work that it was given.

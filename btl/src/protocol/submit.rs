@@ -29,11 +29,12 @@ enum Need {
 pub(super) struct Blocked {
     message: Option<usize>,
     uncredited: bool,
+    pub(super) segments: bool,
 }
 
 impl Blocked {
     pub(super) fn any(&self) -> bool {
-        self.message.is_some() || self.uncredited
+        self.message.is_some() || self.uncredited || self.segments
     }
 }
 
@@ -64,7 +65,9 @@ impl Flow {
         let uncredited = self.blocked.uncredited && self.has_room(shared, Need::Uncredited);
         self.blocked.message.take_if(|_| message);
         self.blocked.uncredited &= !uncredited;
-        message || uncredited
+        let segments = self.blocked.segments && self.queues.segments.len() == 0;
+        self.blocked.segments &= !segments;
+        message || uncredited || segments
     }
 
     /// Answers would-block unless there is room.
@@ -142,7 +145,7 @@ impl Engine {
 
     /// Whether the key is the peer's, and allows an operation on `span`.
     pub(crate) fn check_key(&self, peer: Peer, key: &RegionKey, span: Span) -> Result<()> {
-        match self.links.checked(peer)?.node == key.owner {
+        match self.links.checked(peer)?.node.stands_for(key.owner) {
             true => span.check(key.len, key.access),
             false => Err(Error::NotRegistered { peer }),
         }
@@ -309,10 +312,7 @@ impl Engine {
     /// Whether [`Engine::submit`] may be called, for a message with this tag or for a one-sided
     /// operation. It is apart so that a caller who is turned away keeps the buffer.
     pub(crate) fn claim_room(&mut self, peer: Peer, tag: Option<Tag>) -> Result<()> {
-        let need = match tag {
-            Some(tag) if !tag.is_reserved() => Need::Message(0),
-            _ => Need::Uncredited,
-        };
+        let need = tag.map_or(Need::Uncredited, |_| Need::Message(0));
         let flow = self.links.open(peer)?.flow();
         flow.claim_room(&mut self.shared, need)
     }

@@ -1,19 +1,17 @@
 //! The handle for tokio's tasks.
 
 use std::fmt;
-use std::os::fd::OwnedFd;
-use std::task::{Context, Poll};
+use std::net::SocketAddr;
 use std::time::Duration;
 
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio::task::coop::consume_budget;
+use tokio::task::coop::cooperative;
 
-use super::driver::{self, Driver, Next, is_readable};
 use super::end::End;
 use super::handle::{Handle, Owner};
+use super::inbox::Filter;
 use super::panics::PanicWatch;
 use super::{AsyncStream, Delivery};
+use crate::service::{Client, Newcomer, Service};
 use crate::{
     Access, Address, Buffer, Error, IntoBuffer, Node, Peer, Region, RegionKey, Result, Snapshot,
     Tag,
@@ -28,8 +26,9 @@ use crate::{
 ///
 /// | Dropped before it is ready | Effect |
 /// |---|---|
-/// | `recv` | no delivery is lost |
+/// | any `recv` or `accept` | no delivery, client or stream is lost |
 /// | `send` | nothing was sent |
+/// | `connect_to` | no peer is left behind |
 /// | any other | it did not start, or it runs to its end and the result is discarded |
 ///
 /// ```no_run
@@ -49,7 +48,8 @@ pub struct AsyncNode {
 }
 
 impl AsyncNode {
-    /// Spawns a task that drives `node` until it is closed or the last handle and stream are gone.
+    /// Takes over `node`, and spawns a task that drives it between the calls. That ends when the
+    /// node is closed, or the last handle and stream are gone.
     ///
     /// The notes on [`SharedNode::new`](super::SharedNode::new) hold here too.
     ///
@@ -64,16 +64,8 @@ impl AsyncNode {
         let runtime = tokio::runtime::Handle::try_current().map_err(|error| {
             Error::system("spawn the driver task", std::io::Error::other(error))
         })?;
-        let descriptor = driver::descriptor(&node)?;
-        // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
-        let descriptor = unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }
-            .map_err(|error| Error::system("watch the node's descriptor", error))?;
         let (handle, driver) = Handle::new(node, Some(PanicWatch::new(runtime.id())))?;
-        runtime.spawn(async move {
-            std::future::poll_fn(|cx| drive(&driver, &descriptor, cx)).await;
-            // Closing blocks until the peers have taken what was accepted for them.
-            tokio::task::spawn_blocking(move || drop(driver));
-        });
+        driver.spawn_task(&runtime)?;
         Ok(Self {
             handle: Owner::new(handle),
             timeout: None,
@@ -108,6 +100,39 @@ impl AsyncNode {
         self.handle.call(|node| node.connect(peer))
     }
 
+    /// See [`SharedNode::listen`](super::SharedNode::listen).
+    pub fn listen(
+        &self,
+        address: impl fmt::Display,
+        service: Service,
+    ) -> impl Future<Output = Result<SocketAddr>> + Send {
+        let text = address.to_string();
+        async move {
+            let resolved = tokio::net::lookup_host(text.trim()).await;
+            let resolved = resolved.map(Vec::from_iter);
+            (self.handle).call(|node| node.listen_resolved(&text, resolved, service))
+        }
+    }
+
+    /// See [`Node::stop_listening`].
+    pub fn stop_listening(&self) -> Result<()> {
+        self.handle.call(Node::stop_listening)
+    }
+
+    /// See [`SharedNode::accept_client`](super::SharedNode::accept_client).
+    pub async fn accept_client(&self) -> Result<(Peer, Newcomer)> {
+        self.limit(self.handle.accept_client()).await
+    }
+
+    /// See [`Node::connect_to`].
+    pub fn connect_to(
+        &self,
+        server: impl fmt::Display,
+        client: Client,
+    ) -> impl Future<Output = Result<Peer>> + Send {
+        self.limit(self.handle.connect_to(server.to_string(), client))
+    }
+
     /// See [`Node::del_procs`].
     pub async fn del_procs(&self, peers: &[Peer]) -> Result<()> {
         self.handle.del_procs(peers, self.timeout).await
@@ -135,8 +160,6 @@ impl AsyncNode {
 
     /// [`Node::send`], waiting for room in the peer's queue.
     pub async fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        // A fast receiver never makes this wait, and the loop around it would starve other tasks.
-        consume_budget().await;
         self.limit(self.handle.send(peer, tag, data)).await
     }
 
@@ -180,8 +203,23 @@ impl AsyncNode {
 
     /// See [`SharedNode::recv`](super::SharedNode::recv).
     pub async fn recv(&self) -> Result<Delivery> {
-        consume_budget().await;
-        self.limit(self.handle.recv()).await
+        self.limit(self.handle.recv(Filter::Any)).await
+    }
+
+    /// See [`SharedNode::recv_from`](super::SharedNode::recv_from).
+    pub async fn recv_from(&self, peer: Peer) -> Result<Delivery> {
+        self.limit(self.handle.recv(Filter::Peer(peer, None))).await
+    }
+
+    /// See [`SharedNode::recv_tagged`](super::SharedNode::recv_tagged).
+    pub async fn recv_tagged(&self, tag: Tag) -> Result<Delivery> {
+        self.limit(self.handle.recv(Filter::Tag(tag))).await
+    }
+
+    /// See [`SharedNode::recv_tagged_from`](super::SharedNode::recv_tagged_from).
+    pub async fn recv_tagged_from(&self, peer: Peer, tag: Tag) -> Result<Delivery> {
+        self.limit(self.handle.recv(Filter::Peer(peer, Some(tag))))
+            .await
     }
 
     /// See [`Node::allocate_region`].
@@ -280,7 +318,13 @@ impl AsyncNode {
 
     /// See [`SharedNode::stream`](super::SharedNode::stream).
     pub fn stream(&self, peer: Peer, channel: u16) -> Result<AsyncStream> {
-        End::open(&self.handle, peer, channel).and_then(AsyncStream::new)
+        End::open(&self.handle, peer, channel).map(AsyncStream::new)
+    }
+
+    /// See [`SharedNode::accept_stream`](super::SharedNode::accept_stream).
+    pub async fn accept_stream(&self, channel: u16) -> Result<AsyncStream> {
+        let end = self.limit(End::accept(&self.handle, channel)).await;
+        end.map(AsyncStream::new)
     }
 
     /// [`Node::close`] for all clones. Calls that are waiting end with a completion or an error.
@@ -288,7 +332,10 @@ impl AsyncNode {
         self.handle.close(self.timeout).await
     }
 
+    #[inline]
     async fn limit<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        // A fast peer never makes a call wait, and the loop around it would starve other tasks.
+        let call = cooperative(call);
         let Some(timeout) = self.timeout else {
             return call.await;
         };
@@ -303,25 +350,4 @@ impl fmt::Debug for AsyncNode {
             .field(&self.address().identity().node())
             .finish()
     }
-}
-
-/// Takes one turn, and is ready when the driver is to stop.
-fn drive(driver: &Driver, descriptor: &AsyncFd<OwnedFd>, cx: &mut Context<'_>) -> Poll<()> {
-    match driver.turn(cx.waker()) {
-        Next::Stop => return Poll::Ready(()),
-        Next::Again => cx.waker().wake_by_ref(),
-        Next::Sleep => loop {
-            match descriptor.poll_read_ready(cx) {
-                Poll::Pending => break,
-                // The runtime is shutting down.
-                Poll::Ready(Err(_)) => return Poll::Ready(()),
-                // tokio reports edges, so it may forget only a descriptor that is not readable now.
-                Poll::Ready(Ok(mut readiness)) if !is_readable(descriptor.get_ref()) => {
-                    readiness.clear_ready()
-                }
-                Poll::Ready(Ok(_)) => break cx.waker().wake_by_ref(),
-            }
-        },
-    }
-    Poll::Pending
 }

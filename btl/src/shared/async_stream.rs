@@ -1,33 +1,39 @@
 //! The byte stream for tasks.
 
+use std::io::IoSlice;
 use std::net::Shutdown;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
-use super::end::End;
-use super::state::Wait;
-use crate::{Peer, Result};
+use super::end::{End, Lent};
+use super::state::State;
+use super::wait::Place;
+use super::waiters::Interest;
+use crate::Peer;
 
-/// The async twin of [`Stream`](super::Stream), from [`AsyncNode::stream`](super::AsyncNode::stream).
+/// The async twin of [`Stream`](super::Stream), from [`AsyncNode::stream`](super::AsyncNode::stream)
+/// or [`AsyncNode::accept_stream`](super::AsyncNode::accept_stream).
 ///
 /// `shutdown` ends the writing direction and dropping ends both. A read or write that is cancelled
 /// has moved no bytes. The other end may be a `Stream`.
 pub struct AsyncStream {
-    readable: Wait,
-    writable: Wait,
+    readable: Place,
+    writable: Place,
+    lent: Lent,
     end: End,
 }
 
 impl AsyncStream {
-    pub(super) fn new(end: End) -> Result<Self> {
-        Ok(Self {
-            readable: end.readable()?,
-            writable: end.writable()?,
+    pub(super) fn new(end: End) -> Self {
+        Self {
+            readable: Place::new(Interest::Readable(end.id)),
+            writable: Place::new(Interest::Writable(end.id)),
+            lent: Lent::default(),
             end,
-        })
+        }
     }
 
     /// Ends the writing direction as a failure, unless it is shut down already. After what was
@@ -42,6 +48,19 @@ impl AsyncStream {
     }
 }
 
+/// Polls within tokio's cooperative budget, as a socket does.
+#[inline]
+fn poll<T>(
+    (place, end): (&mut Place, &End),
+    cx: &mut Context<'_>,
+    attempt: impl FnMut(&mut State) -> Poll<io::Result<T>>,
+) -> Poll<io::Result<T>> {
+    let budget = ready!(tokio::task::coop::poll_proceed(cx));
+    let outcome = ready!(place.poll(end.core()?, cx, attempt));
+    budget.made_progress();
+    Poll::Ready(outcome)
+}
+
 impl AsyncRead for AsyncStream {
     fn poll_read(
         self: Pin<&mut Self>,
@@ -49,12 +68,28 @@ impl AsyncRead for AsyncStream {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let Self { readable, end, .. } = self.get_mut();
-        end.core()?;
-        readable
-            .poll(cx, |state| {
-                end.read(state, buffer.remaining(), |piece| buffer.put_slice(piece))
-            })
-            .map_ok(drop)
+        poll((readable, end), cx, |state| {
+            let read = end.read(state, buffer.remaining(), |piece| buffer.put_slice(piece));
+            read.map_ok(drop)
+        })
+    }
+}
+
+impl AsyncBufRead for AsyncStream {
+    fn poll_fill_buf(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
+        let Self {
+            readable,
+            lent,
+            end,
+            ..
+        } = self.get_mut();
+        *lent = ready!(poll((readable, end), cx, |state| end.lend(state)))?;
+        Poll::Ready(Ok(lent.bytes()))
+    }
+
+    fn consume(self: Pin<&mut Self>, len: usize) {
+        let Self { lent, end, .. } = self.get_mut();
+        end.consume(lent, len);
     }
 }
 
@@ -64,9 +99,20 @@ impl AsyncWrite for AsyncStream {
         cx: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(data)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
         let Self { writable, end, .. } = self.get_mut();
-        end.core()?;
-        writable.poll(cx, |state| end.write(state, data))
+        poll((writable, end), cx, |state| end.write(state, data))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -75,6 +121,15 @@ impl AsyncWrite for AsyncStream {
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(self.end.shut_down(Shutdown::Write))
+    }
+}
+
+impl Drop for AsyncStream {
+    fn drop(&mut self) {
+        if let Ok(core) = self.end.core() {
+            self.readable.give_up(core);
+            self.writable.give_up(core);
+        }
     }
 }
 

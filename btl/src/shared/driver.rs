@@ -1,33 +1,25 @@
-//! Driving a shared node: taking turns, sleeping between them, and closing it in the end.
+//! The background driver: it stands in while no caller drives the node, and closes it in the end.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
+use super::duty::Turn;
+use super::signal::{Bell, Signal};
 use super::state::{Core, Phase, State};
 use crate::process::spawn;
 use crate::{Error, Node, Result};
 
+/// The driver thread takes over once no caller has polled for a whole one of these.
+const NAP: Duration = Duration::from_millis(1);
+
 /// Dropping it closes the node, however the thread or task that holds it ends.
 pub(super) struct Driver {
     pub(super) core: Core,
-}
-
-pub(super) enum Next {
-    Again,
-    /// Until the node's descriptor is readable or the waker is woken.
-    Sleep,
-    Stop,
-}
-
-/// A copy of the node's descriptor, which can be slept on without the lock.
-pub(super) fn descriptor(node: &Node) -> Result<OwnedFd> {
-    node.as_fd()
-        .try_clone_to_owned()
-        .map_err(|error| Error::system("copy the node's descriptor", error))
 }
 
 pub(super) fn is_readable(descriptor: &impl AsFd) -> bool {
@@ -36,58 +28,45 @@ pub(super) fn is_readable(descriptor: &impl AsFd) -> bool {
 }
 
 impl Driver {
-    pub(super) fn turn(&self, waker: &Waker) -> Next {
-        if self.core.checked().is_err() {
-            return Next::Stop;
-        }
-        self.core.with_fairness(|State { engine, mail }| {
-            engine.driver = None;
-            let (Phase::Running | Phase::Closing(_), Some(node)) =
-                (&engine.phase, &mut engine.node)
-            else {
-                return Next::Stop;
-            };
-            if node.progress(|event| mail.sort(event)).is_err() {
-                return Next::Stop;
+    /// Takes a turn, after the one that answered `last`. `None` if the driver is to stop.
+    ///
+    /// `spin` says until when it is to poll, if it is not to sleep afterwards.
+    pub(super) fn turn(
+        &self,
+        waker: &Waker,
+        last: Turn,
+        spin: impl FnOnce(&mut State) -> Option<Instant>,
+    ) -> Option<Turn> {
+        self.core.checked().ok()?.with(|state| {
+            if last == Turn::Watch {
+                state.engine.note_sleep();
             }
-            mail.inbox.count_news(node);
-            mail.pipes.announce(node);
-            if matches!(engine.phase, Phase::Closing(_)) && node.peers().next().is_none() {
-                return Next::Stop;
-            }
-            if !node.arm() {
-                return Next::Again;
-            }
-            engine.driver = Some(waker.clone());
-            Next::Sleep
+            let until = spin(state);
+            let (duty, mut node) = state.for_driving(&self.core, until);
+            let turn = duty.turn(waker, until.is_none(), &mut node);
+            (!state.engine.is_over()).then_some(turn)
         })
     }
 
-    pub(super) fn spawn_thread(self, descriptor: OwnedFd) -> Result<JoinHandle<()>> {
-        let bell = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
-            .map_err(|error| Error::system("make an eventfd", error))?;
-        spawn("btl-driver", move || {
-            self.run(&descriptor, &Arc::new(Bell(bell)))
-        })
-        .map_err(|error| Error::system("start the driver thread", error))
+    pub(super) fn spawn_thread(self) -> Result<JoinHandle<()>> {
+        let bell = Bell::new()?;
+        spawn("btl-driver", move || self.run(&bell))
+            .map_err(|error| Error::system("start the driver thread", error))
     }
 
-    fn run(self, descriptor: &OwnedFd, bell: &Arc<Bell>) {
-        let waker = Waker::from(Arc::clone(bell));
-        loop {
-            match self.turn(&waker) {
-                Next::Again => {}
-                Next::Stop => return,
-                Next::Sleep => {
-                    let mut watched =
-                        [descriptor, &bell.0].map(|fd| PollFd::new(fd, PollFlags::IN));
-                    // An interruption only brings the next turn forward.
-                    let _ = rustix::event::poll(&mut watched, None);
-                    if !watched[1].revents().is_empty() {
-                        let _ = rustix::io::read(&bell.0, &mut [0; 8]);
-                    }
-                }
+    /// The thread never spins, since the application may be computing on its core.
+    fn run(self, bell: &Arc<Bell>) {
+        let signal = Arc::<Signal>::default();
+        let (waker, mut last) = (Arc::clone(&signal).into(), Turn::Again);
+        while let Some(turn) = self.turn(&waker, last, |_| None) {
+            match turn {
+                Turn::Again => self.core.give_way(),
+                Turn::Nap => signal.park(Some(Instant::now() + NAP)),
+                Turn::Park => signal.park(None),
+                Turn::Watch => signal.watch(self.core.descriptor(), bell, None),
             }
+            signal.take();
+            last = turn;
         }
     }
 }
@@ -97,7 +76,7 @@ impl Drop for Driver {
         if self.core.checked().is_err() {
             return;
         }
-        let (failed, node, phase) = self.core.with(|State { engine, mail }| {
+        let (failed, node, phase) = self.core.with(|State { engine, mail, .. }| {
             engine.stop(Phase::Dropped);
             mail.waiters.wake_all();
             (
@@ -120,20 +99,10 @@ impl Drop for Driver {
                 Err(Error::Closed)
             }
         };
-        self.core.with(|State { engine, mail }| {
+        self.core.with(|State { engine, mail, .. }| {
             engine.phase = Phase::Closed(result);
             mail.pipes.fail_all(&Error::Closed);
             mail.waiters.wake_all();
         });
-    }
-}
-
-/// Wakes the driver thread through an eventfd.
-struct Bell(OwnedFd);
-
-impl Wake for Bell {
-    fn wake(self: Arc<Self>) {
-        // It fails only if the counter is full, and then it is readable anyway.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 }

@@ -1,13 +1,14 @@
 //! One end of a stream, as both kinds of stream hold it.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::task::Poll;
 
 use super::handle::Owner;
 use super::panics::PanicWatch;
 use super::pipe::PipeId;
-use super::state::{Core, Mail, State, Wait};
+use super::state::{Core, Engine, State};
+use super::unread::Chunk;
 use super::waiters::Interest;
 use crate::{Peer, Result};
 
@@ -18,60 +19,93 @@ pub(super) struct End {
     panic_watch: Option<PanicWatch>,
 }
 
+/// The bytes that `fill_buf` has lent. They stay in the stream until they are consumed.
+#[derive(Clone, Default)]
+pub(super) struct Lent(pub(super) Option<(Chunk, usize)>);
+
+impl Lent {
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.0.as_ref().map_or(&[], |(chunk, at)| &chunk[*at..])
+    }
+}
+
 impl End {
     pub(super) fn open(owner: &Owner, peer: Peer, channel: u16) -> Result<Self> {
-        owner.core()?.with(|State { engine, mail }| {
-            Ok(Self {
-                id: mail.pipes.open(engine.node()?, peer, channel)?,
-                panic_watch: engine.panic_watch.as_ref().map(PanicWatch::renewed),
-                owner: owner.clone(),
-            })
+        owner.core()?.with(|State { engine, mail, .. }| {
+            let id = mail.pipes.open(engine.node()?, peer, channel)?;
+            Ok(Self::new(owner, id, engine))
         })
     }
 
+    pub(super) async fn accept(owner: &Owner, channel: u16) -> Result<Self> {
+        let attempt = |State { engine, mail, .. }: &mut State| {
+            let id = mail.pipes.accept(engine, channel)?;
+            id.map_or(Poll::Pending, |id| {
+                Poll::Ready(Ok(Self::new(owner, id, engine)))
+            })
+        };
+        owner
+            .core()?
+            .until(Interest::Stream(channel), attempt)
+            .await
+    }
+
+    fn new(owner: &Owner, id: PipeId, engine: &Engine) -> Self {
+        Self {
+            owner: owner.clone(),
+            id,
+            panic_watch: engine.panic_watch.as_ref().map(PanicWatch::renewed),
+        }
+    }
+
     /// It fails in a forked child.
+    #[inline]
     pub(super) fn core(&self) -> Result<&Core> {
         self.owner.core()
     }
 
-    pub(super) fn readable(&self) -> Result<Wait> {
-        Ok(Wait::new(self.core()?, Interest::Readable(self.id)))
-    }
-
-    pub(super) fn writable(&self) -> Result<Wait> {
-        Ok(Wait::new(self.core()?, Interest::Room(self.id.peer)))
-    }
-
+    #[inline]
     pub(super) fn read(
         &self,
         state: &mut State,
         room: usize,
         sink: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
-        let outcome = state.mail.pipes.read(self.id, room, sink);
-        if outcome.is_ready() && state.mail.pipes.has_news() {
-            state.engine.disturb();
-        }
-        outcome
+        state
+            .mail
+            .pipes
+            .read(&mut state.engine, self.id, room, sink)
     }
 
-    pub(super) fn write(&self, state: &mut State, data: &[u8]) -> Poll<io::Result<usize>> {
+    pub(super) fn lend(&self, state: &mut State) -> Poll<io::Result<Lent>> {
+        state.mail.pipes.peek(self.id).map_ok(Lent)
+    }
+
+    /// Ends a loan, of which `len` bytes have been used.
+    pub(super) fn consume(&self, lent: &mut Lent, len: usize) {
+        *lent = Lent::default();
+        if let Ok(core) = self.core() {
+            let _ = core.with(|state| self.read(state, len, |_| {}));
+        }
+    }
+
+    #[inline]
+    pub(super) fn write(&self, state: &mut State, data: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         state.mail.pipes.write(state.engine.node()?, self.id, data)
     }
 
+    /// It fails in a forked child.
     pub(super) fn shut_down(&self, how: Shutdown) -> io::Result<()> {
-        Ok(self.change(|mail| mail.pipes.shut_down(self.id, how, &mut mail.waiters))?)
+        Ok(self.end_direction(how, false)?)
     }
 
     pub(super) fn reset(&self) {
-        let _ = self.change(|mail| mail.pipes.reset(self.id, &mut mail.waiters));
+        let _ = self.end_direction(Shutdown::Write, true);
     }
 
-    /// Changes this end, and has the driver tell the peer. It fails in a forked child.
-    fn change(&self, change: impl FnOnce(&mut Mail)) -> Result<()> {
-        self.core()?.with(|State { engine, mail }| {
-            change(mail);
-            engine.disturb();
+    fn end_direction(&self, how: Shutdown, resets: bool) -> Result<()> {
+        self.core()?.with(|State { engine, mail, .. }| {
+            (mail.pipes).shut_down(engine, self.id, (how, resets), &mut mail.waiters);
         });
         Ok(())
     }
@@ -90,6 +124,10 @@ impl End {
 impl Drop for End {
     fn drop(&mut self) {
         self.reset_if_panicking();
-        let _ = self.change(|mail| mail.pipes.release(self.id));
+        if let Ok(core) = self.core() {
+            core.with(|State { engine, mail, .. }| {
+                mail.pipes.release(engine, self.id, &mut mail.waiters);
+            });
+        }
     }
 }

@@ -6,11 +6,14 @@ use std::task::Poll;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use super::Delivery;
 use super::driver::{Driver, is_readable};
-use super::inbox::Delivery;
+use super::duty::Driven;
+use super::inbox::Filter;
 use super::panics::PanicWatch;
-use super::state::{Core, Phase, State, Wait};
-use super::waiters::Interest;
+use super::state::{Core, Phase, State};
+use super::waiters::{Interest, Queue};
+use crate::service::{Client, Newcomer};
 use crate::{
     Address, Buffer, Completion, Error, IntoBuffer, Node, OpId, Peer, Region, RegionKey, Rejected,
     Result, Snapshot, Tag,
@@ -56,7 +59,7 @@ impl Handle {
         node.check_usable()?;
         let handle = Self {
             address: node.address().clone(),
-            core: Core::new(node, panic_watch),
+            core: Core::new(node, panic_watch)?,
             thread: None,
         };
         let core = handle.core.clone();
@@ -64,6 +67,7 @@ impl Handle {
     }
 
     /// It fails in a forked child.
+    #[inline]
     pub(super) fn core(&self) -> Result<&Core> {
         self.core.checked()
     }
@@ -85,11 +89,11 @@ impl Handle {
     }
 
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
-        self.core()?.with(|State { engine, .. }| {
+        self.core()?.with(|State { engine, duty, .. }| {
             let node = engine.node.as_ref().ok_or(Error::Closed)?;
             let mut snapshot = node.snapshot();
             // A driver that sleeps with nothing to wake it is as good as polling.
-            if engine.driver.is_some() && !is_readable(node) {
+            if duty.is_watched() && !is_readable(node) {
                 snapshot.last_polled = Some(Duration::ZERO);
             }
             Ok(snapshot)
@@ -101,20 +105,9 @@ impl Handle {
             .with(|state| state.engine.node_while_closing()?.abort(peer))
     }
 
-    /// Fails if the node was woken, and no call has ended for that.
-    pub(super) fn take_wake(&self) -> Result<()> {
-        self.core()?.with(|State { mail, .. }| {
-            match std::mem::replace(&mut mail.wakes_taken, mail.wakes) == mail.wakes {
-                true => Ok(()),
-                false => Err(Error::Woken),
-            }
-        })
-    }
-
     pub(super) fn abandon(&self) {
         let take = |State { engine, .. }: &mut State| {
             engine.stop(Phase::Dropped);
-            engine.disturb();
             engine.node.take()
         };
         if let Ok(Some(node)) = self.core().map(|core| core.with(take)) {
@@ -122,37 +115,24 @@ impl Handle {
         }
     }
 
-    /// Is ready after a wake-up that no call had taken when this was first polled.
-    pub(super) async fn woken(&self) {
-        let mut taken_before = None;
-        let attempt = |State { mail, .. }: &mut State| {
-            if mail.wakes == *taken_before.get_or_insert(mail.wakes_taken) {
-                return Poll::Pending;
-            }
-            mail.wakes_taken = mail.wakes;
-            Poll::Ready(())
-        };
-        Wait::new(&self.core, Interest::Woken).until(attempt).await;
-    }
-
     /// Repeats a call until it no longer answers would-block.
+    #[inline]
     async fn with_room<T>(
         &self,
-        peer: Peer,
+        (peer, queue): (Peer, Queue),
         mut call: impl FnMut(&mut State) -> Result<T>,
     ) -> Result<T> {
         let attempt = |state: &mut State| match call(state) {
             Err(error) if error.is_would_block() => Poll::Pending,
             result => Poll::Ready(result),
         };
-        Wait::new(self.core()?, Interest::Room(peer))
-            .until(attempt)
-            .await
+        (self.core()?.until(Interest::Room(peer, queue), attempt)).await
     }
 
+    #[inline]
     pub(super) async fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.with_room(peer, |state| state.engine.node()?.send(peer, tag, data))
-            .await
+        let send = |state: &mut State| state.engine.node()?.send(peer, tag, data);
+        self.with_room((peer, Queue::Messages), send).await
     }
 
     pub(super) async fn send_owned<B: IntoBuffer>(
@@ -163,7 +143,7 @@ impl Handle {
         payload: B,
     ) -> Result<B::Done> {
         let start = |node: &mut Node, payload| node.send_with_header(peer, tag, header, payload);
-        self.transfer(peer, payload.into_buffer(), start)
+        self.transfer((peer, Queue::Messages), payload.into_buffer(), start)
             .await
             .map(B::done)
     }
@@ -176,7 +156,7 @@ impl Handle {
         data: B,
     ) -> Result<B::Done> {
         let start = |node: &mut Node, data| node.put(peer, key, offset, data);
-        self.transfer(peer, data.into_buffer(), start)
+        self.transfer((peer, Queue::OneSided), data.into_buffer(), start)
             .await
             .map(B::done)
     }
@@ -189,13 +169,15 @@ impl Handle {
         buffer: B,
     ) -> Result<B> {
         let start = |node: &mut Node, buffer| node.get(peer, key, offset, buffer);
-        self.transfer(peer, buffer.into(), start).await.map(B::from)
+        self.transfer((peer, Queue::OneSided), buffer.into(), start)
+            .await
+            .map(B::from)
     }
 
     /// [`Handle::complete`] for an operation on a buffer, which it gives back.
     async fn transfer(
         &self,
-        peer: Peer,
+        queue: (Peer, Queue),
         mut buffer: Buffer,
         start: impl Fn(&mut Node, Buffer) -> Result<OpId, Rejected<Buffer>>,
     ) -> Result<Buffer> {
@@ -205,19 +187,17 @@ impl Handle {
                 rejected.error
             })
         };
-        Ok(self.complete(peer, start).await?.buffer)
+        Ok(self.complete(queue, start).await?.buffer)
     }
 
     /// Starts an operation as soon as there is room for it, and waits for it to succeed.
     async fn complete(
         &self,
-        peer: Peer,
+        queue: (Peer, Queue),
         mut start: impl FnMut(&mut Node) -> Result<OpId>,
     ) -> Result<Completion> {
-        let started = self
-            .with_room(peer, |state| Started::new(state, &mut start))
-            .await?;
-        started.finish(&self.core).await
+        let start = |state: &mut State| Started::new(&self.core, state, &mut start);
+        self.with_room(queue, start).await?.finish().await
     }
 
     pub(super) async fn atomic(
@@ -225,7 +205,7 @@ impl Handle {
         peer: Peer,
         start: impl FnMut(&mut Node) -> Result<OpId>,
     ) -> Result<u64> {
-        let completion = self.complete(peer, start).await?;
+        let completion = self.complete((peer, Queue::OneSided), start).await?;
         Ok(completion
             .previous
             .expect("an atomic that succeeded has the previous value"))
@@ -233,8 +213,20 @@ impl Handle {
 
     pub(super) async fn revoke(&self, region: Region, timeout: Option<Duration>) -> Result<Buffer> {
         let revoke = |node: &mut Node| Ok(node.revoke_within(region, timeout)?);
-        let started = self.core()?.with(|state| Started::new(state, revoke))?;
-        Ok(started.finish(&self.core).await?.buffer)
+        let started = self
+            .core()?
+            .with(|state| Started::new(&self.core, state, revoke))?;
+        Ok(started.finish().await?.buffer)
+    }
+
+    pub(super) async fn connect_to(&self, server: String, client: Client) -> Result<Peer> {
+        let call = |node: &mut Node| node.begin_connect_to(server, client);
+        let mut started = self
+            .core()?
+            .with(|state| Started::new(&self.core, state, call))?;
+        started.is_call = true;
+        let peer = started.finish().await?.peer;
+        Ok(peer.expect("a call that succeeded has its peer"))
     }
 
     /// The word, unless it is still `old`. It fails once the node can serve no more writes.
@@ -253,32 +245,60 @@ impl Handle {
     pub(super) fn provide(&self, buffer: Buffer) -> Result<()> {
         let is_writable = buffer.is_writable();
         is_writable.then_some(()).ok_or(Error::ReadOnly)?;
-        self.core()?.with(|state| state.mail.inbox.provide(buffer));
+        self.core()?
+            .with(|state| state.mail.inbox.landings.provide(buffer));
         Ok(())
     }
 
-    pub(super) async fn recv(&self) -> Result<Delivery> {
-        let attempt = |state: &mut State| {
-            let State { engine, mail } = state;
-            let delivery = mail.inbox.pop(|peer, len| engine.release(peer, len));
-            state.unless_closed(delivery)
+    #[inline]
+    pub(super) async fn recv(&self, filter: Filter) -> Result<Delivery> {
+        let attempt = |state: &mut State| match (take(state, filter), filter) {
+            (None, Filter::Peer(peer, _)) => self.unless_ended(state, peer, filter),
+            (delivery, _) => state.unless_closed(delivery),
         };
-        Wait::new(self.core()?, Interest::Inbox)
-            .until(attempt)
-            .await
+        self.core()?.until(Interest::Inbox(filter), attempt).await
+    }
+
+    /// The inbox has nothing from the peer. That is an error if it never will.
+    fn unless_ended(
+        &self,
+        state: &mut State,
+        peer: Peer,
+        filter: Filter,
+    ) -> Poll<Result<Delivery>> {
+        let ended = state.engine.node.as_mut().map(|node| node.watch(peer));
+        match ended {
+            None => state.unless_closed(None),
+            Some(Ok(has_connected)) => {
+                if has_connected {
+                    state.engine.disturb();
+                }
+                Poll::Pending
+            }
+            // The node may not have told of its last messages and its end yet.
+            Some(Err(error)) => {
+                state.engine.disturb();
+                state.for_driving(&self.core, None).1.poll();
+                Poll::Ready(take(state, filter).ok_or(error))
+            }
+        }
+    }
+
+    pub(super) async fn accept_client(&self) -> Result<(Peer, Newcomer)> {
+        match self.recv(Filter::Joined).await? {
+            Delivery::Joined { peer, newcomer } => Ok((peer, newcomer)),
+            _ => unreachable!("nothing else passes the filter"),
+        }
     }
 
     pub(super) async fn del_procs(&self, peers: &[Peer], timeout: Option<Duration>) -> Result<()> {
-        let slots = self
-            .core()?
-            .with(|State { engine, mail }| mail.begin_del_procs(engine.node()?, peers, timeout))?;
+        let slots = self.core()?.with(|State { engine, mail, .. }| {
+            mail.begin_del_procs(engine.node()?, peers, timeout)
+        })?;
         let mut outcome = Ok(());
         for (&peer, slot) in peers.iter().zip(slots) {
-            let wait = Wait::new(&self.core, Interest::Deleted(peer));
-            outcome = outcome.and(
-                wait.until(|state| state.unless_closed(slot.get().cloned()))
-                    .await?,
-            );
+            let attempt = |state: &mut State| state.unless_closed(slot.get().cloned());
+            outcome = outcome.and(self.core.until(Interest::Deleted(peer), attempt).await?);
         }
         outcome
     }
@@ -289,7 +309,7 @@ impl Handle {
             Phase::Closed(result) => Poll::Ready(result.clone()),
             _ => Poll::Pending,
         };
-        Wait::new(&self.core, Interest::Closed).until(attempt).await
+        self.core.until(Interest::Closed, attempt).await
     }
 }
 
@@ -313,26 +333,69 @@ impl Drop for Handle {
     }
 }
 
-/// An operation in flight, and where its completion will be put.
-struct Started {
-    id: OpId,
-    slot: Arc<parking_lot::Mutex<Option<Completion>>>,
+/// Takes the oldest delivery that passes, and gives back its credit.
+#[inline]
+fn take(State { engine, mail, .. }: &mut State, filter: Filter) -> Option<Delivery> {
+    let departed = mail.inbox.departed();
+    let delivery = mail.inbox.pop(filter)?;
+    if let Some(len) = delivery.held_len() {
+        engine.release(delivery.peer(), len);
+    }
+    if let Some(node) = engine.node.as_mut().filter(|_| departed > 0) {
+        node.set_departed_clients(mail.inbox.departed());
+    }
+    Some(delivery)
 }
 
-impl Started {
-    fn new(state: &mut State, start: impl FnOnce(&mut Node) -> Result<OpId>) -> Result<Self> {
+/// An operation in flight. If this is dropped, its completion is discarded.
+struct Started<'a> {
+    core: &'a Core,
+    /// `None` once the completion has been taken.
+    id: Option<OpId>,
+    /// Whether it is a call to a service, which must then leave no peer that nobody knows of.
+    is_call: bool,
+}
+
+impl<'a> Started<'a> {
+    fn new(
+        core: &'a Core,
+        state: &mut State,
+        start: impl FnOnce(&mut Node) -> Result<OpId>,
+    ) -> Result<Self> {
         let id = start(state.engine.node()?)?;
-        Ok(Self {
-            id,
-            slot: Arc::clone(state.mail.operations.entry(id).or_default()),
-        })
+        state.mail.operations.insert(id, None);
+        let (id, is_call) = (Some(id), false);
+        Ok(Self { core, id, is_call })
     }
 
-    async fn finish(self, core: &Core) -> Result<Completion> {
-        let wait = Wait::new(core, Interest::Completed(self.id));
-        let completion = wait
-            .until(|state| state.unless_closed(self.slot.lock().take()))
-            .await?;
+    async fn finish(mut self) -> Result<Completion> {
+        let id = self.id.expect("only this call takes it");
+        let attempt = |state: &mut State| {
+            let operations = &mut state.mail.operations;
+            let completion = operations.get_mut(&id).and_then(Option::take);
+            let completion = completion.inspect(|_| drop(operations.remove(&id)));
+            state.unless_closed(completion)
+        };
+        let completion = self.core.until(Interest::Completed(id), attempt).await?;
+        self.id = None;
         completion.result.clone().map(|()| completion)
+    }
+}
+
+impl Drop for Started<'_> {
+    fn drop(&mut self) {
+        let (Some(id), Ok(core)) = (self.id, self.core.checked()) else {
+            return;
+        };
+        // The completion has the caller's memory, whose owner may run any code when it is dropped.
+        let _completion = core.with(|state| {
+            let completion = state.mail.operations.remove(&id).flatten();
+            if let Some(node) = self.is_call.then(|| state.engine.node().ok()).flatten() {
+                node.cancel_connect_to(id);
+                let peers = Vec::from_iter(completion.as_ref().and_then(|it| it.peer));
+                let _ = state.mail.begin_del_procs(node, &peers, None);
+            }
+            completion
+        });
     }
 }

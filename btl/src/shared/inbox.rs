@@ -1,202 +1,245 @@
 //! What has arrived and is yet to be received.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::ops::RangeInclusive;
 
+use super::Delivery;
+use super::landings::Landings;
+use super::waiters::{Interest, Waiters};
 use crate::help::{Help, show};
-use crate::{Buffer, Error, HELP, Incoming, Message, Node, Peer, Tag};
+use crate::{Error, HELP, Message, Node, Peer, Tag};
 
-/// What receiving on a shared or async node gives: a message, or news that stands in its place.
-///
-/// Those about one peer come in the order they happened.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Delivery {
-    /// A whole message, of up to `btl.allocation_limit` bytes.
-    #[non_exhaustive]
-    Message {
-        /// Who sent it.
-        peer: Peer,
-        /// The tag it was sent with.
-        tag: Tag,
-        /// The header that it was sent with, or nothing.
-        header: Vec<u8>,
-        /// Its bytes.
-        data: Vec<u8>,
-    },
-    /// A long message, in a buffer that was given to `provide`.
-    #[non_exhaustive]
-    Landed {
-        /// Who sent it.
-        peer: Peer,
-        /// The tag it was sent with.
-        tag: Tag,
-        /// The header that it was sent with, or nothing.
-        header: Vec<u8>,
-        /// The buffer, with the message's length.
-        buffer: Buffer,
-    },
-    /// A message from the peer will not arrive.
-    #[non_exhaustive]
-    Dropped {
-        /// Who sent it.
-        peer: Peer,
-        /// The tag it had.
-        tag: Tag,
-        /// Why it will not arrive.
-        error: Error,
-    },
-    /// The peer did not take a long message that `send` had accepted.
-    #[non_exhaustive]
-    Refused {
-        /// Who it was for.
-        peer: Peer,
-        /// The tag it had.
-        tag: Tag,
-        /// Why the peer did not take it.
-        error: Error,
-    },
-    /// The peer has left without the last messages that were accepted for it. `Left` follows.
-    #[non_exhaustive]
-    Undelivered {
-        /// Who they were for.
-        peer: Peer,
-        /// How many they are.
-        messages: u64,
-    },
-    /// The peer has deleted this node or closed. All its messages came before this.
-    Left(Peer),
-    /// The peer died, was cut off or could not be connected to.
-    #[non_exhaustive]
-    Lost {
-        /// Who is gone.
-        peer: Peer,
-        /// What happened.
-        error: Error,
-    },
+/// For how many departed clients a node keeps `Joined`, `Left` and the like that nobody has taken,
+/// unless the program receives everything.
+const KEPT_DEPARTURES: usize = 1024;
+
+/// Which deliveries a caller wants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Filter {
+    Any,
+    Joined,
+    Tag(Tag),
+    /// All that is from or about the peer, but for its joining; or its messages with one tag.
+    Peer(Peer, Option<Tag>),
 }
 
-impl Delivery {
-    /// The peer that it is from or about.
-    pub fn peer(&self) -> Peer {
-        match *self {
-            Self::Message { peer, .. }
-            | Self::Landed { peer, .. }
-            | Self::Dropped { peer, .. }
-            | Self::Refused { peer, .. }
-            | Self::Undelivered { peer, .. }
-            | Self::Left(peer)
-            | Self::Lost { peer, .. } => peer,
-        }
+impl Filter {
+    /// All the filters that name the peer.
+    pub(super) fn of_peer(peer: Peer) -> RangeInclusive<Self> {
+        Self::Peer(peer, None)..=Self::Peer(peer, Some(Tag::new(u16::MAX)))
     }
 
-    /// The length under which it counts against its peer's limit, if it does.
-    fn held_len(&self) -> Option<usize> {
+    fn kind(self) -> u8 {
         match self {
-            Self::Message { header, data, .. } => Some(header.len() + data.len()),
-            Self::Landed { header, buffer, .. } => Some(header.len() + buffer.len()),
-            // The news takes memory too, and a peer can cause any amount of it.
-            Self::Dropped { .. } => Some(size_of::<Self>()),
-            _ => None,
+            Self::Any => 1,
+            Self::Joined => 2,
+            Self::Tag(_) => 4,
+            Self::Peer(_, None) => 8,
+            Self::Peer(_, Some(_)) => 16,
         }
     }
+
+    /// Those of the `kinds` that let the delivery pass, other than `Any`.
+    #[inline]
+    fn passing(delivery: &Delivery, kinds: u8) -> impl Iterator<Item = Self> + use<> {
+        let (peer, tag) = (delivery.peer(), delivery.tag());
+        let general = match delivery {
+            Delivery::Joined { .. } => Self::Joined,
+            _ => Self::Peer(peer, None),
+        };
+        let all = [
+            Some(general),
+            tag.map(Self::Tag),
+            tag.map(|_| Self::Peer(peer, tag)),
+        ];
+        all.into_iter()
+            .flatten()
+            .filter(move |it| it.kind() & kinds != 0)
+    }
 }
+
+/// A delivery's place in the order of arrival.
+type Serial = u64;
 
 pub(super) struct Inbox {
-    queue: VecDeque<Delivery>,
+    queue: BTreeMap<Serial, Delivery>,
+    arrived: Serial,
+    /// The kinds of filter that have been used. Only those are indexed.
+    kinds: u8,
+    index: BTreeSet<(Filter, Serial)>,
+    /// The `Joined` deliveries that are in the queue.
+    joined: HashMap<Peer, Serial>,
+    pub(super) landings: Landings,
     /// The news that has yet to be counted against its peer's limit.
     uncounted: Vec<(Peer, usize)>,
-    /// The buffers for long messages, by capacity. No list is empty.
-    provided: BTreeMap<usize, Vec<Buffer>>,
-    /// Those that messages are landing in, by address, each with its sender.
-    landing: HashMap<usize, Peer>,
+    /// The peers that have ended since the last [`Inbox::follow_up`].
+    ended: Vec<Peer>,
+    /// The departed clients that have messages here, with the count of those.
+    departed: HashMap<Peer, usize>,
+    /// Those that may have left other deliveries, oldest first.
+    departures: VecDeque<Peer>,
     help: Help,
 }
 
 impl Inbox {
     pub(super) fn new(help: Help) -> Self {
         Self {
-            queue: VecDeque::new(),
+            queue: BTreeMap::new(),
+            arrived: 0,
+            kinds: 0,
+            index: BTreeSet::new(),
+            joined: HashMap::new(),
+            landings: Landings::default(),
             uncounted: Vec::new(),
-            provided: BTreeMap::new(),
-            landing: HashMap::new(),
+            ended: Vec::new(),
+            departed: HashMap::new(),
+            departures: VecDeque::new(),
             help,
         }
     }
 
-    pub(super) fn provide(&mut self, mut buffer: Buffer) {
-        buffer.settle();
-        self.provided
-            .entry(buffer.capacity())
-            .or_default()
-            .push(buffer);
-    }
-
-    /// Lands a message in the smallest provided buffer that fits, if there is one.
-    pub(super) fn find_room(&mut self, incoming: Incoming<'_>) {
-        if let Some((&capacity, buffers)) = self.provided.range_mut(incoming.len()..).next()
-            && let Some(buffer) = buffers.pop()
-        {
-            if buffers.is_empty() {
-                self.provided.remove(&capacity);
-            }
-            self.landing.insert(buffer.as_ptr().addr(), incoming.peer());
-            incoming.land_in(buffer);
-        }
-    }
-
-    /// Takes back the provided buffer of a message that was dropped.
-    pub(super) fn take_back(&mut self, buffer: Buffer) {
-        if self.landing.remove(&buffer.as_ptr().addr()).is_some() {
-            self.provide(buffer);
-        }
-    }
-
-    /// Forgets the buffers that a peer's end has withheld.
-    pub(super) fn forget(&mut self, peer: Peer) {
-        self.landing.retain(|_, sender| *sender != peer);
-    }
-
-    pub(super) fn push_message(&mut self, message: Message<'_>) {
+    #[inline]
+    pub(super) fn push_message(&mut self, message: Message<'_>, waiters: &mut Waiters) {
         let (peer, tag, header) = (message.peer(), message.tag(), message.header().to_vec());
         message.hold_with(header.len());
         let buffer = message.into_buffer();
-        self.queue
-            .push_back(match self.landing.remove(&buffer.as_ptr().addr()) {
-                Some(_) => Delivery::Landed {
-                    peer,
-                    tag,
-                    header,
-                    buffer,
-                },
-                None => Delivery::Message {
-                    peer,
-                    tag,
-                    header,
-                    data: buffer.into_vec(),
-                },
-            });
+        let delivery = match self.landings.finish(&buffer) {
+            true => Delivery::Landed {
+                peer,
+                tag,
+                header,
+                buffer,
+            },
+            false => Delivery::Message {
+                peer,
+                tag,
+                header,
+                data: buffer.into_vec(),
+            },
+        };
+        self.push(delivery, waiters);
     }
 
-    pub(super) fn push_news(&mut self, delivery: Delivery) {
+    pub(super) fn push_news(&mut self, delivery: Delivery, waiters: &mut Waiters) {
         let held = delivery.held_len().map(|len| (delivery.peer(), len));
         self.uncounted.extend(held);
-        self.queue.push_back(delivery);
+        if let Delivery::Joined { peer, .. } = delivery {
+            self.joined.insert(peer, self.arrived);
+        }
+        self.push(delivery, waiters);
+    }
+
+    #[inline]
+    fn push(&mut self, delivery: Delivery, waiters: &mut Waiters) {
+        for filter in Filter::passing(&delivery, self.kinds) {
+            self.index.insert((filter, self.arrived));
+            waiters.wake_one(Interest::Inbox(filter));
+        }
+        waiters.wake_one(Interest::Inbox(Filter::Any));
+        self.queue.insert(self.arrived, delivery);
+        self.arrived += 1;
+    }
+
+    /// Takes the oldest delivery that passes. Its credit is the caller's to give back.
+    #[inline]
+    pub(super) fn pop(&mut self, filter: Filter) -> Option<Delivery> {
+        self.use_kind(filter.kind());
+        let serial = match filter {
+            Filter::Any => *self.queue.first_key_value()?.0,
+            _ => self.passing(filter).next()?,
+        };
+        let delivery = self.remove(serial)?;
+        if !self.departed.is_empty() && delivery.tag().is_some() {
+            self.note_taken(delivery.peer());
+        }
+        Some(delivery)
+    }
+
+    /// How many departed clients have left messages that nobody has taken.
+    pub(super) fn departed(&self) -> usize {
+        self.departed.len()
+    }
+
+    pub(super) fn note_end(&mut self, peer: Peer) {
+        self.landings.forget(peer);
+        self.ended.push(peer);
     }
 
     /// Call it between a `progress` and the next [`Inbox::pop`].
-    pub(super) fn count_news(&mut self, node: &mut Node) {
+    #[inline]
+    pub(super) fn follow_up(&mut self, node: &mut Node) {
         for (peer, len) in self.uncounted.drain(..) {
             node.hold(peer, len);
         }
+        if !self.ended.is_empty() {
+            for peer in std::mem::take(&mut self.ended) {
+                if peer.is_client() {
+                    self.note_departure(peer);
+                }
+            }
+            node.set_departed_clients(self.departed());
+        }
     }
 
-    /// Takes the oldest delivery, and calls `release` for the credit that it held.
-    pub(super) fn pop(&mut self, release: impl FnOnce(Peer, usize)) -> Option<Delivery> {
-        let delivery = self.queue.pop_front()?;
-        if let Some(len) = delivery.held_len() {
-            release(delivery.peer(), len);
+    fn note_departure(&mut self, client: Peer) {
+        let about = Filter::Peer(client, None);
+        self.use_kind(about.kind());
+        let messages = self.passing(about).filter_map(|it| self.queue[&it].tag());
+        match messages.count() {
+            0 => self.keep_departure(client),
+            count => drop(self.departed.insert(client, count)),
+        }
+    }
+
+    fn note_taken(&mut self, peer: Peer) {
+        match self.departed.get_mut(&peer) {
+            Some(1) => {
+                self.departed.remove(&peer);
+                self.keep_departure(peer);
+            }
+            Some(count) => *count -= 1,
+            None => {}
+        }
+    }
+
+    fn keep_departure(&mut self, client: Peer) {
+        if self.kinds & Filter::Any.kind() == 0 {
+            self.departures.push_back(client);
+        }
+        if self.departures.len() > KEPT_DEPARTURES
+            && let Some(oldest) = self.departures.pop_front()
+        {
+            let news = self.passing(Filter::Peer(oldest, None));
+            let news: Vec<_> = news.chain(self.joined.get(&oldest).copied()).collect();
+            news.into_iter().for_each(|it| drop(self.remove(it)));
+        }
+    }
+
+    fn passing(&self, filter: Filter) -> impl Iterator<Item = Serial> {
+        let entries = self.index.range((filter, 0)..=(filter, Serial::MAX));
+        entries.map(|entry| entry.1)
+    }
+
+    #[inline]
+    fn remove(&mut self, serial: Serial) -> Option<Delivery> {
+        let delivery = self.queue.remove(&serial)?;
+        for filter in Filter::passing(&delivery, self.kinds) {
+            self.index.remove(&(filter, serial));
+        }
+        if let Delivery::Joined { peer, .. } = &delivery {
+            self.joined.remove(peer);
         }
         Some(delivery)
+    }
+
+    #[inline]
+    fn use_kind(&mut self, kind: u8) {
+        if self.kinds & kind == 0 {
+            self.kinds |= kind;
+            for (&serial, delivery) in &self.queue {
+                (self.index).extend(Filter::passing(delivery, kind).map(|it| (it, serial)));
+            }
+        }
     }
 }
 
@@ -206,7 +249,7 @@ impl Drop for Inbox {
         let is_message = |delivery: &&Delivery| {
             matches!(delivery, Delivery::Message { .. } | Delivery::Landed { .. })
         };
-        let mut unreceived = self.queue.iter().filter(is_message).map(Delivery::peer);
+        let mut unreceived = self.queue.values().filter(is_message).map(Delivery::peer);
         if let Some(peer) = unreceived.next() {
             let messages = 1 + unreceived.count() as u64;
             let error = Error::Unreceived { peer, messages };

@@ -1,20 +1,21 @@
 //! A node for many threads or tasks, and byte streams over it.
 //!
-//! | For | Handle | Stream | What drives the node |
+//! | For | Handle | Stream | Background driver |
 //! |---|---|---|---|
 //! | threads | [`SharedNode`] | [`Stream`] | a thread of its own |
 //! | tokio, with the feature `tokio` | `AsyncNode` | `AsyncStream` | a task |
 //!
-//! The driver sleeps on the node's descriptor, so queued messages leave and peers' one-sided
-//! operations are served while the application does something else. In return each arrival costs
-//! a lock, a copy and a wake-up, none of which a plain [`Node`](crate::Node) pays.
+//! The thread or task that waits drives the node itself, and spins for up to `btl.spin_time` before
+//! it sleeps. While none does, the background driver sends what is queued and serves peers'
+//! one-sided operations. A driver thread takes over within 2 ms of the last wait.
 //!
 //! # Bounds
 //!
 //! Messages wait in an inbox until they are received. It holds at most `btl.inbox_limit` bytes and
 //! one message from each peer; further ones wait on the peer's side, and its sends wait for room.
 //! So, as with sockets, two nodes that only send will wait for each other. Receive on another
-//! thread or task, or use [`SharedNode::send_with`]. A full inbox holds up nothing but messages.
+//! thread or task, or use [`SharedNode::send_with`]. A full inbox holds up nothing but that peer's
+//! messages, whatever their tags: one that a caller waits for by tag comes only once others are taken.
 //!
 //! A stream holds at most `btl.stream_window` unread bytes. One that nobody reads holds up neither
 //! messages nor other streams.
@@ -32,22 +33,32 @@
 mod async_node;
 #[cfg(feature = "tokio")]
 mod async_stream;
-mod block;
+mod blocking;
+mod delivery;
 mod driver;
+#[cfg(feature = "tokio")]
+mod driver_task;
+mod duty;
 mod end;
 mod handle;
 mod inbox;
+mod landings;
+mod mail;
 mod node;
+mod pairing;
 mod panics;
 mod pipe;
 mod pipes;
+mod signal;
 mod state;
 mod stream;
+mod unread;
+mod wait;
 mod waiters;
 
 #[cfg(feature = "tokio")]
 pub use {async_node::AsyncNode, async_stream::AsyncStream};
 
-pub use inbox::Delivery;
+pub use delivery::Delivery;
 pub use node::SharedNode;
 pub use stream::Stream;

@@ -1,15 +1,16 @@
 //! The handle for threads.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::block::{block_for, block_on};
-use super::driver;
 use super::end::End;
 use super::handle::{Handle, Owner};
+use super::inbox::Filter;
 use super::{Delivery, Stream};
+use crate::service::{Client, Listener, Newcomer, Service};
 use crate::{
     Access, Address, Buffer, Error, IntoBuffer, Node, Peer, Region, RegionKey, Result, Snapshot,
     Tag, Waker,
@@ -43,14 +44,14 @@ pub struct SharedNode {
 }
 
 impl SharedNode {
-    /// Starts a thread that drives `node`, which may already have peers and regions.
+    /// Takes over `node`, which may already have peers, regions and services. A thread of its own
+    /// drives it whenever no caller is waiting.
     ///
     /// The node's [`Help`](crate::help::Help) sink runs under the handle's lock, and so must not
     /// call the handle.
     pub fn new(node: Node) -> Result<Self> {
-        let descriptor = driver::descriptor(&node)?;
         let (mut handle, driver) = Handle::new(node, None)?;
-        handle.thread = Some(driver.spawn_thread(descriptor)?);
+        handle.thread = Some(driver.spawn_thread()?);
         Ok(Self {
             handle: Owner::new(handle),
             timeout: None,
@@ -85,9 +86,34 @@ impl SharedNode {
         self.handle.call(|node| node.connect(peer))
     }
 
+    /// See [`Node::listen`]. Each client comes as a [`Delivery::Joined`], or from
+    /// [`accept_client`](Self::accept_client).
+    pub fn listen(&self, address: impl fmt::Display, service: Service) -> Result<SocketAddr> {
+        let text = address.to_string();
+        let resolved = Listener::resolve(&text);
+        (self.handle).call(|node| node.listen_resolved(&text, resolved, service))
+    }
+
+    /// See [`Node::stop_listening`].
+    pub fn stop_listening(&self) -> Result<()> {
+        self.handle.call(Node::stop_listening)
+    }
+
+    /// [`recv`](Self::recv) for the next [`Delivery::Joined`].
+    pub fn accept_client(&self) -> Result<(Peer, Newcomer)> {
+        self.wait(self.handle.accept_client())
+    }
+
+    /// See [`Node::connect_to`]. Other threads go on meanwhile.
+    pub fn connect_to(&self, server: impl fmt::Display, client: Client) -> Result<Peer> {
+        self.wait(self.handle.connect_to(server.to_string(), client))
+    }
+
     /// See [`Node::del_procs`]. Other threads go on meanwhile.
     pub fn del_procs(&self, peers: &[Peer]) -> Result<()> {
-        block_on(self.handle.del_procs(peers, self.timeout))
+        self.handle
+            .core()?
+            .block_on(self.handle.del_procs(peers, self.timeout))
     }
 
     /// See [`Node::abort`]. The calls that wait for the peer fail.
@@ -137,13 +163,16 @@ impl SharedNode {
         mut receive: impl FnMut(Delivery),
     ) -> Result<()> {
         let start = Instant::now();
-        let mut sending = pin!(self.handle.send(peer, tag, data));
         loop {
-            let mut receiving = pin!(self.handle.recv());
-            let either = std::future::poll_fn(|cx| match sending.as_mut().poll(cx) {
-                Poll::Ready(sent) => Poll::Ready(sent.map(|()| None)),
-                Poll::Pending => Poll::Ready(ready!(receiving.as_mut().poll(cx)).map(Some)),
-            });
+            let either = async {
+                let mut sending = pin!(self.handle.send(peer, tag, data));
+                let mut receiving = pin!(self.handle.recv(Filter::Any));
+                std::future::poll_fn(|cx| match sending.as_mut().poll(cx) {
+                    Poll::Ready(sent) => Poll::Ready(sent.map(|()| None)),
+                    Poll::Pending => Poll::Ready(ready!(receiving.as_mut().poll(cx)).map(Some)),
+                })
+                .await
+            };
             match self.wait_after(start.elapsed(), either)? {
                 Some(delivery) => receive(delivery),
                 None => return Ok(()),
@@ -185,14 +214,34 @@ impl SharedNode {
     ///
     /// [`Error::Closed`], once all that arrived before has been received.
     pub fn recv(&self) -> Result<Delivery> {
-        self.wait(self.handle.recv())
+        self.wait(self.handle.recv(Filter::Any))
+    }
+
+    /// [`recv`](Self::recv) for what is from or about one peer, up to its `Left` or `Lost`.
+    ///
+    /// # Errors
+    ///
+    /// Why the peer is gone, once all of that has been received.
+    pub fn recv_from(&self, peer: Peer) -> Result<Delivery> {
+        self.wait(self.handle.recv(Filter::Peer(peer, None)))
+    }
+
+    /// [`recv`](Self::recv) for the messages with one tag, and the `Dropped` in their place.
+    pub fn recv_tagged(&self, tag: Tag) -> Result<Delivery> {
+        self.wait(self.handle.recv(Filter::Tag(tag)))
+    }
+
+    /// [`recv_tagged`](Self::recv_tagged) for one peer. It fails as
+    /// [`recv_from`](Self::recv_from) does.
+    pub fn recv_tagged_from(&self, peer: Peer, tag: Tag) -> Result<Delivery> {
+        self.wait(self.handle.recv(Filter::Peer(peer, Some(tag))))
     }
 
     /// [`recv`](Self::recv) that gives `None` after `timeout`, which may be zero.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<Delivery>> {
         match self.timeout {
             Some(own) if own < timeout => self.recv().map(Some),
-            _ => block_for(Some(timeout), self.unless_woken(self.handle.recv())).transpose(),
+            _ => self.unless_woken(Some(timeout), self.handle.recv(Filter::Any)),
         }
     }
 
@@ -226,9 +275,10 @@ impl SharedNode {
 
     /// [`Node::wait_for_change`]. It looks at the word once a millisecond.
     pub fn wait_for_change(&self, region: &Region, offset: usize, old: u64) -> Result<u64> {
-        let start = Instant::now();
+        let (start, wakes) = (Instant::now(), self.handle.core()?.wakes());
+        let taken = wakes.taken();
         loop {
-            self.handle.take_wake()?;
+            wakes.take_since(taken)?;
             match self.handle.changed_word(region, offset, old)? {
                 Some(value) => return Ok(value),
                 None => self.check_timeout(start)?,
@@ -290,11 +340,21 @@ impl SharedNode {
         End::open(&self.handle, peer, channel).map(Stream::new)
     }
 
+    /// Waits until any peer opens a stream on `channel`, and opens this end of it.
+    ///
+    /// A channel that one side accepts on should be opened by the other side only.
+    pub fn accept_stream(&self, channel: u16) -> Result<Stream> {
+        self.wait(End::accept(&self.handle, channel))
+            .map(Stream::new)
+    }
+
     /// [`Node::close`] for all clones. Calls that are waiting end with a completion or an error.
     ///
     /// The messages in the inbox, and those that still arrive, can be received afterwards.
     pub fn close(&self) -> Result<()> {
-        block_on(self.handle.close(self.timeout))
+        self.handle
+            .core()?
+            .block_on(self.handle.close(self.timeout))
     }
 
     fn check_timeout(&self, start: Instant) -> Result<()> {
@@ -302,28 +362,40 @@ impl SharedNode {
         passed.map_or(Ok(()), |timeout| Err(Error::TimedOut { timeout }))
     }
 
+    #[inline]
     fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         self.wait_after(Duration::ZERO, call)
     }
 
     /// Waits for what is left of the timeout after `spent`.
+    #[inline]
     fn wait_after<T>(&self, spent: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let call = self.unless_woken(call);
-        let Some(timeout) = self.timeout else {
-            return block_on(call);
-        };
-        block_for(Some(timeout.saturating_sub(spent)), call)
-            .unwrap_or(Err(Error::TimedOut { timeout }))
+        let left = self.timeout.map(|timeout| timeout.saturating_sub(spent));
+        self.unless_woken(left, call)?
+            .ok_or_else(|| Error::TimedOut {
+                timeout: self.timeout.unwrap_or_default(),
+            })
     }
 
-    async fn unless_woken<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.handle.take_wake()?;
-        let (mut call, mut woken) = (pin!(call), pin!(self.handle.woken()));
-        std::future::poll_fn(|cx| match call.as_mut().poll(cx) {
-            Poll::Pending => woken.as_mut().poll(cx).map(|()| Err(Error::Woken)),
+    /// `None` after the timeout.
+    #[inline]
+    fn unless_woken<T>(
+        &self,
+        timeout: Option<Duration>,
+        call: impl Future<Output = Result<T>>,
+    ) -> Result<Option<T>> {
+        let (core, mut call) = (self.handle.core()?, pin!(call));
+        let taken = core.wakes().taken();
+        core.wakes().take_since(taken)?;
+        // The waker wakes every waiter, so a call that has taken its seat cannot miss it.
+        let call = std::future::poll_fn(|cx| match call.as_mut().poll(cx) {
+            Poll::Pending => core
+                .wakes()
+                .take_since(taken)
+                .map_or_else(|it| Err(it).into(), |()| Poll::Pending),
             ready => ready,
-        })
-        .await
+        });
+        core.block_for(timeout, call).transpose()
     }
 }
 

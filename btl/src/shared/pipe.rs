@@ -1,33 +1,29 @@
-//! One end of one byte stream: its buffer, its credits and its wire format.
+//! One end of one byte stream: its credits, its state and its wire format.
 //!
-//! A segment is one message under [`TAG`], or under an advisory tag if it has no data, in
-//! little-endian order:
+//! A control segment is one frame under an advisory tag, in little-endian order:
 //!
 //! ```text
-//! channel:u16 serial:u32 credit:u32 flags:u8 data...
+//! channel:u16 serial:u32 credit:u32 flags:u8
 //! ```
 //!
-//! An end sends only as much data as the other has granted credit for. Opening grants the first
-//! window, so data never arrives for a stream that nobody has opened.
+//! A frame under [`DATA`] has nothing but bytes of the stream that the last control segment named,
+//! so they go from the writer's slice into the transport. An end sends only as much as the other
+//! has granted credit for. Opening grants the first window, so data never arrives for a stream that
+//! nobody has opened.
 
-use std::collections::VecDeque;
 use std::io;
 use std::net::Shutdown;
 use std::task::Poll;
 
 use bytes::BufMut;
 
+use super::unread::{Spares, Unread};
 use crate::transport::wire::{Reader, Truncated};
 use crate::{Error, Peer, Tag};
 
-pub(super) const TAG: Tag = Tag::reserved(1);
+pub(super) const DATA: Tag = Tag::reserved(1);
 
-/// Long enough for a transport's bulk path, short enough that reading overlaps writing.
-const MAX_DATA: usize = 256 << 10;
-
-pub(super) const MAX_SEGMENT: usize = HEADER_LEN + MAX_DATA;
-
-const HEADER_LEN: usize = 11;
+const CONTROL_LEN: usize = 11;
 const WRITES_NO_MORE: u8 = 1;
 const READS_NO_MORE: u8 = 2;
 /// With `WRITES_NO_MORE`: the writer has failed, so what it wrote is not the whole.
@@ -51,9 +47,9 @@ impl PipeId {
 /// What only a faulty peer sends.
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Violation {
-    #[error("a stream segment is shorter than its header")]
+    #[error("a stream's control segment is too short")]
     Truncated,
-    #[error("a stream segment has more data than there was credit for, or follows the end")]
+    #[error("a stream has more data than there was credit for, or data after its end")]
     Overrun,
     #[error("the peer has opened more than {0} streams that this node has not")]
     TooManyUnopened(usize),
@@ -65,41 +61,38 @@ impl From<Truncated> for Violation {
     }
 }
 
-pub(super) struct Segment<'a> {
+pub(super) struct Control {
     pub(super) id: PipeId,
     credit: u32,
     flags: u8,
-    data: &'a [u8],
 }
 
-impl<'a> Segment<'a> {
-    pub(super) fn decode(peer: Peer, bytes: &'a [u8]) -> Result<Self, Violation> {
-        let (header, data) = bytes
-            .split_at_checked(HEADER_LEN)
-            .ok_or(Violation::Truncated)?;
-        let mut header = Reader::new(header);
+impl Control {
+    pub(super) fn decode(peer: Peer, bytes: &[u8]) -> Result<Self, Violation> {
+        let mut from = Reader::new(bytes);
         let id = PipeId {
             peer,
-            channel: header.u16()?,
-            serial: header.u32()?,
+            channel: from.u16()?,
+            serial: from.u32()?,
         };
-        Ok(Self {
-            id,
-            credit: header.u32()?,
-            flags: header.u8()?,
-            data,
-        })
+        let (credit, flags) = (from.u32()?, from.u8()?);
+        Ok(Self { id, credit, flags })
     }
 
     /// Whether it may let a waiting writer go on, or fail.
     pub(super) fn concerns_writer(&self) -> bool {
         self.credit > 0 || self.flags & READS_NO_MORE != 0
     }
+
+    /// Whether it ends a waiting reader's wait.
+    pub(super) fn concerns_reader(&self) -> bool {
+        self.flags & WRITES_NO_MORE != 0
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Pipe {
-    unread: VecDeque<u8>,
+    pub(super) unread: Unread,
     /// The bytes that this end may still send.
     credit: usize,
     /// The bytes that the other end may still send.
@@ -113,6 +106,10 @@ pub(super) struct Pipe {
     their_flags: u8,
     /// Why nothing more will be sent or arrive.
     failure: Option<Error>,
+    /// Whether the node has been told that a write waits for credit.
+    pub(super) is_blocked: bool,
+    /// Whether it may write a frame even though the peer's queue is backed up.
+    pub(super) has_turn: bool,
 }
 
 impl Pipe {
@@ -124,57 +121,51 @@ impl Pipe {
         self.window > 0
     }
 
-    pub(super) fn accept(&mut self, segment: &Segment<'_>) -> Result<(), Violation> {
+    pub(super) fn on_control(&mut self, control: &Control) {
+        if self.failure.is_none() {
+            self.credit = self.credit.saturating_add(control.credit as usize);
+            self.their_flags |= control.flags;
+        }
+    }
+
+    pub(super) fn on_data(&mut self, data: &[u8], spares: &mut Spares) -> Result<(), Violation> {
         if self.failure.is_some() {
             return Ok(());
         }
-        let allowed = if self.their_flags & WRITES_NO_MORE == 0 {
-            self.granted
-        } else {
-            0
-        };
-        self.granted = allowed
-            .checked_sub(segment.data.len())
-            .ok_or(Violation::Overrun)?;
-        self.credit = self.credit.saturating_add(segment.credit as usize);
-        self.their_flags |= segment.flags;
+        let left = self.granted.checked_sub(data.len());
+        let left = left.filter(|_| self.their_flags & WRITES_NO_MORE == 0);
+        self.granted = left.ok_or(Violation::Overrun)?;
         if self.our_flags & READS_NO_MORE == 0 {
-            self.unread.extend(segment.data);
+            self.unread.push(data, spares);
         }
         Ok(())
     }
 
-    /// Hands up to `room` bytes to `sink`, in at most two pieces, and returns how many.
-    pub(super) fn read(
-        &mut self,
-        peer: Peer,
-        room: usize,
-        mut sink: impl FnMut(&[u8]),
-    ) -> Poll<io::Result<usize>> {
-        let len = room.min(self.unread.len());
-        if len > 0 || room == 0 {
-            let (front, back) = self.unread.as_slices();
-            let from_front = len.min(front.len());
-            sink(&front[..from_front]);
-            sink(&back[..len - from_front]);
-            self.unread.drain(..len);
-            self.to_grant += len;
-            return Poll::Ready(Ok(len));
-        }
-        if self.their_flags & RESET != 0 {
+    /// Is ready when there are unread bytes, or none will come.
+    pub(super) fn readable(&self, peer: Peer) -> Poll<io::Result<()>> {
+        if !self.unread.is_empty() {
+            return Poll::Ready(Ok(()));
+        } else if self.their_flags & RESET != 0 {
             return Poll::Ready(Err(Error::StreamReset { peer }.into()));
         } else if self.our_flags & READS_NO_MORE != 0 || self.their_flags & WRITES_NO_MORE != 0 {
-            return Poll::Ready(Ok(0));
+            return Poll::Ready(Ok(()));
         }
         match &self.failure {
             // A peer that leaves has delivered all it wrote, as one that closes a socket has.
-            Some(Error::PeerLeft { .. }) => Poll::Ready(Ok(0)),
+            Some(Error::PeerLeft { .. }) => Poll::Ready(Ok(())),
             Some(error) => Poll::Ready(Err(error.clone().into())),
             None => Poll::Pending,
         }
     }
 
-    /// How many bytes the next segment may carry.
+    /// Hands up to `room` bytes to `sink`, and returns how many.
+    pub(super) fn take(&mut self, room: usize, to: &mut Spares, sink: impl FnMut(&[u8])) -> usize {
+        let len = self.unread.take(room, to, sink);
+        self.to_grant += len;
+        len
+    }
+
+    /// How many bytes may be written.
     pub(super) fn room(&self, peer: Peer) -> io::Result<usize> {
         let broken = |why| Err(io::Error::new(io::ErrorKind::BrokenPipe, why));
         match &self.failure {
@@ -188,8 +179,12 @@ impl Pipe {
                 broken("the peer no longer reads the stream")
             }
             Some(error) => Err(error.clone().into()),
-            None => Ok(self.credit.min(MAX_DATA)),
+            None => Ok(self.credit),
         }
+    }
+
+    pub(super) fn spend(&mut self, len: usize) {
+        self.credit -= len;
     }
 
     pub(super) fn shut_down(&mut self, how: Shutdown) {
@@ -198,7 +193,7 @@ impl Pipe {
         }
         if how != Shutdown::Write {
             self.our_flags |= READS_NO_MORE;
-            self.unread = VecDeque::new();
+            self.unread = Unread::default();
         }
     }
 
@@ -209,36 +204,28 @@ impl Pipe {
         }
     }
 
-    pub(super) fn has_untold_reset(&self) -> bool {
-        self.failure.is_none() && (self.our_flags ^ self.told_flags) & RESET != 0
-    }
-
     pub(super) fn fail(&mut self, error: &Error) {
         self.failure.get_or_insert_with(|| error.clone());
     }
 
-    /// Whether a segment is due even with no data. Credit goes in batches; a writer that has run
-    /// out is then waiting only for bytes that are still unread.
+    /// Whether a control segment is due. Credit goes in batches; a writer that has run out is then
+    /// waiting only for bytes that are still unread.
     pub(super) fn has_news(&self) -> bool {
         let credit_is_due = self.is_open() && self.to_grant >= self.window.div_ceil(4);
         self.failure.is_none() && (credit_is_due || self.our_flags != self.told_flags)
     }
 
-    /// The next segment. Call [`Pipe::sent`] once the node has accepted it.
-    pub(super) fn encode(&self, id: PipeId, data: &[u8]) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(HEADER_LEN + data.len());
-        bytes.put_u16_le(id.channel);
-        bytes.put_u32_le(id.serial);
-        bytes.put_u32_le(self.to_grant as u32);
-        bytes.put_u8(self.our_flags);
-        bytes.put_slice(data);
-        bytes
-    }
-
-    pub(super) fn sent(&mut self, data_len: usize) {
-        self.credit -= data_len;
+    /// The next control segment, which counts as sent.
+    pub(super) fn tell(&mut self, id: PipeId) -> [u8; CONTROL_LEN] {
+        let mut bytes = [0; CONTROL_LEN];
+        let mut fields = &mut bytes[..];
+        fields.put_u16_le(id.channel);
+        fields.put_u32_le(id.serial);
+        fields.put_u32_le(self.to_grant as u32);
+        fields.put_u8(self.our_flags);
         self.granted += std::mem::take(&mut self.to_grant);
         self.told_flags = self.our_flags;
+        bytes
     }
 }
 
@@ -262,28 +249,30 @@ mod tests {
     fn the_wire_format_is_fixed() {
         let mut pipe = opened(0x1000);
         pipe.shut_down(Shutdown::Write);
-        let bytes = pipe.encode(ID, b"x");
-        assert_eq!(bytes, [2, 1, 3, 0, 0, 0, 0, 0x10, 0, 0, 1, b'x']);
-        for len in 0..HEADER_LEN {
-            assert!(Segment::decode(ID.peer, &bytes[..len]).is_err());
+        let bytes = pipe.tell(ID);
+        assert_eq!(bytes, [2, 1, 3, 0, 0, 0, 0, 0x10, 0, 0, 1]);
+        for len in 0..CONTROL_LEN {
+            assert!(Control::decode(ID.peer, &bytes[..len]).is_err());
         }
     }
 
     #[test]
     fn data_without_credit_or_after_the_end_is_refused() {
-        let segment = |flags, data| Segment {
-            id: ID,
-            credit: 0,
-            flags,
-            data,
-        };
-        assert!(Pipe::default().accept(&segment(0, b"a")).is_err());
+        let spares = &mut Spares::default();
+        assert!(Pipe::default().on_data(b"a", spares).is_err());
 
         let mut pipe = opened(4);
-        pipe.sent(0);
-        assert!(pipe.accept(&segment(0, b"abcde")).is_err());
-        pipe.accept(&segment(WRITES_NO_MORE, b"abc")).unwrap();
-        assert!(pipe.accept(&segment(0, b"d")).is_err());
-        assert_eq!(pipe.unread, b"abc");
+        pipe.tell(ID);
+        assert!(pipe.on_data(b"abcde", spares).is_err());
+        pipe.on_data(b"abc", spares).unwrap();
+        pipe.on_control(&Control {
+            id: ID,
+            credit: 0,
+            flags: WRITES_NO_MORE,
+        });
+        assert!(pipe.on_data(b"d", spares).is_err());
+        let mut read = Vec::new();
+        pipe.take(9, spares, |piece| read.extend_from_slice(piece));
+        assert_eq!(read, b"abc");
     }
 }

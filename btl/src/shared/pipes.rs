@@ -1,69 +1,48 @@
-//! All of a node's byte streams: pairing their ends, and moving their segments.
+//! All of a node's byte streams: opening and ending them, and moving their segments.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+mod writing;
+
+use std::collections::BTreeMap;
 use std::io;
 use std::net::Shutdown;
 use std::task::{Poll, ready};
 
-use super::pipe::{Pipe, PipeId, Segment, TAG, Violation};
+use super::pairing::{MAX_UNOPENED, Opened, Pairing, lead};
+use super::pipe::{Control, DATA, Pipe, PipeId, Violation};
+use super::state::Engine;
+use super::unread::{Chunk, Spares};
 use super::waiters::{Interest, Waiters};
-use crate::snapshot::Awaited;
-use crate::{Completion, Error, Node, OpId, Peer, Result, Tag};
-
-/// How many streams a peer may open ahead of this node.
-const MAX_UNOPENED: usize = 1 << 16;
+use crate::{Error, Node, Peer, Result, Tag};
 
 pub(super) struct Pipes {
     window: usize,
     pipes: BTreeMap<PipeId, Pipe>,
-    peers: HashMap<Peer, Pairing>,
-    /// Those with credit or a shutdown to announce. The driver does it, so that neither reading
-    /// nor dropping a stream ever waits for room.
-    with_news: BTreeSet<PipeId>,
-    /// Those whose handles are gone, kept until the peer has been told.
-    released: BTreeSet<PipeId>,
-    in_flight: HashSet<OpId>,
-    /// Those whose last write found no credit, as the node has been told.
-    blocked: HashSet<PipeId>,
-    /// Those of them that are no longer blocked, which it has not.
+    peers: BTreeMap<Peer, Pairing>,
+    /// The streams that only the peer has opened, by channel and then in order of arrival.
+    backlog: BTreeMap<(u16, u64), PipeId>,
+    /// Their places in that order.
+    arrivals: BTreeMap<PipeId, u64>,
+    arrived: u64,
+    /// Those whose writes no longer wait, which the node has yet to be told.
     unblocked: Vec<PipeId>,
+    spares: Spares,
+    /// Where short slices of a write are joined.
+    gathered: Vec<u8>,
 }
 
-#[derive(Default)]
-struct Pairing {
-    channels: HashMap<u16, Opened>,
-    /// The streams that only the peer has opened.
-    unopened: usize,
-    /// Those that only this node has, as far as it knows.
-    ahead: usize,
-    /// A lost segment may have belonged to any stream, so none can be trusted again.
-    failure: Option<Error>,
-}
-
-/// How many streams each side has opened on one channel.
-#[derive(Clone, Copy, Default)]
-struct Opened {
-    ours: u32,
-    theirs: u32,
-}
-
-/// How far `count` is past `other`, or 0. Both wrap.
-fn lead(count: u32, other: u32) -> usize {
-    (count.wrapping_sub(other) as i32).max(0) as usize
-}
-
-impl Pairing {
-    /// Changes a channel's counts, and keeps `ahead` in step.
-    fn count(&mut self, channel: u16, change: impl FnOnce(&mut Opened)) {
-        let opened = self.channels.entry(channel).or_default();
-        self.ahead -= lead(opened.ours, opened.theirs);
-        change(opened);
-        self.ahead += lead(opened.ours, opened.theirs);
+/// The first stream to a peer.
+fn first_of(peer: Peer) -> PipeId {
+    let (channel, serial) = (0, 0);
+    PipeId {
+        peer,
+        channel,
+        serial,
     }
+}
 
-    fn opened(&self, channel: u16) -> Opened {
-        self.channels.get(&channel).copied().unwrap_or_default()
-    }
+fn held(pipes: &mut BTreeMap<PipeId, Pipe>, id: PipeId) -> &mut Pipe {
+    let pipe = pipes.get_mut(&id);
+    pipe.expect("an open stream stays in the table until it is released")
 }
 
 impl Pipes {
@@ -71,12 +50,13 @@ impl Pipes {
         Self {
             window,
             pipes: BTreeMap::new(),
-            peers: HashMap::new(),
-            with_news: BTreeSet::new(),
-            released: BTreeSet::new(),
-            in_flight: HashSet::new(),
-            blocked: HashSet::new(),
+            peers: BTreeMap::new(),
+            backlog: BTreeMap::new(),
+            arrivals: BTreeMap::new(),
+            arrived: 0,
             unblocked: Vec::new(),
+            spares: Spares::default(),
+            gathered: Vec::new(),
         }
     }
 
@@ -98,144 +78,142 @@ impl Pipes {
         };
         pairing.count(channel, |opened| opened.ours = ours.wrapping_add(1));
         pairing.unopened -= usize::from(self.pipes.contains_key(&id));
+        self.leave_backlog(id);
         self.pipes.entry(id).or_default().open(self.window);
-        self.with_news.insert(id);
+        self.tell(node, id);
         Ok(id)
     }
 
+    /// Opens this end of the stream on `channel` that has waited longest.
+    pub(super) fn accept(&mut self, engine: &mut Engine, channel: u16) -> Result<Option<PipeId>> {
+        engine.check_running()?;
+        while let Some((_, &id)) = self
+            .backlog
+            .range((channel, 0)..=(channel, u64::MAX))
+            .next()
+        {
+            self.leave_backlog(id);
+            // A peer that is leaving has written nothing, since it has had no credit.
+            if let Ok(id) = self.open(engine.node()?, id.peer, channel) {
+                return Ok(Some(id));
+            }
+        }
+        Ok(None)
+    }
+
+    fn leave_backlog(&mut self, id: PipeId) {
+        if let Some(arrival) = self.arrivals.remove(&id) {
+            self.backlog.remove(&(id.channel, arrival));
+        }
+    }
+
+    /// Hands up to `room` bytes to `sink`, and returns how many.
     pub(super) fn read(
         &mut self,
+        engine: &mut Engine,
         id: PipeId,
         room: usize,
         sink: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
-        let pipe = self.held(id);
-        let result = ready!(pipe.read(id.peer, room, sink));
-        if pipe.has_news() {
-            self.with_news.insert(id);
+        let pipe = held(&mut self.pipes, id);
+        if room > 0 {
+            ready!(pipe.readable(id.peer))?;
         }
-        Poll::Ready(result)
+        let len = pipe.take(room, &mut self.spares, sink);
+        if pipe.has_news()
+            && let Ok(node) = engine.node()
+        {
+            self.tell(node, id);
+        }
+        Poll::Ready(Ok(len))
     }
 
-    pub(super) fn write(
+    /// The chunk with the next unread bytes, and where those start. `None` at the end.
+    pub(super) fn peek(&mut self, id: PipeId) -> Poll<io::Result<Option<(Chunk, usize)>>> {
+        let pipe = held(&mut self.pipes, id);
+        ready!(pipe.readable(id.peer))?;
+        Poll::Ready(Ok(pipe
+            .unread
+            .first()
+            .map(|(chunk, at)| (chunk.clone(), at))))
+    }
+
+    /// With `resets`, the writing direction ends as a failure unless it has ended already.
+    pub(super) fn shut_down(
         &mut self,
-        node: &mut Node,
+        engine: &mut Engine,
         id: PipeId,
-        data: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        match self.held(id).room(id.peer)?.min(data.len()) {
-            0 if data.is_empty() => Poll::Ready(Ok(0)),
-            0 => {
-                let opened = self.peers.get(&id.peer).map(|it| it.opened(id.channel));
-                let waits_for = match opened.is_some_and(|it| lead(it.theirs, id.serial) > 0) {
-                    true => Awaited::StreamReader,
-                    false => Awaited::StreamEnd,
-                };
-                self.report_unblocked(node);
-                self.blocked.insert(id);
-                node.note_blocked_write(id.peer, id.number(), Some((data.len(), waits_for)));
-                Poll::Pending
-            }
-            len => match self.send(node, id, &data[..len]) {
-                Err(error) if error.is_would_block() => Poll::Pending,
-                result => Poll::Ready(result.map(|()| len).map_err(io::Error::from)),
-            },
+        (how, resets): (Shutdown, bool),
+        waiters: &mut Waiters,
+    ) {
+        let pipe = held(&mut self.pipes, id);
+        if resets {
+            pipe.reset();
         }
-    }
-
-    pub(super) fn shut_down(&mut self, id: PipeId, how: Shutdown, waiters: &mut Waiters) {
-        self.held(id).shut_down(how);
+        pipe.shut_down(how);
+        let has_news = pipe.has_news();
         if how != Shutdown::Read {
-            self.unblock(id);
+            self.unblock(id, waiters);
         }
-        self.with_news.insert(id);
         waiters.wake(Interest::Readable(id));
-        waiters.wake(Interest::Room(id.peer));
-    }
-
-    pub(super) fn reset(&mut self, id: PipeId, waiters: &mut Waiters) {
-        self.held(id).reset();
-        self.shut_down(id, Shutdown::Write, waiters);
-    }
-
-    /// The peers that have not been sent the reset of some stream.
-    pub(super) fn with_untold_resets(&self) -> impl Iterator<Item = Peer> {
-        let untold = |id: &&PipeId| self.pipes[id].has_untold_reset();
-        self.with_news.iter().filter(untold).map(|id| id.peer)
+        if let Ok(node) = engine.node_while_closing() {
+            self.follow_up(node);
+            if has_news {
+                self.tell(node, id);
+            }
+        }
     }
 
     /// The stream's last handle is gone.
-    pub(super) fn release(&mut self, id: PipeId) {
-        self.held(id).shut_down(Shutdown::Both);
-        self.with_news.insert(id);
-        self.released.insert(id);
-        self.unblock(id);
+    pub(super) fn release(&mut self, engine: &mut Engine, id: PipeId, waiters: &mut Waiters) {
+        self.shut_down(engine, id, (Shutdown::Both, false), waiters);
+        self.pipes.remove(&id);
+        (self.peers.get_mut(&id.peer)).map(|pairing| pairing.stalled.remove(&id));
     }
 
-    fn unblock(&mut self, id: PipeId) {
-        self.unblocked.extend(self.blocked.take(&id));
+    /// Sends the stream's credit and state.
+    fn tell(&mut self, node: &mut Node, id: PipeId) {
+        // An error means that the peer is going, and its last event ends the stream.
+        let _ = self.select(node, id);
+        node.flush_segments();
     }
 
-    fn report_unblocked(&mut self, node: &mut Node) {
-        for id in self.unblocked.drain(..) {
-            node.note_blocked_write(id.peer, id.number(), None);
-        }
-    }
-
-    pub(super) fn has_news(&self) -> bool {
-        !self.with_news.is_empty()
-    }
-
-    /// Sends the news that there is room for. The rest stays for after the `Writable` event.
-    pub(super) fn announce(&mut self, node: &mut Node) {
-        self.report_unblocked(node);
-        let mut full = None;
-        for id in std::mem::take(&mut self.with_news) {
-            // Any other error means that the peer is going, and its last event ends the stream.
-            if self.held(id).has_news()
-                && (full == Some(id.peer)
-                    || self.send(node, id, &[]).is_err_and(|e| e.is_would_block()))
-            {
-                full = Some(id.peer);
-                self.with_news.insert(id);
-            } else if self.released.remove(&id) {
-                self.pipes.remove(&id);
-            }
-        }
-    }
-
-    fn send(&mut self, node: &mut Node, id: PipeId, data: &[u8]) -> Result<()> {
-        let pipe = self.held(id);
-        let tag = if data.is_empty() { Tag::ADVISORY } else { TAG };
-        let operation = node.send_owned(id.peer, tag, pipe.encode(id, data))?;
-        pipe.sent(data.len());
-        self.in_flight.insert(operation);
+    /// Sends a control segment, after which data is this stream's.
+    fn select(&mut self, node: &mut Node, id: PipeId) -> Result<()> {
+        let control = held(&mut self.pipes, id).tell(id);
+        node.send_segment(id.peer, Tag::ADVISORY, &control)?;
+        self.peers.entry(id.peer).or_default().sending = Some(id);
         Ok(())
     }
 
-    fn held(&mut self, id: PipeId) -> &mut Pipe {
-        self.pipes
-            .get_mut(&id)
-            .expect("an open stream stays in the table until it is released")
-    }
-
-    pub(super) fn on_segment(&mut self, peer: Peer, bytes: &[u8], waiters: &mut Waiters) {
-        if let Err(violation) = self.accept(peer, bytes, waiters) {
-            self.fail(
-                peer,
-                &Error::Transfer {
-                    peer,
-                    cause: violation.into(),
-                },
-                waiters,
-            );
+    pub(super) fn on_segment(&mut self, peer: Peer, tag: Tag, bytes: &[u8], waiters: &mut Waiters) {
+        let taken = match tag {
+            DATA => self.on_data(peer, bytes, waiters),
+            _ => Control::decode(peer, bytes).and_then(|it| self.on_control(&it, waiters)),
+        };
+        if let Err(violation) = taken {
+            let cause = violation.into();
+            self.fail(peer, &Error::Transfer { peer, cause }, waiters);
         }
     }
 
-    fn accept(&mut self, peer: Peer, bytes: &[u8], waiters: &mut Waiters) -> Result<(), Violation> {
-        let segment = Segment::decode(peer, bytes)?;
-        let id = segment.id;
-        let pairing = self.peers.entry(peer).or_default();
+    fn on_data(&mut self, peer: Peer, data: &[u8], waiters: &mut Waiters) -> Result<(), Violation> {
+        let id = self.peers.get(&peer).and_then(|pairing| pairing.receiving);
+        let id = id.ok_or(Violation::Overrun)?;
+        // If it is not there, this end has been dropped.
+        if let Some(pipe) = self.pipes.get_mut(&id) {
+            if pipe.unread.is_empty() {
+                waiters.wake(Interest::Readable(id));
+            }
+            pipe.on_data(data, &mut self.spares)?;
+        }
+        Ok(())
+    }
+
+    fn on_control(&mut self, control: &Control, waiters: &mut Waiters) -> Result<(), Violation> {
+        let id = control.id;
+        let pairing = self.peers.entry(id.peer).or_default();
+        pairing.receiving = Some(id);
         pairing.count(id.channel, |opened| {
             let further = lead(id.serial.wrapping_add(1), opened.theirs);
             opened.theirs = opened.theirs.wrapping_add(further as u32);
@@ -248,53 +226,40 @@ impl Pipes {
             if pairing.unopened == MAX_UNOPENED {
                 return Err(Violation::TooManyUnopened(MAX_UNOPENED));
             }
-            pairing.unopened += 1;
+            (pairing.unopened, self.arrived) = (pairing.unopened + 1, self.arrived + 1);
+            self.backlog.insert((id.channel, self.arrived), id);
+            self.arrivals.insert(id, self.arrived);
+            waiters.wake_one(Interest::Stream(id.channel));
         }
-        self.pipes.entry(id).or_default().accept(&segment)?;
-        waiters.wake(Interest::Readable(id));
-        if segment.concerns_writer() {
-            self.unblock(id);
-            waiters.wake(Interest::Room(peer));
+        self.pipes.entry(id).or_default().on_control(control);
+        if control.concerns_reader() {
+            waiters.wake(Interest::Readable(id));
+        }
+        if control.concerns_writer() {
+            self.unblock(id, waiters);
         }
         Ok(())
     }
 
-    pub(super) fn on_completion(&mut self, completion: &Completion, waiters: &mut Waiters) {
-        if self.in_flight.remove(&completion.id)
-            && let (Some(peer), Err(error)) = (completion.peer, &completion.result)
-            // A peer that is leaving may still have data on its way here.
-            && !matches!(error, Error::PeerLeft { .. })
-        {
-            self.fail(peer, error, waiters);
-        }
+    fn of_peer(&self, peer: Peer) -> Vec<PipeId> {
+        let ids = self.pipes.range(first_of(peer)..).map(|(&id, _)| id);
+        ids.take_while(|id| id.peer == peer).collect()
     }
 
     /// Ends every stream to the peer, and those that would be opened later.
-    pub(super) fn fail(&mut self, peer: Peer, error: &Error, waiters: &mut Waiters) {
-        self.peers
-            .entry(peer)
-            .or_default()
-            .failure
-            .get_or_insert_with(|| error.clone());
-        let first = PipeId {
-            peer,
-            channel: 0,
-            serial: 0,
-        };
-        let mut unopened = Vec::new();
-        for (&id, pipe) in self
-            .pipes
-            .range_mut(first..)
-            .take_while(|(id, _)| id.peer == peer)
-        {
-            pipe.fail(error);
+    fn fail(&mut self, peer: Peer, error: &Error, waiters: &mut Waiters) {
+        let failure = &mut self.peers.entry(peer).or_default().failure;
+        failure.get_or_insert_with(|| error.clone());
+        for id in self.of_peer(peer) {
+            self.unblock(id, waiters);
             waiters.wake(Interest::Readable(id));
-            unopened.extend((!pipe.is_open()).then_some(id));
+            let pipe = held(&mut self.pipes, id);
+            pipe.fail(error);
+            if !pipe.is_open() {
+                self.pipes.remove(&id);
+                self.leave_backlog(id);
+            }
         }
-        for id in unopened {
-            self.pipes.remove(&id);
-        }
-        waiters.wake(Interest::Room(peer));
     }
 
     /// As [`Pipes::fail`], for a peer of which nothing more will be heard.
@@ -321,8 +286,9 @@ mod tests {
                 channel: 0,
                 serial: serial as u32,
             };
-            let opening = Pipe::default().encode(id, &[]);
-            pipes.on_segment(peer, &opening, &mut Waiters::default());
+            let opening = Pipe::default().tell(id);
+            pipes.on_segment(peer, Tag::ADVISORY, &opening, &mut Waiters::default());
+            assert_eq!(pipes.backlog.len(), pipes.pipes.len());
             (pipes.pipes.len(), pipes.peers[&peer].failure.is_some())
         };
         for serial in 0..MAX_UNOPENED {

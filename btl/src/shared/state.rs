@@ -1,41 +1,62 @@
 //! What the handles and the driver share, and the one lock around it.
-//!
-//! No wake-up is lost because of two rules. A waiter looks and takes its seat under one hold of
-//! the lock. And the driver sleeps only after arming the node, so whoever touches the node while
-//! it sleeps, which undoes the arming, wakes it.
 
-use std::collections::HashMap;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::inbox::{Delivery, Inbox};
+use super::duty::{Driven, Duty};
+use super::mail::{Mail, Wakes};
 use super::panics::PanicWatch;
-use super::pipe::MAX_SEGMENT;
-use super::pipes::Pipes;
-use super::waiters::{Interest, Seat, Waiters};
-use crate::config::{ALLOCATION_LIMIT, STREAM_WINDOW};
+use super::signal::Bell;
+use super::wait::TaskSpin;
+use crate::config::SPIN_TIME;
 use crate::process::Process;
-use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
+use crate::{Error, Node, Peer, Result};
+
+/// How long the node is polled under one hold of the lock, unless somebody else wants that.
+pub(super) const BURST: Duration = Duration::from_micros(2);
+
+/// The polls between two readings of the clock.
+const POLLS: usize = 4;
 
 #[derive(Clone)]
-pub(super) struct Core(Arc<Mutex<State>>, Process);
+pub(super) struct Core(Arc<Inner>);
+
+struct Inner {
+    state: Mutex<State>,
+    /// How many threads are waiting for the lock.
+    contenders: AtomicUsize,
+    /// A copy of the node's descriptor, which can be slept on without the lock.
+    descriptor: OwnedFd,
+    /// For the thread that sleeps on it. `None` in an async node.
+    bell: Option<Arc<Bell>>,
+    wakes: Arc<Wakes>,
+    process: Process,
+}
 
 pub(super) struct State {
     pub(super) engine: Engine,
     pub(super) mail: Mail,
+    pub(super) duty: Duty,
+    /// `Some` in an async node.
+    pub(super) task_spin: Option<TaskSpin>,
 }
 
-/// The node, and the driver's hold on it.
+/// The node, and how far it is from closing.
 pub(super) struct Engine {
     /// Taken by the driver when it stops.
     pub(super) node: Option<Node>,
     pub(super) phase: Phase,
-    /// Set while the driver sleeps.
-    pub(super) driver: Option<Waker>,
-    disturbed: bool,
+    pub(super) spin_time: Duration,
+    /// Whether the node has been used under this hold of the lock, which undoes its arming.
+    is_disturbed: bool,
+    /// Whether it has been used or has moved since `active_at`.
+    is_active: bool,
+    active_at: Instant,
     /// Whether a panic has dropped a handle or a stream.
     pub(super) has_seen_panic: bool,
     /// `Some` in an async node.
@@ -55,92 +76,154 @@ pub(super) enum Phase {
     Closed(Result<()>),
 }
 
-/// Where the node's events go.
-pub(super) struct Mail {
-    pub(super) inbox: Inbox,
-    pub(super) pipes: Pipes,
-    pub(super) waiters: Waiters,
-    /// The caller holds the other reference, so one that is cancelled leaves nothing behind.
-    pub(super) operations: HashMap<OpId, Arc<Mutex<Option<Completion>>>>,
-    pub(super) deletions: HashMap<Peer, Outcome>,
-    /// How often the node was woken, and how many of those times have ended a call.
-    pub(super) wakes: u64,
-    pub(super) wakes_taken: u64,
-    allocation_limit: usize,
-}
-
 impl Core {
-    pub(super) fn new(mut node: Node, panic_watch: Option<PanicWatch>) -> Self {
-        let mut mail = Mail {
-            inbox: Inbox::new(node.help().clone()),
-            pipes: Pipes::new(node.params().get(&STREAM_WINDOW)),
-            waiters: Waiters::default(),
-            operations: HashMap::new(),
-            deletions: HashMap::new(),
-            wakes: 0,
-            wakes_taken: 0,
-            allocation_limit: node.params().get(&ALLOCATION_LIMIT),
-        };
-        node.claim_streams(|peer, segment| mail.pipes.on_segment(peer, segment, &mut mail.waiters));
-        let engine = Engine {
-            node: Some(node),
-            phase: Phase::Running,
-            driver: None,
-            disturbed: false,
-            has_seen_panic: false,
-            panic_watch,
-        };
-        Self(
-            Arc::new(Mutex::new(State { engine, mail })),
-            Process::current(),
-        )
+    /// Only an async node has a `panic_watch`.
+    pub(super) fn new(mut node: Node, panic_watch: Option<PanicWatch>) -> Result<Self> {
+        let descriptor = (node.as_fd().try_clone_to_owned())
+            .map_err(|error| Error::system("copy the node's descriptor", error))?;
+        let (is_async, mail) = (panic_watch.is_some(), Mail::new(&mut node));
+        Ok(Self(Arc::new(Inner {
+            contenders: AtomicUsize::new(0),
+            descriptor,
+            bell: (!is_async).then(Bell::new).transpose()?,
+            wakes: Arc::clone(&mail.wakes),
+            process: Process::current(),
+            state: Mutex::new(State {
+                engine: Engine {
+                    spin_time: node.params().get(&SPIN_TIME),
+                    node: Some(node),
+                    phase: Phase::Running,
+                    is_disturbed: false,
+                    is_active: false,
+                    active_at: Instant::now(),
+                    has_seen_panic: false,
+                    panic_watch,
+                },
+                mail,
+                duty: Duty::default(),
+                task_spin: is_async.then(TaskSpin::default),
+            }),
+        })))
     }
 
     /// It fails in a forked child, which has no driver and may have inherited the lock while the
     /// driver held it.
+    #[inline]
     pub(super) fn checked(&self) -> Result<&Self> {
-        self.1.check().map(|()| self)
+        self.0.process.check().map(|()| self)
+    }
+
+    pub(super) fn descriptor(&self) -> &OwnedFd {
+        &self.0.descriptor
+    }
+
+    pub(super) fn bell(&self) -> &Arc<Bell> {
+        self.0.bell.as_ref().expect("threads wait on a shared node")
+    }
+
+    pub(super) fn wakes(&self) -> &Wakes {
+        &self.0.wakes
     }
 
     /// Runs `action` under the lock, then wakes those whom it concerns.
+    #[inline]
     pub(super) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
-        self.run(action, |guard| drop(guard))
-    }
-
-    /// [`Core::with`] for the driver, which would otherwise retake the lock before anyone else can.
-    pub(super) fn with_fairness<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
-        self.run(action, |guard| MutexGuard::unlock_fair(guard))
-    }
-
-    fn run<R>(&self, action: impl FnOnce(&mut State) -> R, unlock: fn(MutexGuard<'_, State>)) -> R {
-        let mut state = self.0.lock();
+        let mut state = self.0.state.try_lock().unwrap_or_else(|| self.contend());
         let result = action(&mut state);
-        let disturbed = std::mem::take(&mut state.engine.disturbed);
-        let driver = state.engine.driver.take_if(|_| disturbed);
-        let due = std::mem::take(&mut state.mail.waiters.due);
-        unlock(state);
-        driver.into_iter().chain(due).for_each(Waker::wake);
+        self.unlock(state);
         result
+    }
+
+    #[cold]
+    fn contend(&self) -> MutexGuard<'_, State> {
+        self.0.contenders.fetch_add(1, Ordering::Relaxed);
+        let state = self.0.state.lock();
+        self.0.contenders.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    fn unlock(&self, mut state: MutexGuard<'_, State>) {
+        if std::mem::take(&mut state.engine.is_disturbed) {
+            let (duty, mut node) = state.for_driving(self, None);
+            duty.rearm(&mut node);
+        }
+        if state.engine.is_over() {
+            state.duty.wake_background();
+        }
+        let State { mail, duty, .. } = &mut *state;
+        if duty.due.is_empty() && !mail.waiters.has_due() {
+            return;
+        }
+        // Most often there is one, and the lists keep their memory.
+        let mut due = mail.waiters.due.drain(..).chain(duty.due.drain(..));
+        let (first, rest) = (due.next(), Vec::from_iter(due));
+        drop(state);
+        first
+            .into_iter()
+            .chain(rest)
+            .for_each(std::task::Waker::wake);
+    }
+
+    fn is_contended(&self) -> bool {
+        self.0.contenders.load(Ordering::Relaxed) > 0
+    }
+
+    /// For one who polls in a loop, and would otherwise retake the lock before anyone else can.
+    pub(super) fn give_way(&self) {
+        let mut spins = 0..256;
+        while self.is_contended() {
+            match spins.next() {
+                Some(_) => std::hint::spin_loop(),
+                None => return std::thread::yield_now(),
+            }
+        }
     }
 }
 
 impl Engine {
+    #[inline]
     pub(super) fn node(&mut self) -> Result<&mut Node> {
+        self.check_running()?;
+        self.node_while_closing()
+    }
+
+    #[inline]
+    pub(super) fn check_running(&self) -> Result<()> {
         match self.phase {
-            Phase::Running => self.node_while_closing(),
+            Phase::Running => Ok(()),
             _ => Err(Error::Closed),
         }
     }
 
     /// The node, also if `close` is under way.
+    #[inline]
     pub(super) fn node_while_closing(&mut self) -> Result<&mut Node> {
-        self.disturb();
+        (self.is_disturbed, self.is_active) = (true, true);
         self.node.as_mut().ok_or(Error::Closed)
     }
 
-    /// Gives back a delivery's credit. Most such calls leave the driver asleep.
+    /// Gives back a delivery's credit. Most such calls leave the node armed.
+    #[inline]
     pub(super) fn release(&mut self, peer: Peer, len: usize) {
-        self.disturbed |= self.node.as_mut().is_some_and(|it| it.release(peer, len));
+        self.is_disturbed |= self.node.as_mut().is_some_and(|it| it.release(peer, len));
+    }
+
+    /// Has the node armed again before the lock is released, if somebody sleeps on it.
+    pub(super) fn disturb(&mut self) {
+        self.is_disturbed = true;
+    }
+
+    /// Somebody has slept on the descriptor.
+    pub(super) fn note_sleep(&mut self) {
+        self.node.iter_mut().for_each(Node::note_sleep);
+    }
+
+    /// When the node was last used, or last moved. Spinning is worthwhile only shortly after.
+    pub(super) fn active_at(&mut self, now: Instant) -> Instant {
+        if std::mem::take(&mut self.is_active) {
+            self.active_at = now;
+        }
+        self.active_at
     }
 
     /// The node, if it is to end with no goodbye.
@@ -150,24 +233,53 @@ impl Engine {
         self.node.take_if(|_| has_failed)
     }
 
-    /// Has the driver take a turn.
-    pub(super) fn disturb(&mut self) {
-        self.disturbed = true;
-    }
-
     /// Has the driver stop, unless it is stopping already.
     pub(super) fn stop(&mut self, phase: Phase) {
         if matches!(self.phase, Phase::Running) {
             self.phase = phase;
-            self.disturb();
         }
+    }
+
+    /// Whether the driver is to stop.
+    #[inline]
+    pub(super) fn is_over(&self) -> bool {
+        match (&self.phase, &self.node) {
+            (Phase::Running, Some(_)) => false,
+            (Phase::Closing(_), Some(node)) => {
+                node.check_usable().is_err() || node.peers().next().is_none()
+            }
+            _ => true,
+        }
+    }
+
+    fn to_drive(&mut self) -> Option<&mut Node> {
+        let is_driven = matches!(self.phase, Phase::Running | Phase::Closing(_));
+        self.node.as_mut().filter(|_| is_driven)
     }
 }
 
 impl State {
+    /// The node for [`Duty`]. With `until`, a poll goes on till then unless it finds work.
+    #[inline]
+    pub(super) fn for_driving<'a>(
+        &'a mut self,
+        core: &'a Core,
+        until: Option<Instant>,
+    ) -> (&'a mut Duty, Driving<'a>) {
+        let driving = Driving {
+            core,
+            engine: &mut self.engine,
+            mail: &mut self.mail,
+            until,
+            has_moved: false,
+        };
+        (&mut self.duty, driving)
+    }
+
     /// Starts closing. If that is under way, `timeout` may bring its end forward.
     pub(super) fn begin_close(&mut self, timeout: Option<Duration>) -> Result<()> {
         if let Ok(node) = self.engine.node_while_closing() {
+            node.end_services();
             let peers: Vec<_> = node.peers().collect();
             let outcomes = self.mail.begin_del_procs(node, &peers, timeout)?;
             self.engine.stop(Phase::Closing(outcomes));
@@ -176,6 +288,7 @@ impl State {
     }
 
     /// `found`, or an error if it never will be.
+    #[inline]
     pub(super) fn unless_closed<T>(&self, found: Option<T>) -> Poll<Result<T>> {
         match (found, &self.engine.phase) {
             (Some(found), _) => Poll::Ready(Ok(found)),
@@ -185,175 +298,54 @@ impl State {
     }
 }
 
-impl Mail {
-    /// [`Node::begin_del_procs`], with a place for each peer's outcome.
-    ///
-    /// A goodbye would end a stream whose reset has found no room as if all were well, so such a
-    /// peer is aborted.
-    pub(super) fn begin_del_procs(
-        &mut self,
-        node: &mut Node,
-        peers: &[Peer],
-        timeout: Option<Duration>,
-    ) -> Result<Vec<Outcome>> {
-        self.pipes.announce(node);
-        node.begin_del_procs_within(peers, timeout)?;
-        for peer in self
-            .pipes
-            .with_untold_resets()
-            .filter(|it| peers.contains(it))
-        {
-            // It is stale if it had several.
-            let _ = node.abort(peer);
-        }
-        let outcomes = peers.iter().map(|&peer| {
-            self.waiters.wake(Interest::Room(peer));
-            Arc::clone(self.deletions.entry(peer).or_default())
-        });
-        Ok(outcomes.collect())
-    }
+/// The node and where its events go, for one hold of the lock.
+pub(super) struct Driving<'a> {
+    core: &'a Core,
+    engine: &'a mut Engine,
+    mail: &'a mut Mail,
+    until: Option<Instant>,
+    pub(super) has_moved: bool,
+}
 
-    pub(super) fn sort(&mut self, event: Event<'_>) {
-        let Self {
-            inbox,
-            pipes,
-            waiters,
-            ..
-        } = self;
-        let delivery = match event {
-            Event::Message(message) if message.tag().is_reserved() => {
-                return pipes.on_segment(message.peer(), message.data(), waiters);
-            }
-            Event::Message(message) => {
-                inbox.push_message(message);
-                return waiters.wake(Interest::Inbox);
-            }
-            // The window bounds a stream's memory, so the limit on messages must not break it.
-            Event::Incoming(segment)
-                if segment.tag().is_reserved()
-                    && (self.allocation_limit + 1..=MAX_SEGMENT).contains(&segment.len()) =>
-            {
-                let buffer = Vec::with_capacity(segment.len());
-                return segment.land_in(buffer);
-            }
-            Event::Incoming(segment) if segment.tag().is_reserved() => return,
-            Event::Incoming(incoming) => return inbox.find_room(incoming),
-            Event::Woken => {
-                self.wakes += 1;
-                return waiters.wake(Interest::Woken);
-            }
-            Event::Writable(peer) => return waiters.wake(Interest::Room(peer)),
-            Event::Completed(completion) => {
-                pipes.on_completion(&completion, waiters);
-                if let Some(slot) = self.operations.remove(&completion.id) {
-                    waiters.wake(Interest::Completed(completion.id));
-                    *slot.lock() = Some(completion);
-                }
-                return;
-            }
-            Event::Deleted { peer, result } => {
-                let error = result
-                    .clone()
-                    .err()
-                    .filter(|it| matches!(it, Error::Aborted { .. }));
-                inbox.forget(peer);
-                pipes.forget(peer, &error.unwrap_or(Error::Cancelled { peer }), waiters);
-                if let Some(slot) = self.deletions.remove(&peer) {
-                    waiters.wake(Interest::Deleted(peer));
-                    slot.get_or_init(|| result);
-                }
-                return;
-            }
-            Event::Dropped {
-                peer, tag, error, ..
-            } if tag.is_reserved() => {
-                // Wrapped, so that a reader cannot take it for an orderly end.
-                return pipes.fail(
-                    peer,
-                    &Error::Transfer {
-                        peer,
-                        cause: error.into(),
-                    },
-                    waiters,
-                );
-            }
-            Event::Dropped {
-                peer,
-                tag,
-                error,
-                buffer,
-                ..
-            } => {
-                buffer
-                    .into_iter()
-                    .for_each(|buffer| inbox.take_back(buffer));
-                Delivery::Dropped { peer, tag, error }
-            }
-            Event::Refused { peer, tag, error } => Delivery::Refused { peer, tag, error },
-            Event::Undelivered { peer, messages } => Delivery::Undelivered { peer, messages },
-            Event::Left(peer) => {
-                inbox.forget(peer);
-                pipes.forget(peer, &Error::PeerLeft { peer }, waiters);
-                Delivery::Left(peer)
-            }
-            Event::Lost { peer, error } => {
-                inbox.forget(peer);
-                pipes.forget(peer, &error, waiters);
-                Delivery::Lost { peer, error }
-            }
+impl Driving<'_> {
+    #[inline]
+    fn poll_once(&mut self) -> bool {
+        let Some(node) = self.engine.to_drive() else {
+            return false;
         };
-        inbox.push_news(delivery);
-        waiters.wake(Interest::Inbox);
-    }
-}
-
-/// One caller's wait for one thing. Dropping it gives up its seat.
-pub(super) struct Wait {
-    core: Core,
-    interest: Interest,
-    seat: Option<Seat>,
-}
-
-impl Wait {
-    pub(super) fn new(core: &Core, interest: Interest) -> Self {
-        Self {
-            core: core.clone(),
-            interest,
-            seat: None,
+        match node.progress(|event| self.mail.sort(event)) {
+            Ok(0) if !node.has_moved() => false,
+            Ok(_) => {
+                self.mail.follow_up(node);
+                true
+            }
+            Err(_) => {
+                self.engine.stop(Phase::Dropped);
+                false
+            }
         }
     }
-
-    /// Tries `attempt`, and if that is pending has the task woken when it is worth another try.
-    pub(super) fn poll<T>(
-        &mut self,
-        cx: &Context<'_>,
-        attempt: impl FnOnce(&mut State) -> Poll<T>,
-    ) -> Poll<T> {
-        let (outcome, _old_waker) = self.core.with(|state| {
-            let outcome = attempt(state);
-            let waiters = &mut state.mail.waiters;
-            let old_waker = if outcome.is_pending() {
-                let seat = *self.seat.get_or_insert_with(|| waiters.new_seat());
-                waiters.seat(self.interest, seat, cx.waker())
-            } else {
-                self.seat
-                    .take()
-                    .and_then(|seat| waiters.unseat(self.interest, seat))
-            };
-            (outcome, old_waker)
-        });
-        outcome
-    }
-
-    pub(super) async fn until<T>(mut self, mut attempt: impl FnMut(&mut State) -> Poll<T>) -> T {
-        std::future::poll_fn(|cx| self.poll(cx, &mut attempt)).await
-    }
 }
 
-impl Drop for Wait {
-    fn drop(&mut self) {
-        if let (Some(seat), Ok(core)) = (self.seat, self.core.checked()) {
-            let _waker = core.with(|state| state.mail.waiters.unseat(self.interest, seat));
+impl Driven for Driving<'_> {
+    fn poll(&mut self) -> bool {
+        self.mail.waiters.replace_stale();
+        let mut has_moved = self.poll_once();
+        while let Some(until) = self
+            .until
+            .filter(|_| !has_moved && !self.core.is_contended())
+        {
+            has_moved = (0..POLLS).any(|_| self.poll_once());
+            self.until
+                .take_if(|_| !has_moved && Instant::now() >= until);
         }
+        self.engine.is_active |= has_moved;
+        self.has_moved |= has_moved;
+        has_moved
+    }
+
+    fn arm(&mut self) -> bool {
+        let deadline = self.mail.waiters.deadline();
+        (self.engine.to_drive()).is_none_or(|node| node.arm_for_another(deadline))
     }
 }

@@ -1,23 +1,27 @@
 //! The byte stream for threads.
 
+use std::io::IoSlice;
 use std::net::Shutdown;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 use std::{fmt, io};
 
 use bytes::BufMut;
 use parking_lot::Mutex;
 
-use super::block::block_for;
-use super::end::End;
+use super::end::{End, Lent};
+use super::state::State;
+use super::waiters::Interest;
 use crate::{Error, Peer};
 
-/// A byte stream to a peer, from [`SharedNode::stream`](super::SharedNode::stream), that stands
-/// in for a [`TcpStream`](std::net::TcpStream).
+/// A byte stream to a peer, from [`SharedNode::stream`](super::SharedNode::stream) or
+/// [`SharedNode::accept_stream`](super::SharedNode::accept_stream), that stands in for a [`TcpStream`](std::net::TcpStream).
 ///
 /// Clones are the same stream, so one thread can read while another writes; dropping the last
-/// shuts it down. A write waits until the peer has opened its end and has room. Each write is one
-/// message, so put a [`BufWriter`](io::BufWriter) before many small ones; `flush` has nothing to do.
+/// shuts it down. A write waits until the peer has opened its end and has room. Each write is sent
+/// at once, so join many small ones with `write_vectored` or a [`BufWriter`](io::BufWriter); `flush`
+/// has nothing to do. [`BufRead`](io::BufRead) lends the bytes where they have landed.
 ///
 /// | When the peer | Reads give, after all that arrived | Writes give |
 /// |---|---|---|
@@ -38,7 +42,7 @@ use crate::{Error, Peer};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Stream(Arc<Inner>);
+pub struct Stream(Arc<Inner>, Lent);
 
 struct Inner {
     end: End,
@@ -52,27 +56,27 @@ struct Patience {
     write: Option<Duration>,
 }
 
-impl Patience {
-    fn run(
-        self,
-        timeout: Option<Duration>,
-        call: impl Future<Output = io::Result<usize>>,
-    ) -> io::Result<usize> {
-        let timeout = if self.nonblocking {
-            Some(Duration::ZERO)
-        } else {
-            timeout
+impl Inner {
+    fn wait<T>(
+        &self,
+        interest: Interest,
+        attempt: impl FnMut(&mut State) -> Poll<io::Result<T>>,
+    ) -> io::Result<T> {
+        let (core, patience) = (self.end.core()?, *self.patience.lock());
+        let timeout = match interest {
+            _ if patience.nonblocking => Some(Duration::ZERO),
+            Interest::Readable(_) => patience.read,
+            _ => patience.write,
         };
-        block_for(timeout, call).unwrap_or_else(|| Err(io::ErrorKind::WouldBlock.into()))
+        let outcome = core.block_for(timeout, core.until(interest, attempt));
+        outcome.unwrap_or_else(|| Err(io::ErrorKind::WouldBlock.into()))
     }
 }
 
 impl Stream {
     pub(super) fn new(end: End) -> Self {
-        Self(Arc::new(Inner {
-            end,
-            patience: Mutex::default(),
-        }))
+        let patience = Mutex::default();
+        Self(Arc::new(Inner { end, patience }), Lent::default())
     }
 
     /// Ends the writing direction as a failure, unless it is shut down already. After what was
@@ -111,21 +115,33 @@ impl Stream {
 
 impl io::Read for &Stream {
     fn read(&mut self, mut buffer: &mut [u8]) -> io::Result<usize> {
-        let (end, patience) = (&self.0.end, *self.0.patience.lock());
-        let reading = end
-            .readable()?
-            .until(|state| end.read(state, buffer.len(), |piece| buffer.put_slice(piece)));
-        patience.run(patience.read, reading)
+        let end = &self.0.end;
+        self.0.wait(Interest::Readable(end.id), |state| {
+            end.read(state, buffer.len(), |piece| buffer.put_slice(piece))
+        })
+    }
+}
+
+impl io::BufRead for Stream {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        let end = &self.0.end;
+        self.1 = (self.0).wait(Interest::Readable(end.id), |state| end.lend(state))?;
+        Ok(self.1.bytes())
+    }
+
+    fn consume(&mut self, len: usize) {
+        self.0.end.consume(&mut self.1, len);
     }
 }
 
 impl io::Write for &Stream {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let (end, patience) = (&self.0.end, *self.0.patience.lock());
-        patience.run(
-            patience.write,
-            end.writable()?.until(|state| end.write(state, data)),
-        )
+        self.write_vectored(&[IoSlice::new(data)])
+    }
+
+    fn write_vectored(&mut self, data: &[IoSlice<'_>]) -> io::Result<usize> {
+        let end = &self.0.end;
+        (self.0).wait(Interest::Writable(end.id), |state| end.write(state, data))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -142,6 +158,10 @@ impl io::Read for Stream {
 impl io::Write for Stream {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
         (&*self).write(data)
+    }
+
+    fn write_vectored(&mut self, data: &[IoSlice<'_>]) -> io::Result<usize> {
+        (&*self).write_vectored(data)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -164,7 +184,8 @@ impl fmt::Debug for Stream {
 /// Gives the kind that a socket would. [`io::Error::downcast`] gives the error back.
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        let kind = match error {
+        let kind = match &error {
+            Error::Service(error) => error.kind(),
             Error::WouldBlock { .. } => io::ErrorKind::WouldBlock,
             Error::PeerLeft { .. } => io::ErrorKind::BrokenPipe,
             Error::PeerLost { .. } | Error::Transfer { .. } | Error::StreamReset { .. } => {

@@ -6,9 +6,13 @@ use std::sync::Arc;
 
 use bytes::BufMut;
 
+use super::connect::proof::{Key, Purpose};
 use super::wire::{Reader, Truncated};
 
 /// Names one node for its whole life. It is random, so a restarted process has a new one.
+///
+/// A service and its client know each other under other ids, whose second halves the server draws
+/// anew for each connection. So no client can pass for another node, and none is ever added twice.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct NodeId([u8; 16]);
 
@@ -22,7 +26,62 @@ impl NodeId {
     pub const fn from_bytes(bytes: [u8; 16]) -> Self {
         Self(bytes)
     }
+
+    /// Whether it is the id from a node's own address, and so not that of a service's client or of
+    /// a client's server.
+    pub const fn is_member(self) -> bool {
+        !(self.is_client() || self.is_server())
+    }
+
+    /// Whether it names a client of this node's service.
+    pub const fn is_client(self) -> bool {
+        self.0[15] & ROLE == CLIENT
+    }
+
+    pub(crate) const fn is_server(self) -> bool {
+        self.0[15] & ROLE == SERVER
+    }
+
+    /// The id that `peer` has for this node. Compare that with `peer` to tell two ends apart.
+    #[must_use]
+    pub fn as_known_to(self, peer: Self) -> Self {
+        match peer.is_member() {
+            true => self,
+            false => self.with_second_half(peer.connection(), (peer.0[15] & ROLE) ^ ROLE),
+        }
+    }
+
+    pub(crate) fn as_new_client(self, random: [u8; 8]) -> Self {
+        self.with_second_half(random, CLIENT)
+    }
+
+    /// What both ids of a service's connection have in common.
+    pub(crate) fn connection(self) -> [u8; 8] {
+        let bare = Self::with_role(self.0, MEMBER);
+        std::array::from_fn(|at| bare.0[8 + at])
+    }
+
+    /// Whether a peer with this id is the node whose own id is `own`.
+    pub(crate) fn stands_for(self, own: Self) -> bool {
+        self == own || (!self.is_member() && self.0[..8] == own.0[..8])
+    }
+
+    fn with_second_half(mut self, half: [u8; 8], role: u8) -> Self {
+        self.0[8..].copy_from_slice(&half);
+        Self::with_role(self.0, role)
+    }
+
+    fn with_role(mut bytes: [u8; 16], role: u8) -> Self {
+        bytes[15] = bytes[15] & !ROLE | role;
+        Self(bytes)
+    }
 }
+
+/// The bits of an id's last byte that say what the node is to the one that holds the id.
+const ROLE: u8 = 0b11;
+const MEMBER: u8 = 0;
+const CLIENT: u8 = 1;
+const SERVER: u8 = 2;
 
 /// Shows the first 48 bits, which tell the nodes of a job apart; `{:#}` shows all.
 impl fmt::Display for NodeId {
@@ -45,6 +104,14 @@ impl fmt::Debug for NodeId {
 pub struct Secret([u8; 16]);
 
 impl Secret {
+    /// For an address that nobody is to call.
+    pub(crate) const NONE: Self = Self([0; 16]);
+
+    /// Hides the secret from whoever lacks `mask`, or reveals it again.
+    pub(crate) fn masked(self, mask: [u8; 16]) -> Self {
+        Self(std::array::from_fn(|at| self.0[at] ^ mask[at]))
+    }
+
     /// The secret, to key a proof with. Never send it.
     pub const fn to_bytes(self) -> [u8; 16] {
         self.0
@@ -84,7 +151,7 @@ impl Identity {
             std::fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |link| link.ino())
         };
         Self(Arc::new(Fields {
-            node: NodeId(std::array::from_fn(|i| random[i])),
+            node: NodeId::with_role(std::array::from_fn(|i| random[i]), MEMBER),
             secret: Secret(std::array::from_fn(|i| random[16 + i])),
             // Without /proc, the host name is the best that is left.
             boot: boot_id().unwrap_or_else(|| fold(host.as_bytes())),
@@ -111,6 +178,11 @@ impl Identity {
     /// What both ends of a call to this node must prove that they hold.
     pub fn secret(&self) -> Secret {
         self.0.secret
+    }
+
+    /// What the client on one [connection](NodeId::connection) must prove, in place of the secret.
+    pub(crate) fn secret_for(&self, connection: [u8; 8]) -> Secret {
+        Secret(Key::new(Purpose::Client, &self.0.secret.0).derive(&connection))
     }
 
     /// The name of the node's host, for messages only. It holds printable ASCII.

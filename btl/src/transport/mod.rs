@@ -23,7 +23,7 @@ pub use crate::clock::Clock;
 pub use cause::Cause;
 pub use component::{Component, Context, Exclusivity, Finding, OpenError, Severity};
 pub use identity::{Identity, NodeId, Secret};
-pub use module::{Import, Label, Limits, Module, Proc, Reach};
+pub use module::{Import, Label, Limits, Module, Proc, Reach, ServiceRoute};
 pub use peer_map::PeerMap;
 pub(crate) use pool::Lease;
 pub use pool::{Pool, PoolUsage};

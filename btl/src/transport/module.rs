@@ -1,7 +1,7 @@
 //! An open transport: the contract between it and the node.
 
 use std::any::Any;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use super::{Cause, Export, Identity, RegionId, Round, Sink, Ticket, Volatile, Work};
@@ -201,6 +201,16 @@ pub trait Module: Any + Send {
         Err(work)
     }
 
+    /// How the transport connects a [service](crate::service) and its client, if it does.
+    fn service_route(&self) -> ServiceRoute {
+        ServiceRoute::None
+    }
+
+    /// For [`ServiceRoute::Socket`]: makes this socket the peer's connection, and reports
+    /// [`Sink::connected`]. It is set up like the TCP sockets of a
+    /// [`Connector`](super::connect::Connector).
+    fn adopt(&mut self, _peer: Peer, _socket: OwnedFd, _sink: &mut dyn Sink) {}
+
     /// How far connecting to a peer has come, in words, for the node's snapshot.
     fn describe(&self, _peer: Peer) -> Option<String> {
         None
@@ -215,6 +225,20 @@ pub trait Module: Any + Send {
     fn counters(&self) -> Vec<(String, u64)> {
         Vec::new()
     }
+}
+
+/// How a transport connects peers whose ids are not [members'](super::NodeId::is_member).
+///
+/// To serve them it must let none reach memory but what was offered or exported to that very peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ServiceRoute {
+    /// It is not offered such peers.
+    None,
+    /// The client calls, through a [`Connector`](super::connect::Connector).
+    Call,
+    /// Both sides [`adopt`](Module::adopt) the TCP connection to the service's port.
+    Socket,
 }
 
 /// The node's note on a frame. A transport carries all 32 bits and reads none.

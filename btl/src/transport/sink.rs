@@ -1,7 +1,7 @@
 //! What a module tells and asks the node.
 
 use super::{Cause, Done, Label, Limits, NodeId};
-use crate::{OpId, Peer};
+use crate::{Address, OpId, Peer};
 
 /// The node, as a module sees it during `progress` and `service`.
 ///
@@ -15,6 +15,20 @@ pub trait Sink {
 
     /// Asks what to do with a connection that has proved this node's secret.
     fn admit(&mut self, node: NodeId, round: Round) -> Admission;
+
+    /// Whether a caller that got [`Admission::Later`] would be added if the node had its address.
+    /// The module then gets it from the caller's [`Sink::own_address`], for [`Sink::introduce`].
+    fn wants_address(&self, _node: NodeId) -> bool {
+        false
+    }
+
+    /// This node's whole address, which holds its secret.
+    fn own_address(&self) -> Option<Address> {
+        None
+    }
+
+    /// The address of a caller that has proved this node's secret.
+    fn introduce(&mut self, _address: Address) {}
 
     /// Both ends are ready for frames.
     fn connected(&mut self, peer: Peer, limits: Limits);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Buf;
 use rustix::event::{PollFd, PollFlags};
-use rustix::net::{getsockname, sockopt};
+use rustix::net::sockopt;
 
 use super::wire::Message;
 use super::{Member, Rendezvous, RootThread, out_of_turn, protocol};
@@ -16,7 +16,9 @@ use crate::bootstrap::link::{Link, sleep_on};
 use crate::bootstrap::{BootstrapError, Result};
 use crate::process::random;
 use crate::transport::connect::proof::{OPENING_LEN, Unproved};
-use crate::transport::connect::{Backoff, Exhausted, RetryPolicy, Setback, dial_tcp};
+use crate::transport::connect::{
+    Backoff, Exhausted, RetryPolicy, Setback, check_not_own_echo, dial_tcp,
+};
 
 /// Why an attempt did not get this rank in, where another may.
 enum Miss {
@@ -132,11 +134,7 @@ impl Rendezvous {
             sleep_on(&mut watched, left.ok_or(io::ErrorKind::TimedOut)?)?;
         }
         sockopt::socket_error(&socket)??;
-        // Calling a local port that nobody listens on, TCP now and then connects a socket to itself.
-        if getsockname(&socket)?.try_into() == Ok(*address) {
-            sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
-            return Err(io::ErrorKind::ConnectionRefused.into());
-        }
+        check_not_own_echo(&socket, *address)?;
         Ok(socket)
     }
 }

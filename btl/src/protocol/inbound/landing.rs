@@ -61,12 +61,15 @@ impl Flow {
             }
             Choice::Closing => Err((Verdict::Closing, None)),
             Choice::Declined => Err((Verdict::NoBuffer, None)),
-            Choice::LeftToLayer if len > shared.config.allocation_limit => {
+            Choice::LeftToLayer | Choice::Heap if len > shared.config.allocation_limit => {
                 Err((Verdict::NoBuffer, None))
             }
-            Choice::LeftToLayer | Choice::AnySize | Choice::Later => {
+            Choice::LeftToLayer | Choice::Heap | Choice::AnySize | Choice::Later => {
                 // Waiting for the pool would let the peers that hold it stall this one.
-                let block = shared.pool.take(self.peer, len);
+                let may_borrow = !matches!(choice, Choice::Heap);
+                let block = may_borrow
+                    .then(|| shared.pool.take(self.peer, len))
+                    .flatten();
                 let landing = block.or_else(|| allocate(&mut shared.spare_landing, len));
                 let landing = landing.ok_or((Verdict::NoBuffer, None))?;
                 arrival.held = cost_of(tag, (arrival.header.len() + len) as u64);
@@ -81,7 +84,7 @@ impl Flow {
         shared: &mut Shared,
         envelope: Envelope,
     ) -> Result<Option<Question>, Violation> {
-        if self.inbound.stream.is_some() {
+        if self.inbound.stream.is_some() || envelope.tag.is_reserved() {
             return Err(Violation::Unexpected("announcement"));
         }
         self.admit_message(envelope.tag, envelope.len)?;

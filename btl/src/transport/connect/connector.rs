@@ -16,9 +16,9 @@ use super::listing::{Listing, Target, UnixName};
 use super::outgoing::Call;
 use super::proof::Nonce;
 use super::{ConnectError, Interfaces, RetryPolicy, keep_files_free, settings, socket};
-use crate::Peer;
 use crate::help::Help;
 use crate::transport::{Cause, Clock, Context, Identity, NodeId, PeerMap, Reach, Round, Sink};
+use crate::{Address, Peer};
 
 /// Tells the connections to one peer apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,6 +111,10 @@ pub(super) struct Socket {
     pub(super) role: Role,
     /// The start of the message that is due.
     pub(super) inbox: Vec<u8>,
+    /// Whether the caller has greeted as a service's client.
+    pub(super) is_client: bool,
+    /// Whether it has been asked for its address.
+    pub(super) was_asked: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -131,6 +135,8 @@ pub(super) enum Role {
 #[derive(Debug)]
 pub struct Connector {
     pub(super) identity: Identity,
+    /// For a listener that asks. The node has it only once its transports are open.
+    pub(super) own_address: Option<Address>,
     pub(super) listing: Listing,
     pub(super) policy: RetryPolicy,
     pub(super) peer_timeout: Duration,
@@ -181,6 +187,7 @@ impl Connector {
         let node = u128::from_le_bytes(context.identity.node().to_bytes());
         Ok(Self {
             identity: context.identity.clone(),
+            own_address: None,
             listing,
             policy: RetryPolicy::from_params(context.params),
             peer_timeout: context.params.get(&settings::PEER_TIMEOUT),
@@ -207,7 +214,13 @@ impl Connector {
     pub fn add(&mut self, peer: Peer, identity: &Identity, address: &[u8], round: Round) -> Reach {
         let same_network = self.identity.same_network(identity);
         let known = Known {
-            targets: self.listing.targets(address, same_network)?,
+            targets: match self.listing.targets(address, same_network) {
+                // A client is never called, so it may well be behind NAT.
+                Ok(_) | Err(ConnectError::NoRoute { .. }) if identity.node().is_client() => {
+                    Box::default()
+                }
+                targets => targets?,
+            },
             identity: identity.clone(),
             round,
             links: Vec::new(),
@@ -235,7 +248,7 @@ impl Connector {
 
     /// Starts calling a peer, unless its outcome is past or on its way.
     pub fn connect(&mut self, peer: Peer) {
-        if let Some(known) = self.peers.get(peer) {
+        if let Some(known) = self.peers.get(peer).filter(|it| !it.targets.is_empty()) {
             self.start_call((peer, Lane::MAIN), known.targets.clone());
         }
     }
@@ -257,8 +270,10 @@ impl Connector {
         self.start_call((peer, lane), [Target::Tcp(route)].into());
     }
 
-    /// Does what is due, and yields what has ended. Of `sink` it calls only [`Sink::admit`].
+    /// Does what is due, and yields what has ended. It asks `sink` about callers, and
+    /// reports nothing to it.
     pub fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<Outcome> {
+        self.own_address = self.own_address.take().or_else(|| sink.own_address());
         // Sockets come before timers, or a node that was busy would time out what has succeeded.
         self.poll_sockets(now);
         self.tend_door(now);
@@ -385,8 +400,13 @@ impl Connector {
         keep_files_free(&fd);
         let token = EventData::new_u64(self.sockets.vacant_key() as u64);
         epoll::add(&self.epoll, &fd, token, interest)?;
-        let inbox = Vec::new();
-        Ok(SocketId(self.sockets.insert(Socket { fd, role, inbox })))
+        Ok(SocketId(self.sockets.insert(Socket {
+            fd,
+            role,
+            inbox: Vec::new(),
+            is_client: false,
+            was_asked: false,
+        })))
     }
 
     /// Stops watching a socket. Dropping the result closes it.
@@ -394,6 +414,7 @@ impl Connector {
         let socket = self.sockets.try_remove(id.0)?;
         if let Role::Incoming(caller) = socket.role {
             self.door.strike_off(id, caller);
+            self.door.lift_deadline(id);
         }
         // Closing is not enough while a forked child holds a copy.
         let _ = epoll::delete(&self.epoll, &socket.fd);

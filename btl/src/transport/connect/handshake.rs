@@ -3,16 +3,45 @@
 use bytes::BufMut;
 
 use super::Lane;
-use super::proof::{Key, Purpose};
+use super::proof::{Key, Mask, Nonce, Purpose};
 use crate::transport::wire::{Reader, Truncated};
 use crate::transport::{Identity, NodeId, Refusal, Round};
 
 /// The whole of the last message.
 pub(super) const CONFIRMATION: u8 = b'.';
 
+/// From a listener that admits any caller, ahead of its verdict. The caller answers with the length
+/// of its address, in two bytes, and the address.
+pub(super) const ADDRESS_WANTED: u8 = b'?';
+
 /// The key for calls to `listener`.
 pub(super) fn key_of(listener: &Identity) -> Key {
     Key::new(Purpose::Node, &listener.secret().to_bytes())
+}
+
+/// The nonce of a client starts with its [connection](NodeId::connection), from which the listener
+/// derives the secret that it has given to that client.
+pub(super) fn nonce_for(listener: NodeId, mut random: Nonce) -> Nonce {
+    if listener.is_server() {
+        random[..8].copy_from_slice(&listener.connection());
+    }
+    random
+}
+
+/// The connection that a client's nonce names.
+pub(super) fn connection_in(nonce: Nonce) -> [u8; 8] {
+    std::array::from_fn(|at| nonce[at])
+}
+
+/// The key of the client that greets `own` with this nonce.
+pub(super) fn key_of_client(own: &Identity, nonce: Nonce) -> Key {
+    let secret = own.secret_for(connection_in(nonce));
+    Key::new(Purpose::Node, &secret.to_bytes())
+}
+
+/// Hides the secret in the address that `caller` sends to `listener`.
+pub(super) fn mask_of(listener: &Identity, caller: NodeId) -> Mask {
+    key_of(listener).derive(&caller.to_bytes())
 }
 
 /// Who calls. It follows the caller's response.

@@ -8,19 +8,21 @@ use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
 
 use super::connector::{LISTENER, LinkId, Role, SocketId};
-use super::handshake::{CONFIRMATION, Introduction, Verdict, key_of};
+use super::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
+use super::handshake::{connection_in, key_of, key_of_client, mask_of};
 use super::listing::Listing;
-use super::proof::{Key, Nonce, Nonces, OPENING_LEN, TAG_LEN};
+use super::proof::{Key, Nonce, Nonces, OPENING_LEN, TAG_LEN, Unproved, nonce_of};
 use super::{ConnectError, Connector, Exhausted, HELP, Lane, socket};
+use crate::Address;
 use crate::help::show;
 use crate::process::random;
 use crate::transport::{Admission, Identity, NodeId, Round, Sink};
 
 /// How long a caller has to greet. A peer that was slower calls again.
-pub(super) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long the listener is left alone after it could not accept.
-const PAUSE: Duration = Duration::from_millis(100);
-const ACCEPTS_PER_SERVICE: usize = 256;
+pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const ACCEPTS_PER_SERVICE: usize = 256;
 
 /// How far an accepted socket has come.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +33,8 @@ pub(super) enum Caller {
     Challenged(Nonces),
     /// It waits for an answer.
     Parked(NodeId, Round, Lane),
+    /// It has been asked for its address.
+    Asked(NodeId, Round),
     /// It has been welcomed, and its confirmation is due.
     Welcomed(LinkId),
 }
@@ -43,13 +47,16 @@ pub(super) struct Door {
     /// Given up when descriptors run out, so that a caller can be told so and need not hang.
     spare: Option<OwnedFd>,
     paused_until: Option<Instant>,
-    /// With the time at which each is dropped, oldest first.
+    /// With the time at which each is dropped, oldest first. A service's client stays here until
+    /// it has connected, so that it cannot hold sockets by stalling.
     strangers: VecDeque<(SocketId, Instant)>,
     max_strangers: usize,
     /// The nonces of the challenged callers. With it, whoever replays a greeting holds one socket.
     challenged: HashSet<Nonce>,
     /// Oldest first, which is the caller's best address if it has tried several.
     parked: Vec<SocketId>,
+    /// The addresses that callers have sent, for the node.
+    introduced: Vec<Address>,
 }
 
 impl Door {
@@ -68,6 +75,7 @@ impl Door {
             strangers: VecDeque::new(),
             max_strangers,
             parked: Vec::new(),
+            introduced: Vec::new(),
         }
     }
 
@@ -79,11 +87,14 @@ impl Door {
     /// Takes a socket off the list that its stage has put it on.
     pub(super) fn strike_off(&mut self, id: SocketId, caller: Caller) {
         match caller {
-            Caller::Stranger => self.strangers.retain(|&(other, _)| other != id),
             Caller::Challenged(nonces) => drop(self.challenged.remove(&nonces.caller)),
             Caller::Parked(..) => self.parked.retain(|&other| other != id),
-            Caller::Welcomed(_) => {}
+            Caller::Stranger | Caller::Asked(..) | Caller::Welcomed(_) => {}
         }
+    }
+
+    pub(super) fn lift_deadline(&mut self, id: SocketId) {
+        self.strangers.retain(|&(other, _)| other != id);
     }
 
     #[cfg(test)]
@@ -121,9 +132,9 @@ impl Connector {
     }
 
     fn free_a_descriptor(&mut self, now: Instant) -> bool {
-        let had_its_chance = |due| due + PAUSE <= now + GREETING_TIMEOUT;
+        let had_its_chance = |due| due + ACCEPT_PAUSE <= now + GREETING_TIMEOUT;
         match self.door.strangers.front() {
-            Some(&(id, due)) if had_its_chance(due) => self.release(id).is_some(),
+            Some(&(id, due)) if had_its_chance(due) => self.evict(id).is_some(),
             _ => self.door.spare.take().is_some(),
         }
     }
@@ -133,7 +144,7 @@ impl Connector {
         let limit = ConnectError::system("accept", errno);
         show!(self.help, HELP, "cannot accept", limit);
         self.watch_listener(EventFlags::empty());
-        self.door.paused_until = Some(now + PAUSE);
+        self.door.paused_until = Some(now + ACCEPT_PAUSE);
     }
 
     fn watch_listener(&self, interest: EventFlags) {
@@ -166,8 +177,15 @@ impl Connector {
         self.hear_caller(oldest.0);
         if self.door.strangers.front() == Some(&oldest) {
             tracing::debug!("dropped a caller that did not greet");
-            self.release(oldest.0);
+            self.evict(oldest.0);
         }
+    }
+
+    fn evict(&mut self, id: SocketId) -> Option<OwnedFd> {
+        if let Role::Incoming(Caller::Welcomed(link)) = self.sockets[id.0].role {
+            self.link(link)?.welcomed = None;
+        }
+        self.release(id)
     }
 
     pub(super) fn tend_door(&mut self, now: Instant) {
@@ -188,6 +206,10 @@ impl Connector {
         let due = match caller {
             Caller::Stranger => OPENING_LEN,
             Caller::Challenged(_) => TAG_LEN + Introduction::LEN,
+            Caller::Asked(..) => match socket.inbox.first_chunk() {
+                Some(len) => 2 + usize::from(u16::from_le_bytes(*len)).min(Address::MAX_LEN),
+                None => 2,
+            },
             Caller::Parked(..) | Caller::Welcomed(_) => 1,
         };
         let open = socket::receive(&socket.fd, &mut socket.inbox, due).is_ok();
@@ -195,6 +217,8 @@ impl Connector {
             (_, true, []) => {}
             (Caller::Stranger, true, _) => self.hear_greeting(id),
             (Caller::Challenged(nonces), true, _) => self.hear_response(id, nonces),
+            (Caller::Asked(..), true, read) if due == 2 || read.len() < due => {}
+            (Caller::Asked(node, round), true, _) => self.hear_address(id, node, round),
             (Caller::Welcomed(link), true, [CONFIRMATION]) => self.confirmed(id, link),
             (Caller::Welcomed(link), ..) => self.welcome_lapsed(id, link),
             _ => drop(self.release(id)),
@@ -202,8 +226,13 @@ impl Connector {
     }
 
     fn hear_greeting(&mut self, id: SocketId) {
-        let socket = &self.sockets[id.0];
-        let caller = match self.door.key.read_greeting(&socket.inbox) {
+        let socket = &mut self.sockets[id.0];
+        let mut greeted = self.door.key.read_greeting(&socket.inbox);
+        if let (Err(Unproved::WrongKey), Some(nonce)) = (greeted, nonce_of(&socket.inbox)) {
+            greeted = key_of_client(&self.identity, nonce).read_greeting(&socket.inbox);
+            socket.is_client = true;
+        }
+        let caller = match greeted {
             Ok(None) => return,
             Ok(Some(nonce)) => nonce,
             Err(why) => {
@@ -213,25 +242,73 @@ impl Connector {
         };
         let challenged = random().and_then(|listener| {
             let nonces = Nonces { caller, listener };
-            socket::send(&socket.fd, &self.door.key.challenge(nonces)).map(|()| nonces)
+            let challenge = self.key_for(id, nonces).challenge(nonces);
+            socket::send(&self.sockets[id.0].fd, &challenge).map(|()| nonces)
         });
         match challenged {
             Ok(nonces) if self.door.challenged.insert(caller) => {
+                if !self.sockets[id.0].is_client {
+                    self.door.lift_deadline(id);
+                }
                 self.advance(id, Caller::Challenged(nonces));
             }
             _ => drop(self.release(id)),
         }
     }
 
+    fn key_for(&self, id: SocketId, nonces: Nonces) -> Key {
+        match self.sockets[id.0].is_client {
+            true => key_of_client(&self.identity, nonces.caller),
+            false => self.door.key.clone(),
+        }
+    }
+
     fn hear_response(&mut self, id: SocketId, nonces: Nonces) {
-        let Some((response, rest)) = self.sockets[id.0].inbox.split_at_checked(TAG_LEN) else {
+        let socket = &self.sockets[id.0];
+        let Some((response, rest)) = socket.inbox.split_at_checked(TAG_LEN) else {
             return;
         };
-        if self.door.key.check_response(nonces, response).is_err() {
-            self.drop_unproved(id);
-        } else if let Ok(it) = Introduction::decode(rest) {
-            self.advance(id, Caller::Parked(it.caller, it.round, it.lane));
-            self.door.parked.push(id);
+        if self
+            .key_for(id, nonces)
+            .check_response(nonces, response)
+            .is_err()
+        {
+            return self.drop_unproved(id);
+        }
+        let Ok(it) = Introduction::decode(rest) else {
+            return;
+        };
+        let is_that_client = it.caller.is_client()
+            && it.caller.connection() == connection_in(nonces.caller)
+            && it.lane == Lane::MAIN;
+        match socket.is_client && !is_that_client {
+            true => self.drop_unproved(id),
+            false => self.park(id, Caller::Parked(it.caller, it.round, it.lane)),
+        }
+    }
+
+    fn park(&mut self, id: SocketId, stage: Caller) {
+        self.advance(id, stage);
+        self.door.parked.push(id);
+    }
+
+    fn ask_for_address(&mut self, id: SocketId, node: NodeId, round: Round) {
+        self.advance(id, Caller::Asked(node, round));
+        let socket = &mut self.sockets[id.0];
+        socket.was_asked = true;
+        if socket::send(&socket.fd, &[ADDRESS_WANTED]).is_err() {
+            self.release(id);
+        }
+    }
+
+    fn hear_address(&mut self, id: SocketId, node: NodeId, round: Round) {
+        match Address::from_bytes(&self.sockets[id.0].inbox[2..]) {
+            Ok(address) if address.identity().node() == node => {
+                let address = address.masked(mask_of(&self.identity, node));
+                self.door.introduced.push(address);
+                self.park(id, Caller::Parked(node, round, Lane::MAIN));
+            }
+            _ => drop(self.release(id)),
         }
     }
 
@@ -249,6 +326,7 @@ impl Connector {
     }
 
     pub(super) fn admit_callers(&mut self, sink: &mut dyn Sink) {
+        (self.door.introduced.drain(..)).for_each(|address| sink.introduce(address));
         // Newest first, since it is the newest that sits on the spare descriptor.
         while !self.door.regain_spare()
             && let Some(&id) = self.door.parked.last()
@@ -262,6 +340,10 @@ impl Connector {
             match self.admission(node, round, lane, sink) {
                 Admission::Accept(peer) => self.welcome(id, (peer, lane), node),
                 Admission::Refuse(refusal) => self.dismiss(id, Verdict::Refused(refusal)),
+                Admission::Later if self.sockets[id.0].was_asked || lane != Lane::MAIN => {}
+                Admission::Later if sink.wants_address(node) => {
+                    self.ask_for_address(id, node, round);
+                }
                 Admission::Later => {}
             }
         }
@@ -302,7 +384,7 @@ impl Connector {
     }
 
     fn welcome(&mut self, id: SocketId, link_id: LinkId, caller: NodeId) {
-        let own = self.identity.node();
+        let own = self.identity.node().as_known_to(caller);
         let Some(link) = self.link(link_id) else {
             return;
         };

@@ -13,6 +13,8 @@
 //!
 //! When both nodes call at once, the one with the lower id hangs up as it welcomes the other.
 //!
+//! A service's client proves a secret that is its own, and is never called back.
+//!
 //! The secret is never sent. Traffic is not encrypted.
 
 mod closing;
@@ -39,12 +41,14 @@ pub use connector::{Connector, Lane, Outcome};
 pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
 pub(crate) use file_limit::keep_files_free;
 pub use file_limit::raise_file_limit;
+pub(crate) use incoming::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
 pub use interfaces::{Interface, Interfaces};
 pub use retry::{Backoff, RetryPolicy, Setback};
-pub(crate) use settings::PARAMS;
 pub use settings::PEER_TIMEOUT;
-pub(crate) use socket::{accept, dial_tcp, tune, unix_pair};
+pub(crate) use settings::{BACKLOG, PARAMS, PENDING};
+pub(crate) use socket::{accept, check_not_own_echo, dial_tcp, listen_at, local_address};
 pub use socket::{is_own_user, peer_pid};
+pub(crate) use socket::{receive, send, tune, unix_pair};
 
 use crate::help::Catalog;
 

@@ -7,7 +7,8 @@ use rustix::io::Errno;
 
 use super::connector::{LinkId, Role, SocketId};
 use super::dial::{Action, Dial, Event, Failure, RouteId, State};
-use super::handshake::{CONFIRMATION, Introduction, Verdict, key_of};
+use super::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
+use super::handshake::{key_of, mask_of, nonce_for};
 use super::listing::{Listing, Target};
 use super::proof::{Nonce, OPENING_LEN};
 use super::{ConnectError, Connector, HELP, Lane, Outcome, RouteFailure, Trouble, error, socket};
@@ -19,6 +20,9 @@ use crate::transport::Cause;
 /// On one host an attempt succeeds at once or was dropped, and a death must be noticed soon.
 const LOCAL_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
 const LOCAL_BACKOFF_MAX: Duration = Duration::from_millis(700);
+/// A server that has just answered at its service's port is up. If this port does not answer too,
+/// a firewall is in the way.
+const SERVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What one step on a socket came to. `None` if it has to wait.
 type Stepped = rustix::io::Result<Option<Event>>;
@@ -42,6 +46,9 @@ impl Connector {
         if self.identity.same_host(&known.identity) {
             policy.attempt_timeout = policy.attempt_timeout.min(LOCAL_ATTEMPT_TIMEOUT);
             policy.backoff_max = policy.backoff_max.min(LOCAL_BACKOFF_MAX);
+        }
+        if known.identity.node().is_server() {
+            policy.timeout = policy.timeout.min(SERVER_TIMEOUT);
         }
         let same_network = self.identity.same_network(&known.identity);
         let now = self.clock.now();
@@ -163,7 +170,7 @@ impl Connector {
         let (id, route, stepped) = match self.sockets[socket.0].role {
             Role::Connecting(id, route) => (id, route, self.greet(socket, id, route)),
             Role::Greeted(id, route, nonce) => (id, route, self.respond(socket, id, route, nonce)),
-            Role::Introduced(id, route) => (id, route, self.read_verdict(socket)),
+            Role::Introduced(id, route) => (id, route, self.read_verdict(socket, id)),
             Role::Incoming(_) => return,
         };
         if let Some(event) = stepped.unwrap_or_else(|errno| Some(Event::Broke(Trouble::of(errno))))
@@ -176,7 +183,8 @@ impl Connector {
         let Some(known) = self.peers.get(link.0) else {
             return Ok(None);
         };
-        let (socket, nonce) = (&mut self.sockets[id.0], random()?);
+        let nonce = nonce_for(known.identity.node(), random()?);
+        let socket = &mut self.sockets[id.0];
         match socket::send(&socket.fd, &key_of(&known.identity).greet(nonce)) {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             sent => sent?,
@@ -199,7 +207,7 @@ impl Connector {
             Err(_) => return Ok(Some(Event::Broke(Trouble::Stranger))),
         };
         let introduction = Introduction {
-            caller: self.identity.node(),
+            caller: self.identity.node().as_known_to(known.identity.node()),
             round: known.round,
             lane: link.1,
         };
@@ -211,9 +219,18 @@ impl Connector {
         Ok(Some(Event::Delivered))
     }
 
-    fn read_verdict(&mut self, id: SocketId) -> Stepped {
+    fn read_verdict(&mut self, id: SocketId, link: LinkId) -> Stepped {
         let socket = &mut self.sockets[id.0];
         socket::receive(&socket.fd, &mut socket.inbox, 1)?;
+        if let ([ADDRESS_WANTED], Some(own), Some(known)) =
+            (&socket.inbox[..], &self.own_address, self.peers.get(link.0))
+            && known.identity.node().is_member()
+        {
+            socket.inbox.clear();
+            let own = own.masked(mask_of(&known.identity, self.identity.node()));
+            let len = (own.as_bytes().len() as u16).to_le_bytes();
+            return socket::send(&socket.fd, &[&len, own.as_bytes()].concat()).map(|()| None);
+        }
         let verdict = socket.inbox.first().map(|&byte| Verdict::decode(byte));
         Ok(verdict.map(|it| it.map_or(Event::Broke(Trouble::Stranger), Event::Answered)))
     }

@@ -1,6 +1,6 @@
 //! The challenge and response by which both ends of a socket prove that they hold a key.
 //!
-//! Nodes and the rendezvous begin every connection with it. Each tag is an HMAC-SHA-256 under the
+//! Nodes, services and the rendezvous begin every connection with it. Each tag is an HMAC-SHA-256 under the
 //! key, of the purpose, the message's name and the nonces so far.
 //!
 //! | Message | From | Holds |
@@ -26,6 +26,8 @@ pub(crate) const OPENING_LEN: usize = CALLER_MAGIC.len() + 1 + size_of::<Nonce>(
 
 /// Random bytes that are used for one handshake.
 pub(crate) type Nonce = [u8; 16];
+/// Bytes that only the holders of a key know, to hide one secret with.
+pub(crate) type Mask = [u8; 16];
 type Tag = [u8; TAG_LEN];
 
 /// What a connection is for. A proof made for one purpose is worthless for another.
@@ -34,6 +36,9 @@ type Tag = [u8; TAG_LEN];
 pub(crate) enum Purpose {
     Node,
     Rendezvous,
+    Service,
+    /// Deriving the secret of one client.
+    Client,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +47,7 @@ enum Step {
     Greeting,
     Challenge,
     Response,
+    Derivation,
 }
 
 /// Why the other end is not believed.
@@ -80,6 +86,18 @@ impl Key {
         checked.map_err(|_| Unproved::WrongKey)
     }
 
+    /// Secret bytes that depend on the key and on `from`.
+    pub(crate) fn derive(&self, from: &[u8]) -> [u8; 16] {
+        let mac = self.mac(Step::Derivation, &[]).chain_update(from);
+        let tag = mac.finalize().into_bytes();
+        std::array::from_fn(|at| tag[at])
+    }
+
+    /// A mask for the one connection that had these nonces.
+    pub(crate) fn mask(&self, nonces: Nonces) -> Mask {
+        self.derive([nonces.caller, nonces.listener].as_flattened())
+    }
+
     /// Caller: the first message.
     pub(crate) fn greet(&self, nonce: Nonce) -> Vec<u8> {
         opening(CALLER_MAGIC, nonce, self.tag(Step::Greeting, &[nonce]))
@@ -87,11 +105,21 @@ impl Key {
 
     /// Caller: checks the listener's proof, and gives its own. `None` while bytes are missing.
     pub(crate) fn respond(&self, own: Nonce, challenge: &[u8]) -> Result<Option<Tag>, Unproved> {
-        let Some((theirs, tag)) = read_opening(LISTENER_MAGIC, challenge)? else {
+        Ok(self.answer(own, challenge)?.map(|answer| answer.0))
+    }
+
+    /// [`Key::respond`], with both nonces.
+    pub(crate) fn answer(
+        &self,
+        caller: Nonce,
+        challenge: &[u8],
+    ) -> Result<Option<(Tag, Nonces)>, Unproved> {
+        let Some((listener, tag)) = read_opening(LISTENER_MAGIC, challenge)? else {
             return Ok(None);
         };
-        self.check(Step::Challenge, &[own, theirs], tag)?;
-        Ok(Some(self.tag(Step::Response, &[own, theirs])))
+        self.check(Step::Challenge, &[caller, listener], tag)?;
+        let response = self.tag(Step::Response, &[caller, listener]);
+        Ok(Some((response, Nonces { caller, listener })))
     }
 
     /// Listener: checks a greeting, and gives the caller's nonce. `None` while bytes are missing.
@@ -134,6 +162,11 @@ impl Unproved {
     pub(crate) fn answer(self) -> Option<Vec<u8>> {
         (self != Self::Junk).then(|| opening(LISTENER_MAGIC, Nonce::default(), Tag::default()))
     }
+}
+
+/// The nonce of a whole greeting, whatever key made it.
+pub(super) fn nonce_of(greeting: &[u8]) -> Option<Nonce> {
+    Some(read_opening(CALLER_MAGIC, greeting).ok()??.0)
 }
 
 fn opening(magic: [u8; 4], nonce: Nonce, tag: Tag) -> Vec<u8> {

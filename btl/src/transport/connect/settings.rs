@@ -43,7 +43,7 @@ pub(super) static BACKOFF_MAX: Param<Duration> = Param::duration(
     "The longest pause between two attempts to connect.",
 );
 
-pub(super) static BACKLOG: Param<u32> = Param::count(
+pub(crate) static BACKLOG: Param<u32> = Param::count(
     "btl.listen_backlog",
     "4096",
     1..=1 << 20,
@@ -65,7 +65,7 @@ pub(super) static PORT_RANGE: Param<u32> = Param::count(
     "How many ports from btl.listen_port_min on may be tried.",
 );
 
-pub(super) static PENDING: Param<u32> = Param::count(
+pub(crate) static PENDING: Param<u32> = Param::count(
     "btl.max_pending_handshakes",
     "128",
     1..=1 << 20,

@@ -74,7 +74,27 @@ pub(super) fn listen_tcp(
     }
 }
 
-pub(super) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
+/// Listens at one address, as a `TcpListener` does.
+pub(crate) fn listen_at(address: SocketAddr, backlog: i32) -> Result<OwnedFd> {
+    let socket = stream(family(address.ip()))?;
+    // The connections of a server that has just ended may linger on the port.
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, backlog)?;
+    Ok(socket)
+}
+
+/// Calling a local port that nobody listens on, TCP now and then connects a socket to itself. That
+/// is a refusal, and must not keep the port from its listener.
+pub(crate) fn check_not_own_echo(socket: &OwnedFd, called: SocketAddr) -> Result<()> {
+    if local_address(socket)? != called {
+        return Ok(());
+    }
+    sockopt::set_socket_linger(socket, Some(Duration::ZERO))?;
+    Err(Errno::CONNREFUSED)
+}
+
+pub(crate) fn local_address(socket: &OwnedFd) -> Result<SocketAddr> {
     net::getsockname(socket)?.try_into()
 }
 
@@ -157,7 +177,7 @@ pub(super) fn placeholder() -> Result<OwnedFd> {
 }
 
 /// Sends a handshake message, which always fits in a new socket's buffer.
-pub(super) fn send(socket: &OwnedFd, message: &[u8]) -> Result<()> {
+pub(crate) fn send(socket: &OwnedFd, message: &[u8]) -> Result<()> {
     match net::send(socket, message, SendFlags::NOSIGNAL)? {
         sent if sent == message.len() => Ok(()),
         _ => Err(Errno::NOBUFS),
@@ -165,7 +185,7 @@ pub(super) fn send(socket: &OwnedFd, message: &[u8]) -> Result<()> {
 }
 
 /// Adds what has arrived to `inbox`, up to `len` bytes in all. The stream's end is a reset.
-pub(super) fn receive(socket: &OwnedFd, inbox: &mut Vec<u8>, len: usize) -> Result<()> {
+pub(crate) fn receive(socket: &OwnedFd, inbox: &mut Vec<u8>, len: usize) -> Result<()> {
     let had = inbox.len();
     inbox.resize(len, 0);
     let result = rustix::io::read(socket, &mut inbox[had..]);

@@ -1,0 +1,61 @@
+//! Carrying the segments of a shared node's byte streams.
+//!
+//! Each is one frame. They need no credit, since streams have windows of their own.
+
+use super::Node;
+use crate::clock::Tick;
+use crate::protocol::message_label;
+use crate::snapshot::Awaited;
+use crate::{Peer, Result, Tag};
+
+impl Node {
+    /// Hands `each` the segments that have come so far. Later ones go to the handler.
+    pub(crate) fn claim_streams(&mut self, each: impl FnMut(Peer, Tag, &[u8])) {
+        self.engine.claim_streams(each);
+    }
+
+    /// The longest segment for the peer. It fails if the peer takes none.
+    #[inline]
+    pub(crate) fn segment_len(&mut self, peer: Peer) -> Result<usize> {
+        self.mode.check()?;
+        self.engine.segment_len(peer)
+    }
+
+    /// Whether segments wait for room in the transport. If so, an
+    /// [`Event::Writable`](crate::Event::Writable) follows when none does.
+    #[inline]
+    pub(crate) fn is_backed_up(&mut self, peer: Peer) -> bool {
+        self.engine.is_backed_up(peer)
+    }
+
+    /// Accepts a segment, whatever is queued, and answers whether the transport has taken it. If
+    /// not, it is copied. [`Node::flush_segments`] must follow.
+    #[inline]
+    pub(crate) fn send_segment(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<bool> {
+        self.mode.check()?;
+        let has_left = self.engine.send_segment(peer, tag, data, |transport| {
+            let module = &mut self.transports[transport.0].module;
+            module.send_more(peer, message_label(tag), data)
+        })?;
+        Ok(has_left)
+    }
+
+    #[inline]
+    pub(crate) fn flush_segments(&mut self) {
+        if self.mode.is_plain() {
+            self.finish_call();
+        }
+    }
+
+    /// Has snapshots and the stall event show that a write of so many bytes to the stream with this
+    /// number waits, or with `None` that it does so no longer.
+    pub(crate) fn note_blocked_write(
+        &mut self,
+        peer: Peer,
+        stream: u64,
+        write: Option<(usize, Awaited)>,
+    ) {
+        self.engine.set_time(Tick::now());
+        self.engine.note_blocked_write(peer, stream, write);
+    }
+}

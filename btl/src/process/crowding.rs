@@ -1,0 +1,42 @@
+//! Finding out whether other threads want the core that this one spins on.
+
+use std::time::{Duration, Instant};
+
+pub(crate) struct Crowding {
+    /// What `sched_yield` costs when nobody takes the core.
+    lone_yield: Duration,
+    /// Until then, others are taken to want the core.
+    until: Option<Instant>,
+}
+
+impl Default for Crowding {
+    fn default() -> Self {
+        Self {
+            lone_yield: Duration::from_micros(50),
+            until: None,
+        }
+    }
+}
+
+impl Crowding {
+    /// How long to spin before offering the core.
+    pub(crate) const SELFISH: Duration = Duration::from_micros(20);
+
+    /// Offers the core to others, and returns the time afterwards.
+    pub(crate) fn offer_core(&mut self, before: Instant) -> Instant {
+        std::thread::yield_now();
+        let after = Instant::now();
+        let took = after - before;
+        self.lone_yield = self.lone_yield.min(took);
+        if took > self.lone_yield * 4 + Duration::from_micros(3) {
+            // A yield can cost a whole time slice, where a sleeper gets the core back when woken.
+            // Sleeping instead for a multiple of that keeps the cost of finding out small.
+            self.until = Some(after + (took * 8).min(Duration::from_millis(100)));
+        }
+        after
+    }
+
+    pub(crate) fn is_crowded(&self, now: Instant) -> bool {
+        self.until.is_some_and(|until| now < until)
+    }
+}
