@@ -16,7 +16,7 @@ use crate::bell::{Bell, Clapper};
 use crate::error::{SmError, system};
 use crate::notes::Note;
 use crate::params::Config;
-use crate::ring::{Duplex, RingSize, Side};
+use crate::ring::{Duplex, Recipient, RingSize, Side};
 use crate::segment::Segment;
 use crate::single_copy::{self, Mappings, Process, SingleCopy, Token};
 
@@ -52,6 +52,19 @@ pub(crate) struct Channel {
     /// The memory of the region that the peer exported last. It attaches to one at a time.
     /// The kernel drops the descriptor if this process has no room for it.
     imported: Option<(u64, Option<OwnedFd>)>,
+}
+
+struct ToNode<'a>(Peer, &'a mut dyn Sink);
+
+impl Recipient for ToNode<'_> {
+    #[inline(always)]
+    fn frame(&mut self, label: Label, payload: &[u8]) {
+        self.1.frame(self.0, label, payload);
+    }
+
+    fn has_enough(&mut self) -> bool {
+        self.1.has_enough()
+    }
 }
 
 /// The means of getting the peer's attention.
@@ -209,6 +222,15 @@ impl Channel {
         self.rings
             .read(deliver, || self.remote.ring())
             .map_err(|_| SmError::Corrupt)
+    }
+
+    /// [`Channel::read_frames`] until the node has had enough.
+    #[inline]
+    pub(crate) fn poll_frames(&mut self, peer: Peer, sink: &mut dyn Sink) -> Result<(), SmError> {
+        let read = self
+            .rings
+            .read_to(&mut ToNode(peer, sink), || self.remote.ring());
+        read.map_err(|_| SmError::Corrupt)
     }
 
     /// Reads the notes that have come. It fails when the peer is gone.

@@ -91,7 +91,7 @@ impl Endpoint {
         for _ in 0..READS_PER_TURN {
             let (len, more) = self.read(place, shared, sink);
             moved |= len > 0;
-            if !more {
+            if !more || sink.has_enough() {
                 break;
             }
         }

@@ -24,9 +24,7 @@ impl SmModule {
             };
             if channel.rings.has_frame() {
                 (moved, channel.idle_polls) = (true, Some(0));
-                if let Err(error) =
-                    channel.read_frames(|label, payload| sink.frame(peer, label, payload))
-                {
+                if let Err(error) = channel.poll_frames(peer, sink) {
                     sink.failed(peer, error.into());
                 }
             } else if self.polled.len() > 1

@@ -6,7 +6,7 @@
 use btl::transport::Label;
 
 use super::mailbox::{Mailbox, Side};
-use super::{Corrupt, Reader, RingSize, SHORT, Stop, Writer, order};
+use super::{Corrupt, Reader, Recipient, RingSize, SHORT, Stop, Writer, order};
 use crate::segment::Segment;
 
 pub(crate) struct Duplex {
@@ -82,28 +82,37 @@ impl Duplex {
         self.mailbox.peek().is_some() || self.reader.has_frame()
     }
 
-    /// Lends frames to `deliver` until there is none, or a ringful has been read on one side of the
-    /// mailbox's. Calls `wake_writer` if the other end sleeps and there is now more room.
-    #[inline]
+    /// [`Duplex::read_to`] for a recipient that takes all.
     pub(crate) fn read(
         &mut self,
         mut deliver: impl FnMut(Label, &[u8]),
+        wake_writer: impl FnMut(),
+    ) -> Result<(), Corrupt> {
+        self.read_to(&mut deliver, wake_writer)
+    }
+
+    /// Lends frames until there is none, a ringful has been read on one side of the mailbox's, or
+    /// `to` has had enough. Calls `wake_writer` if the other end sleeps and there is now more room.
+    #[inline]
+    pub(crate) fn read_to(
+        &mut self,
+        to: &mut impl Recipient,
         wake_writer: impl FnMut(),
     ) -> Result<(), Corrupt> {
         // Once the mail is seen, so are the records that were written before it.
         match self.mailbox.peek() {
             Some(mail) if !self.reader.has_frame() => {
                 self.reader.note_mail();
-                self.mailbox.take(mail, deliver)
+                self.mailbox.take(mail, |label, data| to.frame(label, data))
             }
-            _ => self.read_ring(&mut deliver, wake_writer),
+            _ => self.read_ring(to, wake_writer),
         }
     }
 
     #[inline(never)]
     fn read_ring(
         &mut self,
-        deliver: &mut impl FnMut(Label, &[u8]),
+        to: &mut impl Recipient,
         mut wake_writer: impl FnMut(),
     ) -> Result<(), Corrupt> {
         if std::mem::take(&mut self.spoke_last) {
@@ -111,17 +120,18 @@ impl Duplex {
             self.writer.expect_frame();
         }
         let seen = self.mailbox.peek();
-        let mail = match (self.reader.read(&mut *deliver, &mut wake_writer)?, seen) {
-            (Stop::Ringful, _) | (Stop::Empty, None) => return Ok(()),
+        let mail = match (self.reader.read(to, &mut wake_writer)?, seen) {
+            (Stop::Enough, _) | (Stop::Empty, None) => return Ok(()),
             (Stop::Empty, Some(mail)) => mail,
             (Stop::Mail, _) => self.mailbox.peek().ok_or(Corrupt)?,
         };
         self.reader.note_mail();
-        self.mailbox.take(mail, &mut *deliver)?;
+        self.mailbox
+            .take(mail, |label, data| to.frame(label, data))?;
         // The mailbox is not free again before this end has written.
-        match self.reader.read(deliver, wake_writer)? {
+        match self.reader.read(to, wake_writer)? {
             Stop::Mail => Err(Corrupt),
-            Stop::Empty | Stop::Ringful => Ok(()),
+            Stop::Empty | Stop::Enough => Ok(()),
         }
     }
 }

@@ -42,7 +42,7 @@ fn frames_arrive_whole_across_a_wrap() {
                 count += 1;
                 assert_eq!((label.0, payload), (count, &[count as u8; 25][..]));
             };
-            reader.read(check, || {}).unwrap();
+            reader.read(&mut { check }, || {}).unwrap();
             thread::yield_now();
         }
         writing.join().unwrap();
@@ -139,7 +139,7 @@ fn a_writer_that_sleeps_for_room_is_woken() {
         while writer.write(Label(1), &[0; 25]) {}
         let reading = thread::spawn(move || {
             let mut woken = false;
-            reader.read(|_, _| {}, || woken = true).unwrap();
+            reader.read(&mut |_, _: &[u8]| {}, || woken = true).unwrap();
             woken
         });
         let sleeps = writer.await_room();

@@ -286,10 +286,30 @@ pub(crate) struct Reader {
 #[derive(Debug, PartialEq)]
 enum Stop {
     Empty,
-    Ringful,
+    Enough,
     /// The next frame is in the mailbox.
     Mail,
 }
+
+/// Where frames go.
+pub(crate) trait Recipient {
+    fn frame(&mut self, label: Label, payload: &[u8]);
+
+    /// Whether to leave the other frames for a later read.
+    fn has_enough(&mut self) -> bool {
+        false
+    }
+}
+
+impl<F: FnMut(Label, &[u8])> Recipient for F {
+    #[inline(always)]
+    fn frame(&mut self, label: Label, payload: &[u8]) {
+        self(label, payload);
+    }
+}
+
+/// After a shorter frame, asking the recipient would cost more than it could save.
+const ASK_FROM: usize = 1024;
 
 /// A header that the writer cannot have written.
 #[derive(Debug)]
@@ -317,12 +337,12 @@ impl Reader {
         self.flags ^= ODD_MAIL;
     }
 
-    /// Lends frames to `deliver` until there is none or a ringful has been read. Calls `wake_writer`
-    /// if it sleeps and there is now more room.
+    /// Lends frames to `to` until there is none, a ringful has been read or it has had enough. Calls
+    /// `wake_writer` if it sleeps and there is now more room.
     #[inline]
     fn read(
         &mut self,
-        mut deliver: impl FnMut(Label, &[u8]),
+        to: &mut impl Recipient,
         mut wake_writer: impl FnMut(),
     ) -> Result<Stop, Corrupt> {
         let (size, stop) = (self.size, self.released.plus(self.size.0));
@@ -348,7 +368,7 @@ impl Reader {
             let start;
             (start, self.next) = self.next.record(len, size);
             self.segment.lend(at + start, len, |payload| {
-                deliver(Label((header >> 32) as u32), payload)
+                to.frame(Label((header >> 32) as u32), payload)
             });
 
             // Room goes back in batches. A writer that finds none has over a third of the ring
@@ -358,8 +378,11 @@ impl Reader {
                     wake_writer();
                 }
                 if self.released >= stop {
-                    return Ok(Stop::Ringful);
+                    return Ok(Stop::Enough);
                 }
+            }
+            if len >= ASK_FROM && to.has_enough() {
+                return Ok(Stop::Enough);
             }
         }
     }

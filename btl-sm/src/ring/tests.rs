@@ -41,7 +41,7 @@ fn old_bytes_are_never_taken_for_a_frame() {
                 let check = |label, got: &[u8]| {
                     assert_eq!(Some((label, got.to_vec())), expected.pop_front())
                 };
-                reader.read(check, || {}).unwrap();
+                reader.read(&mut { check }, || {}).unwrap();
             }
             assert_eq!(reader.has_frame(), !expected.is_empty());
         }

@@ -200,6 +200,11 @@ impl<'a> Message<'a> {
         self.engine.engine().throttle(self.peer, true);
     }
 
+    /// Asks the transport to leave the sender's further frames for the next `progress`.
+    pub(crate) fn set_has_enough(&self, has_enough: bool) {
+        self.engine.engine().set_has_enough(has_enough);
+    }
+
     /// Leaves the message out of the receipt that its sender gets. `false` if it is too late for
     /// that, because the message was counted before this handler ran.
     pub(super) fn discard(&self) -> bool {

@@ -21,11 +21,15 @@ impl Node {
         self.engine.segment_len(peer)
     }
 
-    /// Whether segments wait for room in the transport. If so, an
-    /// [`Event::Writable`](crate::Event::Writable) follows when none does.
+    /// Whether segments wait for room in the transport.
     #[inline]
     pub(crate) fn is_backed_up(&mut self, peer: Peer) -> bool {
         self.engine.is_backed_up(peer)
+    }
+
+    /// Has a later `progress` give an [`Event::Writable`](crate::Event::Writable) when none does.
+    pub(crate) fn await_segment_room(&mut self, peer: Peer) {
+        self.engine.await_segment_room(peer);
     }
 
     /// Accepts a segment, whatever is queued, and answers whether the transport has taken it. If
@@ -33,11 +37,11 @@ impl Node {
     #[inline]
     pub(crate) fn send_segment(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<bool> {
         self.mode.check()?;
-        let has_left = self.engine.send_segment(peer, tag, data, |transport| {
-            let module = &mut self.transports[transport.0].module;
-            module.send_more(peer, message_label(tag), data)
-        })?;
-        Ok(has_left)
+        self.engine
+            .send_segment(peer, tag, data, Tick::now, |transport| {
+                let module = &mut self.transports[transport.0].module;
+                module.send_more(peer, message_label(tag), data)
+            })
     }
 
     #[inline]

@@ -129,6 +129,10 @@ impl<R: Receiver> Sink for NodeSink<'_, R> {
         self.receiver.frame(self.engine, peer, label, payload);
     }
 
+    fn has_enough(&mut self) -> bool {
+        self.engine.set_has_enough(false)
+    }
+
     fn admit(&mut self, node: NodeId, round: Round) -> Admission {
         let admission = self.engine.admit(self.transport, node, round);
         self.unanswered.note_caller(node, admission.is_none());

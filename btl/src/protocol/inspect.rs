@@ -137,7 +137,7 @@ impl Flow {
         all.into_iter()
             .flatten()
             .chain(writes)
-            .chain(self.queues.segments.oldest())
+            .chain((self.queues.segments.oldest()).filter(|_| self.blocked_writes.is_empty()))
             .min_by_key(|it| it.since)
     }
 

@@ -85,6 +85,8 @@ struct Shared {
     kept_completions: usize,
     /// Whether anything has moved since the node last asked.
     moved: bool,
+    /// Whether the handler of the last segment has asked for a pause.
+    has_enough: bool,
     config: Config,
     serial: op::Serial,
     pool: Pool,
@@ -171,6 +173,7 @@ impl Engine {
                 set_aside: Vec::new(),
                 kept_completions: 0,
                 moved: false,
+                has_enough: false,
                 config,
                 serial: op::Serial::default(),
                 pool,
@@ -235,6 +238,12 @@ impl Engine {
 
     pub(crate) fn take_set_aside(&mut self) -> impl Iterator<Item = Notice> {
         self.shared.set_aside.drain(..)
+    }
+
+    /// Returns the value from before.
+    #[inline]
+    pub(crate) fn set_has_enough(&mut self, has_enough: bool) -> bool {
+        std::mem::replace(&mut self.shared.has_enough, has_enough)
     }
 
     /// Returns the count from before.

@@ -61,14 +61,18 @@ impl Engine {
         Ok(self.links.open(peer)?.flow().limits.eager_limit)
     }
 
-    /// If segments are queued, it also has a `Writable` notice follow when none is.
     #[inline]
     pub(crate) fn is_backed_up(&mut self, peer: Peer) -> bool {
-        self.links.flow(peer).is_some_and(|flow| {
-            let is_backed_up = flow.queues.segments.count > 0;
-            flow.blocked.segments |= is_backed_up;
-            is_backed_up
-        })
+        (self.links.flow(peer)).is_some_and(|flow| flow.queues.segments.count > 0)
+    }
+
+    /// Has a `Writable` notice follow once no segment is queued, which may be in the next turn.
+    pub(crate) fn await_segment_room(&mut self, peer: Peer) {
+        if let Some(flow) = self.links.flow(peer) {
+            flow.blocked.segments = true;
+            flow.list(&mut self.shared);
+            self.shared.moved = true;
+        }
     }
 
     /// Has `send` try the frame if none is queued before it, and otherwise queues a copy. It answers
@@ -79,6 +83,7 @@ impl Engine {
         peer: Peer,
         tag: Tag,
         data: &[u8],
+        now: impl FnOnce() -> Tick,
         send: impl FnOnce(TransportId) -> bool,
     ) -> Result<bool> {
         let (link, shared) = (self.links.open(peer)?, &mut self.shared);
@@ -91,7 +96,7 @@ impl Engine {
             return Ok(true);
         }
         if segments.count == 0 {
-            segments.since = shared.now;
+            segments.since = now();
         }
         segments.frames.push(frame::message(tag), data);
         segments.count += 1;

@@ -89,7 +89,8 @@ impl Drop for Driver {
         let result = match (node, phase) {
             // Peers are left only if the driver's runtime has shut down.
             (Some(node), Phase::Closing(outcomes)) => {
-                let rest = node.close_with(|event| self.core.with(|state| state.mail.sort(event)));
+                let rest =
+                    node.close_with(|event| self.core.with(|state| state.mail.sort(event, None)));
                 let outcomes = outcomes.iter().filter_map(|it| it.get().cloned());
                 outcomes.chain([rest]).collect()
             }

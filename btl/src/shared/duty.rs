@@ -86,8 +86,7 @@ impl Duty {
         if self.poller.is_some() && (!wants_sleep || self.watcher.is_some()) {
             return self.follow(me, waker, wants_sleep);
         }
-        self.was_polled = true;
-        self.wake_background_if(Turn::Watch);
+        self.note_poll();
         let has_moved = node.poll();
         // A poller arms the node when it leaves.
         if self.poller.is_none() && (!wants_sleep || has_moved || !node.arm()) {
@@ -98,6 +97,13 @@ impl Duty {
         }
         self.watcher = Some((me, waker.clone()));
         Step::Watch
+    }
+
+    /// A thread is about to poll. Unless it holds a role, [`Duty::rearm`] must follow.
+    #[inline]
+    pub(super) fn note_poll(&mut self) {
+        self.was_polled = true;
+        self.wake_background_if(Turn::Watch);
     }
 
     /// The thread waits no longer.
@@ -124,6 +130,7 @@ impl Duty {
     }
 
     /// Follows anything that may have undone the node's arming, if its doer holds no role.
+    #[inline]
     pub(super) fn rearm(&mut self, node: &mut impl Driven) {
         if self.poller.is_some() || !self.is_watched() || node.arm() {
             return;

@@ -8,7 +8,7 @@ use super::handle::Owner;
 use super::panics::PanicWatch;
 use super::pipe::PipeId;
 use super::state::{Core, Engine, State};
-use super::unread::Chunk;
+use super::unread::{Chunk, Reader};
 use super::waiters::Interest;
 use crate::{Peer, Result};
 
@@ -69,12 +69,26 @@ impl End {
         &self,
         state: &mut State,
         room: usize,
-        sink: impl FnMut(&[u8]),
+        mut sink: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
-        state
-            .mail
-            .pipes
-            .read(&mut state.engine, self.id, room, sink)
+        let (core, reader) = (self.core()?, &mut self.reader(room, &mut sink));
+        while state.mail.pipes.read_landed(reader) {
+            state.in_passing(core, None).poll_once(Some(reader));
+            // Those who have been woken get their turn.
+            if reader.len > 0 && state.mail.waiters.has_due() {
+                break;
+            }
+        }
+        state.mail.pipes.finish_read(&mut state.engine, reader)
+    }
+
+    fn reader<'a>(&self, wanted: usize, sink: &'a mut dyn FnMut(&[u8])) -> Reader<'a> {
+        Reader {
+            id: self.id,
+            wanted,
+            len: 0,
+            sink,
+        }
     }
 
     pub(super) fn lend(&self, state: &mut State) -> Poll<io::Result<Lent>> {
@@ -85,7 +99,12 @@ impl End {
     pub(super) fn consume(&self, lent: &mut Lent, len: usize) {
         *lent = Lent::default();
         if let Ok(core) = self.core() {
-            let _ = core.with(|state| self.read(state, len, |_| {}));
+            let sink = &mut |_: &[u8]| {};
+            let reader = &mut self.reader(len, sink);
+            let _ = core.with(|State { engine, mail, .. }| {
+                mail.pipes.read_landed(reader);
+                mail.pipes.finish_read(engine, reader)
+            });
         }
     }
 

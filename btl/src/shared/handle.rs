@@ -277,8 +277,7 @@ impl Handle {
             }
             // The node may not have told of its last messages and its end yet.
             Some(Err(error)) => {
-                state.engine.disturb();
-                state.for_driving(&self.core, None).1.poll();
+                state.in_passing(&self.core, None).poll();
                 Poll::Ready(take(state, filter).ok_or(error))
             }
         }

@@ -1,9 +1,10 @@
 //! What has arrived and is yet to be received.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::ops::RangeInclusive;
 
 use super::Delivery;
+use super::arrivals::{Arrivals, Serial};
 use super::landings::Landings;
 use super::waiters::{Interest, Waiters};
 use crate::help::{Help, show};
@@ -58,12 +59,8 @@ impl Filter {
     }
 }
 
-/// A delivery's place in the order of arrival.
-type Serial = u64;
-
 pub(super) struct Inbox {
-    queue: BTreeMap<Serial, Delivery>,
-    arrived: Serial,
+    queue: Arrivals<Delivery>,
     /// The kinds of filter that have been used. Only those are indexed.
     kinds: u8,
     index: BTreeSet<(Filter, Serial)>,
@@ -84,8 +81,7 @@ pub(super) struct Inbox {
 impl Inbox {
     pub(super) fn new(help: Help) -> Self {
         Self {
-            queue: BTreeMap::new(),
-            arrived: 0,
+            queue: Arrivals::new(),
             kinds: 0,
             index: BTreeSet::new(),
             joined: HashMap::new(),
@@ -124,20 +120,21 @@ impl Inbox {
         let held = delivery.held_len().map(|len| (delivery.peer(), len));
         self.uncounted.extend(held);
         if let Delivery::Joined { peer, .. } = delivery {
-            self.joined.insert(peer, self.arrived);
+            self.joined.insert(peer, self.queue.next_serial());
         }
         self.push(delivery, waiters);
     }
 
     #[inline]
     fn push(&mut self, delivery: Delivery, waiters: &mut Waiters) {
-        for filter in Filter::passing(&delivery, self.kinds) {
-            self.index.insert((filter, self.arrived));
-            waiters.wake_one(Interest::Inbox(filter));
+        if self.is_indexed() {
+            for filter in Filter::passing(&delivery, self.kinds) {
+                self.index.insert((filter, self.queue.next_serial()));
+                waiters.wake_one(Interest::Inbox(filter));
+            }
         }
         waiters.wake_one(Interest::Inbox(Filter::Any));
-        self.queue.insert(self.arrived, delivery);
-        self.arrived += 1;
+        self.queue.push(delivery);
     }
 
     /// Takes the oldest delivery that passes. Its credit is the caller's to give back.
@@ -145,7 +142,7 @@ impl Inbox {
     pub(super) fn pop(&mut self, filter: Filter) -> Option<Delivery> {
         self.use_kind(filter.kind());
         let serial = match filter {
-            Filter::Any => *self.queue.first_key_value()?.0,
+            Filter::Any => self.queue.first()?,
             _ => self.passing(filter).next()?,
         };
         let delivery = self.remove(serial)?;
@@ -184,7 +181,9 @@ impl Inbox {
     fn note_departure(&mut self, client: Peer) {
         let about = Filter::Peer(client, None);
         self.use_kind(about.kind());
-        let messages = self.passing(about).filter_map(|it| self.queue[&it].tag());
+        let messages = self
+            .passing(about)
+            .filter_map(|it| self.queue.get(it)?.tag());
         match messages.count() {
             0 => self.keep_departure(client),
             count => drop(self.departed.insert(client, count)),
@@ -222,9 +221,11 @@ impl Inbox {
 
     #[inline]
     fn remove(&mut self, serial: Serial) -> Option<Delivery> {
-        let delivery = self.queue.remove(&serial)?;
-        for filter in Filter::passing(&delivery, self.kinds) {
-            self.index.remove(&(filter, serial));
+        let delivery = self.queue.remove(serial)?;
+        if self.is_indexed() {
+            for filter in Filter::passing(&delivery, self.kinds) {
+                self.index.remove(&(filter, serial));
+            }
         }
         if let Delivery::Joined { peer, .. } = &delivery {
             self.joined.remove(peer);
@@ -233,10 +234,15 @@ impl Inbox {
     }
 
     #[inline]
+    fn is_indexed(&self) -> bool {
+        self.kinds > Filter::Any.kind()
+    }
+
+    #[inline]
     fn use_kind(&mut self, kind: u8) {
         if self.kinds & kind == 0 {
             self.kinds |= kind;
-            for (&serial, delivery) in &self.queue {
+            for (serial, delivery) in self.queue.iter() {
                 (self.index).extend(Filter::passing(delivery, kind).map(|it| (it, serial)));
             }
         }
@@ -249,7 +255,12 @@ impl Drop for Inbox {
         let is_message = |delivery: &&Delivery| {
             matches!(delivery, Delivery::Message { .. } | Delivery::Landed { .. })
         };
-        let mut unreceived = self.queue.values().filter(is_message).map(Delivery::peer);
+        let mut unreceived = self
+            .queue
+            .iter()
+            .map(|it| it.1)
+            .filter(is_message)
+            .map(Delivery::peer);
         if let Some(peer) = unreceived.next() {
             let messages = 1 + unreceived.count() as u64;
             let error = Error::Unreceived { peer, messages };

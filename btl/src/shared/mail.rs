@@ -9,6 +9,7 @@ use super::Delivery;
 use super::inbox::Inbox;
 use super::pipes::Pipes;
 use super::state::Outcome;
+use super::unread::Reader;
 use super::waiters::{Interest, Queue, Waiters};
 use crate::config::STREAM_WINDOW;
 use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
@@ -61,7 +62,8 @@ impl Mail {
             wakes: Arc::default(),
         };
         node.claim_streams(|peer, tag, segment| {
-            mail.pipes.on_segment(peer, tag, segment, &mut mail.waiters);
+            mail.pipes
+                .on_segment((peer, tag, segment), None, &mut mail.waiters);
         });
         mail
     }
@@ -90,11 +92,15 @@ impl Mail {
     }
 
     #[inline]
-    pub(super) fn sort(&mut self, event: Event<'_>) {
+    pub(super) fn sort(&mut self, event: Event<'_>, mut reader: Option<&mut Reader<'_>>) {
         match event {
             Event::Message(message) if message.tag().is_reserved() => {
-                let (peer, tag) = (message.peer(), message.tag());
-                (self.pipes).on_segment(peer, tag, message.data(), &mut self.waiters);
+                let (data, room) = (message.data(), reader.as_ref().map_or(0, |it| it.room()));
+                let segment = (message.peer(), message.tag(), data);
+                (self.pipes).on_segment(segment, reader.as_deref_mut(), &mut self.waiters);
+                // Unless this reader takes the next frame too, its own reader can do so soon.
+                let left = reader.map_or(0, |it| it.room());
+                message.set_has_enough(left == room || left < data.len());
             }
             Event::Message(message) => self.inbox.push_message(message, &mut self.waiters),
             event => {

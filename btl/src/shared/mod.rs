@@ -29,6 +29,7 @@
 //! A panic in the `block_on` of an async node's runtime, as in `#[tokio::main]`, counts as one that
 //! drops them all. The first `AsyncNode` adds a panic hook to see it, which calls the one before.
 
+mod arrivals;
 #[cfg(feature = "tokio")]
 mod async_node;
 #[cfg(feature = "tokio")]

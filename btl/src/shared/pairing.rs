@@ -1,6 +1,6 @@
 //! The streams between a node and one peer: the n-th that each opens on a channel are one.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{HashMap, VecDeque};
 
 use super::pipe::PipeId;
 use crate::Error;
@@ -18,8 +18,8 @@ pub(super) struct Pairing {
     /// The stream that the last control segment named, in each direction.
     pub(super) sending: Option<PipeId>,
     pub(super) receiving: Option<PipeId>,
-    /// The streams whose writes wait for the peer's queue.
-    pub(super) stalled: BTreeSet<PipeId>,
+    /// The streams whose writes wait for the peer's queue, oldest first. Some may be gone.
+    pub(super) stalled: VecDeque<PipeId>,
     /// A broken segment may have belonged to any stream, so none can be trusted again.
     pub(super) failure: Option<Error>,
 }

@@ -23,6 +23,8 @@ use crate::{Error, Peer, Tag};
 
 pub(super) const DATA: Tag = Tag::reserved(1);
 
+const LONG_FRAME: usize = 4096;
+
 const CONTROL_LEN: usize = 11;
 const WRITES_NO_MORE: u8 = 1;
 const READS_NO_MORE: u8 = 2;
@@ -108,6 +110,10 @@ pub(super) struct Pipe {
     failure: Option<Error>,
     /// Whether the node has been told that a write waits for credit.
     pub(super) is_blocked: bool,
+    /// Whether a write waits for the peer's queue.
+    pub(super) is_stalled: bool,
+    /// Whether long frames have been coming, so that a read is likely to find more in the transport.
+    pub(super) is_flowing: bool,
     /// Whether it may write a frame even though the peer's queue is backed up.
     pub(super) has_turn: bool,
 }
@@ -128,7 +134,13 @@ impl Pipe {
         }
     }
 
-    pub(super) fn on_data(&mut self, data: &[u8], spares: &mut Spares) -> Result<(), Violation> {
+    /// Takes in data. `direct` may copy the start of it to a reader, and says how much that was.
+    pub(super) fn on_data(
+        &mut self,
+        data: &[u8],
+        spares: &mut Spares,
+        direct: impl FnOnce(&[u8]) -> usize,
+    ) -> Result<(), Violation> {
         if self.failure.is_some() {
             return Ok(());
         }
@@ -136,7 +148,14 @@ impl Pipe {
         let left = left.filter(|_| self.their_flags & WRITES_NO_MORE == 0);
         self.granted = left.ok_or(Violation::Overrun)?;
         if self.our_flags & READS_NO_MORE == 0 {
-            self.unread.push(data, spares);
+            let read = if self.unread.is_empty() {
+                direct(data)
+            } else {
+                0
+            };
+            self.to_grant += read;
+            self.unread.push(&data[read..], spares);
+            self.is_flowing = data.len() >= LONG_FRAME;
         }
         Ok(())
     }
@@ -259,18 +278,18 @@ mod tests {
     #[test]
     fn data_without_credit_or_after_the_end_is_refused() {
         let spares = &mut Spares::default();
-        assert!(Pipe::default().on_data(b"a", spares).is_err());
+        assert!(Pipe::default().on_data(b"a", spares, |_| 0).is_err());
 
         let mut pipe = opened(4);
         pipe.tell(ID);
-        assert!(pipe.on_data(b"abcde", spares).is_err());
-        pipe.on_data(b"abc", spares).unwrap();
+        assert!(pipe.on_data(b"abcde", spares, |_| 0).is_err());
+        pipe.on_data(b"abc", spares, |_| 0).unwrap();
         pipe.on_control(&Control {
             id: ID,
             credit: 0,
             flags: WRITES_NO_MORE,
         });
-        assert!(pipe.on_data(b"d", spares).is_err());
+        assert!(pipe.on_data(b"d", spares, |_| 0).is_err());
         let mut read = Vec::new();
         pipe.take(9, spares, |piece| read.extend_from_slice(piece));
         assert_eq!(read, b"abc");

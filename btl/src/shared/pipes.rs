@@ -10,7 +10,7 @@ use std::task::{Poll, ready};
 use super::pairing::{MAX_UNOPENED, Opened, Pairing, lead};
 use super::pipe::{Control, DATA, Pipe, PipeId, Violation};
 use super::state::Engine;
-use super::unread::{Chunk, Spares};
+use super::unread::{Chunk, Reader, Spares};
 use super::waiters::{Interest, Waiters};
 use crate::{Error, Node, Peer, Result, Tag};
 
@@ -25,6 +25,8 @@ pub(super) struct Pipes {
     arrived: u64,
     /// Those whose writes no longer wait, which the node has yet to be told.
     unblocked: Vec<PipeId>,
+    /// The peers whose queues more streams wait for, likewise.
+    still_stalled: Vec<Peer>,
     spares: Spares,
     /// Where short slices of a write are joined.
     gathered: Vec<u8>,
@@ -55,6 +57,7 @@ impl Pipes {
             arrivals: BTreeMap::new(),
             arrived: 0,
             unblocked: Vec::new(),
+            still_stalled: Vec::new(),
             spares: Spares::default(),
             gathered: Vec::new(),
         }
@@ -107,25 +110,31 @@ impl Pipes {
         }
     }
 
-    /// Hands up to `room` bytes to `sink`, and returns how many.
-    pub(super) fn read(
+    /// Hands `reader` the bytes that have landed, and answers whether to look for more in the
+    /// transport.
+    #[inline]
+    pub(super) fn read_landed(&mut self, reader: &mut Reader<'_>) -> bool {
+        let pipe = held(&mut self.pipes, reader.id);
+        reader.len += pipe.take(reader.room(), &mut self.spares, &mut *reader.sink);
+        reader.room() > 0 && std::mem::take(&mut pipe.is_flowing)
+    }
+
+    /// Ends a read, and gives back its credit.
+    #[inline]
+    pub(super) fn finish_read(
         &mut self,
         engine: &mut Engine,
-        id: PipeId,
-        room: usize,
-        sink: impl FnMut(&[u8]),
+        reader: &Reader<'_>,
     ) -> Poll<io::Result<usize>> {
-        let pipe = held(&mut self.pipes, id);
-        if room > 0 {
-            ready!(pipe.readable(id.peer))?;
-        }
-        let len = pipe.take(room, &mut self.spares, sink);
-        if pipe.has_news()
+        let pipe = held(&mut self.pipes, reader.id);
+        if reader.len == 0 && reader.room() > 0 {
+            ready!(pipe.readable(reader.id.peer))?;
+        } else if pipe.has_news()
             && let Ok(node) = engine.node()
         {
-            self.tell(node, id);
+            self.tell(node, reader.id);
         }
-        Poll::Ready(Ok(len))
+        Poll::Ready(Ok(reader.len))
     }
 
     /// The chunk with the next unread bytes, and where those start. `None` at the end.
@@ -168,7 +177,6 @@ impl Pipes {
     pub(super) fn release(&mut self, engine: &mut Engine, id: PipeId, waiters: &mut Waiters) {
         self.shut_down(engine, id, (Shutdown::Both, false), waiters);
         self.pipes.remove(&id);
-        (self.peers.get_mut(&id.peer)).map(|pairing| pairing.stalled.remove(&id));
     }
 
     /// Sends the stream's credit and state.
@@ -186,9 +194,15 @@ impl Pipes {
         Ok(())
     }
 
-    pub(super) fn on_segment(&mut self, peer: Peer, tag: Tag, bytes: &[u8], waiters: &mut Waiters) {
+    /// Takes in a segment. Data for `reader` goes straight to it.
+    pub(super) fn on_segment(
+        &mut self,
+        (peer, tag, bytes): (Peer, Tag, &[u8]),
+        reader: Option<&mut Reader<'_>>,
+        waiters: &mut Waiters,
+    ) {
         let taken = match tag {
-            DATA => self.on_data(peer, bytes, waiters),
+            DATA => self.on_data(peer, bytes, reader, waiters),
             _ => Control::decode(peer, bytes).and_then(|it| self.on_control(&it, waiters)),
         };
         if let Err(violation) = taken {
@@ -197,15 +211,24 @@ impl Pipes {
         }
     }
 
-    fn on_data(&mut self, peer: Peer, data: &[u8], waiters: &mut Waiters) -> Result<(), Violation> {
+    fn on_data(
+        &mut self,
+        peer: Peer,
+        data: &[u8],
+        reader: Option<&mut Reader<'_>>,
+        waiters: &mut Waiters,
+    ) -> Result<(), Violation> {
         let id = self.peers.get(&peer).and_then(|pairing| pairing.receiving);
         let id = id.ok_or(Violation::Overrun)?;
         // If it is not there, this end has been dropped.
         if let Some(pipe) = self.pipes.get_mut(&id) {
-            if pipe.unread.is_empty() {
+            let (was_empty, reader) = (pipe.unread.is_empty(), reader.filter(|it| it.id == id));
+            pipe.on_data(data, &mut self.spares, |data| {
+                reader.map_or(0, |it| it.take(data))
+            })?;
+            if was_empty && !pipe.unread.is_empty() {
                 waiters.wake(Interest::Readable(id));
             }
-            pipe.on_data(data, &mut self.spares)?;
         }
         Ok(())
     }
@@ -287,7 +310,11 @@ mod tests {
                 serial: serial as u32,
             };
             let opening = Pipe::default().tell(id);
-            pipes.on_segment(peer, Tag::ADVISORY, &opening, &mut Waiters::default());
+            pipes.on_segment(
+                (peer, Tag::ADVISORY, &opening),
+                None,
+                &mut Waiters::default(),
+            );
             assert_eq!(pipes.backlog.len(), pipes.pipes.len());
             (pipes.pipes.len(), pipes.peers[&peer].failure.is_some())
         };

@@ -12,7 +12,8 @@ use super::duty::{Driven, Duty};
 use super::mail::{Mail, Wakes};
 use super::panics::PanicWatch;
 use super::signal::Bell;
-use super::wait::TaskSpin;
+use super::unread::Reader;
+use super::wait::FirstSpin;
 use crate::config::SPIN_TIME;
 use crate::process::Process;
 use crate::{Error, Node, Peer, Result};
@@ -42,8 +43,7 @@ pub(super) struct State {
     pub(super) engine: Engine,
     pub(super) mail: Mail,
     pub(super) duty: Duty,
-    /// `Some` in an async node.
-    pub(super) task_spin: Option<TaskSpin>,
+    pub(super) first_spin: FirstSpin,
 }
 
 /// The node, and how far it is from closing.
@@ -101,7 +101,7 @@ impl Core {
                 },
                 mail,
                 duty: Duty::default(),
-                task_spin: is_async.then(TaskSpin::default),
+                first_spin: FirstSpin::default(),
             }),
         })))
     }
@@ -119,6 +119,10 @@ impl Core {
 
     pub(super) fn bell(&self) -> &Arc<Bell> {
         self.0.bell.as_ref().expect("threads wait on a shared node")
+    }
+
+    pub(super) fn is_async(&self) -> bool {
+        self.0.bell.is_none()
     }
 
     pub(super) fn wakes(&self) -> &Wakes {
@@ -276,6 +280,22 @@ impl State {
         (&mut self.duty, driving)
     }
 
+    /// [`State::for_driving`] for a caller that holds no role.
+    #[inline]
+    pub(super) fn in_passing<'a>(
+        &'a mut self,
+        core: &'a Core,
+        until: Option<Instant>,
+    ) -> Driving<'a> {
+        if core.is_async() {
+            self.duty.wake_background();
+        } else {
+            self.duty.note_poll();
+            self.engine.disturb();
+        }
+        self.for_driving(core, until).1
+    }
+
     /// Starts closing. If that is under way, `timeout` may bring its end forward.
     pub(super) fn begin_close(&mut self, timeout: Option<Duration>) -> Result<()> {
         if let Ok(node) = self.engine.node_while_closing() {
@@ -309,14 +329,15 @@ pub(super) struct Driving<'a> {
 
 impl Driving<'_> {
     #[inline]
-    fn poll_once(&mut self) -> bool {
+    pub(super) fn poll_once(&mut self, mut reader: Option<&mut Reader<'_>>) -> bool {
         let Some(node) = self.engine.to_drive() else {
             return false;
         };
-        match node.progress(|event| self.mail.sort(event)) {
+        match node.progress(|event| self.mail.sort(event, reader.as_deref_mut())) {
             Ok(0) if !node.has_moved() => false,
             Ok(_) => {
                 self.mail.follow_up(node);
+                (self.engine.is_active, self.has_moved) = (true, true);
                 true
             }
             Err(_) => {
@@ -330,17 +351,15 @@ impl Driving<'_> {
 impl Driven for Driving<'_> {
     fn poll(&mut self) -> bool {
         self.mail.waiters.replace_stale();
-        let mut has_moved = self.poll_once();
+        let mut has_moved = self.poll_once(None);
         while let Some(until) = self
             .until
             .filter(|_| !has_moved && !self.core.is_contended())
         {
-            has_moved = (0..POLLS).any(|_| self.poll_once());
+            has_moved = (0..POLLS).any(|_| self.poll_once(None));
             self.until
                 .take_if(|_| !has_moved && Instant::now() >= until);
         }
-        self.engine.is_active |= has_moved;
-        self.has_moved |= has_moved;
         has_moved
     }
 

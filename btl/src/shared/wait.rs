@@ -1,6 +1,7 @@
-//! One caller's wait for one thing. A task drives the node inside it.
+//! One caller's wait for one thing.
 //!
-//! A waiter looks and takes its seat under one hold of the lock, so it misses no change.
+//! A waiter looks and takes its seat under one hold of the lock, so it misses no change. Before it
+//! takes one, it may drive the node for a moment.
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -9,18 +10,18 @@ use super::duty::Driven;
 use super::state::{Core, State};
 use super::waiters::{Interest, Seat};
 
-/// The longest that a task spins inside one poll. After that the driver task does, between the
-/// runtime's other tasks.
-const TASK_SPIN: Duration = Duration::from_micros(4);
+/// The longest that a caller spins before it takes a seat. After that a thread spins in a
+/// [role](super::duty), and for a task the driver does, between the runtime's other tasks.
+const FIRST_SPIN: Duration = Duration::from_micros(4);
 
 /// The most waits that go without spinning, before it is tried again.
 const LONGEST_BACKOFF: u32 = 1024;
 
-/// Whether it pays for a task to spin, which keeps other tasks off its thread.
+/// Whether that pays. It keeps other tasks off a task's thread.
 #[derive(Default)]
-pub(super) struct TaskSpin {
-    /// The address in the waker of the task that waited last.
-    last_task: usize,
+pub(super) struct FirstSpin {
+    /// The address in the waker of the caller that waited last.
+    last_caller: usize,
     by_kind: [Backoff; Interest::KINDS],
 }
 
@@ -30,12 +31,11 @@ struct Backoff {
     length: u32,
 }
 
-impl TaskSpin {
-    /// Several tasks that wait in turn gain more from overlapping their waits.
-    fn is_worth_trying(&mut self, task: usize, interest: Interest) -> bool {
+impl FirstSpin {
+    fn is_worth_trying(&mut self, interest: Interest) -> bool {
         let backoff = &mut self.by_kind[interest.kind()];
         backoff.left = backoff.left.saturating_sub(1);
-        std::mem::replace(&mut self.last_task, task) == task && backoff.left == 0
+        backoff.left == 0
     }
 
     fn note(&mut self, interest: Interest, has_paid: bool) {
@@ -70,7 +70,7 @@ impl Place {
     ) -> Poll<T> {
         let (outcome, _old_waker) = core.with(|state| {
             let mut outcome = attempt(state);
-            if outcome.is_pending() && state.task_spin.is_some() {
+            if outcome.is_pending() {
                 outcome = self.drive(core, state, cx, &mut attempt);
             }
             let waiters = &mut state.mail.waiters;
@@ -85,7 +85,7 @@ impl Place {
         outcome
     }
 
-    /// Polls the node for a task, once or for a moment.
+    /// Polls the node, once or for a moment, unless that is better left to others.
     fn drive<T>(
         &self,
         core: &Core,
@@ -93,21 +93,30 @@ impl Place {
         cx: &Context<'_>,
         attempt: &mut impl FnMut(&mut State) -> Poll<T>,
     ) -> Poll<T> {
-        state.duty.wake_background();
-        let task = cx.waker().data().addr();
-        let spin = state.task_spin.as_mut();
-        let spins = spin.is_some_and(|it| it.is_worth_trying(task, self.interest));
-        let until = spins.then(|| Instant::now() + TASK_SPIN.min(state.engine.spin_time));
+        let is_task = core.is_async();
+        if is_task {
+            state.duty.wake_background();
+        }
+        // Callers that wait in turn gain more from overlapping their waits.
+        let caller = cx.waker().data().addr();
+        if std::mem::replace(&mut state.first_spin.last_caller, caller) != caller {
+            return Poll::Pending;
+        }
+        let spins = state.first_spin.is_worth_trying(self.interest);
+        if !(spins || is_task) {
+            return Poll::Pending;
+        }
+        let until = spins.then(|| Instant::now() + FIRST_SPIN.min(state.engine.spin_time));
         let mut outcome = Poll::Pending;
-        while state.for_driving(core, until).1.poll() {
+        while state.in_passing(core, until).poll() {
             outcome = attempt(state);
             let is_over = || until.is_none_or(|until| Instant::now() >= until);
             if outcome.is_ready() || state.mail.waiters.has_due() || is_over() {
                 break;
             }
         }
-        if let Some(spin) = state.task_spin.as_mut().filter(|_| spins) {
-            spin.note(self.interest, outcome.is_ready());
+        if spins {
+            state.first_spin.note(self.interest, outcome.is_ready());
         }
         outcome
     }

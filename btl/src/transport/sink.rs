@@ -13,6 +13,12 @@ pub trait Sink {
     /// A message whose payload is aligned to 8 bytes is lent as it is; any other is copied first.
     fn frame(&mut self, peer: Peer, label: Label, payload: &[u8]);
 
+    /// Whether the application would sooner have the peer's other frames in the next `progress`,
+    /// because it can then copy them straight to where they go. A module may ask after a long frame.
+    fn has_enough(&mut self) -> bool {
+        false
+    }
+
     /// Asks what to do with a connection that has proved this node's secret.
     fn admit(&mut self, node: NodeId, round: Round) -> Admission;
 

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::task::Poll;
 
 use super::{Pipes, held};
-use crate::shared::pairing::lead;
+use crate::shared::pairing::{Pairing, lead};
 use crate::shared::pipe::{DATA, PipeId};
 use crate::shared::waiters::{Interest, Waiters};
 use crate::snapshot::Awaited;
@@ -40,7 +40,10 @@ impl Pipes {
             node.note_blocked_write(id.peer, id.number(), Some((wanted, waits_for)));
             return Poll::Pending;
         } else if !std::mem::take(&mut pipe.has_turn) && node.is_backed_up(id.peer) {
-            pairing.stalled.insert(id);
+            if !std::mem::replace(&mut pipe.is_stalled, true) {
+                pairing.stalled.push_back(id);
+            }
+            node.await_segment_room(id.peer);
             return Poll::Pending;
         }
         if pairing.sending != Some(id) {
@@ -87,17 +90,20 @@ impl Pipes {
         Ok(taken)
     }
 
-    /// The peer's queue has room. Each stream that waited for it gets to write, so none is woken in
-    /// vain and none starves.
+    /// The peer's queue has room. The stream that has waited longest gets to write, and if that
+    /// leaves room, so does the next.
     pub(in crate::shared) fn on_room(&mut self, peer: Peer, waiters: &mut Waiters) {
-        let stalled = self
-            .peers
-            .get_mut(&peer)
-            .map(|it| std::mem::take(&mut it.stalled));
-        for id in stalled.into_iter().flatten() {
-            held(&mut self.pipes, id).has_turn = true;
+        let Some(Pairing { stalled, .. }) = self.peers.get_mut(&peer) else {
+            return;
+        };
+        if let Some(id) = stalled.pop_front()
+            && let Some(pipe) = self.pipes.get_mut(&id)
+        {
+            (pipe.is_stalled, pipe.has_turn) = (false, true);
             waiters.wake(Interest::Writable(id));
         }
+        self.still_stalled
+            .extend((!stalled.is_empty()).then_some(peer));
     }
 
     /// The peer takes no more writes.
@@ -116,6 +122,9 @@ impl Pipes {
 
     #[inline]
     pub(in crate::shared) fn follow_up(&mut self, node: &mut Node) {
+        for peer in self.still_stalled.drain(..) {
+            node.await_segment_room(peer);
+        }
         for id in self.unblocked.drain(..) {
             node.note_blocked_write(id.peer, id.number(), None);
         }
