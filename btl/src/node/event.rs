@@ -180,6 +180,12 @@ impl<'a> Message<'a> {
         Operations::in_handler(self.engine)
     }
 
+    /// Whether its bytes are the transport's, and not in a buffer.
+    #[inline]
+    pub(crate) fn is_lent(&self) -> bool {
+        matches!(self.body, Body::Lent(_))
+    }
+
     pub(super) fn is_borrowed(&self) -> bool {
         matches!(&self.body, Body::Landed(buffer) if buffer.is_borrowed())
     }
@@ -208,7 +214,7 @@ impl<'a> Message<'a> {
     /// Leaves the message out of the receipt that its sender gets. `false` if it is too late for
     /// that, because the message was counted before this handler ran.
     pub(super) fn discard(&self) -> bool {
-        let is_new = matches!(self.body, Body::Lent(_));
+        let is_new = self.is_lent();
         if is_new {
             self.engine.engine().discard_message(self.peer);
         }
@@ -220,11 +226,13 @@ impl<'a> Message<'a> {
     ///
     /// A buffer named in [`Incoming::land_in`] is the caller's memory, so a message that lands in
     /// one counts only from this call on.
+    #[inline(always)]
     pub fn hold(&self) {
         self.hold_with(0);
     }
 
     /// [`Message::hold`] for one who keeps `more` bytes besides the data.
+    #[inline(always)]
     pub(crate) fn hold_with(&self, more: usize) {
         if !self.tag.is_reserved() {
             self.engine

@@ -11,6 +11,10 @@ use crate::clock::Tick;
 use crate::snapshot::{Awaited, OperationKind};
 use crate::{Peer, Result, Tag};
 
+/// With its headers it fills two of the 64 KiB packets that TCP offloads. A full 128 KiB would take a
+/// third, of a few bytes.
+const MAX_SEGMENT: usize = 127 << 10;
+
 /// Those that wait for room in the transport.
 #[derive(Default)]
 pub(super) struct Segments {
@@ -58,7 +62,13 @@ impl Segments {
 impl Engine {
     #[inline]
     pub(crate) fn segment_len(&mut self, peer: Peer) -> Result<usize> {
-        Ok(self.links.open(peer)?.flow().limits.eager_limit)
+        Ok(self
+            .links
+            .open(peer)?
+            .flow()
+            .limits
+            .eager_limit
+            .min(MAX_SEGMENT))
     }
 
     #[inline]

@@ -26,7 +26,7 @@ impl<T> Arrivals<T> {
         self.next
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: T) {
         self.entries.push_back((self.next, Some(entry)));
         self.next += 1;
@@ -37,30 +37,36 @@ impl<T> Arrivals<T> {
         self.entries.front().map(|first| first.0)
     }
 
+    #[inline]
     pub(super) fn get(&self, serial: Serial) -> Option<&T> {
         self.entries[self.place(serial)?].1.as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, serial: Serial) -> Option<T> {
-        let removed = match self.first() == Some(serial) {
+        match self.holes == 0 && self.first() == Some(serial) {
             true => self.entries.pop_front()?.1,
-            false => {
-                let place = self.place(serial)?;
-                self.entries[place].1.take().inspect(|_| self.holes += 1)
-            }
-        };
-        if self.holes > 0 {
-            self.close_holes();
+            false => self.remove_among_holes(serial),
         }
-        removed
+    }
+
+    fn remove_among_holes(&mut self, serial: Serial) -> Option<T> {
+        let place = self.place(serial)?;
+        let removed = self.entries[place].1.take()?;
+        self.holes += 1;
+        self.close_holes();
+        Some(removed)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (Serial, &T)> {
         (self.entries.iter()).filter_map(|(serial, entry)| Some((*serial, entry.as_ref()?)))
     }
 
+    #[inline]
     fn place(&self, serial: Serial) -> Option<usize> {
+        if self.first() == Some(serial) {
+            return Some(0);
+        }
         self.entries.binary_search_by_key(&serial, |it| it.0).ok()
     }
 

@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::task::{Poll, ready};
 use std::time::Duration;
 
-use tokio::task::coop::cooperative;
+use tokio::task::coop::poll_proceed;
 
 use super::end::End;
 use super::handle::{Handle, Owner};
@@ -160,7 +162,15 @@ impl AsyncNode {
 
     /// [`Node::send`], waiting for room in the peer's queue.
     pub async fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.limit(self.handle.send(peer, tag, data)).await
+        let mut outcome = Ok(());
+        self.handle.core()?;
+        match self
+            .run(self.handle.send((peer, tag, data), &mut outcome))
+            .await
+        {
+            true => outcome,
+            false => Err(self.timed_out()),
+        }
     }
 
     /// [`Node::send`], which answers would-block if there is no room.
@@ -202,24 +212,27 @@ impl AsyncNode {
     }
 
     /// See [`SharedNode::recv`](super::SharedNode::recv).
-    pub async fn recv(&self) -> Result<Delivery> {
-        self.limit(self.handle.recv(Filter::Any)).await
+    pub fn recv(&self) -> impl Future<Output = Result<Delivery>> + Send {
+        self.receive(Filter::Any)
     }
 
     /// See [`SharedNode::recv_from`](super::SharedNode::recv_from).
-    pub async fn recv_from(&self, peer: Peer) -> Result<Delivery> {
-        self.limit(self.handle.recv(Filter::Peer(peer, None))).await
+    pub fn recv_from(&self, peer: Peer) -> impl Future<Output = Result<Delivery>> + Send {
+        self.receive(Filter::Peer(peer, None))
     }
 
     /// See [`SharedNode::recv_tagged`](super::SharedNode::recv_tagged).
-    pub async fn recv_tagged(&self, tag: Tag) -> Result<Delivery> {
-        self.limit(self.handle.recv(Filter::Tag(tag))).await
+    pub fn recv_tagged(&self, tag: Tag) -> impl Future<Output = Result<Delivery>> + Send {
+        self.receive(Filter::Tag(tag))
     }
 
     /// See [`SharedNode::recv_tagged_from`](super::SharedNode::recv_tagged_from).
-    pub async fn recv_tagged_from(&self, peer: Peer, tag: Tag) -> Result<Delivery> {
-        self.limit(self.handle.recv(Filter::Peer(peer, Some(tag))))
-            .await
+    pub fn recv_tagged_from(
+        &self,
+        peer: Peer,
+        tag: Tag,
+    ) -> impl Future<Output = Result<Delivery>> + Send {
+        self.receive(Filter::Peer(peer, Some(tag)))
     }
 
     /// See [`Node::allocate_region`].
@@ -332,15 +345,44 @@ impl AsyncNode {
         self.handle.close(self.timeout).await
     }
 
-    #[inline]
+    #[inline(always)]
+    async fn receive(&self, filter: Filter) -> Result<Delivery> {
+        let mut outcome = Err(Error::Closed);
+        self.handle.core()?;
+        match self.run(self.handle.recv(filter, &mut outcome)).await {
+            true => outcome,
+            false => Err(self.timed_out()),
+        }
+    }
+
     async fn limit<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        // A fast peer never makes a call wait, and the loop around it would starve other tasks.
-        let call = cooperative(call);
-        let Some(timeout) = self.timeout else {
-            return call.await;
-        };
-        let limited = tokio::time::timeout(timeout, call).await;
-        limited.unwrap_or(Err(Error::TimedOut { timeout }))
+        let mut outcome = Err(self.timed_out());
+        self.run(pin!(async { outcome = call.await })).await;
+        outcome
+    }
+
+    /// Runs a call to its end, and answers `false` if the timeout came first.
+    #[inline(always)]
+    fn run(&self, mut call: impl Future<Output = ()> + Unpin) -> impl Future<Output = bool> {
+        let (timeout, mut timer) = (self.timeout, None);
+        std::future::poll_fn(move |cx| {
+            // A fast peer never makes a call wait, and the loop around it would starve other tasks.
+            let budget = ready!(poll_proceed(cx));
+            if Pin::new(&mut call).poll(cx).is_ready() {
+                budget.made_progress();
+                return Poll::Ready(true);
+            }
+            let Some(timeout) = timeout else {
+                return Poll::Pending;
+            };
+            let timer = timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(timeout)));
+            timer.as_mut().poll(cx).map(|()| false)
+        })
+    }
+
+    fn timed_out(&self) -> Error {
+        let timeout = self.timeout.unwrap_or_default();
+        Error::TimedOut { timeout }
     }
 }
 

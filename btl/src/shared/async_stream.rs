@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 use super::end::{End, Lent};
 use super::state::State;
-use super::wait::Place;
+use super::wait::{Place, fill};
 use super::waiters::Interest;
 use crate::Peer;
 
@@ -53,12 +53,16 @@ impl AsyncStream {
 fn poll<T>(
     (place, end): (&mut Place, &End),
     cx: &mut Context<'_>,
-    attempt: impl FnMut(&mut State) -> Poll<io::Result<T>>,
+    mut attempt: impl FnMut(&mut State) -> Poll<io::Result<T>>,
 ) -> Poll<io::Result<T>> {
     let budget = ready!(tokio::task::coop::poll_proceed(cx));
-    let outcome = ready!(place.poll(end.core()?, cx, attempt));
-    budget.made_progress();
-    Poll::Ready(outcome)
+    let mut slot = None;
+    if place.poll(end.core()?, cx, &mut |state| {
+        fill(&mut slot, attempt(state))
+    }) {
+        budget.made_progress();
+    }
+    slot.map_or(Poll::Pending, Poll::Ready)
 }
 
 impl AsyncRead for AsyncStream {

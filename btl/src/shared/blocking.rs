@@ -4,12 +4,13 @@ use std::cell::RefCell;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 use super::duty::{Step, Ticket};
 use super::signal::Signal;
 use super::state::{BURST, Core};
+use super::wait::fill;
 use crate::process::Crowding;
 
 /// What a thread keeps from one wait to the next.
@@ -45,31 +46,23 @@ impl Core {
         timeout: Option<Duration>,
         future: impl Future<Output = T>,
     ) -> Option<T> {
+        let (mut future, mut slot) = (pin!(future), None);
+        self.block(timeout, |cx| fill(&mut slot, future.as_mut().poll(cx)));
+        slot
+    }
+
+    /// Calls `poll` until it answers `true`, and answers `false` if `timeout` passed first.
+    #[inline(always)]
+    pub(super) fn block(
+        &self,
+        timeout: Option<Duration>,
+        mut poll: impl FnMut(&mut Context<'_>) -> bool,
+    ) -> bool {
         // A destructor of another thread-local may run after this one's.
         let thread = THREAD.try_with(Rc::clone).unwrap_or_else(|_| Thread::new());
-        let (mut future, cx) = (pin!(future), &mut Context::from_waker(&thread.waker));
         thread.signal.take();
-        if let Poll::Ready(value) = future.as_mut().poll(cx) {
-            return Some(value);
-        }
-        let mut waiting = Waiting::new(self, &thread, timeout);
-        loop {
-            let step = waiting.step();
-            if !thread.signal.is_set() {
-                waiting.now = Instant::now();
-                if waiting.is_late() {
-                    return None;
-                }
-                waiting.pause(step);
-            }
-            if thread.signal.take() {
-                match future.as_mut().poll(cx) {
-                    Poll::Ready(value) => return Some(value),
-                    Poll::Pending if waiting.is_late() => return None,
-                    Poll::Pending => waiting.now = Instant::now(),
-                }
-            }
-        }
+        poll(&mut Context::from_waker(&thread.waker))
+            || Waiting::new(self, &thread, timeout).run(&mut poll)
     }
 }
 
@@ -102,6 +95,28 @@ impl<'a> Waiting<'a> {
             has_watched: false,
             wants_sleep: false,
         })
+    }
+
+    fn run(mut self, poll: &mut dyn FnMut(&mut Context<'_>) -> bool) -> bool {
+        let Thread { signal, waker, .. } = self.thread;
+        loop {
+            let step = self.step();
+            if !signal.is_set() {
+                self.now = Instant::now();
+                if self.is_late() {
+                    return false;
+                }
+                self.pause(step);
+            }
+            if signal.take() {
+                if poll(&mut Context::from_waker(waker)) {
+                    return true;
+                } else if self.is_late() {
+                    return false;
+                }
+                self.now = Instant::now();
+            }
+        }
     }
 
     fn is_late(&self) -> bool {

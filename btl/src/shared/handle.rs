@@ -129,10 +129,26 @@ impl Handle {
         (self.core()?.until(Interest::Room(peer, queue), attempt)).await
     }
 
-    #[inline]
-    pub(super) async fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        let send = |state: &mut State| state.engine.node()?.send(peer, tag, data);
-        self.with_room((peer, Queue::Messages), send).await
+    /// It leaves `outcome` alone unless it fails. The caller has checked [`Handle::core`].
+    #[inline(always)]
+    pub(super) fn send<'a>(
+        &'a self,
+        (peer, tag, data): (Peer, Tag, &'a [u8]),
+        outcome: &'a mut Result<()>,
+    ) -> impl Future<Output = ()> + Unpin {
+        let interest = Interest::Room(peer, Queue::Messages);
+        self.core.wait(interest, move |state: &mut State| {
+            let error = match state.engine.node() {
+                Ok(node) => match node.send(peer, tag, data) {
+                    Ok(()) => return true,
+                    Err(error) if error.is_would_block() => return false,
+                    Err(error) => error,
+                },
+                Err(error) => error,
+            };
+            *outcome = Err(error);
+            true
+        })
     }
 
     pub(super) async fn send_owned<B: IntoBuffer>(
@@ -250,41 +266,56 @@ impl Handle {
         Ok(())
     }
 
-    #[inline]
-    pub(super) async fn recv(&self, filter: Filter) -> Result<Delivery> {
-        let attempt = |state: &mut State| match (take(state, filter), filter) {
-            (None, Filter::Peer(peer, _)) => self.unless_ended(state, peer, filter),
-            (delivery, _) => state.unless_closed(delivery),
-        };
-        self.core()?.until(Interest::Inbox(filter), attempt).await
+    /// It writes `outcome` when it is ready. The caller has checked [`Handle::core`].
+    #[inline(always)]
+    pub(super) fn recv<'a>(
+        &'a self,
+        filter: Filter,
+        outcome: &'a mut Result<Delivery>,
+    ) -> impl Future<Output = ()> + Unpin {
+        self.core
+            .wait(Interest::Inbox(filter), move |state: &mut State| {
+                if take(state, filter, outcome) {
+                    return true;
+                }
+                let ended = match filter {
+                    Filter::Peer(peer, _) => self.end_of(state, peer),
+                    _ if matches!(state.engine.phase, Phase::Closed(_)) => {
+                        Poll::Ready(Error::Closed)
+                    }
+                    _ => return false,
+                };
+                let Poll::Ready(error) = ended else {
+                    return false;
+                };
+                *outcome = Err(error);
+                take(state, filter, outcome);
+                true
+            })
     }
 
-    /// The inbox has nothing from the peer. That is an error if it never will.
-    fn unless_ended(
-        &self,
-        state: &mut State,
-        peer: Peer,
-        filter: Filter,
-    ) -> Poll<Result<Delivery>> {
-        let ended = state.engine.node.as_mut().map(|node| node.watch(peer));
-        match ended {
-            None => state.unless_closed(None),
-            Some(Ok(has_connected)) => {
-                if has_connected {
-                    state.engine.disturb();
-                }
+    /// Is ready, with the reason, once nothing more from the peer will join the inbox.
+    fn end_of(&self, state: &mut State, peer: Peer) -> Poll<Error> {
+        match state.engine.node.as_mut().map(|node| node.watch(peer)) {
+            None if matches!(state.engine.phase, Phase::Closed(_)) => Poll::Ready(Error::Closed),
+            None | Some(Ok(false)) => Poll::Pending,
+            Some(Ok(true)) => {
+                state.engine.disturb();
                 Poll::Pending
             }
             // The node may not have told of its last messages and its end yet.
             Some(Err(error)) => {
                 state.in_passing(&self.core, None).poll();
-                Poll::Ready(take(state, filter).ok_or(error))
+                Poll::Ready(error)
             }
         }
     }
 
     pub(super) async fn accept_client(&self) -> Result<(Peer, Newcomer)> {
-        match self.recv(Filter::Joined).await? {
+        let mut outcome = Err(Error::Closed);
+        self.core()?;
+        self.recv(Filter::Joined, &mut outcome).await;
+        match outcome? {
             Delivery::Joined { peer, newcomer } => Ok((peer, newcomer)),
             _ => unreachable!("nothing else passes the filter"),
         }
@@ -332,18 +363,20 @@ impl Drop for Handle {
     }
 }
 
-/// Takes the oldest delivery that passes, and gives back its credit.
-#[inline]
-fn take(State { engine, mail, .. }: &mut State, filter: Filter) -> Option<Delivery> {
+/// Takes the oldest delivery that passes, and answers whether there was one.
+#[inline(always)]
+fn take(
+    State { engine, mail, .. }: &mut State,
+    filter: Filter,
+    into: &mut Result<Delivery>,
+) -> bool {
     let departed = mail.inbox.departed();
-    let delivery = mail.inbox.pop(filter)?;
-    if let Some(len) = delivery.held_len() {
-        engine.release(delivery.peer(), len);
-    }
+    let release = |peer, len| engine.release(peer, len);
+    let is_taken = mail.inbox.pop(filter, release, into).is_some();
     if let Some(node) = engine.node.as_mut().filter(|_| departed > 0) {
         node.set_departed_clients(mail.inbox.departed());
     }
-    Some(delivery)
+    is_taken
 }
 
 /// An operation in flight. If this is dropped, its completion is discarded.

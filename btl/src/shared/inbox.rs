@@ -8,7 +8,7 @@ use super::arrivals::{Arrivals, Serial};
 use super::landings::Landings;
 use super::waiters::{Interest, Waiters};
 use crate::help::{Help, show};
-use crate::{Error, HELP, Message, Node, Peer, Tag};
+use crate::{Error, HELP, Message, Node, Peer, Result, Tag};
 
 /// For how many departed clients a node keeps `Joined`, `Left` and the like that nobody has taken,
 /// unless the program receives everything.
@@ -94,8 +94,22 @@ impl Inbox {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push_message(&mut self, message: Message<'_>, waiters: &mut Waiters) {
+        if !message.header().is_empty() || !message.is_lent() {
+            return self.push_landed(message, waiters);
+        }
+        message.hold();
+        let delivery = Delivery::Message {
+            peer: message.peer(),
+            tag: message.tag(),
+            header: Vec::new(),
+            data: message.data().to_vec(),
+        };
+        self.push(delivery, waiters);
+    }
+
+    fn push_landed(&mut self, message: Message<'_>, waiters: &mut Waiters) {
         let (peer, tag, header) = (message.peer(), message.tag(), message.header().to_vec());
         message.hold_with(header.len());
         let buffer = message.into_buffer();
@@ -125,31 +139,47 @@ impl Inbox {
         self.push(delivery, waiters);
     }
 
-    #[inline]
+    /// The delivery is looked at only where it has come to rest, since moving it costs more than
+    /// all else that a short message does.
+    #[inline(always)]
     fn push(&mut self, delivery: Delivery, waiters: &mut Waiters) {
+        let serial = self.queue.next_serial();
+        self.queue.push(delivery);
         if self.is_indexed() {
-            for filter in Filter::passing(&delivery, self.kinds) {
-                self.index.insert((filter, self.queue.next_serial()));
-                waiters.wake_one(Interest::Inbox(filter));
-            }
+            self.add_to_index(serial, waiters);
         }
         waiters.wake_one(Interest::Inbox(Filter::Any));
-        self.queue.push(delivery);
     }
 
-    /// Takes the oldest delivery that passes. Its credit is the caller's to give back.
-    #[inline]
-    pub(super) fn pop(&mut self, filter: Filter) -> Option<Delivery> {
+    fn add_to_index(&mut self, serial: Serial, waiters: &mut Waiters) {
+        let passing = (self.queue.get(serial)).map(|it| Filter::passing(it, self.kinds));
+        for filter in passing.into_iter().flatten() {
+            self.index.insert((filter, serial));
+            waiters.wake_one(Interest::Inbox(filter));
+        }
+    }
+
+    /// Takes the oldest delivery that passes, after `release` has given back its credit.
+    #[inline(always)]
+    pub(super) fn pop(
+        &mut self,
+        filter: Filter,
+        release: impl FnOnce(Peer, usize),
+        into: &mut Result<Delivery>,
+    ) -> Option<()> {
         self.use_kind(filter.kind());
         let serial = match filter {
             Filter::Any => self.queue.first()?,
             _ => self.passing(filter).next()?,
         };
-        let delivery = self.remove(serial)?;
-        if !self.departed.is_empty() && delivery.tag().is_some() {
-            self.note_taken(delivery.peer());
+        let delivery = self.queue.get(serial)?;
+        let (peer, is_message) = (delivery.peer(), delivery.tag().is_some());
+        delivery.held_len().inspect(|&len| release(peer, len));
+        if is_message && !self.departed.is_empty() {
+            self.note_taken(peer);
         }
-        Some(delivery)
+        *into = Ok(self.remove(serial)?);
+        Some(())
     }
 
     /// How many departed clients have left messages that nobody has taken.
@@ -219,18 +249,18 @@ impl Inbox {
         entries.map(|entry| entry.1)
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, serial: Serial) -> Option<Delivery> {
-        let delivery = self.queue.remove(serial)?;
+        let delivery = self.queue.get(serial)?;
         if self.is_indexed() {
-            for filter in Filter::passing(&delivery, self.kinds) {
+            for filter in Filter::passing(delivery, self.kinds) {
                 self.index.remove(&(filter, serial));
             }
         }
-        if let Delivery::Joined { peer, .. } = &delivery {
+        if let Delivery::Joined { peer, .. } = delivery {
             self.joined.remove(peer);
         }
-        Some(delivery)
+        self.queue.remove(serial)
     }
 
     #[inline]

@@ -38,16 +38,14 @@ impl Wakes {
         self.taken.load(Ordering::Relaxed)
     }
 
-    /// Fails if there has been a wake-up that no call had taken at the start of this one.
+    /// Whether there has been a wake-up that no call had taken at the start of this one.
     #[inline]
-    pub(super) fn take_since(&self, taken: u64) -> Result<()> {
-        match self.count.load(Ordering::Relaxed) {
-            count if count <= taken => Ok(()),
-            count => {
-                self.taken.fetch_max(count, Ordering::Relaxed);
-                Err(Error::Woken)
-            }
+    pub(super) fn take_since(&self, taken: u64) -> bool {
+        let count = self.count.load(Ordering::Relaxed);
+        if count > taken {
+            self.taken.fetch_max(count, Ordering::Relaxed);
         }
+        count > taken
     }
 }
 
@@ -91,7 +89,7 @@ impl Mail {
         self.pipes.follow_up(node);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn sort(&mut self, event: Event<'_>, mut reader: Option<&mut Reader<'_>>) {
         match event {
             Event::Message(message) if message.tag().is_reserved() => {

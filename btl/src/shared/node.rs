@@ -2,8 +2,8 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::pin::pin;
-use std::task::{Poll, ready};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::end::End;
@@ -144,7 +144,12 @@ impl SharedNode {
 
     /// [`Node::send`], waiting for room in the peer's queue.
     pub fn send(&self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
-        self.wait(self.handle.send(peer, tag, data))
+        let mut outcome = Ok(());
+        self.run(
+            self.timeout,
+            self.handle.send((peer, tag, data), &mut outcome),
+        )?;
+        outcome
     }
 
     /// [`Node::send`], which answers would-block if there is no room.
@@ -164,19 +169,26 @@ impl SharedNode {
     ) -> Result<()> {
         let start = Instant::now();
         loop {
+            let (mut sent, mut received) = (Ok(()), Err(Error::Closed));
+            let mut is_sent = false;
             let either = async {
-                let mut sending = pin!(self.handle.send(peer, tag, data));
-                let mut receiving = pin!(self.handle.recv(Filter::Any));
-                std::future::poll_fn(|cx| match sending.as_mut().poll(cx) {
-                    Poll::Ready(sent) => Poll::Ready(sent.map(|()| None)),
-                    Poll::Pending => Poll::Ready(ready!(receiving.as_mut().poll(cx)).map(Some)),
+                let mut sending = self.handle.send((peer, tag, data), &mut sent);
+                let mut receiving = self.handle.recv(Filter::Any, &mut received);
+                std::future::poll_fn(|cx| {
+                    is_sent = Pin::new(&mut sending).poll(cx).is_ready();
+                    match is_sent {
+                        true => Poll::Ready(()),
+                        false => Pin::new(&mut receiving).poll(cx),
+                    }
                 })
-                .await
+                .await;
             };
-            match self.wait_after(start.elapsed(), either)? {
-                Some(delivery) => receive(delivery),
-                None => return Ok(()),
+            let left = self.timeout.map(|it| it.saturating_sub(start.elapsed()));
+            self.run(left, either)?;
+            if is_sent {
+                return sent;
             }
+            receive(received?);
             // A peer that never stops sending must not keep the timeout off.
             self.check_timeout(start)?;
         }
@@ -214,7 +226,7 @@ impl SharedNode {
     ///
     /// [`Error::Closed`], once all that arrived before has been received.
     pub fn recv(&self) -> Result<Delivery> {
-        self.wait(self.handle.recv(Filter::Any))
+        self.receive(Filter::Any, self.timeout)
     }
 
     /// [`recv`](Self::recv) for what is from or about one peer, up to its `Left` or `Lost`.
@@ -223,25 +235,28 @@ impl SharedNode {
     ///
     /// Why the peer is gone, once all of that has been received.
     pub fn recv_from(&self, peer: Peer) -> Result<Delivery> {
-        self.wait(self.handle.recv(Filter::Peer(peer, None)))
+        self.receive(Filter::Peer(peer, None), self.timeout)
     }
 
     /// [`recv`](Self::recv) for the messages with one tag, and the `Dropped` in their place.
     pub fn recv_tagged(&self, tag: Tag) -> Result<Delivery> {
-        self.wait(self.handle.recv(Filter::Tag(tag)))
+        self.receive(Filter::Tag(tag), self.timeout)
     }
 
     /// [`recv_tagged`](Self::recv_tagged) for one peer. It fails as
     /// [`recv_from`](Self::recv_from) does.
     pub fn recv_tagged_from(&self, peer: Peer, tag: Tag) -> Result<Delivery> {
-        self.wait(self.handle.recv(Filter::Peer(peer, Some(tag))))
+        self.receive(Filter::Peer(peer, Some(tag)), self.timeout)
     }
 
     /// [`recv`](Self::recv) that gives `None` after `timeout`, which may be zero.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Option<Delivery>> {
         match self.timeout {
             Some(own) if own < timeout => self.recv().map(Some),
-            _ => self.unless_woken(Some(timeout), self.handle.recv(Filter::Any)),
+            _ => match self.receive(Filter::Any, Some(timeout)) {
+                Err(Error::TimedOut { .. }) => Ok(None),
+                received => received.map(Some),
+            },
         }
     }
 
@@ -278,7 +293,9 @@ impl SharedNode {
         let (start, wakes) = (Instant::now(), self.handle.core()?.wakes());
         let taken = wakes.taken();
         loop {
-            wakes.take_since(taken)?;
+            if wakes.take_since(taken) {
+                return Err(Error::Woken);
+            }
             match self.handle.changed_word(region, offset, old)? {
                 Some(value) => return Ok(value),
                 None => self.check_timeout(start)?,
@@ -362,40 +379,42 @@ impl SharedNode {
         passed.map_or(Ok(()), |timeout| Err(Error::TimedOut { timeout }))
     }
 
-    #[inline]
+    #[inline(always)]
+    fn receive(&self, filter: Filter, timeout: Option<Duration>) -> Result<Delivery> {
+        let mut outcome = Err(Error::Closed);
+        self.run(timeout, self.handle.recv(filter, &mut outcome))?;
+        outcome
+    }
+
     fn wait<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.wait_after(Duration::ZERO, call)
+        let mut outcome = Err(Error::Closed);
+        self.run(self.timeout, async { outcome = call.await })?;
+        outcome
     }
 
-    /// Waits for what is left of the timeout after `spent`.
-    #[inline]
-    fn wait_after<T>(&self, spent: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
-        let left = self.timeout.map(|timeout| timeout.saturating_sub(spent));
-        self.unless_woken(left, call)?
-            .ok_or_else(|| Error::TimedOut {
-                timeout: self.timeout.unwrap_or_default(),
-            })
-    }
-
-    /// `None` after the timeout.
-    #[inline]
-    fn unless_woken<T>(
-        &self,
-        timeout: Option<Duration>,
-        call: impl Future<Output = Result<T>>,
-    ) -> Result<Option<T>> {
+    /// Runs a call to its end, unless the waker or `timeout` comes first.
+    #[inline(always)]
+    fn run(&self, timeout: Option<Duration>, call: impl Future<Output = ()>) -> Result<()> {
         let (core, mut call) = (self.handle.core()?, pin!(call));
-        let taken = core.wakes().taken();
-        core.wakes().take_since(taken)?;
+        let (wakes, taken) = (core.wakes(), core.wakes().taken());
+        if wakes.take_since(taken) {
+            return Err(Error::Woken);
+        }
+        let mut is_woken = false;
         // The waker wakes every waiter, so a call that has taken its seat cannot miss it.
-        let call = std::future::poll_fn(|cx| match call.as_mut().poll(cx) {
-            Poll::Pending => core
-                .wakes()
-                .take_since(taken)
-                .map_or_else(|it| Err(it).into(), |()| Poll::Pending),
-            ready => ready,
-        });
-        core.block_for(timeout, call).transpose()
+        let poll = |cx: &mut Context<'_>| {
+            call.as_mut().poll(cx).is_ready() || {
+                is_woken = wakes.take_since(taken);
+                is_woken
+            }
+        };
+        match core.block(timeout, poll) {
+            _ if is_woken => Err(Error::Woken),
+            true => Ok(()),
+            false => Err(Error::TimedOut {
+                timeout: self.timeout.unwrap_or_default(),
+            }),
+        }
     }
 }
 

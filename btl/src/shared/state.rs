@@ -22,7 +22,7 @@ use crate::{Error, Node, Peer, Result};
 pub(super) const BURST: Duration = Duration::from_micros(2);
 
 /// The polls between two readings of the clock.
-const POLLS: usize = 4;
+const POLLS: usize = 8;
 
 #[derive(Clone)]
 pub(super) struct Core(Arc<Inner>);
@@ -130,7 +130,7 @@ impl Core {
     }
 
     /// Runs `action` under the lock, then wakes those whom it concerns.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with<R>(&self, action: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.0.state.try_lock().unwrap_or_else(|| self.contend());
         let result = action(&mut state);
@@ -185,7 +185,7 @@ impl Core {
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub(super) fn node(&mut self) -> Result<&mut Node> {
         self.check_running()?;
         self.node_while_closing()
@@ -203,7 +203,10 @@ impl Engine {
     #[inline]
     pub(super) fn node_while_closing(&mut self) -> Result<&mut Node> {
         (self.is_disturbed, self.is_active) = (true, true);
-        self.node.as_mut().ok_or(Error::Closed)
+        match &mut self.node {
+            Some(node) => Ok(node),
+            None => Err(Error::Closed),
+        }
     }
 
     /// Gives back a delivery's credit. Most such calls leave the node armed.

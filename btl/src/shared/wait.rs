@@ -2,7 +2,11 @@
 //!
 //! A waiter looks and takes its seat under one hold of the lock, so it misses no change. Before it
 //! takes one, it may drive the node for a moment.
+//!
+//! A wait has no output. Its attempt writes the result where the caller wants it, since moving
+//! results from layer to layer would cost more than all else that a short message does.
 
+use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -60,39 +64,36 @@ impl Place {
         Self { interest, seat }
     }
 
-    /// Tries `attempt`, and if that is pending has the caller woken when it is worth another try.
-    #[inline]
-    pub(super) fn poll<T>(
+    /// Tries `attempt`, and if that answers `false` has the caller woken when it is worth another try.
+    #[inline(always)]
+    pub(super) fn poll(
         &mut self,
         core: &Core,
         cx: &Context<'_>,
-        mut attempt: impl FnMut(&mut State) -> Poll<T>,
-    ) -> Poll<T> {
-        let (outcome, _old_waker) = core.with(|state| {
-            let mut outcome = attempt(state);
-            if outcome.is_pending() {
-                outcome = self.drive(core, state, cx, &mut attempt);
-            }
+        attempt: &mut impl FnMut(&mut State) -> bool,
+    ) -> bool {
+        let mut old_waker = None;
+        core.with(|state| {
+            let is_over = attempt(state) || self.drive(core, state, cx, attempt);
             let waiters = &mut state.mail.waiters;
-            let old_waker = if outcome.is_pending() {
+            if !is_over {
                 let seat = *self.seat.get_or_insert_with(|| waiters.new_seat());
-                waiters.seat(self.interest, seat, cx.waker())
-            } else {
-                (self.seat.take()).and_then(|seat| waiters.finish(self.interest, seat))
-            };
-            (outcome, old_waker)
-        });
-        outcome
+                old_waker = waiters.seat(self.interest, seat, cx.waker());
+            } else if let Some(seat) = self.seat.take() {
+                old_waker = waiters.finish(self.interest, seat);
+            }
+            is_over
+        })
     }
 
     /// Polls the node, once or for a moment, unless that is better left to others.
-    fn drive<T>(
+    fn drive(
         &self,
         core: &Core,
         state: &mut State,
         cx: &Context<'_>,
-        attempt: &mut impl FnMut(&mut State) -> Poll<T>,
-    ) -> Poll<T> {
+        attempt: &mut impl FnMut(&mut State) -> bool,
+    ) -> bool {
         let is_task = core.is_async();
         if is_task {
             state.duty.wake_background();
@@ -100,29 +101,35 @@ impl Place {
         // Callers that wait in turn gain more from overlapping their waits.
         let caller = cx.waker().data().addr();
         if std::mem::replace(&mut state.first_spin.last_caller, caller) != caller {
-            return Poll::Pending;
+            return false;
         }
         let spins = state.first_spin.is_worth_trying(self.interest);
         if !(spins || is_task) {
-            return Poll::Pending;
+            return false;
         }
         let until = spins.then(|| Instant::now() + FIRST_SPIN.min(state.engine.spin_time));
-        let mut outcome = Poll::Pending;
+        let mut is_over = false;
         while state.in_passing(core, until).poll() {
-            outcome = attempt(state);
-            let is_over = || until.is_none_or(|until| Instant::now() >= until);
-            if outcome.is_ready() || state.mail.waiters.has_due() || is_over() {
+            is_over = attempt(state);
+            let is_late = || until.is_none_or(|until| Instant::now() >= until);
+            if is_over || state.mail.waiters.has_due() || is_late() {
                 break;
             }
         }
         if spins {
-            state.first_spin.note(self.interest, outcome.is_ready());
+            state.first_spin.note(self.interest, is_over);
         }
-        outcome
+        is_over
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn give_up(&mut self, core: &Core) {
+        if self.seat.is_some() {
+            self.cancel(core);
+        }
+    }
+
+    fn cancel(&mut self, core: &Core) {
         if let (Some(seat), Ok(core)) = (self.seat.take(), core.checked()) {
             let _waker = core.with(|state| {
                 // The waiter that takes its turn may be stale, which takes a timer to find out.
@@ -133,21 +140,66 @@ impl Place {
     }
 }
 
+/// Is ready when its attempt answers `true`.
+pub(super) struct Wait<'a, A> {
+    core: &'a Core,
+    place: Place,
+    attempt: A,
+}
+
+impl<A: FnMut(&mut State) -> bool + Unpin> Future for Wait<'_, A> {
+    type Output = ();
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let wait = self.get_mut();
+        match wait.place.poll(wait.core, cx, &mut wait.attempt) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        }
+    }
+}
+
+impl<A> Drop for Wait<'_, A> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.place.give_up(self.core);
+    }
+}
+
+/// Puts what is ready in `slot`, and answers whether it was.
+#[inline(always)]
+pub(super) fn fill<T>(slot: &mut Option<T>, outcome: Poll<T>) -> bool {
+    if let Poll::Ready(value) = outcome {
+        *slot = Some(value);
+    }
+    slot.is_some()
+}
+
 impl Core {
-    /// Is ready when `attempt` is. That is tried again after each change in `interest`.
+    /// `attempt` is tried again after each change in `interest`.
+    #[inline(always)]
+    pub(super) fn wait<A: FnMut(&mut State) -> bool>(
+        &self,
+        interest: Interest,
+        attempt: A,
+    ) -> Wait<'_, A> {
+        Wait {
+            core: self,
+            place: Place::new(interest),
+            attempt,
+        }
+    }
+
+    /// [`Core::wait`] for an attempt that has a result.
     pub(super) async fn until<T>(
         &self,
         interest: Interest,
         mut attempt: impl FnMut(&mut State) -> Poll<T>,
     ) -> T {
-        struct Cancellable<'a>(&'a Core, Place);
-        impl Drop for Cancellable<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                self.1.give_up(self.0);
-            }
-        }
-        let mut wait = Cancellable(self, Place::new(interest));
-        std::future::poll_fn(|cx| wait.1.poll(self, cx, &mut attempt)).await
+        let mut slot = None;
+        self.wait(interest, |state| fill(&mut slot, attempt(state)))
+            .await;
+        slot.expect("the wait is over")
     }
 }
