@@ -14,7 +14,8 @@ const LONGEST_RUN: Duration = Duration::from_secs(7 * 24 * 3600);
 /// Benchmarks, diagnosis and a local launcher for btl.
 ///
 /// Started alone, a command launches its own ranks on this host. Started by mpirun, mpiexec or
-/// srun, or with BTL_RANK, BTL_SIZE, BTL_ROOT and BTL_KEY set, it is one rank of that job.
+/// srun, or with BTL_RANK, BTL_SIZE, BTL_ROOT and BTL_KEY set, it is one rank of that job. `serve`
+/// and `--connect` need only BTL_KEY.
 #[derive(Debug, Parser)]
 #[command(name = "btl-harness", version)]
 pub(crate) struct Cli {
@@ -50,6 +51,8 @@ pub(crate) enum Command {
     Pingpong(Pingpong),
     /// Measures bandwidth and message rate, with 64 operations in flight per acknowledgement
     Stream(Stream),
+    /// Answers `pingpong` and `stream` for any number of clients, until it is stopped
+    Serve(Serve),
     /// Measures the bandwidth of all ranks sending to rank 0 at once
     Gather(Bench),
     /// Runs checked all-to-all traffic of mixed sizes and operations
@@ -124,11 +127,43 @@ pub(crate) enum Buffers {
 }
 
 #[derive(Debug, Args)]
+pub(crate) struct Counterpart {
+    /// Measures against `btl-harness serve` there, with the key in BTL_KEY, and starts no ranks
+    #[arg(long, value_name = "HOST:PORT", conflicts_with = "count")]
+    pub(crate) connect: Option<String>,
+    /// The handle that is measured
+    #[arg(long, value_enum, default_value_t = Api::Node)]
+    pub(crate) api: Api,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Api {
+    /// A plain Node
+    Node,
+    /// A SharedNode, from threads
+    Shared,
+    /// An AsyncNode, from tokio's tasks
+    Async,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Serve {
+    /// Where to listen, such as `0.0.0.0:7000`; port 0 takes a free one. The key is in BTL_KEY
+    #[arg(long, value_name = "HOST:PORT")]
+    pub(crate) listen: String,
+    /// The handle that answers
+    #[arg(long, value_enum, default_value_t = Api::Node)]
+    pub(crate) api: Api,
+}
+
+#[derive(Debug, Args)]
 pub(crate) struct Pingpong {
     #[command(flatten)]
     pub(crate) bench: Bench,
+    #[command(flatten)]
+    pub(crate) counterpart: Counterpart,
     /// Starts N more ranks that connect to ranks 0 and 1 and then sleep
-    #[arg(long, value_name = "N", conflicts_with = "count")]
+    #[arg(long, value_name = "N", conflicts_with_all = ["count", "connect"])]
     #[arg(value_parser = count(0, MOST_LOCAL_RANKS - 2))]
     pub(crate) idle_peers: Option<usize>,
 }
@@ -137,6 +172,8 @@ pub(crate) struct Pingpong {
 pub(crate) struct Stream {
     #[command(flatten)]
     pub(crate) bench: Bench,
+    #[command(flatten)]
+    pub(crate) counterpart: Counterpart,
     /// What rank 0 does to rank 1
     #[arg(long, value_enum, default_value_t = Op::Send)]
     pub(crate) op: Op,

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use btl::bootstrap::BootstrapError;
+use btl::service::ServiceError;
 
 use crate::commands::Verdict;
 use crate::launch::Casualties;
@@ -21,6 +22,8 @@ pub(crate) enum Failure {
     /// Boxed, like the other large ones, to keep the results of the timed loops small.
     #[error(transparent)]
     Btl(Box<btl::Error>),
+    #[error("{0}, in BTL_KEY")]
+    WrongKey(Box<btl::Error>),
     #[error(transparent)]
     Bootstrap(Box<BootstrapError>),
     #[error("cannot {action}: {cause}")]
@@ -84,7 +87,13 @@ impl Failure {
     pub(crate) fn is_bad_usage(&self) -> bool {
         match self {
             Self::Usage(_) | Self::ShownUsage => true,
-            Self::Btl(error) => matches!(**error, btl::Error::Param(_)),
+            Self::Btl(error) => matches!(
+                **error,
+                btl::Error::Param(_)
+                    | btl::Error::Service(
+                        ServiceError::NotHostAndPort { .. } | ServiceError::KeyLength { .. }
+                    )
+            ),
             Self::Bootstrap(error) => matches!(**error, BootstrapError::Setting { .. }),
             Self::AtRank { failure, .. } => failure.is_bad_usage(),
             _ => false,

@@ -13,11 +13,13 @@
 mod binary;
 mod job;
 mod process;
+mod usage;
 mod watchdog;
 
 pub use binary::{build_folder, harness, harness_path, scratch_folder};
 pub use job::{HandJob, in_private_network};
 pub use process::{Finished, Run, Running, children_of, is_alive};
+pub use usage::Usage;
 pub use watchdog::{PATIENCE, Watchdog, eventually};
 
 #[cfg(all(doctest, feature = "tokio"))]
@@ -32,6 +34,10 @@ mod memory_page {}
 #[doc = include_str!("../../docs/stuck.md")]
 mod stuck_page {}
 
-#[cfg(doctest)]
+#[cfg(all(doctest, feature = "tokio"))]
+#[doc = include_str!("../../docs/services.md")]
+mod services_page {}
+
+#[cfg(all(doctest, feature = "tokio"))]
 #[doc = include_str!("../../README.md")]
 mod readme {}

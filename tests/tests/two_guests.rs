@@ -68,6 +68,21 @@ fn pingpong_with_each_method() {
 }
 
 #[test]
+fn a_client_gets_openib_or_else_tcp() {
+    let (client, log) = (rank("service", 0), &FILES["service.log"]);
+    assert!(
+        client.status == "0" && client.rows.len() == 4,
+        "{client:#?}"
+    );
+    assert!(
+        log.contains("over openib") && log.contains("over tcp"),
+        "{log}"
+    );
+    let walled = &FILES["service-walled"];
+    assert_eq!(walled.matches(r#""btl":"tcp""#).count(), 4, "{walled}");
+}
+
+#[test]
 fn pingpong_with_each_method_under_packet_loss() {
     pingpong_passed("socket-lossy");
     pingpong_passed("rdmacm-lossy");

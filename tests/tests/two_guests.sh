@@ -51,6 +51,19 @@ for method in socket rdmacm; do
   pair "$method" "${pingpong[@]}" --param "openib.cpc_include=$method"
 done
 
+# A server in one guest and its clients in the other. The second may not use the network
+# of openib's control port.
+if ((me == 1)); then
+  "$harness" serve --listen 10.77.1.1:7999 --btl openib,tcp >"$RXE_OUT/service.log" 2>&1 &
+  meet service
+  kill $!
+else
+  rank service 0 1 "${pingpong[@]}" --connect 10.77.1.1:7999
+  BTL_TRANSPORTS=openib,tcp BTL_OPENIB_CONTROL_IF_INCLUDE=10.77.0.0/24 \
+    timeout 300 "$harness" "${pingpong[@]}" --connect 10.77.1.1:7999 --json >"$RXE_OUT/service-walled" 2>&1
+  meet service
+fi
+
 meet loss
 tc qdisc add dev roce0 root netem loss 3%
 for method in socket rdmacm; do

@@ -1,6 +1,7 @@
 //! Whole nodes on a real device.
 
 mod allocation;
+mod isolation;
 mod memory;
 mod pair;
 mod rdmacm;

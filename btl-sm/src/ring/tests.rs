@@ -130,7 +130,10 @@ fn scribbling_is_an_error_or_harmless() {
                 .word(reader.next.offset(size))
                 .store(header, Relaxed);
             if reader
-                .read(|_, got| assert!(got.len() <= size.max_frame()), || {})
+                .read(
+                    &mut |_, got: &[u8]| assert!(got.len() <= size.max_frame()),
+                    || {},
+                )
                 .is_err()
             {
                 errors += 1;

@@ -259,7 +259,7 @@ impl Engine {
         }
     }
 
-    fn to_drive(&mut self) -> Option<&mut Node> {
+    fn node_to_drive(&mut self) -> Option<&mut Node> {
         let is_driven = matches!(self.phase, Phase::Running | Phase::Closing(_));
         self.node.as_mut().filter(|_| is_driven)
     }
@@ -333,7 +333,7 @@ pub(super) struct Driving<'a> {
 impl Driving<'_> {
     #[inline]
     pub(super) fn poll_once(&mut self, mut reader: Option<&mut Reader<'_>>) -> bool {
-        let Some(node) = self.engine.to_drive() else {
+        let Some(node) = self.engine.node_to_drive() else {
             return false;
         };
         match node.progress(|event| self.mail.sort(event, reader.as_deref_mut())) {
@@ -368,6 +368,6 @@ impl Driven for Driving<'_> {
 
     fn arm(&mut self) -> bool {
         let deadline = self.mail.waiters.deadline();
-        (self.engine.to_drive()).is_none_or(|node| node.arm_for_another(deadline))
+        (self.engine.node_to_drive()).is_none_or(|node| node.arm_for_another(deadline))
     }
 }

@@ -25,6 +25,7 @@ pub(crate) fn run(command: Command, options: Options) -> Result<()> {
     match &command {
         Command::Pingpong(args) => bench::pingpong(setup, args),
         Command::Stream(args) => bench::stream(setup, args),
+        Command::Serve(args) => bench::serve(setup, args),
         Command::Gather(args) => bench::gather(setup, args),
         Command::Stress(args) => stress::run(setup, args),
         Command::Scale(args) => launch::once(setup, || scale::run(setup, args)),

@@ -107,6 +107,13 @@ impl<'a> Rank<'a> {
         agree(self.job, &self.warnings, outcome)
     }
 
+    /// Shows the warnings so far, and leaves the job's steps to others. Later warnings are shown when
+    /// the second value is dropped.
+    pub(crate) fn into_node(mut self) -> Result<(Node, impl Sized + use<>)> {
+        self.agree(Ok(()))?;
+        Ok((self.node, self.warnings))
+    }
+
     /// Shows the last warnings and closes. Follows a barrier, since it does not drive the node.
     pub(crate) fn finish(mut self) -> Result<()> {
         self.agree(Ok(()))?;

@@ -1,9 +1,12 @@
 //! Shared and async nodes and their streams, with both ends in this process.
 
 #[cfg(feature = "tokio")]
+mod scheduling;
+#[cfg(feature = "tokio")]
 mod tasks;
 
 mod buffers;
+mod driving;
 mod stopping;
 mod streams;
 mod threads;

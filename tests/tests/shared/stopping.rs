@@ -98,17 +98,27 @@ fn a_node_that_has_seen_a_panic_says_goodbye_only_when_closed(transport: &str) {
 }
 
 fn a_reset_that_finds_no_room_is_not_covered_by_a_goodbye(transport: &str) {
-    let (node, peer, mut hung) = with_hung_peer(transport, |it| SharedNode::new(it).unwrap());
-    let region = hung.register_region(vec![0; 8], Access::READ).unwrap();
-    let stream = node.stream(peer, 0).unwrap();
-    for _ in 0..8 {
-        let get = node
-            .with_timeout(BRIEF)
-            .get(peer, &region.key(), 0, vec![0; 8]);
-        assert!(matches!(get, Err(Error::TimedOut { .. })));
-    }
-    crash(stream);
-    assert!(matches!(node.close(), Err(Error::Aborted { .. })));
+    // The window is more than any transport holds.
+    let wide = builder(transport).param("btl.stream_window", "256m");
+    let [(a, to_b), (b, to_a)] = plain_pair(builder(transport), wide).map(share);
+    let (mut near, mut far) = (a.stream(to_b, 0).unwrap(), b.stream(to_a, 0).unwrap());
+    near.write_all(b"x").unwrap();
+    near.set_write_timeout(Some(BRIEF));
+    // Nothing drives the reader's node while this looks at it.
+    let fill = |_: &Node| {
+        let written = std::iter::from_fn(|| near.write(&[0; 65536]).ok()).sum::<usize>();
+        crash(near);
+        written
+    };
+    let written = b.inspect(fill).unwrap();
+    assert!(written < 200 << 20);
+    a.close().unwrap();
+    let mut got = Vec::new();
+    let error = far.read_to_end(&mut got).unwrap_err();
+    assert_eq!(
+        (error.kind(), got.len()),
+        (ErrorKind::ConnectionReset, 1 + written)
+    );
 }
 
 fn every_call_that_waits_takes_a_timeout(transport: &str) {

@@ -155,9 +155,8 @@ fn cancelled_sends_and_receives_lose_and_repeat_nothing(transport: &str) {
 fn a_cancelled_get_harms_nothing(transport: &str) {
     runtime().block_on(async {
         let [(a, to_b), (b, _)] = pair(transport);
-        let region = b
-            .allocate_region(500_008, Access::READ | Access::WRITE | Access::ATOMIC)
-            .unwrap();
+        // A get from mapped memory would be over before it could be cancelled.
+        let region = b.register_region(vec![0; 500_008], Access::ALL).unwrap();
         let key = region.key();
         a.put(to_b, &key, 8, pattern(5, 500_000)).await.unwrap();
         for _ in 0..20 {

@@ -6,8 +6,9 @@
 
 use btl::{Buffer, Node, OpId, Peer, Status, Tag};
 
-use super::inbox::{DATA, DONE, Inbox, READY, SHARED, SIGNAL, SPARE};
+use super::inbox::{DATA, DONE, Inbox, PLAN, READY, SHARED, SIGNAL, SPARE};
 use super::payload::{Aligned, Contents, Spares};
+use super::plan::Plan;
 use crate::cli::{Bench, Buffers};
 use crate::failure::Result;
 use crate::rank::Rank;
@@ -17,6 +18,8 @@ pub(super) struct Side<'a> {
     pub(super) node: &'a mut Node,
     pub(super) inbox: Inbox,
     outbox: Outbox,
+    /// What a server must be told.
+    pub(super) plan: Option<Plan>,
 }
 
 /// A [`Side`] while the benchmark runs.
@@ -40,31 +43,43 @@ pub(super) struct Outbox {
 impl<'a> Side<'a> {
     /// Readies this rank for messages of `size`, which it will send to `partner` if at all.
     pub(super) fn new(
-        rank: &'a mut Rank<'_>,
+        node: &'a mut Node,
+        (rank, ranks): (usize, usize),
         partner: Peer,
         size: usize,
         bench: &Bench,
     ) -> Result<Self> {
-        let is_eager = match rank.node.route(partner)?.status {
+        let is_eager = match node.route(partner)?.status {
             Status::Connected { eager_limit, .. } => size <= eager_limit,
             Status::Ended(error) => return Err(error.into()),
             _ => false,
         };
-        let inbox = Inbox::new(size, bench, rank.peers.len());
+        let inbox = Inbox::new(size, bench, ranks);
         let outbox = Outbox {
-            rank: rank.id(),
+            rank,
             slice: Aligned::new(if is_eager { size } else { 0 })?,
             is_eager,
             shared: Buffer::default(),
             kind: bench.buffers,
             sent: 0,
         };
-        let node = &mut rank.node;
         Ok(Self {
             node,
             inbox,
             outbox,
+            plan: None,
         })
+    }
+
+    /// [`Side::new`] for a rank of a job.
+    pub(super) fn of_rank(
+        rank: &'a mut Rank<'_>,
+        partner: Peer,
+        size: usize,
+        bench: &Bench,
+    ) -> Result<Self> {
+        let place = (rank.id(), rank.peers.len());
+        Self::new(&mut rank.node, place, partner, size, bench)
     }
 
     fn endpoint(&mut self) -> Endpoint<'_> {
@@ -72,6 +87,7 @@ impl<'a> Side<'a> {
             node,
             inbox,
             outbox,
+            ..
         } = self;
         Endpoint {
             node,
@@ -91,11 +107,14 @@ impl<'a> Side<'a> {
         followers: &[Peer],
         measure: impl FnOnce(&mut Endpoint<'_>) -> Result<T>,
     ) -> Result<T> {
+        let (tag, note) = self
+            .plan
+            .map_or((READY, Vec::new()), |it| (PLAN, it.to_bytes()));
         let endpoint = &mut self.endpoint();
         // They answer rather than volunteer, so that nothing comes before this endpoint exists.
         followers
             .iter()
-            .try_for_each(|&peer| endpoint.tell(peer, READY, &[]))?;
+            .try_for_each(|&peer| endpoint.tell(peer, tag, &note))?;
         endpoint.until(|inbox| inbox.ready == followers.len())?;
         let measured = measure(endpoint)?;
         endpoint.until(|inbox| inbox.in_flight == 0)?;

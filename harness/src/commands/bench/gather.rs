@@ -48,7 +48,7 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
         let label = text::size(size as u64);
         let per_round = (burst(size) * senders.len()) as u64;
         let stalls_before = rank.node.pool_usage().stalls;
-        let mut side = Side::new(rank, senders[0], size, bench)?;
+        let mut side = Side::of_rank(rank, senders[0], size, bench)?;
         side.leave_landing_to_the_layer();
         let round = side.lead(&senders, |endpoint| {
             let progress = Progress::new(report, format!("gather {label}"), bench.seconds);
@@ -73,7 +73,7 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
 fn follow(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
     let root = rank.peers[0];
     bench.sizes.iter().try_for_each(|&size| {
-        Side::new(rank, root, size, bench)?.follow(
+        Side::of_rank(rank, root, size, bench)?.follow(
             root,
             &[],
             |inbox, rounds| inbox.signals > rounds,

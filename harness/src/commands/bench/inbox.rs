@@ -14,6 +14,8 @@ pub(super) const SIGNAL: Tag = Tag::new(1);
 pub(super) const DONE: Tag = Tag::new(2);
 /// Opens and closes a size. Its payload is kept in [`Inbox::note`].
 pub(super) const READY: Tag = Tag::new(3);
+/// Opens a size in place of the leader's `READY`, for a follower that has no command line.
+pub(super) const PLAN: Tag = Tag::new(4);
 
 /// The context of an operation whose buffer is a share of the one payload.
 pub(super) const SHARED: u64 = 0;

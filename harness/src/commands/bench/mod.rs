@@ -1,11 +1,16 @@
-//! The benchmarks. Rank 0 leads and keeps the time; the other ranks only answer.
+//! The benchmarks. Rank 0 or a client leads and keeps the time; the others only answer.
 
 mod endpoint;
 mod gather;
+mod handle;
 mod inbox;
 mod one_sided;
+mod pair;
 mod payload;
 mod pingpong;
+mod plan;
+mod serve;
+mod session;
 mod stream;
 mod timing;
 
@@ -13,8 +18,9 @@ use btl::params::parse_size;
 
 pub(super) use self::gather::gather;
 pub(super) use self::pingpong::pingpong;
+pub(super) use self::serve::serve;
 pub(super) use self::stream::stream;
-use crate::cli::{Bench, Buffers};
+use crate::cli::{Api, Bench, Buffers};
 use crate::failure::{Failure, Result};
 use crate::report::{Plot, Row};
 use crate::setup::Setup;
@@ -74,5 +80,22 @@ fn buffers(bench: &Bench) -> &'static str {
     match bench.buffers {
         Buffers::Heap => "heap",
         Buffers::Registered => "registered",
+    }
+}
+
+fn api_name(api: Api) -> &'static str {
+    match api {
+        Api::Node => "node",
+        Api::Shared => "shared",
+        Api::Async => "async",
+    }
+}
+
+/// What a title says of the handle.
+fn on_handle(api: Api) -> &'static str {
+    match api {
+        Api::Node => "",
+        Api::Shared => ", on a SharedNode",
+        Api::Async => ", on an AsyncNode",
     }
 }

@@ -5,10 +5,10 @@
 
 use std::time::Duration;
 
-use btl::{Access, Peer, RegionKey};
+use btl::{Access, Peer, Region, RegionKey};
 
 use super::endpoint::{Endpoint, Side};
-use super::inbox::{FIRST_GET, Inbox};
+use super::inbox::FIRST_GET;
 use super::payload::{Contents, Spares, allocate};
 use super::{WINDOW, timing};
 use crate::cli::Op;
@@ -23,15 +23,15 @@ struct Layout {
 }
 
 impl Layout {
-    fn of(inbox: &Inbox) -> Self {
-        match inbox.contents {
+    fn new(size: usize, contents: Contents) -> Self {
+        match contents {
             Contents::Ignored => Self {
                 window: WINDOW,
                 stride: 0,
             },
             _ => Self {
-                window: Spares::affordable(inbox.size, WINDOW),
-                stride: inbox.size,
+                window: Spares::affordable(size, WINDOW),
+                stride: size,
             },
         }
     }
@@ -51,7 +51,7 @@ pub(super) fn lead(
     progress: &Progress,
 ) -> Result<f64> {
     let key = RegionKey::from_bytes(&endpoint.inbox.note).map_err(btl::Error::from)?;
-    let layout = Layout::of(endpoint.inbox);
+    let layout = Layout::new(endpoint.inbox.size, endpoint.inbox.contents);
     let window = match op {
         Op::Get => timing::mean(wanted, progress, || {
             gets(endpoint, peer, &key, layout, batch)
@@ -117,29 +117,63 @@ fn ask_owner(endpoint: &mut Endpoint<'_>, peer: Peer) -> Result<()> {
     endpoint.until(|inbox| inbox.signals > before)
 }
 
+/// The owner's side of the region.
+pub(super) struct Slots {
+    region: Region,
+    layout: Layout,
+    contents: Contents,
+    slot: Vec<u8>,
+    /// How many slots have been read or filled.
+    number: u64,
+}
+
+impl Slots {
+    pub(super) fn new(
+        size: usize,
+        contents: Contents,
+        allocate_region: impl FnOnce(usize) -> btl::Result<Region>,
+    ) -> Result<Self> {
+        let (layout, slot) = (Layout::new(size, contents), allocate(size)?);
+        let mut region = allocate_region(size + (layout.window - 1) * layout.stride)?;
+        region.write(0, &slot)?;
+        Ok(Self {
+            region,
+            layout,
+            contents,
+            slot,
+            number: 0,
+        })
+    }
+
+    pub(super) fn key(&self) -> Vec<u8> {
+        self.region.key().to_bytes().to_vec()
+    }
+
+    /// Between two windows: fills the slots for gets, or reads what the other rank has put.
+    pub(super) fn turn_over(&mut self, fills: bool, (own, other): (usize, usize)) -> Result<()> {
+        for offset in self.layout.offsets() {
+            if fills {
+                self.contents.produce(&mut self.slot, own, self.number);
+                self.region.write(offset, &self.slot)?;
+            } else {
+                self.region.read(offset, &mut self.slot)?;
+                self.contents.consume(&self.slot, other, self.number)?;
+            }
+            self.number += 1;
+        }
+        Ok(())
+    }
+}
+
 pub(super) fn follow(side: Side<'_>, peer: Peer, op: Op) -> Result<()> {
-    let (size, contents) = (side.inbox.size, side.inbox.contents);
-    let layout = Layout::of(&side.inbox);
-    let length = size + (layout.window - 1) * layout.stride;
-    let mut region = side.node.allocate_region(length, Access::ALL)?;
-    let mut slot = allocate(size)?;
-    region.write(0, &slot)?;
-    let mut number = 0;
+    let allocate_region = |len| side.node.allocate_region(len, Access::ALL);
+    let mut slots = Slots::new(side.inbox.size, side.inbox.contents, allocate_region)?;
     side.follow(
         peer,
-        &region.key().to_bytes(),
+        &slots.key(),
         |inbox, answered| inbox.signals > answered,
         |endpoint| {
-            for offset in layout.offsets() {
-                if op == Op::Get {
-                    contents.produce(&mut slot, endpoint.outbox.rank, number);
-                    region.write(offset, &slot)?;
-                } else {
-                    region.read(offset, &mut slot)?;
-                    contents.consume(&slot, peer.index(), number)?;
-                }
-                number += 1;
-            }
+            slots.turn_over(op == Op::Get, (endpoint.outbox.rank, peer.index()))?;
             endpoint.signal(peer)
         },
     )

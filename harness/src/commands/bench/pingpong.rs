@@ -1,12 +1,13 @@
 //! Latency: one message there, one back.
 
-use btl::bootstrap::Job;
-
 use super::endpoint::Side;
-use super::{check, row, timing, title};
+use super::handle::Round;
+use super::pair::{self, Leader, Via};
+use super::plan::Plan;
+use super::{api_name, check, on_handle, row, timing, title};
 use crate::cli::{Bench, Pingpong};
 use crate::failure::Result;
-use crate::launch::{self, Shape};
+use crate::launch::Shape;
 use crate::rank::Rank;
 use crate::report::{Plot, Progress};
 use crate::setup::Setup;
@@ -23,39 +24,45 @@ pub(crate) fn pingpong(setup: &Setup, args: &Pingpong) -> Result<()> {
         busy: 2,
         ..Shape::new(bench.ranks, 2)
     };
-    launch::on_each_rank(setup, shape, |job| {
-        between_two(
-            job,
-            setup,
-            |rank| lead(rank, bench),
-            |rank| follow(rank, bench),
-        )
-    })
+    let sides = (&args.counterpart, bench, shape);
+    pair::run(
+        setup,
+        sides,
+        |leader| lead(leader, args),
+        |rank| follow(rank, bench),
+    )
 }
 
-/// Runs `lead` on rank 0 and `follow` on rank 1. Any others connect to both, and sleep.
-pub(super) fn between_two(
-    job: &mut Job,
-    setup: &Setup,
-    lead: impl FnOnce(&mut Rank<'_>) -> Result<()>,
-    follow: impl FnOnce(&mut Rank<'_>) -> Result<()>,
-) -> Result<()> {
-    let mut rank = Rank::join(job, setup)?;
-    let id = rank.id();
-    let partners: Vec<_> = rank.others().filter(|&other| id < 2 || other < 2).collect();
-    rank.connect(&partners)?;
-    match id {
-        0 => lead(&mut rank).and_then(|()| rank.barrier())?,
-        1 => follow(&mut rank).and_then(|()| rank.barrier())?,
-        _ => rank.job.barrier()?,
+/// The mean, median and 99th percentile of a round trip, in seconds.
+fn measure(leader: &mut Leader<'_>, size: usize, bench: &Bench) -> Result<[f64; 3]> {
+    let (peer, plan, fractions) = (leader.peer, Plan::new(None, size, bench), [0.5, 0.99]);
+    let label = format!("pingpong {}", text::size(size as u64));
+    let progress = Progress::new(leader.report, label, bench.seconds);
+    if let Via::Handle(handle, executor) = leader.via {
+        let mut round = Round::begin((handle, executor), peer, plan)?;
+        let mean = round.mean(bench.seconds, &progress)?;
+        let [p50, p99] = round.quantiles(bench.seconds / 5, fractions)?;
+        return round.end().map(|()| [mean, p50, p99]);
     }
-    rank.finish()
+    leader
+        .via
+        .side(peer, plan, bench)?
+        .lead(&[peer], |endpoint| {
+            let mut round_trip = || {
+                let before = endpoint.inbox.messages;
+                endpoint.send(peer)?;
+                endpoint.until(|inbox| inbox.messages > before)
+            };
+            let mean = timing::mean(bench.seconds, &progress, &mut round_trip)?;
+            let [p50, p99] = timing::quantiles(bench.seconds / 5, fractions, round_trip)?;
+            Ok([mean, p50, p99])
+        })
 }
 
-fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
-    let (report, peer, transport) = (rank.report, rank.peers[1], rank.transports([1]));
-    let idle = rank.peers.len() - 2;
-    let mut title = title("Latency", &transport, bench);
+fn lead(mut leader: Leader<'_>, args: &Pingpong) -> Result<()> {
+    let (bench, api) = (&args.bench, args.counterpart.api);
+    let (report, idle, transport) = (leader.report, leader.idle, leader.transport.clone());
+    let mut title = title("Latency", &transport, bench) + on_handle(api);
     if idle > 0 {
         title += &format!(", {idle} idle peers");
     }
@@ -67,17 +74,7 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
     )?;
     for &size in &bench.sizes {
         let label = text::size(size as u64);
-        let seconds = Side::new(rank, peer, size, bench)?.lead(&[peer], |endpoint| {
-            let progress = Progress::new(report, format!("pingpong {label}"), bench.seconds);
-            let mut round_trip = || {
-                let before = endpoint.inbox.messages;
-                endpoint.send(peer)?;
-                endpoint.until(|inbox| inbox.messages > before)
-            };
-            let mean = timing::mean(bench.seconds, &progress, &mut round_trip)?;
-            let [p50, p99] = timing::quantiles(bench.seconds / 5, [0.5, 0.99], round_trip)?;
-            Ok([mean, p50, p99])
-        })?;
+        let seconds = measure(&mut leader, size, bench)?;
         let [mean, p50, p99] = seconds.map(|round_trip| round_trip / 2.0 * 1e6);
         report.cells(
             COLUMNS,
@@ -93,7 +90,8 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
         report.json(
             row.with("p50", p50)
                 .with("p99", p99)
-                .with("idle_peers", idle),
+                .with("idle_peers", idle)
+                .with("api", api_name(api)),
         )?;
         for (name, value) in [("mean", mean), ("p50", p50), ("p99", p99)] {
             plot.add(name, size, value);
@@ -105,7 +103,7 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
 fn follow(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
     let peer = rank.peers[0];
     bench.sizes.iter().try_for_each(|&size| {
-        Side::new(rank, peer, size, bench)?.follow(
+        Side::of_rank(rank, peer, size, bench)?.follow(
             peer,
             &[],
             |inbox, answered| inbox.messages > answered,

@@ -3,11 +3,13 @@
 use btl::Peer;
 
 use super::endpoint::{Endpoint, Side};
-use super::pingpong::between_two;
-use super::{WINDOW, check, one_sided, row, timing, title};
-use crate::cli::{Op, Stream};
-use crate::failure::Result;
-use crate::launch::{self, Shape};
+use super::handle::Round;
+use super::pair::{self, Leader, Via};
+use super::plan::Plan;
+use super::{WINDOW, api_name, check, on_handle, one_sided, row, timing, title};
+use crate::cli::{Api, Op, Stream};
+use crate::failure::{Failure, Result};
+use crate::launch::Shape;
 use crate::rank::Rank;
 use crate::report::{Plot, Progress};
 use crate::setup::Setup;
@@ -21,33 +23,32 @@ pub(crate) fn stream(setup: &Setup, args: &Stream) -> Result<()> {
         busy: 2,
         ..Shape::new(args.bench.ranks, 2)
     };
-    launch::on_each_rank(setup, shape, |job| {
-        between_two(
-            job,
-            setup,
-            |rank| lead(rank, args),
-            |rank| follow(rank, args),
-        )
-    })
+    if args.op != Op::Send && args.counterpart.api != Api::Node {
+        return Err(Failure::Usage("--op put and get need --api node".into()));
+    }
+    let sides = (&args.counterpart, &args.bench, shape);
+    pair::run(
+        setup,
+        sides,
+        |leader| lead(leader, args),
+        |rank| follow(rank, args),
+    )
 }
 
-fn lead(rank: &mut Rank<'_>, args: &Stream) -> Result<()> {
+/// The mean seconds of one operation.
+fn measure(leader: &mut Leader<'_>, size: usize, args: &Stream, label: String) -> Result<f64> {
     let (Stream { bench, op, .. }, batch) = (args, !args.no_batch);
-    let (report, peer, transport) = (rank.report, rank.peers[1], rank.transports([1]));
-    let name = match op {
-        Op::Send => "send",
-        Op::Put => "put",
-        Op::Get => "get",
-    };
-    let how = if batch { ", batched" } else { ", not batched" };
-    let title = title(&format!("Stream of {name}s"), &transport, bench) + how;
-    let mut plot = Plot::new(bench.plot.clone());
-    report.text(&title)?;
-    report.cells(COLUMNS, &[&"btl", &"size", &"MB/s", &"million/s"])?;
-    for &size in &bench.sizes {
-        let label = text::size(size as u64);
-        let seconds = Side::new(rank, peer, size, bench)?.lead(&[peer], |endpoint| {
-            let progress = Progress::new(report, format!("{name} {label}"), bench.seconds);
+    let (peer, plan) = (leader.peer, Plan::new(Some(*op), size, bench));
+    let progress = Progress::new(leader.report, label, bench.seconds);
+    if let Via::Handle(handle, executor) = leader.via {
+        let mut round = Round::begin((handle, executor), peer, plan)?;
+        let window = round.mean(bench.seconds, &progress)?;
+        return round.end().map(|()| window / WINDOW as f64);
+    }
+    leader
+        .via
+        .side(peer, plan, bench)?
+        .lead(&[peer], |endpoint| {
             if *op == Op::Send {
                 let window = timing::mean(bench.seconds, &progress, || {
                     send_window(endpoint, peer, batch)
@@ -55,7 +56,27 @@ fn lead(rank: &mut Rank<'_>, args: &Stream) -> Result<()> {
                 return Ok(window / WINDOW as f64);
             }
             one_sided::lead(endpoint, peer, *op, batch, bench.seconds, &progress)
-        })?;
+        })
+}
+
+fn lead(mut leader: Leader<'_>, args: &Stream) -> Result<()> {
+    let (Stream { bench, op, .. }, api) = (args, args.counterpart.api);
+    let (report, transport) = (leader.report, leader.transport.clone());
+    // The handles have no batching scope.
+    let batch = !args.no_batch && api == Api::Node;
+    let name = match op {
+        Op::Send => "send",
+        Op::Put => "put",
+        Op::Get => "get",
+    };
+    let how = if batch { ", batched" } else { ", not batched" };
+    let title = title(&format!("Stream of {name}s"), &transport, bench) + how + on_handle(api);
+    let mut plot = Plot::new(bench.plot.clone());
+    report.text(&title)?;
+    report.cells(COLUMNS, &[&"btl", &"size", &"MB/s", &"million/s"])?;
+    for &size in &bench.sizes {
+        let label = text::size(size as u64);
+        let seconds = measure(&mut leader, size, args, format!("{name} {label}"))?;
         let rate = 1e-6 / seconds;
         let bandwidth = rate * size as f64;
         report.cells(
@@ -64,7 +85,11 @@ fn lead(rank: &mut Rank<'_>, args: &Stream) -> Result<()> {
         )?;
         for (test, value) in [("bandwidth", bandwidth), ("rate", rate)] {
             let row = row(test, &transport, size, value, bench);
-            report.json(row.with("op", name).with("batch", batch))?;
+            report.json(
+                row.with("op", name)
+                    .with("batch", batch)
+                    .with("api", api_name(api)),
+            )?;
         }
         plot.add(name, size, bandwidth);
     }
@@ -83,7 +108,7 @@ fn send_window(endpoint: &mut Endpoint<'_>, peer: Peer, batch: bool) -> Result<(
 fn follow(rank: &mut Rank<'_>, Stream { bench, op, .. }: &Stream) -> Result<()> {
     let peer = rank.peers[0];
     bench.sizes.iter().try_for_each(|&size| {
-        let side = Side::new(rank, peer, size, bench)?;
+        let side = Side::of_rank(rank, peer, size, bench)?;
         if *op != Op::Send {
             return one_sided::follow(side, peer, *op);
         }

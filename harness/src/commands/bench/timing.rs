@@ -18,13 +18,22 @@ pub(super) fn mean(
     progress: &Progress,
     mut step: impl FnMut() -> Result<()>,
 ) -> Result<f64> {
+    mean_of(wanted, progress, |batch| time(batch, &mut step))
+}
+
+/// [`mean`] for a caller that times each batch itself.
+pub(super) fn mean_of(
+    wanted: Duration,
+    progress: &Progress,
+    mut time: impl FnMut(u64) -> Result<Duration>,
+) -> Result<f64> {
     let mut batch = 1;
-    while time(batch, &mut step)? < (wanted / 32).min(LONGEST_BATCH) {
+    while time(batch)? < (wanted / 32).min(LONGEST_BATCH) {
         batch *= 2;
     }
     let (mut steps, mut spent) = (0, Duration::ZERO);
     while spent < wanted {
-        spent += time(batch, &mut step)?;
+        spent += time(batch)?;
         steps += batch;
         progress.show(spent);
     }
@@ -47,11 +56,20 @@ pub(super) fn quantiles<const N: usize>(
     fractions: [f64; N],
     mut step: impl FnMut() -> Result<()>,
 ) -> Result<[f64; N]> {
+    quantiles_of(wanted, fractions, || time(1, &mut step))
+}
+
+/// [`quantiles`] for a caller that times each step itself.
+pub(super) fn quantiles_of<const N: usize>(
+    wanted: Duration,
+    fractions: [f64; N],
+    mut time: impl FnMut() -> Result<Duration>,
+) -> Result<[f64; N]> {
     const HOUR: u64 = 3_600_000_000_000;
     let mut nanoseconds = Histogram::<u64>::new_with_max(HOUR, 3).expect("the bounds are valid");
     let mut spent = Duration::ZERO;
     while spent < wanted || nanoseconds.is_empty() {
-        let took = time(1, &mut step)?;
+        let took = time()?;
         nanoseconds.saturating_record(took.as_nanos() as u64);
         spent += took;
     }

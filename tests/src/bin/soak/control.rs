@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use serde::{Deserialize, Serialize};
 
-use crate::usage::Usage;
+use btl_tests::Usage;
 
 /// A place in the job. A restarted worker takes that of the one before it.
 pub(crate) type Slot = usize;

@@ -9,8 +9,8 @@ use fastrand::Rng;
 use crate::control::{End, How, Order, Report, Slot, Totals};
 use crate::member::{Member, News};
 use crate::network::Network;
-use crate::usage::Usage;
 use crate::{Result, Transport};
+use btl_tests::Usage;
 
 pub(crate) const SIZE: usize = 4;
 

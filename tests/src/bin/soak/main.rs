@@ -10,7 +10,6 @@ mod member;
 mod network;
 mod one_sided;
 mod script;
-mod usage;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -23,12 +22,15 @@ use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::faults::{Fault, VETERANS};
 use crate::job::{Job, SIZE};
-use crate::usage::Usage;
+use btl_tests::Usage;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str =
     "usage: btl-soak --btl loopback|sm|tcp|openib [--minutes M] [--cycles N] [--seed K]";
+
+/// A node's tables keep the size of their busiest moment, and it remembers 1,024 deleted peers.
+const HEAP_SLACK_KIB: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Transport {
@@ -233,7 +235,7 @@ fn expect_no_growth(job: &mut Job, before: &[Usage]) -> Result<Usage> {
         // A socket may outlive its peer for a moment, such as that of a call that came too late.
         let deadline = Instant::now() + 2 * job.transport.peer_timeout();
         while let now = job.measure(slot)?
-            && now.has_outgrown(before, nodes)
+            && now.has_outgrown(before, (nodes, HEAP_SLACK_KIB))
         {
             if Instant::now() > deadline {
                 return Err(format!("worker {slot} grew from {before} to {now}").into());

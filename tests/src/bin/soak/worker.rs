@@ -10,8 +10,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::control::{How, Order, Report, Totals, tell};
 use crate::conversation::Conversation;
-use crate::usage::Usage;
 use crate::{Result, Transport};
+use btl_tests::Usage;
 
 pub(crate) fn run(transport: Transport, socket: &UnixStream) {
     let report = serve(transport, socket).unwrap_or_else(|error| Report::Failed(error.to_string()));

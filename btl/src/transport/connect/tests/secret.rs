@@ -121,3 +121,44 @@ fn a_caller_may_be_busy_between_its_greeting_and_its_response() {
     assert_connect(&mut a, &mut b);
     assert_eq!(a.connector.retries(), 0);
 }
+
+/// Has `a` call `b` with the secret of one client, and claim the id of `claimed`. It gives the ids
+/// that `b`'s node is asked about.
+fn call_as_client(holds: NodeId, claimed: NodeId) -> Vec<NodeId> {
+    let mut b = Side::new(Kind::Tcp, 2, &[]);
+    let server = b.node().as_known_to(holds);
+    let nonce = handshake::nonce_for(server, [9; 16]);
+    let key = handshake::key_of_client(&b.connector.identity, nonce);
+    let (mut caller, mut challenge) = (call(&b, &key.greet(nonce)), [0; OPENING_LEN]);
+    until(|| {
+        b.step(Duration::ZERO);
+        caller.read_exact(&mut challenge).is_ok()
+    });
+    let introduction = handshake::Introduction {
+        caller: claimed,
+        round: Round(0),
+        lane: Lane::MAIN,
+    };
+    let response = key.respond(nonce, &challenge).unwrap().unwrap();
+    caller
+        .write_all(&[&response[..], &introduction.encode()].concat())
+        .unwrap();
+    until(|| {
+        b.step(Duration::ZERO);
+        !b.gate.1.is_empty() || b.connector.sockets.is_empty()
+    });
+    // A client that is left waiting holds its socket only so long.
+    b.step(GREETING_TIMEOUT);
+    assert!(b.connector.sockets.is_empty());
+    b.gate.1
+}
+
+#[test]
+fn a_clients_secret_is_good_for_its_own_id_alone() {
+    let member = Identity::for_tests(1).node();
+    let [own, other] = [[1; 8], [2; 8]].map(|random| member.as_new_client(random));
+    assert_eq!(call_as_client(own, own)[0], own);
+    for claimed in [other, member, member.as_known_to(own)] {
+        assert_eq!(call_as_client(own, claimed), []);
+    }
+}

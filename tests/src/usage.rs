@@ -6,10 +6,11 @@ use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Result;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
+/// The memory, descriptors and device objects of a process.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Usage {
+pub struct Usage {
     heap_kib: usize,
     resident_kib: usize,
     descriptors: usize,
@@ -18,14 +19,13 @@ pub(crate) struct Usage {
 }
 
 impl Usage {
-    /// Tables keep the size of their busiest moment, and a node remembers 1,024 deleted peers.
-    const HEAP_SLACK_KIB: usize = 1 << 10;
     /// The staging pool and receive buffers become resident as traffic first touches them.
     const RESIDENT_SLACK_KIB: usize = 8 << 10;
     /// The C library keeps arenas and the stacks of ended threads.
     const MAPPING_SLACK: usize = 12;
 
-    pub(crate) fn of_this_process(rdma: bool) -> Result<Self> {
+    /// With `rdma` it counts the objects on devices too, of which there must be some.
+    pub fn of_this_process(rdma: bool) -> Result<Self> {
         // SAFETY: both calls take no pointer, and lock the allocator themselves.
         let heap = unsafe {
             libc::malloc_trim(0);
@@ -42,9 +42,10 @@ impl Usage {
         })
     }
 
-    /// `nodes` is how many the process has.
-    pub(crate) fn has_outgrown(&self, before: &Self, nodes: usize) -> bool {
-        self.heap_kib > before.heap_kib + nodes * Self::HEAP_SLACK_KIB
+    /// `nodes` is how many the process has. The tables of each keep the size of their busiest
+    /// moment, for which there is `heap_slack_kib`.
+    pub fn has_outgrown(&self, before: &Self, (nodes, heap_slack_kib): (usize, usize)) -> bool {
+        self.heap_kib > before.heap_kib + nodes * heap_slack_kib
             || self.resident_kib > before.resident_kib + nodes * Self::RESIDENT_SLACK_KIB
             || self.descriptors > before.descriptors
             || self.mappings > before.mappings + Self::MAPPING_SLACK
