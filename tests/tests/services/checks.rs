@@ -1,6 +1,7 @@
 //! What a service does on every transport.
 
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use btl::help::Help;
@@ -235,18 +236,28 @@ pub(crate) fn a_client_that_stalls_half_way_is_dropped(transport: &str) {
     let impatient = builder(transport)
         .param("btl.connect_timeout", "3s")
         .help(help);
-    let (server, address) = server(impatient, Service::new(KEY).max_clients(1));
+    let is_screened = Arc::new(Mutex::new(false));
+    let flag = is_screened.clone();
+    let service = Service::new(KEY).max_clients(1).screen(move |_| {
+        *flag.lock().unwrap() = true;
+        Ok(())
+    });
+    let (server, address) = server(impatient, service);
     let held = || {
         let transports = server.inspect(Node::transports).unwrap();
         transports.iter().map(|it| it.peers).sum::<usize>()
     };
     let mut stalled = builder(transport).open().unwrap();
     stalled.begin_connect_to(address, Client::new(KEY)).unwrap();
-    // It stops once the server has added it, before it has read the welcome.
-    while held() == 0 {
-        stalled.progress(|event| panic!("{event:?}")).unwrap();
-        std::thread::sleep(Duration::from_millis(300));
-    }
+    // It stops before it has read the welcome, which the server cannot send during a poll.
+    eventually("the server has added it", || {
+        let is_screened = is_screened.lock().unwrap();
+        if !*is_screened {
+            stalled.progress(|event| panic!("{event:?}")).unwrap();
+        }
+        *is_screened
+    });
+    assert_eq!(held(), 1);
     assert_eq!(peers(&server), 0, "the application knows nothing of it");
     eventually("the server lets go", || held() == 0);
     assert!(server.recv_timeout(Duration::ZERO).unwrap().is_none());
