@@ -78,7 +78,7 @@ static POOL_SIZE: Param<usize> = Param::size(
     "The staging memory that all peers share. One peer holds at most a quarter of it.",
 );
 
-static CLOSE_TIMEOUT: Param<Duration> = Param::duration(
+pub(crate) static CLOSE_TIMEOUT: Param<Duration> = Param::duration(
     "btl.close_timeout",
     "10s",
     Duration::ZERO..=LONGEST_CLOSE_TIMEOUT,

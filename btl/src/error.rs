@@ -30,7 +30,7 @@ pub enum Error {
     StalePeer { peer: Peer },
 
     /// The peer is being deleted.
-    #[error("{peer} is being deleted; add it again to start anew")]
+    #[error("{peer} is being deleted; add it or connect to it again to start anew")]
     #[non_exhaustive]
     Deleting { peer: Peer },
 
@@ -44,7 +44,7 @@ pub enum Error {
     },
 
     /// The peer deleted this node, or closed.
-    #[error("{peer} has deleted this node or closed; add it again to start anew")]
+    #[error("{peer} has deleted this node or closed; a new connection can start anew")]
     #[non_exhaustive]
     PeerLeft { peer: Peer },
 

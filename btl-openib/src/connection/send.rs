@@ -288,7 +288,9 @@ impl<V: Verbs> Connection<V> {
         let unsignalled: u32 = self.lanes.iter().map(|l| l.queue.unsignalled()).sum();
         let (link, queue) = (&mut self.links[0], &mut self.lanes[class].queue);
         let buffers = &host.devices[link.device].shared.sends[class];
-        let signalled = queue.is_due_a_signal()
+        // A server's lanes take no writes, not even the empty one of `chase_completions`.
+        let signalled = self.node.is_server()
+            || queue.is_due_a_signal()
             || link.entries.may_borrow()
             || 2 * (unsignalled + 2) > link.entries.most()
             || matches!(holds, Holds::Buffer(_)) && buffers.wants_back(queue.unsignalled() + 1);

@@ -13,4 +13,5 @@ mod locked_memory;
 mod ports;
 mod rails;
 mod rdmacm;
+mod services;
 mod stalled_peers;

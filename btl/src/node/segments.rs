@@ -21,10 +21,10 @@ impl Node {
         self.engine.segment_len(peer)
     }
 
-    /// Whether segments wait for room in the transport.
+    /// How many segments wait for room in the transport.
     #[inline]
-    pub(crate) fn is_backed_up(&mut self, peer: Peer) -> bool {
-        self.engine.is_backed_up(peer)
+    pub(crate) fn queued_segments(&mut self, peer: Peer) -> usize {
+        self.engine.queued_segments(peer)
     }
 
     /// Has a later `progress` give an [`Event::Writable`](crate::Event::Writable) when none does.

@@ -26,6 +26,10 @@ pub(super) struct Services {
     clients: HashMap<Peer, Token>,
     /// Clients that are gone, and still count against the listeners' limits.
     departed: usize,
+    /// When the first of them will have to make way for a newcomer.
+    departed_until: Option<Instant>,
+    /// Whether one has done so.
+    has_displaced: bool,
     calls: BTreeMap<Token, Outgoing>,
     timers: BTreeSet<(Instant, Token)>,
     pub(super) joinings: Joinings,
@@ -174,6 +178,7 @@ impl Node {
 
     /// Closes the ports, fails the calls, and drops the peers that have not connected.
     pub(crate) fn end_services(&mut self) {
+        self.unanswered.stop_admitting();
         let Some(services) = self.services.as_mut().filter(|_| self.mode.check().is_ok()) else {
             return;
         };
@@ -187,11 +192,18 @@ impl Node {
         }
     }
 
-    /// Has this many clients that are gone count against each listener's limit.
-    pub(crate) fn set_departed_clients(&mut self, count: usize) {
+    /// Has this many clients that are gone count against each listener's limit. From `until` on, a
+    /// newcomer may take the place of one.
+    pub(crate) fn set_departed_clients(&mut self, count: usize, until: Option<Instant>) {
         if let Some(services) = &mut self.services {
-            services.departed = count;
+            (services.departed, services.departed_until) = (count, until);
         }
+    }
+
+    /// Whether a newcomer has taken a departed client's place since the last call.
+    #[inline]
+    pub(crate) fn take_displacement(&mut self) -> bool {
+        (self.services.as_mut()).is_some_and(|it| std::mem::take(&mut it.has_displaced))
     }
 
     fn services(&mut self) -> Result<&mut Services> {
@@ -204,6 +216,8 @@ impl Node {
                 listeners: Vec::new(),
                 clients: HashMap::new(),
                 departed: 0,
+                departed_until: None,
+                has_displaced: false,
                 calls: BTreeMap::new(),
                 timers: BTreeSet::new(),
                 joinings: Joinings::default(),
@@ -259,7 +273,12 @@ impl Node {
 
     fn answer(&mut self, place: usize, request: Request, now: Instant) {
         let services = self.open_services();
-        let refusal = services.listeners[place].refusal(&request.newcomer, services.departed);
+        let listener = &mut services.listeners[place];
+        let displaces = listener.is_full(services.departed)
+            && services.departed_until.is_some_and(|until| until <= now);
+        let others = services.departed - usize::from(displaces);
+        let refusal = listener.refusal(&request.newcomer, others);
+        services.has_displaced |= displaces && refusal.is_none();
         let added = match refusal {
             Some(refusal) => Err(refusal),
             None => {

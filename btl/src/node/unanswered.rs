@@ -56,6 +56,11 @@ impl Unanswered {
         }
     }
 
+    pub(super) fn stop_admitting(&mut self) {
+        self.admits_callers = false;
+        self.introduced.clear();
+    }
+
     pub(super) fn note_call(&mut self, peer: Peer) {
         self.calls.entry(peer).or_default();
     }

@@ -72,8 +72,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn is_backed_up(&mut self, peer: Peer) -> bool {
-        (self.links.flow(peer)).is_some_and(|flow| flow.queues.segments.count > 0)
+    pub(crate) fn queued_segments(&mut self, peer: Peer) -> usize {
+        (self.links.flow(peer)).map_or(0, |flow| flow.queues.segments.count)
     }
 
     /// Has a `Writable` notice follow once no segment is queued, which may be in the next turn.

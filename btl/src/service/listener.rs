@@ -124,9 +124,14 @@ impl Listener {
         callers.map(|it| it.deadline).chain(self.paused_until).min()
     }
 
-    /// Why a newcomer is turned away, if it is. `others` count against the limit too.
+    /// `others` count against the limit too.
+    pub(crate) fn is_full(&self, others: usize) -> bool {
+        self.clients + others >= self.service.max_clients
+    }
+
+    /// Why a newcomer is turned away, if it is.
     pub(crate) fn refusal(&mut self, newcomer: &Newcomer, others: usize) -> Option<Message> {
-        if self.clients + others >= self.service.max_clients {
+        if self.is_full(others) {
             return Some(Message::Full(self.service.max_clients as u64));
         }
         let screen = self.service.screen.as_mut()?;

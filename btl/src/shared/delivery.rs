@@ -115,7 +115,7 @@ impl Delivery {
             Self::Message { header, data, .. } => Some(header.len() + data.len()),
             Self::Landed { header, buffer, .. } => Some(header.len() + buffer.len()),
             // The news takes memory too, and a peer can cause any amount of it.
-            Self::Dropped { .. } => Some(size_of::<Self>()),
+            Self::Dropped { .. } | Self::Refused { .. } => Some(size_of::<Self>()),
             _ => None,
         }
     }

@@ -306,7 +306,7 @@ impl Handle {
             // The node may not have told of its last messages and its end yet.
             Some(Err(error)) => {
                 state.in_passing(&self.core, None).poll();
-                Poll::Ready(error)
+                Poll::Ready(state.engine.check_running().err().unwrap_or(error))
             }
         }
     }
@@ -370,11 +370,11 @@ fn take(
     filter: Filter,
     into: &mut Result<Delivery>,
 ) -> bool {
-    let departed = mail.inbox.departed();
+    let had_departed = mail.inbox.has_departed();
     let release = |peer, len| engine.release(peer, len);
     let is_taken = mail.inbox.pop(filter, release, into).is_some();
-    if let Some(node) = engine.node.as_mut().filter(|_| departed > 0) {
-        node.set_departed_clients(mail.inbox.departed());
+    if let Some(node) = engine.node.as_mut().filter(|_| had_departed) {
+        mail.inbox.report_departed(node);
     }
     is_taken
 }

@@ -1,18 +1,16 @@
 //! What has arrived and is yet to be received.
 
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
 
 use super::Delivery;
 use super::arrivals::{Arrivals, Serial};
+use super::departures::Departures;
 use super::landings::Landings;
 use super::waiters::{Interest, Waiters};
+use crate::config::CLOSE_TIMEOUT;
 use crate::help::{Help, show};
 use crate::{Error, HELP, Message, Node, Peer, Result, Tag};
-
-/// For how many departed clients a node keeps `Joined`, `Left` and the like that nobody has taken,
-/// unless the program receives everything.
-const KEPT_DEPARTURES: usize = 1024;
 
 /// Which deliveries a caller wants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,15 +69,12 @@ pub(super) struct Inbox {
     uncounted: Vec<(Peer, usize)>,
     /// The peers that have ended since the last [`Inbox::follow_up`].
     ended: Vec<Peer>,
-    /// The departed clients that have messages here, with the count of those.
-    departed: HashMap<Peer, usize>,
-    /// Those that may have left other deliveries, oldest first.
-    departures: VecDeque<Peer>,
+    departures: Departures,
     help: Help,
 }
 
 impl Inbox {
-    pub(super) fn new(help: Help) -> Self {
+    pub(super) fn new(node: &Node) -> Self {
         Self {
             queue: Arrivals::new(),
             kinds: 0,
@@ -88,9 +83,8 @@ impl Inbox {
             landings: Landings::default(),
             uncounted: Vec::new(),
             ended: Vec::new(),
-            departed: HashMap::new(),
-            departures: VecDeque::new(),
-            help,
+            departures: Departures::new(node.params().get(&CLOSE_TIMEOUT)),
+            help: node.help().clone(),
         }
     }
 
@@ -175,16 +169,28 @@ impl Inbox {
         let delivery = self.queue.get(serial)?;
         let (peer, is_message) = (delivery.peer(), delivery.tag().is_some());
         delivery.held_len().inspect(|&len| release(peer, len));
-        if is_message && !self.departed.is_empty() {
-            self.note_taken(peer);
+        if is_message && self.has_departed() && self.departures.note_taken(peer) {
+            self.keep_news(peer);
         }
         *into = Ok(self.remove(serial)?);
         Some(())
     }
 
-    /// How many departed clients have left messages that nobody has taken.
-    pub(super) fn departed(&self) -> usize {
-        self.departed.len()
+    /// Whether departed clients have left messages that nobody has taken.
+    #[inline]
+    pub(super) fn has_departed(&self) -> bool {
+        self.departures.clients() > 0
+    }
+
+    /// Has those clients keep their places.
+    pub(super) fn report_departed(&self, node: &mut Node) {
+        let oldest = self.departures.oldest().filter(|_| !self.takes_all());
+        node.set_departed_clients(self.departures.clients(), oldest.map(|it| it.0));
+    }
+
+    /// Whether the program receives without a filter, and so gets to every delivery in the end.
+    fn takes_all(&self) -> bool {
+        self.kinds & Filter::Any.kind() != 0
     }
 
     pub(super) fn note_end(&mut self, peer: Peer) {
@@ -198,50 +204,62 @@ impl Inbox {
         for (peer, len) in self.uncounted.drain(..) {
             node.hold(peer, len);
         }
-        if !self.ended.is_empty() {
+        let is_displaced = self.has_departed() && node.take_displacement();
+        if is_displaced && let Some((_, peer)) = self.departures.oldest() {
+            let (messages, waited) = (self.discard(peer), format!("{:?}", self.departures.grace));
+            show!(
+                &self.help,
+                HELP,
+                "a departed client's messages were never taken",
+                peer,
+                messages,
+                waited
+            );
+        }
+        if is_displaced || !self.ended.is_empty() {
             for peer in std::mem::take(&mut self.ended) {
-                if peer.is_client() {
-                    self.note_departure(peer);
+                self.note_departure(peer);
+            }
+            self.report_departed(node);
+        }
+    }
+
+    fn note_departure(&mut self, peer: Peer) {
+        match peer.is_client().then(|| self.count_messages(peer)) {
+            None | Some(0) => self.keep_news(peer),
+            Some(count) => self.departures.add_client(peer, count),
+        }
+    }
+
+    fn count_messages(&mut self, peer: Peer) -> usize {
+        let about = self.about(peer);
+        (about.iter().filter_map(|&it| self.queue.get(it)?.tag())).count()
+    }
+
+    fn keep_news(&mut self, peer: Peer) {
+        if !self.takes_all()
+            && let Some(oldest) = self.departures.keep_news(peer)
+        {
+            for serial in self.about(oldest) {
+                if self.queue.get(serial).is_some_and(|it| it.tag().is_none()) {
+                    self.remove(serial);
                 }
             }
-            node.set_departed_clients(self.departed());
         }
     }
 
-    fn note_departure(&mut self, client: Peer) {
-        let about = Filter::Peer(client, None);
-        self.use_kind(about.kind());
-        let messages = self
-            .passing(about)
-            .filter_map(|it| self.queue.get(it)?.tag());
-        match messages.count() {
-            0 => self.keep_departure(client),
-            count => drop(self.departed.insert(client, count)),
-        }
+    /// Drops all that is from or about the peer, and says how many messages that was.
+    fn discard(&mut self, peer: Peer) -> usize {
+        let messages = self.count_messages(peer);
+        (self.about(peer).into_iter()).for_each(|it| drop(self.remove(it)));
+        self.departures.remove_client(peer);
+        messages
     }
 
-    fn note_taken(&mut self, peer: Peer) {
-        match self.departed.get_mut(&peer) {
-            Some(1) => {
-                self.departed.remove(&peer);
-                self.keep_departure(peer);
-            }
-            Some(count) => *count -= 1,
-            None => {}
-        }
-    }
-
-    fn keep_departure(&mut self, client: Peer) {
-        if self.kinds & Filter::Any.kind() == 0 {
-            self.departures.push_back(client);
-        }
-        if self.departures.len() > KEPT_DEPARTURES
-            && let Some(oldest) = self.departures.pop_front()
-        {
-            let news = self.passing(Filter::Peer(oldest, None));
-            let news: Vec<_> = news.chain(self.joined.get(&oldest).copied()).collect();
-            news.into_iter().for_each(|it| drop(self.remove(it)));
-        }
+    fn about(&mut self, peer: Peer) -> Vec<Serial> {
+        let filter = Filter::Peer(peer, None);
+        self.use_kind(filter.kind());
+        (self.passing(filter).chain(self.joined.get(&peer).copied())).collect()
     }
 
     fn passing(&self, filter: Filter) -> impl Iterator<Item = Serial> {

@@ -20,6 +20,9 @@ pub(super) struct Mail {
     pub(super) waiters: Waiters,
     /// The operations that a caller waits for, each with its completion once that has come.
     pub(super) operations: HashMap<OpId, Option<Completion>>,
+    /// The completions that nobody waits for any more. Their memory's owner may run any code when
+    /// it is dropped, so that is done outside the lock.
+    pub(super) unclaimed: Vec<Completion>,
     deletions: HashMap<Peer, Outcome>,
     pub(super) wakes: Arc<Wakes>,
 }
@@ -52,10 +55,11 @@ impl Wakes {
 impl Mail {
     pub(super) fn new(node: &mut Node) -> Self {
         let mut mail = Self {
-            inbox: Inbox::new(node.help().clone()),
+            inbox: Inbox::new(node),
             pipes: Pipes::new(node.params().get(&STREAM_WINDOW)),
             waiters: Waiters::default(),
             operations: HashMap::new(),
+            unclaimed: Vec::new(),
             deletions: HashMap::new(),
             wakes: Arc::default(),
         };
@@ -128,6 +132,8 @@ impl Mail {
                 if let Some(slot) = self.operations.get_mut(&completion.id) {
                     waiters.wake(Interest::Completed(completion.id));
                     *slot = Some(completion);
+                } else {
+                    self.unclaimed.push(completion);
                 }
             }
             Event::Deleted { peer, result } => {

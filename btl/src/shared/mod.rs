@@ -36,6 +36,7 @@ mod async_node;
 mod async_stream;
 mod blocking;
 mod delivery;
+mod departures;
 mod driver;
 #[cfg(feature = "tokio")]
 mod driver_task;

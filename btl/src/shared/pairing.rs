@@ -1,12 +1,15 @@
 //! The streams between a node and one peer: the n-th that each opens on a channel are one.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::pipe::PipeId;
 use crate::Error;
 
 /// How many streams a peer may open ahead of this node.
 pub(super) const MAX_UNOPENED: usize = 1 << 16;
+
+/// How many streams of one client are accepted at a time. Each has a window of memory.
+const MAX_ACCEPTED: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct Pairing {
@@ -15,6 +18,10 @@ pub(super) struct Pairing {
     pub(super) unopened: usize,
     /// Those that only this node has, as far as it knows.
     pub(super) ahead: usize,
+    /// The streams that this node has opened, and not released.
+    pub(super) open: usize,
+    /// Those that are passed over for accepting until it releases one, by order of arrival.
+    pub(super) held_back: BTreeMap<u64, PipeId>,
     /// The stream that the last control segment named, in each direction.
     pub(super) sending: Option<PipeId>,
     pub(super) receiving: Option<PipeId>,
@@ -43,6 +50,11 @@ impl Pairing {
         self.ahead -= lead(opened.ours, opened.theirs);
         change(opened);
         self.ahead += lead(opened.ours, opened.theirs);
+    }
+
+    /// Whether a client's stream with this place in the order of arrival has to wait.
+    pub(super) fn holds_back(&self, arrival: u64) -> bool {
+        self.open >= MAX_ACCEPTED || self.held_back.range(..arrival).next().is_some()
     }
 
     pub(super) fn opened(&self, channel: u16) -> Opened {

@@ -80,6 +80,7 @@ impl Pipes {
             serial: ours,
         };
         pairing.count(channel, |opened| opened.ours = ours.wrapping_add(1));
+        pairing.open += 1;
         pairing.unopened -= usize::from(self.pipes.contains_key(&id));
         self.leave_backlog(id);
         self.pipes.entry(id).or_default().open(self.window);
@@ -90,18 +91,30 @@ impl Pipes {
     /// Opens this end of the stream on `channel` that has waited longest.
     pub(super) fn accept(&mut self, engine: &mut Engine, channel: u16) -> Result<Option<PipeId>> {
         engine.check_running()?;
-        while let Some((_, &id)) = self
+        while let Some((&(_, arrival), &id)) = self
             .backlog
             .range((channel, 0)..=(channel, u64::MAX))
             .next()
         {
             self.leave_backlog(id);
+            let (node, pairing) = (engine.node()?, self.peers.entry(id.peer).or_default());
+            // Only a faulty client opens stream after stream and reads none of the answers.
+            if id.peer.is_client() && node.queued_segments(id.peer) > 4 * MAX_UNOPENED {
+                let _ = node.abort(id.peer);
+            } else if id.peer.is_client() && pairing.holds_back(arrival) {
+                pairing.held_back.insert(arrival, id);
             // A peer that is leaving has written nothing, since it has had no credit.
-            if let Ok(id) = self.open(engine.node()?, id.peer, channel) {
+            } else if let Ok(id) = self.open(node, id.peer, channel) {
                 return Ok(Some(id));
             }
         }
         Ok(None)
+    }
+
+    fn join_backlog(&mut self, arrival: u64, id: PipeId, waiters: &mut Waiters) {
+        self.backlog.insert((id.channel, arrival), id);
+        self.arrivals.insert(id, arrival);
+        waiters.wake_one(Interest::Stream(id.channel));
     }
 
     fn leave_backlog(&mut self, id: PipeId) {
@@ -177,6 +190,15 @@ impl Pipes {
     pub(super) fn release(&mut self, engine: &mut Engine, id: PipeId, waiters: &mut Waiters) {
         self.shut_down(engine, id, (Shutdown::Both, false), waiters);
         self.pipes.remove(&id);
+        let Some(pairing) = self.peers.get_mut(&id.peer) else {
+            return;
+        };
+        pairing.open = pairing.open.saturating_sub(1);
+        let mut held_back = std::iter::from_fn(|| pairing.held_back.pop_first());
+        let is_unopened = |id| self.pipes.get(&id).is_some_and(|pipe| !pipe.is_open());
+        if let Some((arrival, id)) = held_back.find(|it| is_unopened(it.1)) {
+            self.join_backlog(arrival, id, waiters);
+        }
     }
 
     /// Sends the stream's credit and state.
@@ -250,9 +272,7 @@ impl Pipes {
                 return Err(Violation::TooManyUnopened(MAX_UNOPENED));
             }
             (pairing.unopened, self.arrived) = (pairing.unopened + 1, self.arrived + 1);
-            self.backlog.insert((id.channel, self.arrived), id);
-            self.arrivals.insert(id, self.arrived);
-            waiters.wake_one(Interest::Stream(id.channel));
+            self.join_backlog(self.arrived, id, waiters);
         }
         self.pipes.entry(id).or_default().on_control(control);
         if control.concerns_reader() {

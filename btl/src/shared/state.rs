@@ -155,9 +155,10 @@ impl Core {
             state.duty.wake_background();
         }
         let State { mail, duty, .. } = &mut *state;
-        if duty.due.is_empty() && !mail.waiters.has_due() {
+        if duty.due.is_empty() && !mail.waiters.has_due() && mail.unclaimed.is_empty() {
             return;
         }
+        let _unclaimed = std::mem::take(&mut mail.unclaimed);
         // Most often there is one, and the lists keep their memory.
         let mut due = mail.waiters.due.drain(..).chain(duty.due.drain(..));
         let (first, rest) = (due.next(), Vec::from_iter(due));

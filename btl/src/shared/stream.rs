@@ -122,6 +122,7 @@ impl io::Read for &Stream {
     }
 }
 
+/// All clones share one position, so only one of them may read between `fill_buf` and `consume`.
 impl io::BufRead for Stream {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let end = &self.0.end;

@@ -38,7 +38,8 @@ impl NodeId {
         self.0[15] & ROLE == CLIENT
     }
 
-    pub(crate) const fn is_server(self) -> bool {
+    /// Whether it names a service of which this node is a client.
+    pub const fn is_server(self) -> bool {
         self.0[15] & ROLE == SERVER
     }
 

@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::TcpListener;
 use std::time::Duration;
 
+use btl::help::Help;
 use btl::service::{Client, Service, ServiceError};
 use btl::shared::Delivery;
 use btl::{Error, Event};
@@ -205,4 +206,113 @@ fn a_server_that_never_receives_keeps_the_news_of_only_so_many_clients() {
         .iter()
         .filter(|it| matches!(it, Delivery::Joined { .. }));
     assert_eq!((joined.count(), kept.len()), (1024, 2048));
+}
+
+#[test]
+fn messages_that_nobody_takes_do_not_lock_clients_out_for_good() {
+    let _watchdog = Watchdog::start();
+    let (warn, warnings) = std::sync::mpsc::channel();
+    let help = Help::callback(move |message| drop(warn.send(message.to_string())));
+    let careless = builder("tcp").param("btl.close_timeout", "1s").help(help);
+    let (server, address) = server(careless, Service::new(KEY).max_clients(2));
+    let node = shared(builder("tcp"));
+    for number in 0..3 {
+        let mut peer = None;
+        eventually("there is a place", || {
+            peer = node.connect_to(address, Client::new(KEY)).ok();
+            peer.is_some()
+        });
+        node.send(peer.unwrap(), TAG, &[number]).unwrap();
+        node.del_procs(&[peer.unwrap()]).unwrap();
+    }
+    assert!(warnings.recv().unwrap().contains("has dropped 1 messages"));
+    assert_eq!([(); 2].map(|()| data(server.recv_tagged(TAG))), [[1], [2]]);
+}
+
+#[test]
+fn a_server_that_receives_everything_loses_nothing_however_slow_it_is() {
+    let _watchdog = Watchdog::start();
+    let slow = builder("tcp").param("btl.close_timeout", "100ms");
+    let (server, address) = server(slow, Service::new(KEY).max_clients(1));
+    let (node, peer) = client(builder("tcp"), address);
+    assert!(matches!(server.recv(), Ok(Delivery::Joined { .. })));
+    node.send(peer, TAG, b"kept").unwrap();
+    node.del_procs(&[peer]).unwrap();
+    std::thread::sleep(4 * BRIEF);
+    let late = refusal(node.connect_to(address, Client::new(KEY)));
+    assert!(matches!(late, ServiceError::Full { .. }));
+    assert_eq!(data(server.recv()), b"kept");
+}
+
+#[test]
+fn a_clients_further_streams_wait_until_others_end() {
+    let _watchdog = Watchdog::start();
+    let (server, address) = server(builder("sm"), Service::new(KEY));
+    let (node, peer) = client(builder("sm"), address);
+    let opened = [(); 1030].map(|()| node.stream(peer, 0).unwrap());
+    let mut accepted = Vec::from([(); 1024].map(|()| server.accept_stream(0).unwrap()));
+    for mut next in &opened[1024..] {
+        let early = server.with_timeout(BRIEF / 10).accept_stream(0);
+        assert!(matches!(early, Err(Error::TimedOut { .. })));
+        accepted.swap_remove(0);
+        let mut stream = server.accept_stream(0).unwrap();
+        io::Write::write_all(&mut stream, b"x").unwrap();
+        io::Read::read_exact(&mut next, &mut [0]).unwrap();
+        accepted.push(stream);
+    }
+}
+
+#[test]
+fn a_node_that_is_closing_admits_no_caller() {
+    let _watchdog = Watchdog::start();
+    let open = shared(
+        builder("tcp")
+            .admit_callers()
+            .param("btl.close_timeout", "1s"),
+    );
+    // It never answers, and so draws the closing out.
+    let busy = builder("tcp").open().unwrap();
+    let to_busy = open.add_procs(&[busy.address().clone()]).unwrap()[0];
+    open.send(to_busy, TAG, b"").unwrap();
+    let caller = shared(builder("tcp"));
+    std::thread::scope(|scope| {
+        let closing = scope.spawn(|| open.close());
+        eventually("it is closing", || open.connect(to_busy).is_err());
+        let to_open = caller.add_procs(&[open.address().clone()]).unwrap()[0];
+        caller.connect(to_open).unwrap();
+        assert!(matches!(
+            closing.join().unwrap(),
+            Err(Error::CloseTimeout { .. })
+        ));
+    });
+    caller.abandon();
+}
+
+#[test]
+fn the_memory_of_an_abandoned_send_may_use_the_node_when_it_is_dropped() {
+    struct Memory(btl::shared::SharedNode, std::sync::mpsc::Sender<bool>);
+    impl AsRef<[u8]> for Memory {
+        fn as_ref(&self) -> &[u8] {
+            static BYTES: [u8; 200_000] = [0; 200_000];
+            &BYTES
+        }
+    }
+    impl Drop for Memory {
+        fn drop(&mut self) {
+            self.1.send(self.0.snapshot().is_ok()).unwrap();
+        }
+    }
+    let _watchdog = Watchdog::start();
+    let (node, mut late) = (shared(builder("sm")), builder("sm").open().unwrap());
+    let peer = node.add_procs(&[late.address().clone()]).unwrap()[0];
+    late.add_procs(&[node.address().clone()]).unwrap();
+    let (tell, dropped) = std::sync::mpsc::channel();
+    let memory = btl::Bytes::from_owner(Memory(node.clone(), tell));
+    let sent = node
+        .with_timeout(Duration::ZERO)
+        .send_owned(peer, TAG, memory);
+    assert!(matches!(sent, Err(Error::TimedOut { .. })));
+    let late = btl::shared::SharedNode::new(late).unwrap();
+    assert_eq!(data(late.recv()).len(), 200_000);
+    assert!(dropped.recv().unwrap());
 }

@@ -39,7 +39,7 @@ impl Pipes {
             pipe.is_blocked = true;
             node.note_blocked_write(id.peer, id.number(), Some((wanted, waits_for)));
             return Poll::Pending;
-        } else if !std::mem::take(&mut pipe.has_turn) && node.is_backed_up(id.peer) {
+        } else if !std::mem::take(&mut pipe.has_turn) && node.queued_segments(id.peer) > 0 {
             if !std::mem::replace(&mut pipe.is_stalled, true) {
                 pairing.stalled.push_back(id);
             }
