@@ -71,7 +71,9 @@ impl Node {
         let id = self.engine.transport(peer);
         if let Some(id) = id.filter(|_| self.engine.is_connecting(peer)) {
             let node = self.path_mut(peer).address.identity().node();
-            if node.is_client() || (node.is_server() && !self.call_server(peer, id)) {
+            if node.is_client() {
+                return self.await_client(peer);
+            } else if node.is_server() && !self.call_server(peer, id) {
                 return;
             }
             let transport = &mut self.transports[id.0];

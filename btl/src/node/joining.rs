@@ -49,6 +49,8 @@ struct Joining {
     purpose: Purpose,
     /// `None` once it is a transport's, or closed.
     socket: Option<Socket>,
+    /// Whether the client has made its last connection: it has said so, or given up the socket.
+    is_final: bool,
     /// Its entry in [`Joinings::timers`].
     timer: Option<Instant>,
 }
@@ -108,6 +110,7 @@ impl Node {
             peer,
             purpose: why,
             socket: Some(socket),
+            is_final: false,
             timer: None,
         };
         let joinings = self.joinings();
@@ -121,6 +124,20 @@ impl Node {
         if let Some(joining) = self.joinings().remove(token) {
             self.engine.abort(joining.peer);
         }
+    }
+
+    /// The engine waits for a client to call, which one whose last connection has failed never will.
+    pub(super) fn await_client(&mut self, peer: Peer) {
+        if let Some(token) = self.joining_of(peer)
+            && self.joinings().table[&token].is_final
+        {
+            self.abandon_joining(token);
+        }
+    }
+
+    fn make_final(&mut self, token: Token) {
+        let joining = self.joinings().table.get_mut(&token);
+        joining.into_iter().for_each(|it| it.is_final = true);
     }
 
     /// Both sides have said hello.
@@ -189,7 +206,8 @@ impl Node {
         };
         let adopter = self.transports.iter().position(adopts).map(TransportId);
         match (heard, adopter.zip(socket), &mut self.services) {
-            (Ok(Message::Done), ..) => {}
+            (Ok(Message::Done), ..) if purpose == Purpose::Call => {}
+            (Ok(Message::Done), ..) if !self.engine.is_connecting(peer) => self.make_final(token),
             (_, Some((id, socket)), Some(services)) if purpose == Purpose::Admit => {
                 (services.joinings).adopt(token, (id, &mut self.transports[id.0]), socket);
             }
@@ -228,6 +246,7 @@ impl Node {
             };
             match self.admit_to(peer, transport) {
                 Admission::Accept(_) => {
+                    self.make_final(token);
                     let sink = &mut NodeSink {
                         engine: &mut self.engine,
                         unanswered: &mut self.unanswered,

@@ -23,6 +23,7 @@ macro_rules! run_on {
                 each_call_is_a_peer_of_its_own,
                 a_server_refuses_with_a_reason_and_caps_its_clients,
                 a_client_that_stalls_half_way_is_dropped,
+                a_client_that_dies_half_way_frees_its_place_at_once,
                 a_server_that_restarts_gets_its_port_back,
                 a_member_admits_callers_that_it_has_not_added
             );
@@ -273,6 +274,32 @@ pub(crate) fn a_client_that_stalls_half_way_is_dropped(transport: &str) {
     }
     connected.unwrap().unwrap();
     server.accept_client().unwrap();
+}
+
+pub(crate) fn a_client_that_dies_half_way_frees_its_place_at_once(transport: &str) {
+    // The deadline is beyond the watchdog's.
+    let patient = builder(transport).param("btl.connect_timeout", "1h");
+    let mut server = patient.open().unwrap();
+    let address = server.listen("127.0.0.1:0", Service::new(KEY)).unwrap();
+    let (mut steps, mut is_connected) = (0, false);
+    while !is_connected {
+        steps += 1;
+        let mut client = builder(transport).open().unwrap();
+        client.begin_connect_to(address, Client::new(KEY)).unwrap();
+        for node in (0..steps).map(|step| step % 2) {
+            // The pause has each poll look at the descriptors.
+            std::thread::sleep(Duration::from_millis(5));
+            let note = |event: Event<'_>| is_connected |= matches!(event, Event::Joined { .. });
+            [&mut client, &mut server][node].progress(note).unwrap();
+        }
+        client.abandon();
+        eventually("the server lets go", || {
+            server
+                .wait(Some(Duration::from_millis(10)), |_| {})
+                .unwrap();
+            server.transports().iter().all(|it| it.peers == 0)
+        });
+    }
 }
 
 pub(crate) fn a_server_that_restarts_gets_its_port_back(transport: &str) {
