@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::RangeInclusive;
+use std::time::Instant;
 
 use super::Delivery;
 use super::arrivals::{Arrivals, Serial};
@@ -205,16 +206,8 @@ impl Inbox {
             node.hold(peer, len);
         }
         let is_displaced = self.has_departed() && node.take_displacement();
-        if is_displaced && let Some((_, peer)) = self.departures.oldest() {
-            let (messages, waited) = (self.discard(peer), format!("{:?}", self.departures.grace));
-            show!(
-                &self.help,
-                HELP,
-                "a departed client's messages were never taken",
-                peer,
-                messages,
-                waited
-            );
+        if is_displaced {
+            self.discard_oldest_client();
         }
         if is_displaced || !self.ended.is_empty() {
             for peer in std::mem::take(&mut self.ended) {
@@ -248,12 +241,27 @@ impl Inbox {
         }
     }
 
-    /// Drops all that is from or about the peer, and says how many messages that was.
-    fn discard(&mut self, peer: Peer) -> usize {
-        let messages = self.count_messages(peer);
-        (self.about(peer).into_iter()).for_each(|it| drop(self.remove(it)));
+    /// Drops all that it has left. If the one that was displaced has been received meanwhile, the
+    /// next may still be in its grace.
+    fn discard_oldest_client(&mut self) {
+        let Some((_, peer)) = self.departures.oldest().filter(|it| it.0 <= Instant::now()) else {
+            return;
+        };
+        let dropped = self
+            .about(peer)
+            .into_iter()
+            .filter_map(|it| self.remove(it));
+        let messages = dropped.filter(|it| it.tag().is_some()).count();
         self.departures.remove_client(peer);
-        messages
+        let waited = format!("{:?}", self.departures.grace);
+        show!(
+            &self.help,
+            HELP,
+            "a departed client's messages were never taken",
+            peer,
+            messages,
+            waited
+        );
     }
 
     fn about(&mut self, peer: Peer) -> Vec<Serial> {
