@@ -18,7 +18,7 @@ use crate::notes::Note;
 use crate::params::Config;
 use crate::ring::{Duplex, Recipient, RingSize, Side};
 use crate::segment::Segment;
-use crate::single_copy::{self, Mappings, Process, SingleCopy, Token};
+use crate::single_copy::{self, Mappings, Process, SingleCopy, Starter, Token};
 
 /// Notes read from one socket in one go, so that a chatty peer cannot hold the node.
 const NOTES_AT_A_TIME: usize = 512;
@@ -276,6 +276,7 @@ impl Channel {
         ticket: &Ticket,
         offset: u64,
         work: Work,
+        config: &Config,
     ) -> Result<(), Work> {
         match (single_copy::Remote::from_ticket(ticket), work) {
             (Ok(single_copy::Remote::Offer(offered)), Work::Get(landing)) => {
@@ -290,9 +291,17 @@ impl Channel {
                 started.map(|()| self.notify()).map_err(Work::Get)
             }
             (Ok(single_copy::Remote::Region(region)), work) => {
-                let has_deleted = || self.rings.writer.is_closed();
-                self.single_copy
-                    .transfer(id, (region, offset), work, has_deleted)
+                let writer = &self.rings.writer;
+                let starter = Starter {
+                    long_from: config.single_copy_from.unwrap_or(usize::MAX),
+                    has_deleted: || writer.is_closed(),
+                    call_owner: || {
+                        if writer.unpark_reader() {
+                            self.remote.ring();
+                        }
+                    },
+                };
+                (self.single_copy).transfer(id, (region, offset), work, starter)
             }
             (_, work) => Err(work),
         }
@@ -300,6 +309,7 @@ impl Channel {
 
     /// Reports the puts and gets that are done, and counts them.
     pub(crate) fn report_transfers(&mut self, peer: Peer, sink: &mut dyn Sink) -> u64 {
+        self.single_copy.settle_get();
         let transferred = self.single_copy.transferred.drain(..);
         let count = transferred.len() as u64;
         transferred.for_each(|(id, done)| sink.finished(peer, id, done));

@@ -169,13 +169,11 @@ impl Module for SmModule {
     }
 
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
-        if let Some(channel) = self.channels.get_mut(peer)
-            && channel.rings.post(label, payload)
-        {
-            channel.publish();
-            return true;
-        }
-        self.send_in_ring(peer, label, payload, true)
+        self.publish_frame(peer, label, payload)
+    }
+
+    fn send_now(&mut self, peer: Peer, label: Label, payload: [&[u8]; 2]) -> bool {
+        self.publish_frame(peer, label, payload)
     }
 
     fn send_more(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
@@ -291,8 +289,8 @@ impl Module for SmModule {
         memory: &Buffer<Volatile>,
         access: Access,
     ) -> Option<Ticket> {
-        self.config.single_copy_from?;
-        self.published.publish(region, memory, access, *self.token)
+        let long_from = self.config.single_copy_from?;
+        (self.published).publish(region, memory, access, *self.token, long_from)
     }
 
     fn unexport(&mut self, region: RegionId) {
@@ -319,7 +317,7 @@ impl Module for SmModule {
         let Some(channel) = self.channels.get_mut(peer) else {
             return Err(work);
         };
-        channel.start(id, ticket, offset, work)?;
+        channel.start(id, ticket, offset, work, &self.config)?;
         enlist(&mut self.copying, peer);
         Ok(())
     }

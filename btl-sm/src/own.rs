@@ -4,6 +4,8 @@ use btl::Peer;
 use btl::transport::{Label, Limits, Sink};
 use bytes::BufMut;
 
+use crate::ring::Payload;
+
 const MAX_FRAME: usize = 16 << 10;
 const CAPACITY: usize = 128 << 10;
 /// A frame's label and length. Payloads are padded to a multiple of it, which keeps them aligned.
@@ -48,12 +50,12 @@ impl Own {
         self.frames.is_empty()
     }
 
-    pub(crate) fn send(&mut self, label: Label, payload: &[u8]) -> bool {
+    pub(crate) fn send<'a>(&mut self, label: Label, payload: impl Payload<'a>) -> bool {
         let end = self.frames.len() + HEADER + payload.len().next_multiple_of(HEADER);
         if end <= CAPACITY {
             self.frames.put_u32_ne(label.0);
             self.frames.put_u32_ne(payload.len() as u32);
-            self.frames.put_slice(payload);
+            payload.for_each(0, |_, bytes| self.frames.put_slice(bytes));
             self.frames.resize(end, 0);
         }
         end <= CAPACITY

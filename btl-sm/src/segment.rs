@@ -79,8 +79,10 @@ mod real {
         /// Like `write`, with stores that bypass the cache where the processor has them.
         pub(crate) fn write_streaming(&self, offset: usize, bytes: &[u8]) {
             #[cfg(target_arch = "x86_64")]
-            if offset.is_multiple_of(16) {
+            if let Some((head, bytes)) = bytes.split_at_checked(offset.wrapping_neg() % 64) {
                 use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+                self.write(offset, head);
+                let offset = offset + head.len();
                 let (into, whole) = (self.at(offset, bytes.len()), bytes.len() & !15);
                 // SAFETY: both ranges are valid for `whole` bytes and apart, as in `write`, and `into`
                 // is aligned because `offset` is. The fence orders these stores like ordinary ones.

@@ -71,8 +71,8 @@ impl Header {
 }
 
 #[inline]
-pub(crate) fn frame_header(label: Label, payload: &[u8]) -> [u8; FRAME_HEADER] {
-    (u64::from(label.0) | (payload.len() as u64) << 32).to_le_bytes()
+pub(crate) fn frame_header(label: Label, len: usize) -> [u8; FRAME_HEADER] {
+    (u64::from(label.0) | (len as u64) << 32).to_le_bytes()
 }
 
 #[inline]
@@ -106,7 +106,7 @@ mod tests {
 
     #[test]
     fn a_frame_that_is_cut_short_is_refused() {
-        let frame = [&frame_header(Label(7), b"abc")[..], b"abc"].concat();
+        let frame = [&frame_header(Label(7), 3)[..], b"abc"].concat();
         for len in 1..frame.len() {
             assert!(for_each_frame(&frame[..len], |_, _| panic!("delivered")).is_err());
         }

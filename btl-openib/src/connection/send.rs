@@ -39,13 +39,13 @@ impl<V: Verbs> Connection<V> {
         &mut self,
         host: &mut Host<V>,
         label: Label,
-        payload: &[u8],
+        [first, second]: [&[u8]; 2],
     ) -> Result<bool, Cause> {
-        let head = packet::frame_header(label, payload);
+        let head = packet::frame_header(label, first.len() + second.len());
         if self.unflushed {
             self.flush(host)?;
         }
-        if !(self.batch.is_empty() && self.emit(host, [&head, payload], Urgency::Now)?) {
+        if !(self.batch.is_empty() && self.emit(host, [&head, first, second], Urgency::Now)?) {
             return Ok(self.stall(host));
         }
         host.counters.frames += 1;
@@ -60,7 +60,7 @@ impl<V: Verbs> Connection<V> {
         label: Label,
         payload: &[u8],
     ) -> Result<bool, Cause> {
-        let head = packet::frame_header(label, payload);
+        let head = packet::frame_header(label, payload.len());
         let len = FRAME_HEADER + payload.len();
         let small = len <= self.batch_limit / 4;
         let fits = small && self.batch.len() + len <= self.batch_limit;
@@ -69,7 +69,7 @@ impl<V: Verbs> Connection<V> {
         }
         if small {
             self.join_batch(host, &head, payload);
-        } else if self.emit(host, [&head, payload], Urgency::Chained)? {
+        } else if self.emit(host, [&head, payload, &[]], Urgency::Chained)? {
             self.unflushed = true;
             host.counters.frames += 1;
         } else {
@@ -95,7 +95,7 @@ impl<V: Verbs> Connection<V> {
 
     fn send_batch(&mut self, host: &mut Host<V>, urgency: Urgency) -> Result<bool, Cause> {
         let mut batch = std::mem::take(&mut self.batch);
-        let sent = self.emit(host, [&[], &batch], urgency)?;
+        let sent = self.emit(host, [&[], &batch, &[]], urgency)?;
         if sent {
             batch.clear();
         }
@@ -127,10 +127,10 @@ impl<V: Verbs> Connection<V> {
     fn emit(
         &mut self,
         host: &mut Host<V>,
-        frames: [&[u8]; 2],
+        frames: [&[u8]; 3],
         urgency: Urgency,
     ) -> Result<bool, Cause> {
-        let len = HEADER + frames[0].len() + frames[1].len();
+        let len = HEADER + frames[0].len() + frames[1].len() + frames[2].len();
         let Some(class) = self.lanes.iter().position(|lane| len <= lane.max_packet) else {
             return Ok(false);
         };
@@ -160,7 +160,7 @@ impl<V: Verbs> Connection<V> {
         self.next_sequence = self.next_sequence.wrapping_add(1);
         self.stalled = false;
         host.counters.packets += 1;
-        let parts = [&header.to_bytes(), frames[0], frames[1], trailer];
+        let parts = [&header.to_bytes(), frames[0], frames[1], frames[2], trailer];
         self.post(host, class, operation, parts, urgency)?;
         // Only now that the packet is on its way, so that their credits can ride on the next.
         for class in 0..self.lanes.len() {
@@ -202,7 +202,7 @@ impl<V: Verbs> Connection<V> {
             },
         };
         host.counters.notes += 1;
-        let parts = [&header.to_bytes()[..], &[], &[], &[]];
+        let parts = [&header.to_bytes()[..], &[], &[], &[], &[]];
         self.post(host, class, self.lanes[class].send, parts, Urgency::Now)?;
         Ok(true)
     }
@@ -232,7 +232,7 @@ impl<V: Verbs> Connection<V> {
         host: &mut Host<V>,
         class: usize,
         operation: Operation,
-        parts: [&[u8]; 4],
+        parts: [&[u8]; 5],
         urgency: Urgency,
     ) -> Result<(), Cause> {
         let len = parts.iter().map(|part| part.len()).sum();
@@ -240,10 +240,13 @@ impl<V: Verbs> Connection<V> {
         let (piece, holds) = if self.lanes[class].inlines(len, urgency) {
             host.scratch.clear();
             // Part by part, so that those of a known length are copied without a call.
-            let [header, head, payload, trailer] = parts;
+            let [header, head, payload, rest, trailer] = parts;
             host.scratch.extend_from_slice(header);
             host.scratch.extend_from_slice(head);
             host.scratch.extend_from_slice(payload);
+            if !rest.is_empty() {
+                host.scratch.extend_from_slice(rest);
+            }
             host.scratch.extend(trailer.first());
             let piece = Piece::new(host.scratch.as_ptr(), len as u32, LocalKey::default());
             (piece, Holds::Inlined)

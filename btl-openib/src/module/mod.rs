@@ -125,6 +125,11 @@ impl<V: Verbs> Module for OpenIbModule<V> {
 
     #[inline]
     fn send(&mut self, peer: Peer, label: Label, payload: &[u8]) -> bool {
+        self.send_now(peer, label, [payload, &[]])
+    }
+
+    #[inline]
+    fn send_now(&mut self, peer: Peer, label: Label, payload: [&[u8]; 2]) -> bool {
         self.try_sending(peer, |connection, host| {
             connection.send(host, label, payload)
         })

@@ -4,7 +4,7 @@ use btl::Peer;
 use btl::transport::{Label, Sink};
 
 use super::{SmModule, enlist};
-use crate::ring::SHORT;
+use crate::ring::{Payload, SHORT};
 use crate::single_copy::Fetched;
 
 /// A ring that was empty for this many polls is parked, so that idle peers cost nothing.
@@ -39,6 +39,9 @@ impl SmModule {
         }
         if !self.copying.is_empty() {
             moved |= self.copy(sink);
+        }
+        if self.published.has_long() {
+            moved |= self.help_with_gets();
         }
         if let Some(own) = self.own.as_mut().filter(|own| !own.is_empty()) {
             own.deliver(sink);
@@ -99,13 +102,29 @@ impl SmModule {
         });
     }
 
-    /// Writes a frame. Unless it is the `last`, a later frame or a flush must publish it.
-    #[inline(never)]
-    pub(super) fn send_in_ring(
+    #[inline(always)]
+    pub(super) fn publish_frame<'a>(
         &mut self,
         peer: Peer,
         label: Label,
-        data: &[u8],
+        data: impl Payload<'a>,
+    ) -> bool {
+        if let Some(channel) = self.channels.get_mut(peer)
+            && channel.rings.post(label, data)
+        {
+            channel.publish();
+            return true;
+        }
+        self.send_in_ring(peer, label, data, true)
+    }
+
+    /// Writes a frame. Unless it is the `last`, a later frame or a flush must publish it.
+    #[inline(never)]
+    pub(super) fn send_in_ring<'a>(
+        &mut self,
+        peer: Peer,
+        label: Label,
+        data: impl Payload<'a>,
         last: bool,
     ) -> bool {
         let Some(channel) = self.channels.get_mut(peer) else {
@@ -126,6 +145,20 @@ impl SmModule {
             channel.rings.writer.clear_ahead();
         }
         true
+    }
+
+    #[inline(never)]
+    fn help_with_gets(&mut self) -> bool {
+        let mut moved = false;
+        for &peer in &self.polled {
+            if let Some(channel) = self.channels.get_mut(peer)
+                && channel.single_copy.help(&self.published)
+            {
+                (moved, channel.idle_polls) = (true, Some(0));
+                channel.publish();
+            }
+        }
+        moved
     }
 
     #[inline(never)]
@@ -154,7 +187,7 @@ impl SmModule {
                 Err(error) => sink.failed(peer, error.into()),
             }
             // With a message coming in as well, each side reads its own and both cores are busy.
-            if !channel.single_copy.has_work() && channel.single_copy.help() {
+            if !channel.single_copy.has_work() && channel.single_copy.help(&self.published) {
                 moved = true;
                 channel.publish();
             }

@@ -6,7 +6,7 @@
 use btl::transport::Label;
 
 use super::mailbox::{Mailbox, Side};
-use super::{Corrupt, Reader, Recipient, RingSize, SHORT, Stop, Writer, order};
+use super::{Corrupt, Payload, Reader, Recipient, RingSize, SHORT, Stop, Writer, order};
 use crate::segment::Segment;
 
 pub(crate) struct Duplex {
@@ -46,7 +46,7 @@ impl Duplex {
 
     /// Publishes a frame by the mailbox, if it fits and the mailbox is free.
     #[inline(always)]
-    pub(crate) fn post(&mut self, label: Label, payload: &[u8]) -> bool {
+    pub(crate) fn post<'a>(&mut self, label: Label, payload: impl Payload<'a>) -> bool {
         let posted = payload.len() <= Mailbox::MAX_FRAME && self.mailbox.post(label, payload);
         if posted {
             self.writer.note_mail();
@@ -56,7 +56,7 @@ impl Duplex {
 
     /// Publishes a frame in the ring, if there is room.
     #[inline(always)]
-    pub(crate) fn write(&mut self, label: Label, payload: &[u8]) -> bool {
+    pub(crate) fn write<'a>(&mut self, label: Label, payload: impl Payload<'a>) -> bool {
         self.spoke_last = payload.len() <= SHORT;
         self.writer.write(label, payload)
     }

@@ -15,7 +15,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use btl::transport::Label;
 
-use super::{Corrupt, HEADER, LINE, MAILBOX};
+use super::{Corrupt, HEADER, LINE, MAILBOX, Payload};
 use crate::segment::Segment;
 
 const HALF: usize = LINE / 2;
@@ -63,11 +63,11 @@ impl Mailbox {
 
     /// Publishes a frame of at most `MAX_FRAME` bytes, if the last is known to have been read.
     #[inline(always)]
-    pub(super) fn post(&mut self, label: Label, payload: &[u8]) -> bool {
+    pub(super) fn post<'a>(&mut self, label: Label, payload: impl Payload<'a>) -> bool {
         let receipt = self.segment.word(self.other).load(Acquire) & TAKEN;
         let is_free = receipt << 1 == self.header & SENT;
         let header = if is_free {
-            self.segment.write(self.own + HEADER, payload);
+            payload.for_each(self.own + HEADER, |at, it| self.segment.write(at, it));
             u64::from(label.0) << 32 | !self.header & SENT | payload.len() as u64
         } else {
             // After frames that crossed, each end would wait for the other's receipt for ever.

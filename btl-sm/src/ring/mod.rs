@@ -14,6 +14,7 @@
 
 mod duplex;
 mod mailbox;
+mod payload;
 mod stores;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -22,6 +23,7 @@ use std::time::Instant;
 use btl::transport::Label;
 pub(crate) use duplex::Duplex;
 pub(crate) use mailbox::Side;
+pub(crate) use payload::Payload;
 use stores::{Chooser, Stores, WORTH_CHOOSING};
 
 use crate::segment::{Segment, fence};
@@ -161,14 +163,14 @@ impl Writer {
 
     /// Publishes a frame of at most `max_frame` bytes, if there is room.
     #[inline(always)]
-    fn write(&mut self, label: Label, payload: &[u8]) -> bool {
+    fn write<'a>(&mut self, label: Label, payload: impl Payload<'a>) -> bool {
         let (start, end) = self.next.record(payload.len(), self.size);
         if end >= self.clear && !self.clear_at(end) {
             return false;
         }
         let at = self.next.offset(self.size);
         match payload.len() {
-            ..WORTH_CHOOSING => self.segment.write(at + start, payload),
+            ..WORTH_CHOOSING => payload.for_each(at + start, |at, it| self.segment.write(at, it)),
             _ => self.write_long(at + start, payload),
         }
 
@@ -181,13 +183,13 @@ impl Writer {
     }
 
     #[inline(never)]
-    fn write_long(&mut self, offset: usize, payload: &[u8]) {
+    fn write_long<'a>(&mut self, offset: usize, payload: impl Payload<'a>) {
         let (stores, timed) = self.chooser.next();
         let started = timed.then(Instant::now);
-        match stores {
-            Stores::Cached => self.segment.write(offset, payload),
-            Stores::Streaming => self.segment.write_streaming(offset, payload),
-        }
+        payload.for_each(offset, |offset, bytes| match stores {
+            Stores::Cached => self.segment.write(offset, bytes),
+            Stores::Streaming => self.segment.write_streaming(offset, bytes),
+        });
         if let Some(started) = started {
             // Stores that are still on their way belong to the cost.
             order();

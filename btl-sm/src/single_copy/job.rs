@@ -10,7 +10,7 @@ use crate::ring::{SINGLE_COPY, order};
 use crate::segment::Segment;
 
 const STATE: usize = SINGLE_COPY;
-/// Which of the sender's offers is being copied.
+/// Which of the sender's offers is being copied, or the token of its published region.
 const OFFER: usize = SINGLE_COPY + 8;
 /// Where it lands in the receiver's memory.
 const DESTINATION: usize = SINGLE_COPY + 16;
@@ -22,6 +22,10 @@ const READING: usize = SINGLE_COPY + 32;
 const WITHDRAWN: usize = SINGLE_COPY + 40;
 /// Set by the ring's writer to the token of the reader's published region that it is copying.
 const TOUCHED: usize = SINGLE_COPY + 48;
+/// Where the copy starts in that region.
+const OFFSET: usize = SINGLE_COPY + 56;
+/// How many bytes of the region are copied. It is 0 for an offer.
+const LENGTH: usize = SINGLE_COPY + 64;
 
 /// Bounds the time for which one `progress` copies.
 pub(super) const MAX_PIECE: usize = 2 << 20;
@@ -80,6 +84,18 @@ impl Pieces {
     }
 }
 
+/// What is copied, in the sender's memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Wanted {
+    Offer(u64),
+    /// Some bytes of a published region, and at least one.
+    Region {
+        token: u64,
+        offset: u64,
+        len: u64,
+    },
+}
+
 /// What the receiver is to do next.
 pub(crate) enum Turn {
     Read(Range<usize>),
@@ -121,8 +137,14 @@ impl Job {
     }
 
     /// Receiver: opens a copy to the sender's help.
-    pub(crate) fn publish(&self, offer: u64, destination: u64, pieces: Pieces) {
-        self.0.word(OFFER).store(offer, Relaxed);
+    pub(crate) fn publish(&self, wanted: Wanted, destination: u64, pieces: Pieces) {
+        let (name, offset, len) = match wanted {
+            Wanted::Offer(number) => (number, 0, 0),
+            Wanted::Region { token, offset, len } => (token, offset, len),
+        };
+        self.0.word(OFFER).store(name, Relaxed);
+        self.0.word(OFFSET).store(offset, Relaxed);
+        self.0.word(LENGTH).store(len, Relaxed);
         self.0.word(DESTINATION).store(destination, Relaxed);
         let epoch = self.state().epoch + 1;
         let state = State {
@@ -192,20 +214,38 @@ impl Job {
         self.0.word(STATE).fetch_or(State::INDEX_MASK << 1, SeqCst);
     }
 
+    /// Receiver: ends a copy that it will read no more of, and answers whether every piece was
+    /// copied. `None` while the sender is writing.
+    pub(crate) fn end(&self) -> Option<bool> {
+        let before = self.state();
+        if before.writing {
+            return None;
+        } else if before.front == before.back {
+            return Some(true);
+        }
+        self.stop();
+        (!self.is_writing()).then_some(false)
+    }
+
     pub(crate) fn is_writing(&self) -> bool {
         self.state().writing
     }
 
-    /// Sender: claims the last piece of the copy, and gives its offer, bytes and destination.
+    /// Sender: claims the last piece of the copy, and gives its source, bytes and destination.
     pub(crate) fn claim<T>(
         &self,
-        find_offer: impl FnOnce(u64) -> Option<(T, Pieces)>,
+        find: impl FnOnce(Wanted) -> Option<(T, Pieces)>,
     ) -> Option<(T, Range<usize>, u64)> {
         let state = self.state();
         if state.front >= state.back || state.writing {
             return None;
         }
-        let (offer, pieces) = find_offer(self.0.word(OFFER).load(Relaxed))?;
+        let (source, pieces) = find(
+            match [OFFER, OFFSET, LENGTH].map(|at| self.0.word(at).load(Relaxed)) {
+                [number, _, 0] => Wanted::Offer(number),
+                [token, offset, len] => Wanted::Region { token, offset, len },
+            },
+        )?;
         let piece = pieces.get(state.back - 1)?;
         let destination = self
             .0
@@ -218,7 +258,7 @@ impl Job {
             ..state
         };
         self.change(state, claimed)
-            .then_some((offer, piece, destination))
+            .then_some((source, piece, destination))
     }
 
     /// Sender: ends the claim. A piece that was not written is the receiver's to read.
@@ -245,7 +285,7 @@ mod tests {
 
     fn job(len: usize) -> (Job, Pieces) {
         let job = Job(Segment::for_tests(4096));
-        job.publish(7, 1000, Pieces(len));
+        job.publish(Wanted::Offer(7), 1000, Pieces(len));
         (job, Pieces(len))
     }
 
@@ -268,7 +308,7 @@ mod tests {
                     copied.extend(written.then_some(piece));
                     job.unclaim(written);
                 } else if let Some(((), piece, at)) =
-                    job.claim(|offer| (offer == 7).then_some(((), pieces)))
+                    job.claim(|wanted| (wanted == Wanted::Offer(7)).then_some(((), pieces)))
                 {
                     assert_eq!(at, 1000 + piece.start as u64);
                     claimed = Some(piece);

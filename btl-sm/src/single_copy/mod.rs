@@ -8,18 +8,20 @@ mod mappings;
 mod process;
 mod published;
 mod ticket;
+mod transfer;
 
 use std::collections::VecDeque;
-use std::io;
 use std::sync::Arc;
+use std::{io, ptr};
 
 use btl::transport::{Done, Ticket, Volatile};
 use btl::{Buffer, OpId};
-use job::{Job, MAX_PIECE, Pieces, Turn};
+use job::{Job, MAX_PIECE, Pieces, Turn, Wanted};
 pub(crate) use mappings::{Mappings, Place};
 pub(crate) use process::{Process, Token};
 pub(crate) use published::Published;
 pub(crate) use ticket::{Offered, Remote};
+pub(crate) use transfer::Starter;
 
 use crate::error::SmError;
 use crate::segment::Segment;
@@ -35,6 +37,8 @@ pub(crate) struct SingleCopy {
     incoming: Job,
     /// The node asks for one at a time.
     fetch: Option<Fetch>,
+    /// A get from a published region, whose owner is still writing its piece.
+    get: Option<(OpId, Buffer)>,
     /// The puts and gets that are done, and have yet to be reported.
     pub(crate) transferred: Vec<(OpId, Done)>,
 }
@@ -92,18 +96,23 @@ impl SingleCopy {
             may_write: true,
             incoming,
             fetch: None,
+            get: None,
             transferred: Vec::new(),
         }
     }
 
     pub(crate) fn is_busy(&self) -> bool {
-        self.fetch.is_some() || !(self.offers.is_empty() && self.transferred.is_empty())
+        self.fetch.is_some()
+            || self.get.is_some()
+            || !(self.offers.is_empty() && self.transferred.is_empty())
     }
 
     /// Whether there is something to report, or a fetch that can go on without the sender.
     pub(crate) fn has_work(&self) -> bool {
         let can_go_on = |it: &Fetch| it.read_alone.is_some() || !self.incoming.is_with_sender();
-        self.fetch.as_ref().is_some_and(can_go_on) || !self.transferred.is_empty()
+        self.fetch.as_ref().is_some_and(can_go_on)
+            || (self.get.is_some() && !self.incoming.is_writing())
+            || !self.transferred.is_empty()
     }
 
     /// `None` if the peer can neither read this process's memory nor find the message at `place`.
@@ -129,22 +138,26 @@ impl SingleCopy {
         self.offers.retain(|offer| offer.id != id);
     }
 
-    /// Writes a piece of the message that the peer is fetching, and answers whether there was one.
-    pub(crate) fn help(&mut self) -> bool {
-        let Some(process) = self
-            .process
-            .filter(|_| self.may_write && !self.offers.is_empty())
-        else {
+    /// Writes a piece of what the peer is fetching or getting, and answers whether there was one.
+    pub(crate) fn help(&mut self, published: &Published) -> bool {
+        let Some(process) = self.process.filter(|_| self.may_write) else {
             return false;
         };
-        let find = |number| {
-            let offer = self.offers.iter().find(|offer| offer.number == number)?;
-            Some((&offer.source, Pieces(offer.source.len())))
+        let find = |wanted| {
+            let source = match wanted {
+                Wanted::Offer(number) => {
+                    let offer = self.offers.iter().find(|offer| offer.number == number)?;
+                    ptr::from_ref(&offer.source[..])
+                }
+                Wanted::Region { token, offset, len } => published.readable(token, offset, len)?,
+            };
+            Some((source.cast::<u8>(), Pieces(source.len())))
         };
         let Some((source, piece, destination)) = self.outgoing.claim(find) else {
             return false;
         };
-        self.may_write = process.write(destination, &source[piece]).is_ok();
+        let bytes = ptr::slice_from_raw_parts(source.wrapping_add(piece.start), piece.len());
+        self.may_write = process.write(destination, bytes).is_ok();
         self.outgoing.unclaim(self.may_write);
         true
     }
@@ -164,10 +177,15 @@ impl SingleCopy {
             (None, None) => return Err(landing),
         };
         // A sender that is paused in the middle of its write would prolong the borrow.
-        let is_alone = landing.is_borrowed() || matches!(source, Source::Mapping(..));
+        let is_alone =
+            landing.is_borrowed() || self.get.is_some() || matches!(source, Source::Mapping(..));
         if !is_alone {
             let destination = landing.as_mut_ptr().expose_provenance() as u64;
-            (self.incoming).publish(offered.number, destination, Pieces(landing.len()));
+            (self.incoming).publish(
+                Wanted::Offer(offered.number),
+                destination,
+                Pieces(landing.len()),
+            );
         }
         self.fetch = Some(Fetch {
             id,
@@ -233,8 +251,11 @@ impl SingleCopy {
         // A read of these that is still under way is discarded by its reader.
         self.offers.retain(|offer| !offer.source.is_borrowed());
         let mut fetch = self.fetch.take();
-        let withheld = fetch.take_if(|it| it.read_alone.is_none() && self.incoming.is_writing());
+        let helped = fetch.take_if(|it| it.read_alone.is_none());
+        let mut helped = helped.map(|it| (it.id, it.landing)).or(self.get.take());
+        let withheld = helped.take_if(|_| self.incoming.is_writing());
         let mut returned = Vec::from_iter(fetch.map(|fetch| (fetch.id, fetch.landing)));
+        returned.extend(helped);
         returned.extend(self.transferred.drain(..).filter_map(|done| match done {
             (id, Done::Get(landing)) => Some((id, landing)),
             _ => None,
@@ -242,7 +263,7 @@ impl SingleCopy {
         let remains = Remains {
             region: published.touched_by(&self),
             copy: self,
-            landing: withheld.map(|fetch| fetch.landing),
+            landing: withheld.map(|(_, landing)| landing),
         };
         (returned, remains.is_in_use().then_some(remains))
     }

@@ -82,12 +82,12 @@ impl Process {
     }
 
     /// Writes `from` at `address`, which the peer has named and keeps for the purpose.
-    pub(crate) fn write(&self, address: u64, from: &[u8]) -> io::Result<()> {
+    pub(crate) fn write(&self, address: u64, from: *const [u8]) -> io::Result<()> {
         // Writing into a stranger who has inherited the id would be far worse than reading one.
         self.read(0, &mut [])?;
-        let local = iovec(from.as_ptr().expose_provenance(), from.len());
+        let local = iovec(from.expose_provenance(), from.len());
         let remote = iovec(address as usize, from.len());
-        // SAFETY: the local range is `from`. The remote one is a landing or a published region,
+        // SAFETY: the kernel checks the local range, and only reads it. The remote one is a landing or a published region,
         // which its node keeps until this side gives up its claim, after this returns.
         whole(
             unsafe { libc::process_vm_writev(self.pid, &local, 1, &remote, 1, 0) },

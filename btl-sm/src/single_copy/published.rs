@@ -9,8 +9,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use btl::transport::{Done, RegionId, Ticket, Volatile, Work};
-use btl::{Access, Buffer, OpId, Peer};
+use btl::transport::{RegionId, Ticket, Volatile};
+use btl::{Access, Buffer, Peer};
 
 use super::ticket::{Reference, Remote};
 use super::{Process, SingleCopy};
@@ -18,12 +18,9 @@ use super::{Process, SingleCopy};
 /// How often to look whether a peer is done with a region that has been revoked.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);
 
-/// The kernel copies less than 2 GiB in one call.
-const MAX_CALL: usize = 1 << 30;
-
 pub(crate) struct Region {
     record: Record,
-    token: u64,
+    pub(super) token: u64,
     _memory: Buffer<Volatile>,
 }
 
@@ -66,7 +63,7 @@ impl Region {
 ///
 /// A peer's read of it is not atomic, so only the seal ever changes.
 #[repr(C)]
-struct Record {
+pub(super) struct Record {
     seal: AtomicU64,
     address: u64,
     /// How many bytes may be read.
@@ -76,6 +73,23 @@ struct Record {
 }
 
 impl Record {
+    /// Reads it from the region's owner. `None` if it is revoked, or the kernel does not allow that.
+    pub(super) fn read(owner: Process, region: Reference) -> Option<Self> {
+        let mut words = [[0; 8]; 4];
+        owner.read(region.record, words.as_flattened_mut()).ok()?;
+        Self::from_words(words.map(u64::from_ne_bytes), region, owner.secret())
+    }
+
+    /// The address of `len` bytes from `offset`, if a peer may read them, or else write them.
+    pub(super) fn locate(&self, offset: u64, len: u64, access: Access) -> Option<u64> {
+        let allowed = match access {
+            Access::READ => self.readable,
+            _ => self.writable,
+        };
+        let end = offset.checked_add(len).filter(|&end| end <= allowed)?;
+        Some(self.address.checked_add(end)? - len)
+    }
+
     /// `None` unless the words are the record of this region, and it has not been revoked.
     fn from_words(words: [u64; 4], region: Reference, secret: u64) -> Option<Self> {
         let [found, address, readable, writable] = words;
@@ -92,6 +106,8 @@ impl Record {
 #[derive(Default)]
 pub(crate) struct Published {
     live: HashMap<RegionId, Arc<Region>>,
+    /// Those that are long enough for the owner to help with a get, by token.
+    long: HashMap<u64, Arc<Region>>,
     /// Revoked, while the peer was in the middle of a copy.
     touched: Vec<(Peer, Arc<Region>)>,
     next_sweep: Option<Instant>,
@@ -111,11 +127,32 @@ impl Published {
         memory: &Buffer<Volatile>,
         access: Access,
         secret: u64,
+        long_from: usize,
     ) -> Option<Ticket> {
         let region = Region::new(memory, access, secret);
         let reference = region.reference();
+        if memory.len() >= long_from {
+            self.long.insert(region.token, Arc::clone(&region));
+        }
         self.live.insert(id, region);
         Remote::Region(reference).to_ticket()
+    }
+
+    /// Whether a peer may be making a get that this node could help with.
+    #[inline]
+    pub(crate) fn has_long(&self) -> bool {
+        !self.long.is_empty()
+    }
+
+    /// These bytes of a long region, if peers may read them.
+    pub(super) fn readable(&self, token: u64, offset: u64, len: u64) -> Option<*const [u8]> {
+        let address = self
+            .long
+            .get(&token)?
+            .record
+            .locate(offset, len, Access::READ)?;
+        let start = std::ptr::with_exposed_provenance(address as usize);
+        Some(std::ptr::slice_from_raw_parts(start, len as usize))
     }
 
     pub(crate) fn revoke<'a>(
@@ -126,6 +163,7 @@ impl Published {
         let Some(region) = self.live.remove(&id) else {
             return;
         };
+        self.long.remove(&region.token);
         region.revoke();
         for (peer, _) in peers.filter(|(_, copy)| copy.is_touching(&region)) {
             self.touched.push((peer, Arc::clone(&region)));
@@ -152,63 +190,6 @@ impl Published {
             .chain(self.touched.iter().map(|it| &it.1));
         all.find(|region| region.token == value).cloned()
     }
-}
-
-impl SingleCopy {
-    pub(super) fn is_touching(&self, region: &Region) -> bool {
-        self.incoming.touched() == Some(region.token)
-    }
-
-    /// Does a put or get in the peer's region, unless the peer `has_deleted` this node.
-    pub(crate) fn transfer(
-        &mut self,
-        id: OpId,
-        (region, offset): (Reference, u64),
-        mut work: Work,
-        has_deleted: impl FnOnce() -> bool,
-    ) -> Result<(), Work> {
-        let copied = self.outgoing.while_touching(region.token, || {
-            copy(
-                self.process.filter(|_| !has_deleted())?,
-                region,
-                offset,
-                &mut work,
-            )
-        });
-        let done = match (copied, work) {
-            (Some(()), Work::Get(landing)) => Done::Get(landing),
-            (Some(()), _) => Done::Put,
-            (None, work) => return Err(work),
-        };
-        self.transferred.push((id, done));
-        Ok(())
-    }
-}
-
-/// `None` if the owner's record does not allow the work, or the kernel does not.
-fn copy(owner: Process, region: Reference, offset: u64, work: &mut Work) -> Option<()> {
-    let mut words = [[0; 8]; 4];
-    owner.read(region.record, words.as_flattened_mut()).ok()?;
-    let Record {
-        address,
-        readable,
-        writable,
-        ..
-    } = Record::from_words(words.map(u64::from_ne_bytes), region, owner.secret())?;
-    let places = |len: usize, allowed: u64| {
-        let end = offset
-            .checked_add(len as u64)
-            .filter(|&end| end <= allowed)?;
-        Some((address.checked_add(offset)?..address.checked_add(end)?).step_by(MAX_CALL))
-    };
-    let copied = match work {
-        Work::Get(landing) => (places(landing.len(), readable)?.zip(landing.chunks_mut(MAX_CALL)))
-            .try_for_each(|(at, part)| owner.read(at, part)),
-        Work::Put(data) => (places(data.len(), writable)?.zip(data.chunks(MAX_CALL)))
-            .try_for_each(|(at, part)| owner.write(at, part)),
-        Work::FetchAdd(_) | Work::CompareSwap { .. } => return None,
-    };
-    copied.ok()
 }
 
 #[cfg(all(test, not(btl_loom)))]

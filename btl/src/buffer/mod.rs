@@ -8,7 +8,7 @@ mod tests;
 mod volatile;
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
@@ -69,7 +69,8 @@ enum Owner {
     Block {
         _lease: Lease,
     },
-    /// `capacity` bytes from `start`, which no other part of the allocation covers.
+    /// `capacity` bytes from `start`, which no other part of the allocation covers, unless by
+    /// [`Buffer::view`].
     Part {
         allocation: Arc<Allocation>,
         capacity: usize,
@@ -176,7 +177,8 @@ impl Buffer {
     ///
     /// - `start` must be valid for reading `len` initialised bytes from any thread, and for
     ///   writing them if `access` allows that. They must not be unmapped, mapped anew, discarded
-    ///   with `madvise` or cut off their file.
+    ///   with `madvise` or cut off their file, unless no operation is using the buffer, and neither
+    ///   a piece of it nor a key to it is ever used again.
     /// - While bytes of the buffer are lent as `&[u8]`, sent or put from, nothing may write them.
     /// - While they are lent as `&mut [u8]`, landed in or got into, nothing else may touch them.
     /// - While they are in a region, no Rust reference may cover them, except one to atomics or a
@@ -199,6 +201,33 @@ impl Buffer {
         };
         let allocation = Allocation::new(start, len, access.contains(Access::WRITE), backing);
         allocation.registered().into_buffer()
+    }
+
+    /// Another buffer of some of the bytes of a [foreign](Buffer::from_raw_parts) one, and as
+    /// writable. It shares that one's registrations, so a cache can keep one buffer and give each
+    /// transfer a view. `None` if the memory is not foreign, has been shared, or ends before `range`.
+    ///
+    /// # Safety
+    ///
+    /// The rules of [`Buffer::from_raw_parts`] must hold between the view and all that it overlaps.
+    pub unsafe fn view(&self, range: Range<usize>) -> Option<Self> {
+        let Owner::Part {
+            allocation,
+            is_writable,
+            ..
+        } = &self.owner
+        else {
+            return None;
+        };
+        (allocation.is_foreign() && range.start <= range.end && range.end <= self.len).then(|| {
+            let owner = Owner::Part {
+                allocation: Arc::clone(allocation),
+                capacity: range.len(),
+                is_writable: *is_writable,
+            };
+            // SAFETY: the range starts within the buffer, or at its end.
+            Self::new(unsafe { self.start.add(range.start) }, range.len(), owner)
+        })
     }
 
     /// # Safety

@@ -53,7 +53,7 @@ use crate::{Address, Peer, Traffic};
 /// |---|---|
 /// | start | [`builder`](Node::builder), [`address`](Node::address), [`add_procs`](Node::add_procs) |
 /// | serve clients, or be one | [`listen`](Node::listen), [`connect_to`](Node::connect_to) |
-/// | send | [`send`](Node::send), [`send_owned`](Node::send_owned), [`send_with_header`](Node::send_with_header), [`send_vectored`](Node::send_vectored), [`batch`](Node::batch), [`wait_sent`](Node::wait_sent) |
+/// | send | [`send`](Node::send), [`send_owned`](Node::send_owned), [`send_with_header`](Node::send_with_header), [`send_vectored`](Node::send_vectored), [`send_now`](Node::send_now), [`batch`](Node::batch), [`wait_sent`](Node::wait_sent) |
 /// | receive, and see operations end | [`progress`](Node::progress), [`wait`](Node::wait), [`drive`](Node::drive), [`wait_for`](Node::wait_for), [`with_context`](Node::with_context) |
 /// | use borrowed memory | [`scope`](Node::scope) |
 /// | open memory to peers | [`allocate_region`](Node::allocate_region), [`register_region`](Node::register_region), [`wait_for_change`](Node::wait_for_change), [`revoke`](Node::revoke) |

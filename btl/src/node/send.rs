@@ -55,6 +55,37 @@ impl Node {
         }
     }
 
+    /// Sends two slices as one message if that can leave at once, and otherwise does nothing.
+    ///
+    /// After `true` the message needs no further call, and was copied only into the transport.
+    /// After `false`, use [`Node::send`]: the peer is not connected, there is no room, something has
+    /// to go first, or the message is above the eager limit. It is always `false` in a batching
+    /// scope, on loopback, and on tcp, whose socket may take only a part.
+    #[inline(always)]
+    #[must_use]
+    pub fn send_now(&mut self, peer: Peer, tag: Tag, parts: [&[u8]; 2]) -> bool {
+        let len = parts[0].len() + parts[1].len();
+        self.mode.is_plain()
+            && self.engine.send_directly(peer, len, |transport| {
+                let module = &mut self.transports[transport.0].module;
+                module.send_now(peer, message_label(tag), parts)
+            })
+    }
+
+    /// Whether all that was accepted for the peer has left. [`Node::wait_sent`] waits for that.
+    ///
+    /// # Errors
+    ///
+    /// Why the peer is gone.
+    pub fn is_sent(&mut self, peer: Peer) -> Result<bool> {
+        self.begin_call()?;
+        self.has_sent_all(peer)
+    }
+
+    pub(super) fn has_sent_all(&mut self, peer: Peer) -> Result<bool> {
+        Ok(self.engine.is_sent(peer)? && self.flush_peer(peer))
+    }
+
     #[inline(never)]
     pub(super) fn send_through_queue(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
         self.engine.check(peer)?;

@@ -148,15 +148,14 @@ impl Node {
         timeout: impl Into<Option<Duration>>,
         mut handler: impl FnMut(Event<'_>),
     ) -> Result<bool> {
-        let is_sent = |node: &mut Self| Ok(node.engine.is_sent(peer)? && node.flush_peer(peer));
         let woken = Cell::new(false);
         self.engine.check(peer)?;
-        let is_over = |node: &mut Self| woken.get() || is_sent(node).unwrap_or(true);
+        let is_over = |node: &mut Self| woken.get() || node.has_sent_all(peer).unwrap_or(true);
         self.wait_until(timeout.into(), is_over, |event| {
             woken.set(woken.get() || matches!(event, Event::Woken));
             handler(event);
         })?;
-        is_sent(self)
+        self.has_sent_all(peer)
     }
 
     /// Drives the node until `is_over` or the timeout, however many events there are.

@@ -69,6 +69,12 @@ pub trait Module: Any + Send {
         self.send(peer, label, payload)
     }
 
+    /// [`send`](Module::send) of a payload in two parts, for a module that can tell that a frame has
+    /// wholly left. With `false`, which is the default, none of it has been taken.
+    fn send_now(&mut self, _peer: Peer, _label: Label, _payload: [&[u8]; 2]) -> bool {
+        false
+    }
+
     /// Sends what is held back for a connected peer, [`Work`] included, and answers whether every
     /// frame has now left this process. What finds no room goes in a later `progress`.
     fn flush(&mut self, peer: Peer) -> bool;

@@ -1,0 +1,124 @@
+//! The messages that a poll has collected, until Open MPI has seen them.
+//!
+//! ```text
+//! record: header:u64 = length:32 endpoint:24 tag:8, then the payload, padded to whole words
+//! ```
+
+use std::mem::MaybeUninit;
+
+use btl::Peer;
+
+use crate::host::{self, EndpointId};
+
+type Words = Vec<MaybeUninit<u64>>;
+
+/// The room that is kept after a burst, in words.
+const KEPT: usize = 1 << 18;
+
+#[derive(Default)]
+pub(crate) struct Inbox {
+    /// The records that are being handed over, from `next` on. It is not written meanwhile.
+    current: Words,
+    next: usize,
+    /// Those that have come since.
+    later: Words,
+    /// Earlier values of `current`, which a callback that has polled is still reading.
+    retired: Vec<Words>,
+    /// How many callbacks are running, one inside the other.
+    depth: usize,
+    /// The thread that they run on. Messages from two would reach ob1 out of order.
+    thread: libc::pthread_t,
+}
+
+/// A message that stays where it is until [`Inbox::give_back`].
+pub(crate) struct Lent {
+    header: u64,
+    data: *mut u8,
+}
+
+impl Inbox {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.later.is_empty() && self.next == self.current.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn push(&mut self, from: Peer, tag: u8, data: &[u8]) {
+        let len = u32::try_from(data.len()).expect("no fragment has 4 GiB");
+        let header = u64::from(len) << 32 | (from.index() as u64) << 8 | u64::from(tag);
+        let words = 1 + data.len().div_ceil(8);
+        self.later.reserve(words);
+        // SAFETY: the room has just been reserved, and its elements need no initial value.
+        unsafe {
+            let end = self.later.as_mut_ptr().add(self.later.len());
+            end.write(MaybeUninit::new(header));
+            (end.add(1).cast::<u8>()).copy_from_nonoverlapping(data.as_ptr(), data.len());
+            self.later.set_len(self.later.len() + words);
+        }
+    }
+
+    /// Starts handing messages over, unless another thread is at it. Those that come meanwhile wait
+    /// for the next call, so that none lasts for ever.
+    #[inline(always)]
+    pub(crate) fn begin(&mut self) -> bool {
+        if !self.is_callers() {
+            return false;
+        }
+        if self.next == self.current.len() {
+            if self.depth > 0 {
+                self.retired.push(std::mem::take(&mut self.current));
+            }
+            self.current.clear();
+            self.current.shrink_to(KEPT);
+            std::mem::swap(&mut self.current, &mut self.later);
+            self.next = 0;
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn is_callers(&mut self) -> bool {
+        !host::uses_threads() || {
+            // SAFETY: it has no precondition.
+            let thread = unsafe { libc::pthread_self() };
+            if self.depth == 0 {
+                self.thread = thread;
+            }
+            self.thread == thread
+        }
+    }
+
+    /// The next message. It follows a [`Inbox::begin`] or a [`Inbox::give_back`] under one lock.
+    #[inline(always)]
+    pub(crate) fn lend(&mut self) -> Option<Lent> {
+        (self.next < self.current.len()).then(|| {
+            // SAFETY: `next` is at a record's header, which `push` has written.
+            let (header, data) = unsafe {
+                let record = self.current.as_mut_ptr().add(self.next);
+                (record.read().assume_init(), record.add(1).cast())
+            };
+            self.next += 1 + ((header >> 32) as usize).div_ceil(8);
+            self.depth += 1;
+            Lent { header, data }
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn give_back(&mut self) {
+        self.depth -= 1;
+        if self.depth == 0 && !self.retired.is_empty() {
+            self.retired.clear();
+        }
+    }
+}
+
+impl Lent {
+    /// Runs the tag's callback. Not under the lock.
+    #[inline(always)]
+    pub(crate) fn deliver(self) {
+        let from = EndpointId::at((self.header as u32 >> 8) as usize);
+        let (tag, len) = (self.header as u8, (self.header >> 32) as usize);
+        // SAFETY: the inbox keeps the bytes, and lends them to nobody else.
+        unsafe { host::rs_host_deliver(from, tag, self.data, len) }
+    }
+}
