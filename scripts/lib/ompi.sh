@@ -17,6 +17,17 @@ download() {
   echo "$file"
 }
 
+# Prints the prefix of conda-forge's Open MPI 5.0 and UCX, which are installed once.
+conda_open_mpi() {
+  local prefix=$cache/peers/conda
+  if [[ ! -x $prefix/bin/ucx_perftest ]]; then
+    say "installing Open MPI and UCX from conda-forge into $prefix"
+    mkdir -p "${prefix%/*}"
+    micromamba create -y -q -p "$prefix" -c conda-forge 'openmpi=5.0' ucx >&2 || exit
+  fi
+  echo "$prefix"
+}
+
 # Describes the Open MPI whose ompi_info is first on the PATH, and installs one if there is none.
 need_open_mpi() {
   command -v ompi_info >/dev/null || install_packages openmpi-bin
@@ -114,5 +125,7 @@ build_component() {
 # Has the jobs that are started from this shell use the component, unless their command lines differ.
 select_component() {
   export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,rs
-  export OMPI_MCA_mca_base_component_path=$component:${OMPI_MCA_mca_base_component_path:-SYSTEM_DEFAULT:USER_DEFAULT}
+  # 5.0 would hand the shorter name of this parameter on to PMIx, which refuses the folder.
+  export OMPI_MCA_opal_mca_base_component_path=$component:${OMPI_MCA_mca_base_component_path:-SYSTEM_DEFAULT:USER_DEFAULT}
+  unset OMPI_MCA_mca_base_component_path
 }

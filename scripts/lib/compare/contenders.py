@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import Harness
 from open_mpi import OpenMpi
 from process import say, version_in
-from rows import BASELINE, BTL, MPIS, OPEN_MPI_ON_UCX, PERFTEST, RAW_UCX, UCX, Plan
+from rows import BASELINE, BTL, MPI_JOBS, OPEN_MPI_ON_UCX, PERFTEST, RAW_UCX, UCX, Plan
 from ucx import Ucx
 
 
@@ -26,8 +26,8 @@ class Contenders:
 
     def versions(self, plan: Plan) -> list[str]:
         sides = {side for sides in plan.values() for side in sides}
-        versions = [f"btl {self.btl.version()}"]
-        if sides.intersection(MPIS):
+        versions = [f"btl {self.btl.version()}"] if self.btl.path.exists() else []
+        if sides.intersection(MPI_JOBS):
             versions.append(f"Open MPI {self.open_mpi.version()}")
         if sides & {OPEN_MPI_ON_UCX, RAW_UCX, UCX}:
             versions.append(f"UCX {self.ucx.version()}")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from process import ENVIRONMENT, run, version_in, words
-from rows import OPEN_MPI, Row
+from rows import OPEN_MPI, OPEN_MPI_ON_BTL, Row
 
 TIMEOUT = 120
 
@@ -52,6 +52,8 @@ class OpenMpi:
             shared = "vader" if self.version().startswith("4.") else "sm"
             choice = {"sm": shared, "tcp": "tcp --mca btl_tcp_if_include lo"}[transport]
             return f"--mca pml ob1 --mca btl self,{choice}"
+        if side == OPEN_MPI_ON_BTL:
+            return f"--mca pml ob1 --mca btl self,rs --mca btl_rs_transports {transport}"
         choice = {"sm": "sm,self", "tcp": "tcp,self -x UCX_NET_DEVICES=lo"}[transport]
         ucx = "--mca pml ucx --mca btl self --mca pml_ucx_tls any --mca pml_ucx_devices any"
         return f"{ucx} -x UCX_TLS={choice}"

@@ -19,6 +19,7 @@ class Options:
     plots: Path
     harness: str
     baseline: str
+    system_mpi: bool
     only_list: bool
 
 
@@ -39,6 +40,7 @@ def parse() -> Options:
     parser.add_argument("--harness", default="")
     parser.add_argument("--baseline", default="")
     parser.add_argument("--contenders")
+    parser.add_argument("--system-mpi", action="store_true")
     parser.add_argument("--list", action="store_true")
     parser.add_argument("rows", nargs="*")
     given = parser.parse_intermixed_args()
@@ -58,7 +60,7 @@ def parse() -> Options:
     if not plan:
         parser.error("none of these contenders runs in these rows")
     rounds = given.rounds, given.plot_rounds, given.guest_rounds
-    return Options(plan, *rounds, given.plots, given.harness, given.baseline, given.list)
+    return Options(plan, *rounds, given.plots, given.harness, given.baseline, given.system_mpi, given.list)
 
 
 def shell_variables(options: Options) -> str:
@@ -67,7 +69,10 @@ def shell_variables(options: Options) -> str:
         "harness": options.harness,
         "baseline": options.baseline,
         "listing": "\n".join(row.name for row in options.plan) if options.only_list else "",
-        "needs_peers": "yes" if sides & {*rows.MPIS, rows.RAW_UCX, rows.UCX} else "",
+        "needs_peers": "yes" if sides & {*rows.MPI_JOBS, rows.RAW_UCX, rows.UCX} else "",
+        "needs_harness": "yes" if any(row.part != "mpi" for row in options.plan) else "",
+        "needs_component": "yes" if rows.OPEN_MPI_ON_BTL in sides else "",
+        "system_mpi": "yes" if options.system_mpi else "",
         "needs_perftest": "yes" if rows.PERFTEST in sides else "",
         "needs_guest": "yes" if any(row.transport == "openib" for row in options.plan) else "",
     }

@@ -1,17 +1,12 @@
 # shellcheck shell=bash
-# Installs and builds the contenders of scripts/compare. Sourced after install.sh, not run.
-
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/btl
+# Installs and builds the contenders of scripts/compare. Sourced after ompi.sh, not run.
 
 # Installs Open MPI and UCX, and builds mpi-bench from the source given into the file given.
+# shellcheck disable=SC2154 # scripts/compare sets system_mpi.
 install_peers() {
-  local source=$1 program=$2 prefix=$cache/peers/conda
-  if command -v micromamba >/dev/null; then
-    if [[ ! -x $prefix/bin/ucx_perftest ]]; then
-      say "installing Open MPI and UCX from conda-forge into $prefix"
-      mkdir -p "${prefix%/*}"
-      micromamba create -y -q -p "$prefix" -c conda-forge 'openmpi>=5' ucx >&2
-    fi
+  local source=$1 program=$2 prefix
+  if [[ -z $system_mpi ]] && command -v micromamba >/dev/null; then
+    prefix=$(conda_open_mpi)
     export COMPARE_MPIRUN=$prefix/bin/mpirun COMPARE_UCX=$prefix/bin
     gcc -O2 "$source" -I"$prefix/include" -L"$prefix/lib" -Wl,-rpath,"$prefix/lib" -lmpi -o "$program"
   else

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from figures import Figures, Ratio
 from placement import PROBED, Dropped, Placement
-from rows import BARE_C, BASELINE, BTL, PEERS, TARGETS, UNITS, Plan, Row
+from rows import BARE_C, BASELINE, BTL, OPEN_MPI, OPEN_MPI_ON_BTL, PEERS, TARGETS, UNITS, Plan, Row
 
 NOT_SEEN = "not seen"
 HEADER = ["Transport", "Test", "Placement"]
@@ -96,6 +96,19 @@ class Report:
                 )
         table("Against the peers", [*HEADER, BTL, "Peer", RATIO, "Target", ""], lines)
 
+    def print_mpi(self) -> None:
+        lines, sides = [], (OPEN_MPI_ON_BTL, OPEN_MPI)
+        bounds = {name: bound for name, _, bound in TARGETS}
+        for row, placement in self._placed(row for row in self.plan if row.part == "mpi"):
+            ratio, judged = self.figures.ratio(placement, row, *sides), ["", ""]
+            if bound := bounds.get(row.name):
+                judged = verdict(ratio.value if ratio else None, bound, row.test == "latency")
+            cells = [self._cell(placement, row, side) for side in sides]
+            lines.append(
+                [row.transport, row.title, placement.value, *cells, ratio_cell(ratio), *judged]
+            )
+        table("Under Open MPI", [*HEADER, "rs", "Stock BTL", RATIO, "Target", ""], lines)
+
     def print_scale(self, footprints: dict[Row, float]) -> None:
         lines = []
         rows = (row for row in self.plan if row.part == "scale" and row.test in UNITS)
@@ -150,6 +163,7 @@ class Report:
         self.print_placements()
         self.print_baseline()
         self.print_targets()
+        self.print_mpi()
         self.print_scale(footprints)
         self.print_all("All figures", touched=False)
         self.print_all("With every cache line written and read", touched=True)

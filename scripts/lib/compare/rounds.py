@@ -9,7 +9,7 @@ from figures import Run
 from open_mpi import Job
 from placement import Reading
 from process import run
-from rows import BARE_C, MPIS, RAW_UCX, Plan, Row
+from rows import BARE_C, MPI_JOBS, RAW_UCX, Plan, Row
 
 
 def one_round(contenders: Contenders, plan: Plan, generator: random.Random) -> Iterator[Run]:
@@ -20,7 +20,7 @@ def one_round(contenders: Contenders, plan: Plan, generator: random.Random) -> I
         return Reading(*map(float, run([contenders.programs / "probe", *contenders.cpus]).split()))
 
     def measure(row: Row, side: str) -> float:
-        if side in MPIS:
+        if side in MPI_JOBS:
             return jobs[side, row.transport].measure(row)
         if side == BARE_C:
             return float(run([contenders.programs / "floor", row.transport, *contenders.cpus]))
@@ -29,7 +29,7 @@ def one_round(contenders: Contenders, plan: Plan, generator: random.Random) -> I
     with ExitStack() as running:
         # New jobs in each round, so that one lucky layout in memory does not last.
         for key in sorted({(side, row.transport) for row in plan for side in plan[row]}):
-            if key[0] in MPIS:
+            if key[0] in MPI_JOBS:
                 jobs[key] = running.enter_context(contenders.open_mpi.job(*key))
         before = probe()
         for row, sides in plan.items():

@@ -8,16 +8,18 @@ KIB, MIB = 1 << 10, 1 << 20
 SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
 PLOT_SIZES = [1 << bits for bits in range(25)]
 UNITS = {"latency": "µs", "bandwidth": "MB/s", "rate": "M/s"}
-PARTS = ["sm", "tcp", "openib", "scale", "machine", "sm-plots", "tcp-plots"]
+PARTS = ["sm", "tcp", "openib", "mpi", "scale", "machine", "sm-plots", "tcp-plots"]
 
 BTL, BASELINE, BARE_C = "btl", "baseline", "bare C"
 OPEN_MPI, OPEN_MPI_ON_UCX, RAW_UCX = "Open MPI", "Open MPI on UCX", "raw UCX"
 UCX, PERFTEST = "UCX", "perftest"
 MPIS = (OPEN_MPI, OPEN_MPI_ON_UCX)
+OPEN_MPI_ON_BTL = "Open MPI on btl"
+MPI_JOBS = (*MPIS, OPEN_MPI_ON_BTL)
 PEERS = (*MPIS, RAW_UCX, UCX, PERFTEST)
 # By their names on the command line.
 CONTENDERS = {
-    "btl": (BTL,),
+    "btl": (BTL, OPEN_MPI_ON_BTL),
     "baseline": (BASELINE,),
     "ompi": (OPEN_MPI,),
     "ompi-ucx": (OPEN_MPI_ON_UCX,),
@@ -83,6 +85,8 @@ class Row:
         """Everyone who can run in this row."""
         if self.part == "machine":
             return (BARE_C,)
+        if self.part == "mpi":
+            return OPEN_MPI_ON_BTL, OPEN_MPI
         if self.variant == "stress":
             return TWO_RANKS, EIGHT_RANKS
         if self.variant == "idle-peers":
@@ -114,6 +118,12 @@ def all_rows() -> Iterator[Row]:
     yield Row("openib", "openib", "rate", 8)
     yield Row("openib", "openib", "rate", 8, "no-batch")
     yield Row("openib", "openib", "bandwidth", MIB, "put")
+    for transport in ("sm", "tcp"):
+        yield from (Row("mpi", transport, "latency", size) for size in SIZES[:-1])
+        yield Row("mpi", transport, "rate", 8)
+        yield from (Row("mpi", transport, "bandwidth", size) for size in SIZES[1:-1])
+    for test in ("latency", "bandwidth"):
+        yield from (Row("mpi", "sm", test, size, "touched") for size in (64 * KIB, MIB))
     for transport in ("sm", "tcp", "openib"):
         yield Row("scale", transport, "latency", 8, "idle-peers")
     yield Row("scale", "sm", "latency", 8, "all-open")
@@ -166,4 +176,9 @@ TARGETS: list[tuple[str, str | None, float]] = [
     ("openib/latency/8", UCX, 1),
     ("openib/rate/8", PERFTEST, 5),
     ("openib/bandwidth/1m/put", PERFTEST, 0.95),
+    ("mpi/sm/latency/8", OPEN_MPI, 1),
+    ("mpi/sm/rate/8", OPEN_MPI, 1.2),
+    ("mpi/sm/latency/64k", OPEN_MPI, 0.7),
+    ("mpi/sm/bandwidth/64k", OPEN_MPI, 1.5),
+    ("mpi/sm/bandwidth/1m", OPEN_MPI, 1.5),
 ]
