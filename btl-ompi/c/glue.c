@@ -11,7 +11,6 @@
 #define GLOBAL_SCOPE PMIX_GLOBAL
 #else
 #include "opal/mca/pmix/pmix.h"
-#include "orte/util/show_help.h"
 #define GLOBAL_SCOPE OPAL_PMIX_GLOBAL
 #endif
 
@@ -206,24 +205,7 @@ void rs_host_fail(opal_proc_t *proc)
     on_error(&rs_host_module, MCA_BTL_ERROR_FLAGS_FATAL, proc, "the BTL component rs");
 }
 
-/* The launcher shows the first message of a topic, and counts the other ranks'. */
-void rs_host_show_help(const char *topic, const char *text)
-{
-#if OPAL_MAJOR_VERSION >= 5
-    pmix_info_t message, key[3];
-    PMIX_INFO_LOAD(&message, PMIX_LOG_STDERR, text, PMIX_STRING);
-    PMIX_INFO_LOAD(&key[0], PMIX_LOG_AGG, &(bool) {true}, PMIX_BOOL);
-    PMIX_INFO_LOAD(&key[1], PMIX_LOG_KEY, "btl-rs", PMIX_STRING);
-    PMIX_INFO_LOAD(&key[2], PMIX_LOG_VAL, topic, PMIX_STRING);
-    if (PMIx_Log(&message, 1, key, 3) != PMIX_SUCCESS)
-        fputs(text, stderr);
-    PMIX_INFO_DESTRUCT(&message);
-    for (int i = 0; i < 3; i++)
-        PMIX_INFO_DESTRUCT(&key[i]);
-#else
-    orte_show_help_norender("btl-rs", topic, false, text);
-#endif
-}
+const char *rs_host_job_folder(void) { return opal_process_info.job_session_dir; }
 
 bool rs_host_is_verbose(void) { return opal_btl_base_framework.framework_verbose > 0; }
 

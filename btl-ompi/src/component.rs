@@ -6,12 +6,12 @@ use btl::{Event, Node};
 
 use crate::host::{self, Code, EndpointId, Module};
 use crate::state::{STATE, State};
-use crate::{HELP, params};
+use crate::{HELP, output, params};
 
 /// Opens the node and publishes its address. Returns the longest message, or 0 if it has failed.
 #[unsafe(no_mangle)]
 extern "C" fn rs_open() -> usize {
-    let help = Help::callback(host::show_help);
+    let help = Help::callback(output::show_help);
     // Open MPI adds a peer when it first sends to it, and a receiver may never do that.
     let opened = params::builder().help(help.clone()).admit_callers().open();
     let published = opened
@@ -56,7 +56,7 @@ extern "C" fn rs_finalize(_: *mut Module) -> Code {
                 let counters = report.counters.iter().filter(|it| it.1 > 0);
                 let counters: String = counters.map(|(name, n)| format!(" {name}={n}")).collect();
                 let name = report.name;
-                host::say(format_args!(
+                output::say(format_args!(
                     "{name}: sent={sent} one_sided={one_sided}{counters}"
                 ));
             }
@@ -73,6 +73,6 @@ extern "C" fn rs_finalize(_: *mut Module) -> Code {
 extern "C" fn rs_dump(_: *mut Module, _: EndpointId, _verbose: i32) {
     // It is also called from a debugger, which may have stopped the process under the lock.
     if let Some(state) = STATE.try_lock() {
-        host::say(state.node.snapshot());
+        output::say(state.node.snapshot());
     }
 }

@@ -1,12 +1,12 @@
 //! Open MPI, as far as the component calls it. `c/glue.c` is the other side, and checks the values.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
 use std::fmt;
-use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::ptr::NonNull;
 
 use btl::Peer;
-use btl::help::Message;
 
 /// One of Open MPI's return codes.
 #[derive(Clone, Copy, PartialEq)]
@@ -123,7 +123,7 @@ unsafe extern "C" {
     pub(crate) fn rs_host_deliver(from: EndpointId, tag: u8, data: *mut u8, len: usize);
     /// Calls the error callback, which returns only during finalization and with fault tolerance.
     pub(crate) safe fn rs_host_fail(proc: Option<Proc>);
-    fn rs_host_show_help(topic: *const c_char, text: *const c_char);
+    safe fn rs_host_job_folder() -> *const c_char;
     safe fn rs_host_is_verbose() -> bool;
 
     pub(crate) safe fn rs_host_open_cache();
@@ -160,16 +160,12 @@ pub(crate) fn c_string(text: impl Into<Vec<u8>>) -> CString {
     CString::new(text).unwrap_or_default()
 }
 
-pub(crate) fn show_help(message: &Message) {
-    let (topic, text) = (c_string(message.topic()), c_string(format!("{message}\n")));
-    // SAFETY: both strings outlive the call, which copies them.
-    unsafe { rs_host_show_help(topic.as_ptr(), text.as_ptr()) }
-}
-
-/// Writes a line on standard error, in one piece.
-pub(crate) fn say(line: impl fmt::Display) {
-    let line = format!("btl rs: {}: {line}\n", Proc::own());
-    let _ = std::io::stderr().write_all(line.as_bytes());
+/// The folder that the job's ranks on this host share, and that the launcher removes.
+pub(crate) fn job_folder() -> Option<PathBuf> {
+    let path = rs_host_job_folder();
+    // SAFETY: it is null, or a string that Open MPI keeps until after the module has closed.
+    let path = (!path.is_null()).then(|| unsafe { CStr::from_ptr(path) })?;
+    Some(OsStr::from_bytes(path.to_bytes()).into())
 }
 
 /// Whether `btl_base_verbose` is set.

@@ -16,6 +16,7 @@ mod host;
 mod inbox;
 mod lock;
 mod memory;
+mod output;
 mod params;
 mod procs;
 mod progress;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use btl::help::show;
 use btl::{Address, Peer, Route, Status};
 
-use crate::HELP;
 use crate::host::{self, Code, EndpointId, Module, Proc};
 use crate::state::{Endpoint, STATE, State};
+use crate::{HELP, output};
 
 /// How long `MPI_Init` waits for the connections to the other ranks of its host. Any that is
 /// still missing opens when both sides poll.
@@ -145,7 +145,7 @@ impl crate::state::Books {
 
 fn describe(proc: Proc, transport: &str, route: &Route) {
     let (host, reasons) = (btl::help::printable(&route.host), &route.passed_over);
-    host::say(format_args!(
+    output::say(format_args!(
         "reaches {proc} on {host} over {transport} ({reasons})"
     ));
 }

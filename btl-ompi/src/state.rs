@@ -6,12 +6,12 @@ use btl::help::{Help, message};
 use btl::transport::PeerMap;
 use btl::{Error, Node, Peer};
 
-use crate::HELP;
 use crate::fragment::Fragment;
 use crate::host::{self, Code, EndpointId, Proc};
 use crate::inbox::Inbox;
 use crate::lock::Lock;
 use crate::transfer::{Completion, Operation, Transfers};
+use crate::{HELP, output};
 
 pub(crate) static STATE: Lock<State> = Lock::empty();
 
@@ -157,7 +157,7 @@ impl Callback {
             Self::Sent(fragment, to, code) => fragment.complete(to, Some(code)),
             Self::Transferred(completion, code) => completion.report(code),
             Self::Failed(proc, text) => {
-                host::show_help(&text);
+                output::show_help(&text);
                 host::rs_host_fail(proc);
             }
         }

@@ -6,6 +6,8 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 
 use btl::{Access, Buffer, Error, Incoming, Message, Peer, RegionKey, Tag};
 use slab::Slab;
@@ -43,6 +45,14 @@ pub(crate) struct Completion {
 }
 
 impl Completion {
+    /// Leaves an atomic's result where it was asked for.
+    fn store(&self, previous: Option<u64>) {
+        if let Some(previous) = previous.filter(|_| !self.local.is_null()) {
+            // SAFETY: a fetching atomic's caller has given these 8 bytes for its result.
+            unsafe { self.local.cast::<u64>().write_unaligned(previous) };
+        }
+    }
+
     pub(crate) fn report(self, code: Code) {
         let Self {
             to,
@@ -90,8 +100,56 @@ pub(crate) enum Action {
     CompareSwap { expected: u64, new: u64 },
 }
 
+impl Action {
+    /// Does it with the processor, and returns an atomic's previous value.
+    ///
+    /// # Safety
+    ///
+    /// `target` must be a window's memory, and aligned for an atomic.
+    unsafe fn apply(self, target: *mut u8) -> Option<u64> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Put(data) => target.copy_from(data.as_ptr(), data.len()),
+                Self::Get(mut landing) => target.copy_to(landing.as_mut_ptr(), landing.len()),
+                Self::Add(amount) => {
+                    return Some(AtomicU64::from_ptr(target.cast()).fetch_add(amount, SeqCst));
+                }
+                Self::CompareSwap { expected, new } => {
+                    let word = AtomicU64::from_ptr(target.cast());
+                    let swapped = word.compare_exchange(expected, new, SeqCst, SeqCst);
+                    return Some(swapped.unwrap_or_else(|found| found));
+                }
+            }
+        }
+        None
+    }
+}
+
 /// Starts an action at an address that `remote` covers.
-fn begin(completion: Completion, remote: &RemoteHandle, address: u64, action: Action) -> Code {
+///
+/// # Safety
+///
+/// With no handle, the address must be in this process. Windows name memory that the ranks of a host
+/// share in that way, and may give no endpoint either.
+unsafe fn begin(
+    completion: Completion,
+    remote: Option<&RemoteHandle>,
+    address: u64,
+    action: Action,
+) -> Code {
+    // The window then takes a lock, and uses a get and a put.
+    if matches!(action, Action::Add(_) | Action::CompareSwap { .. }) && !address.is_multiple_of(8) {
+        return Code::NOT_SUPPORTED;
+    }
+    let Some(remote) = remote else {
+        // SAFETY: the caller's promise.
+        completion
+            .store(unsafe { action.apply(ptr::with_exposed_provenance_mut(address as usize)) });
+        let callback = Callback::Transferred(completion, Code::SUCCESS);
+        STATE.lock().books.callbacks.push_back(callback);
+        return Code::SUCCESS;
+    };
     let mut state = STATE.lock();
     let books = &mut state.books;
     let Some((peer, endpoint)) = books.endpoint(completion.to) else {
@@ -249,11 +307,7 @@ impl Books {
         let Some(transfer) = self.transfers.slots.get(slot) else {
             return;
         };
-        let local = transfer.completion.local.cast::<u64>();
-        if let Some(previous) = completion.previous.filter(|_| !local.is_null()) {
-            // SAFETY: a fetching atomic's caller has given these 8 bytes for its result.
-            unsafe { local.write_unaligned(previous) };
-        }
+        transfer.completion.store(completion.previous);
         self.end(
             slot,
             completion.result.map_or(Code::ERROR, |()| Code::SUCCESS),
@@ -276,6 +330,7 @@ macro_rules! rdma {
         /// # Safety
         ///
         /// The local bytes, and their handle if there is one, must be the transfer's until it ends.
+        /// See [`begin`] too.
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(
             _: *mut Module,
@@ -283,7 +338,7 @@ macro_rules! rdma {
             local: *mut u8,
             address: u64,
             handle: *const Handle,
-            remote: &RemoteHandle,
+            remote: Option<&RemoteHandle>,
             len: usize,
             _flags: c_int,
             _order: c_int,
@@ -301,7 +356,8 @@ macro_rules! rdma {
                 context,
                 data,
             };
-            begin(completion, remote, address, $action(buffer))
+            // SAFETY: the caller's promise.
+            unsafe { begin(completion, remote, address, $action(buffer)) }
         }
     };
 }
@@ -309,12 +365,15 @@ macro_rules! rdma {
 rdma!(rs_put, Action::Put, Access::READ);
 rdma!(rs_get, Action::Get, Access::ALL);
 
+/// # Safety
+///
+/// As for [`begin`].
 #[unsafe(no_mangle)]
-extern "C" fn rs_atomic_op(
+unsafe extern "C" fn rs_atomic_op(
     module: *mut Module,
     to: EndpointId,
     address: u64,
-    remote: &RemoteHandle,
+    remote: Option<&RemoteHandle>,
     op: c_int,
     operand: u64,
     flags: c_int,
@@ -324,7 +383,7 @@ extern "C" fn rs_atomic_op(
     data: *mut c_void,
 ) -> Code {
     let (local, handle) = (ptr::null_mut(), ptr::null());
-    // SAFETY: there is no place for a result.
+    // SAFETY: the caller's promise, and there is no place for a result.
     unsafe {
         rs_atomic_fop(
             module, to, local, address, handle, remote, op, operand, flags, order, callback,
@@ -335,7 +394,7 @@ extern "C" fn rs_atomic_op(
 
 /// # Safety
 ///
-/// `local` must be null, or 8 bytes that are the operation's until it ends.
+/// `local` must be null, or 8 bytes that are the operation's until it ends. See [`begin`] too.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rs_atomic_fop(
     _: *mut Module,
@@ -343,7 +402,7 @@ unsafe extern "C" fn rs_atomic_fop(
     local: *mut u8,
     address: u64,
     handle: *const Handle,
-    remote: &RemoteHandle,
+    remote: Option<&RemoteHandle>,
     op: c_int,
     operand: u64,
     flags: c_int,
@@ -363,7 +422,8 @@ unsafe extern "C" fn rs_atomic_fop(
         context,
         data,
     };
-    begin(completion, remote, address, Action::Add(operand))
+    // SAFETY: the caller's promise.
+    unsafe { begin(completion, remote, address, Action::Add(operand)) }
 }
 
 /// # Safety
@@ -376,7 +436,7 @@ unsafe extern "C" fn rs_atomic_cswap(
     local: *mut u8,
     address: u64,
     handle: *const Handle,
-    remote: &RemoteHandle,
+    remote: Option<&RemoteHandle>,
     expected: u64,
     new: u64,
     flags: c_int,
@@ -396,12 +456,15 @@ unsafe extern "C" fn rs_atomic_cswap(
         context,
         data,
     };
-    begin(
-        completion,
-        remote,
-        address,
-        Action::CompareSwap { expected, new },
-    )
+    // SAFETY: the caller's promise.
+    unsafe {
+        begin(
+            completion,
+            remote,
+            address,
+            Action::CompareSwap { expected, new },
+        )
+    }
 }
 
 /// Waits for the transfers that have been started so far: with one peer, or with all.

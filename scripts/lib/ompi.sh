@@ -89,7 +89,7 @@ header_options() {
 # Sets `component` to a folder that has the component for this Open MPI, and builds what is out of
 # date. OMPI_RS_LIBRARY names a libbtl_ompi.a to take instead of a release build of this checkout.
 build_component() {
-  local library=${OMPI_RS_LIBRARY:-} options source is_stale='' host=(-lopen-pal -lopen-rte) work
+  local library=${OMPI_RS_LIBRARY:-} options source is_stale='' host=(-lopen-pal) work
   need_open_mpi
   if [[ -z $library ]]; then
     need_build_tools
@@ -109,7 +109,7 @@ build_component() {
   options=$(header_options) || exit
   mapfile -t options <<<"$options"
   options+=(-O2 -Wall -Werror=incompatible-pointer-types -Werror=implicit-function-declaration -fPIC -shared "-Wl,-z,defs,--as-needed")
-  [[ $ompi_version == 4.* ]] || host=(-lopen-pal -l:libpmix.so.2)
+  [[ $ompi_version == 4.* ]] || host+=(-l:libpmix.so.2)
   mkdir -p "$component"
   work=$(mktemp -d "$component.XXXXXX")
   # With one symbol exported, nothing of Rust's or of a verbs binding can clash with the program's.
