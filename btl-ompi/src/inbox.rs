@@ -17,12 +17,12 @@ const KEPT: usize = 1 << 18;
 
 #[derive(Default)]
 pub(crate) struct Inbox {
-    /// The records that are being handed over, from `next` on. It is not written meanwhile.
-    current: Words,
+    /// One is being handed over from `next` on, and the other takes what comes meanwhile.
+    batches: [Words; 2],
+    /// Which of them is being handed over.
+    current: bool,
     next: usize,
-    /// Those that have come since.
-    later: Words,
-    /// Earlier values of `current`, which a callback that has polled is still reading.
+    /// Earlier batches, which a callback that has polled is still reading.
     retired: Vec<Words>,
     /// How many callbacks are running, one inside the other.
     depth: usize,
@@ -39,7 +39,7 @@ pub(crate) struct Lent {
 impl Inbox {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.later.is_empty() && self.next == self.current.len()
+        self.batches[0].len() + self.batches[1].len() == self.next
     }
 
     #[inline(always)]
@@ -47,13 +47,21 @@ impl Inbox {
         let len = u32::try_from(data.len()).expect("no fragment has 4 GiB");
         let header = u64::from(len) << 32 | (from.index() as u64) << 8 | u64::from(tag);
         let words = 1 + data.len().div_ceil(8);
-        self.later.reserve(words);
+        let later = &mut self.batches[usize::from(!self.current)];
+        later.reserve(words);
         // SAFETY: the room has just been reserved, and its elements need no initial value.
         unsafe {
-            let end = self.later.as_mut_ptr().add(self.later.len());
+            let end = later.as_mut_ptr().add(later.len());
             end.write(MaybeUninit::new(header));
-            (end.add(1).cast::<u8>()).copy_from_nonoverlapping(data.as_ptr(), data.len());
-            self.later.set_len(self.later.len() + words);
+            let (into, from) = (end.add(1).cast::<u8>(), data.as_ptr());
+            if let Some(tail @ ..=16) = data.len().checked_sub(16) {
+                // Two overlapping moves cost less than the call to memcpy.
+                into.copy_from_nonoverlapping(from, 16);
+                into.add(tail).copy_from_nonoverlapping(from.add(tail), 16);
+            } else {
+                into.copy_from_nonoverlapping(from, data.len());
+            }
+            later.set_len(later.len() + words);
         }
     }
 
@@ -64,14 +72,14 @@ impl Inbox {
         if !self.is_callers() {
             return false;
         }
-        if self.next == self.current.len() {
+        let current = &mut self.batches[usize::from(self.current)];
+        if self.next == current.len() {
             if self.depth > 0 {
-                self.retired.push(std::mem::take(&mut self.current));
+                self.retired.push(std::mem::take(current));
             }
-            self.current.clear();
-            self.current.shrink_to(KEPT);
-            std::mem::swap(&mut self.current, &mut self.later);
-            self.next = 0;
+            current.clear();
+            current.shrink_to(KEPT);
+            (self.current, self.next) = (!self.current, 0);
         }
         true
     }
@@ -91,10 +99,11 @@ impl Inbox {
     /// The next message. It follows a [`Inbox::begin`] or a [`Inbox::give_back`] under one lock.
     #[inline(always)]
     pub(crate) fn lend(&mut self) -> Option<Lent> {
-        (self.next < self.current.len()).then(|| {
+        let current = &mut self.batches[usize::from(self.current)];
+        (self.next < current.len()).then(|| {
             // SAFETY: `next` is at a record's header, which `push` has written.
             let (header, data) = unsafe {
-                let record = self.current.as_mut_ptr().add(self.next);
+                let record = current.as_mut_ptr().add(self.next);
                 (record.read().assume_init(), record.add(1).cast())
             };
             self.next += 1 + ((header >> 32) as usize).div_ceil(8);

@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use btl::Event;
 
 use crate::state::{Books, STATE};
+use crate::transfer::ASK;
 
 /// Returns how many callbacks it has run.
 #[unsafe(no_mangle)]
@@ -48,7 +49,9 @@ impl Books {
         match event {
             Event::Message(message) => match u8::try_from(message.tag().get()) {
                 Ok(tag) => self.inbox.push(message.peer(), tag, message.data()),
-                Err(_) => self.on_own_message(message),
+                // Passing the message itself would have it built in memory on the path above too.
+                Err(_) if message.tag() == ASK => self.on_ask(message.peer(), message.data()),
+                Err(_) => self.on_answer(message.header(), message.data()),
             },
             event => self.note_other(event),
         }

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use btl::{Access, Buffer, Error, Incoming, Message, Peer, RegionKey, Tag};
+use btl::{Access, Buffer, Error, Incoming, Peer, RegionKey, Tag};
 use slab::Slab;
 
 use crate::host::{self, Code, EndpointId, Module};
@@ -17,7 +17,7 @@ use crate::memory::{self, Handle, RemoteHandle};
 use crate::state::{Books, Callback, STATE, State, Work};
 
 /// Three words: the asker's slot, an address and a length. Open MPI's own tags are below these.
-const ASK: Tag = Tag::new(256);
+pub(crate) const ASK: Tag = Tag::new(256);
 /// The bytes, with that slot as their header.
 const ANSWER: Tag = Tag::new(257);
 
@@ -281,18 +281,21 @@ impl Books {
     }
 
     #[inline(never)]
-    pub(crate) fn on_own_message(&mut self, message: Message<'_>) {
-        if message.tag() == ASK {
-            let [slot, address, len]: [u64; 3] = bytemuck::pod_read_unaligned(message.data());
-            let start = ptr::with_exposed_provenance_mut(address as usize);
-            // SAFETY: ob1 has given the peer this range of a send's buffer, and keeps it until the
-            // peer says that it has the bytes. Like ob1, this trusts the ranks of the job.
-            let data = unsafe { Buffer::from_raw_parts(start, len as usize, Access::READ, ()) };
-            self.enqueue(message.peer(), Operation::Answer(slot, data));
-        } else if let Some((slot, transfer)) = self.asker(message.header()) {
+    pub(crate) fn on_ask(&mut self, from: Peer, request: &[u8]) {
+        let [slot, address, len]: [u64; 3] = bytemuck::pod_read_unaligned(request);
+        let start = ptr::with_exposed_provenance_mut(address as usize);
+        // SAFETY: ob1 has given the peer this range of a send's buffer, and keeps it until the peer
+        // says that it has the bytes. Like ob1, this trusts the ranks of the job.
+        let data = unsafe { Buffer::from_raw_parts(start, len as usize, Access::READ, ()) };
+        self.enqueue(from, Operation::Answer(slot, data));
+    }
+
+    #[inline(never)]
+    pub(crate) fn on_answer(&mut self, header: &[u8], data: &[u8]) {
+        if let Some((slot, transfer)) = self.asker(header) {
             // An answer that is one frame is not announced.
             if let Some(mut landing) = transfer.landing.take() {
-                landing.copy_from_slice(message.data());
+                landing.copy_from_slice(data);
             }
             self.end(slot, Code::SUCCESS);
         }

@@ -3,9 +3,9 @@
 use crate::process::{Process, forks};
 use crate::{Error, Result};
 
-const BATCHING: u32 = 1 << 30;
+const BATCHING: u32 = 1 << 31;
 /// Set while a handler may run, and so left set by one that panics.
-const IN_HANDLER: u32 = 1 << 31;
+const IN_HANDLER: u32 = 1 << 30;
 
 /// The flags above, over the count of forks when the node opened. In a forked child the count has
 /// moved on, and no test for a usable node passes.
@@ -73,8 +73,10 @@ impl Mode {
         Ok(())
     }
 
+    /// It subtracts, because a mask would be compiled to a store of one byte, and the next load of
+    /// the word would stall on that.
     #[inline(always)]
     pub(super) fn leave_handler(&mut self) {
-        self.0 &= !IN_HANDLER;
+        self.0 -= IN_HANDLER;
     }
 }

@@ -66,10 +66,15 @@ impl Node {
     pub fn send_now(&mut self, peer: Peer, tag: Tag, parts: [&[u8]; 2]) -> bool {
         let len = parts[0].len() + parts[1].len();
         self.mode.is_plain()
-            && self.engine.send_directly(peer, len, |transport| {
-                let module = &mut self.transports[transport.0].module;
-                module.send_now(peer, message_label(tag), parts)
-            })
+            && self.engine.send_directly(
+                peer,
+                len,
+                #[inline(always)]
+                |transport| {
+                    let module = &mut self.transports[transport.0].module;
+                    module.send_now(peer, message_label(tag), parts)
+                },
+            )
     }
 
     /// Whether all that was accepted for the peer has left. [`Node::wait_sent`] waits for that.

@@ -53,9 +53,9 @@ def run_once(options: Words, selection: Sequence[str]) -> tuple[dict[str, Outcom
 
 
 def compare(title: str, ours: Words, theirs: Words, names: Sequence[str]) -> list[str]:
-    """Returns a report of each test that fails on rs and passes on the stock BTLs."""
+    """Returns the tests that fail on rs and pass on the stock BTLs."""
     counts: Counter[str] = Counter()
-    reports = []
+    failures = []
     for module in names:
         done: dict[str, Outcome] = {}
         is_over = False
@@ -69,11 +69,12 @@ def compare(title: str, ours: Words, theirs: Words, names: Sequence[str]) -> lis
             for name in failed or ([] if is_over else [module]):
                 if run_once(theirs, [name] if failed else left)[1]:
                     counts["failed"] += 1
-                    reports.append(f"{name} fails on rs alone:\n{log}")
+                    failures.append(name)
+                    say(f"{title}: {name} fails on rs alone:\n{log}")
                 else:
                     counts["fail on the stock BTLs too"] += 1
                     say(f"{title}: {name} fails on the stock BTLs too")
             is_over |= not failed
     tally = ", ".join(f"{count} {what}" for what, count in sorted(counts.items()))
     say(f"{title}: {counts.total()} run, {tally}")
-    return reports if counts["passed"] else [*reports, "no test has passed"]
+    return failures if counts["passed"] else [*failures, "no test has passed"]

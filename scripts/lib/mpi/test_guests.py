@@ -34,5 +34,5 @@ class SoftRoce(test_host.Cases):
     def test_mpi4py(self) -> None:
         names = mpi4py_suite.modules(os.environ.get("MPI_TEST_MODULES", "_(p2p|cco|rma|win)"))
         ours = [*between_guests(), "-n", 2]
-        reports = mpi4py_suite.compare("mpi4py on openib", ours, [*ours, *stock("tcp")], names)
-        self.assertFalse(bool(reports), "\n".join(reports))
+        failures = mpi4py_suite.compare("mpi4py on openib", ours, [*ours, *stock("tcp")], names)
+        self.assertEqual(failures, [])

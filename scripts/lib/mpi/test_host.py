@@ -159,5 +159,4 @@ class OtherPeoples(unittest.TestCase):
                 with self.subTest(transport=transport, ranks=ranks):
                     ours, theirs = ([*it(transport), "-n", ranks] for it in (over, stock))
                     title = f"mpi4py on {transport} with {ranks} ranks"
-                    reports = mpi4py_suite.compare(title, ours, theirs, names)
-                    self.assertFalse(bool(reports), "\n".join(reports))
+                    self.assertEqual(mpi4py_suite.compare(title, ours, theirs, names), [])
