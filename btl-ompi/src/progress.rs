@@ -1,6 +1,7 @@
 //! Polling the node, and telling Open MPI what has happened.
 
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 
 use btl::Event;
 
@@ -46,14 +47,15 @@ extern "C" fn rs_progress() -> c_int {
 impl Books {
     #[inline(always)]
     pub(crate) fn note(&mut self, event: Event<'_>) {
-        match event {
-            Event::Message(message) => match u8::try_from(message.tag().get()) {
-                Ok(tag) => self.inbox.push(message.peer(), tag, message.data()),
-                // Passing the message itself would have it built in memory on the path above too.
-                Err(_) if message.tag() == ASK => self.on_ask(message.peer(), message.data()),
-                Err(_) => self.on_answer(message.header(), message.data()),
-            },
-            event => self.note_other(event),
+        // A message has nothing to drop. If it were moved or dropped, it would be built in memory.
+        let event = ManuallyDrop::new(event);
+        let Event::Message(message) = &*event else {
+            return self.note_other(ManuallyDrop::into_inner(event));
+        };
+        match u8::try_from(message.tag().get()) {
+            Ok(tag) => self.inbox.push(message.peer(), tag, message.data()),
+            Err(_) if message.tag() == ASK => self.on_ask(message.peer(), message.data()),
+            Err(_) => self.on_answer(message.header(), message.data()),
         }
     }
 
