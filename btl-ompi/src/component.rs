@@ -39,7 +39,7 @@ extern "C" fn rs_open() -> usize {
 fn message_limit(node: &Node) -> usize {
     let limit = (node.params().iter()).find(|it| it.name() == "btl.message_limit");
     let limit = limit.and_then(|it| parse_size(it.value()).ok());
-    limit.expect("the node has checked its limit") as usize
+    limit.expect("the node has checked its limit")
 }
 
 #[unsafe(no_mangle)]

@@ -138,8 +138,9 @@ pub(crate) unsafe fn local(
 ) -> Buffer {
     // SAFETY: the caller's promise.
     unsafe {
-        let handle = (!ptr::addr_eq(handle, &UNREGISTERED)).then(|| handle.as_ref());
-        let view = handle.flatten().and_then(|handle| {
+        let is_whole = !handle.is_null() && !ptr::addr_eq(handle, &UNREGISTERED);
+        let view = is_whole.then_some(handle).and_then(|handle| {
+            let handle = &*handle;
             let offset = start.addr().checked_sub(handle.base.addr())?;
             handle.memory.view(offset..offset + len)
         });

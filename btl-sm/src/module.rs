@@ -61,6 +61,8 @@ pub(crate) struct SmModule {
     help: Help,
     single_copies: u64,
     mapped_copies: u64,
+    /// The pieces of single copies that this node has written for the peer that makes them.
+    pieces_written: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -120,6 +122,7 @@ impl SmModule {
             help: context.help.clone(),
             single_copies: 0,
             mapped_copies: 0,
+            pieces_written: 0,
         })
     }
 
@@ -347,6 +350,7 @@ impl Module for SmModule {
             ("retries".into(), self.connector.retries()),
             ("single_copies".into(), self.single_copies),
             ("mapped_copies".into(), self.mapped_copies),
+            ("pieces_written".into(), self.pieces_written),
         ]
     }
 }

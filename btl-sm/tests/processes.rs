@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use btl::bootstrap::{Job, test_ranks};
 use btl::help::Help;
-use btl::{Access, Error, Event, Node, Peer, RegionKey, Tag};
+use btl::{Access, Buffer, Error, Event, Node, Peer, RegionKey, Tag};
 use btl_sm::Sm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -49,13 +49,13 @@ fn swap(job: &mut Job, node: &mut Node, peer: Peer, round: u64) {
     }
 }
 
-fn single_copies(node: &Node) -> u64 {
+fn counter(node: &Node, wanted: &str) -> u64 {
     let counters = &node.transports()[0].counters;
-    counters
-        .iter()
-        .find(|(name, _)| name == "single_copies")
-        .unwrap()
-        .1
+    counters.iter().find(|it| it.0 == wanted).unwrap().1
+}
+
+fn single_copies(node: &Node) -> u64 {
+    counter(node, "single_copies")
 }
 
 /// Makes a system call fail with `EPERM` in this thread, as a container's seccomp profile does.
@@ -153,6 +153,59 @@ fn a_copy_that_is_forbidden_after_the_probe_goes_through_the_ring() {
         }
         job.barrier_with(|| node.progress(|_| {}).map(drop))
             .unwrap();
+    });
+}
+
+/// Rank 0 gets long parts of rank 1's published region until rank 1 has taken a piece of one.
+fn get_with_help(job: &mut Job) {
+    const LEN: usize = 24 << 20;
+    allow_ptrace();
+    let (mut node, peer) = join(job, &Help::callback(|_| {}));
+    let mut bytes = vec![0; LEN];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    // SAFETY: the vector outlives the region, and nothing writes it.
+    let memory = unsafe { Buffer::from_raw_parts(bytes.as_mut_ptr(), LEN, Access::READ, ()) };
+    let region = node.register_region(memory, Access::READ).unwrap();
+    let key = job.all_gather(&region.key().to_bytes()).unwrap().remove(1);
+    let (key, mut random) = (
+        RegionKey::from_bytes(&key).unwrap(),
+        fastrand::Rng::with_seed(2),
+    );
+    let mut has_helped = false;
+    while !has_helped {
+        if job.rank() == 0 {
+            let starts = [(); 4].map(|()| random.usize(..LEN - (1 << 20)));
+            let ids = starts.map(|at| node.get(peer, &key, at as u64, vec![0; LEN - at]).unwrap());
+            for (done, at) in node
+                .wait_for_all(&ids, None, |_| {})
+                .unwrap()
+                .into_iter()
+                .zip(starts)
+            {
+                assert!(*done.into_buffer().unwrap() == bytes[at..]);
+            }
+            node.send(peer, Tag::new(0), &[]).unwrap();
+        }
+        let mut is_over = job.rank() == 0;
+        while !is_over {
+            node.wait(None, |_| is_over = true).unwrap();
+        }
+        let helped = u8::from(counter(&node, "pieces_written") > 0);
+        has_helped = job.all_gather(&[helped]).unwrap()[1] == [1];
+    }
+    node.close().unwrap();
+}
+
+#[test]
+fn an_owner_that_polls_writes_a_part_of_a_long_get() {
+    two_ranks(get_with_help);
+}
+
+#[test]
+fn a_piece_that_the_owner_may_not_write_still_arrives() {
+    two_ranks(|job| {
+        forbid(libc::SYS_process_vm_writev);
+        get_with_help(job);
     });
 }
 

@@ -88,17 +88,9 @@ impl Splicer {
     /// Offers the socket a pipeful of `bytes`, and answers how much that was and how much it took.
     /// `None` if a sandbox, a limit or the kind of memory forbids it.
     fn lend(&mut self, socket: &OwnedFd, bytes: &[u8]) -> Option<(usize, Result<usize>)> {
-        is_sigpipe_ignored().then_some(())?;
         let pipe = self.pipe.take().or_else(|| Pipe::new().ok())?;
         let offered = pipe.fill(bytes).ok().filter(|&len| len > 0)?;
-        let taken = match pipe::splice(
-            &pipe.from,
-            None,
-            socket,
-            None,
-            offered,
-            SpliceFlags::NONBLOCK,
-        ) {
+        let taken = match splice_quietly(&pipe.from, socket, offered) {
             Ok(taken) => taken,
             Err(Errno::AGAIN | Errno::INTR) => 0,
             Err(Errno::INVAL | Errno::NOSYS | Errno::PERM) => return None,
@@ -122,13 +114,23 @@ fn has_room(socket: &OwnedFd) -> bool {
     rustix::event::poll(asked, Some(&Timespec::default())) != Ok(0)
 }
 
-/// `splice` has no flag against the signal. Rust programs ignore it unless they choose otherwise.
-fn is_sigpipe_ignored() -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+/// `splice` has no flag against `SIGPIPE`, which ends a program that is not Rust's. So the signal is
+/// blocked for the call, and taken if the call may have raised it.
+fn splice_quietly(pipe: &OwnedFd, socket: &OwnedFd, len: usize) -> Result<usize> {
+    // SAFETY: zeros are a valid set and a valid time, and the calls touch only these locals.
     unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(libc::SIGPIPE, std::ptr::null(), &raw mut action);
-        action.sa_sigaction == libc::SIG_IGN
+        let [mut only, mut earlier, mut pending]: [libc::sigset_t; 3] = std::mem::zeroed();
+        libc::sigaddset(&raw mut only, libc::SIGPIPE);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const only, &raw mut earlier);
+        if libc::sigismember(&raw const earlier, libc::SIGPIPE) == 1 {
+            libc::sigpending(&raw mut pending);
+        }
+        let taken = pipe::splice(pipe, None, socket, None, len, SpliceFlags::NONBLOCK);
+        if taken != Ok(len) && libc::sigismember(&raw const pending, libc::SIGPIPE) == 0 {
+            libc::sigtimedwait(&raw const only, std::ptr::null_mut(), &std::mem::zeroed());
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const earlier, std::ptr::null_mut());
+        taken
     }
 }
 
@@ -145,5 +147,31 @@ impl Remains {
         self.sockets
             .retain(|socket| socket::discard(socket).is_ok());
         !self.sockets.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Shutdown, TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_program_that_does_not_ignore_sigpipe_lends_pages_and_survives_a_broken_socket() {
+        let alone = btl::bootstrap::test_ranks(1, Duration::from_secs(60), |_| {
+            // SAFETY: it is the disposition that a C program starts with.
+            unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let (socket, mut splicer) = (stream.try_clone().unwrap().into(), Splicer::default());
+            assert_eq!(splicer.lend(&socket, &[1; 100]), Some((100, Ok(100))));
+            stream.shutdown(Shutdown::Write).unwrap();
+            assert_eq!(
+                splicer.lend(&socket, &[1; 100]),
+                Some((100, Err(Errno::PIPE)))
+            );
+        });
+        alone.unwrap();
     }
 }

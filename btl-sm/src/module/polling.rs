@@ -155,6 +155,7 @@ impl SmModule {
                 && channel.single_copy.help(&self.published)
             {
                 (moved, channel.idle_polls) = (true, Some(0));
+                self.pieces_written += 1;
                 channel.publish();
             }
         }
@@ -189,6 +190,7 @@ impl SmModule {
             // With a message coming in as well, each side reads its own and both cores are busy.
             if !channel.single_copy.has_work() && channel.single_copy.help(&self.published) {
                 moved = true;
+                self.pieces_written += 1;
                 channel.publish();
             }
             channel.single_copy.is_busy()

@@ -190,3 +190,22 @@ fn agrees_with_plain_vectors() {
         }
     }
 }
+
+#[test]
+fn only_foreign_memory_has_views_and_its_owner_outlives_them() {
+    let (mut bytes, owner) = (counting(16), Arc::new(()));
+    // SAFETY: the vector outlives the buffers, and only the one view writes it.
+    unsafe {
+        let whole = Buffer::from_raw_parts(bytes.as_mut_ptr(), 16, Access::ALL, Arc::clone(&owner));
+        assert!(whole.view(8..17).is_none() && Buffer::register(counting(16)).view(0..1).is_none());
+        let mut view = whole.view(4..12).unwrap();
+        assert_eq!(
+            view.registered().unwrap().id(),
+            whole.registered().unwrap().id()
+        );
+        drop(whole);
+        view[0] = 99;
+        assert_eq!((view.capacity(), Arc::strong_count(&owner)), (8, 2));
+    }
+    assert_eq!((bytes[4], Arc::strong_count(&owner)), (99, 1));
+}

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Factory;
-use super::cluster::{Cluster, PATIENCE, pattern};
+use super::cluster::{Cluster, PATIENCE, TAG, pattern};
 use super::memory::Kinds;
 use super::one_sided::{all_kinds, contents, get, put};
 use crate::region::Approach;
@@ -131,6 +131,36 @@ pub fn foreign_regions_overlap_and_are_revoked_with_no_help(factory: Factory<'_>
     );
     assert!(arena == pattern(2, LEN), "a late put has landed");
     kinds.assert_released();
+}
+
+pub fn views_of_foreign_memory_overlap_in_flight(factory: Factory<'_>) {
+    const LEN: usize = 700_000;
+    let (mut cluster, kinds) = (Cluster::connected([factory(), factory()]), Kinds::default());
+    let (source, landing) = (pattern(1, LEN), kinds.foreign(vec![0; LEN], Access::ALL));
+    let whole = kinds.foreign(source.clone(), Access::READ);
+    // SAFETY: nothing writes the source, and the two views of the landing are apart.
+    let view = |of: &Buffer, range| unsafe { of.view(range) }.expect("a view");
+    let region = cluster[1]
+        .node()
+        .register_region(view(&whole, 8..LEN), Access::READ);
+    let region = region.expect("register_region");
+
+    let (node, peer) = cluster.pair(1, 0);
+    let sent = node.send_owned(peer, TAG, view(&whole, 5..LEN - 5));
+    let (node, peer) = cluster.pair(0, 1);
+    let gets = [0..300_000, 300_000..LEN - 8].map(|range| {
+        let started = node.get(
+            peer,
+            &region.key(),
+            range.start as u64,
+            view(&landing, range),
+        );
+        started.expect("get")
+    });
+    cluster.expect(0, 1, &source[5..LEN - 5]);
+    cluster.success(1, sent.expect("send_owned"));
+    gets.into_iter().for_each(|id| drop(cluster.success(0, id)));
+    assert!(landing[..LEN - 8] == source[8..]);
 }
 
 pub fn an_edited_key_to_a_foreign_region_gives_no_more(factory: Factory<'_>) {

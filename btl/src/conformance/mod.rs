@@ -82,6 +82,7 @@ macro_rules! conformance_suite {
             a_refused_message_fails_alone
             payloads_are_aligned_whatever_came_before
             wait_sent_leaves_nothing_behind
+            a_message_in_two_parts_leaves_at_once_or_not_at_all
             the_receiver_enforces_its_limit_in_bytes
             a_full_inbox_stops_only_messages
             busy_senders_hold_up_no_other
@@ -127,6 +128,7 @@ macro_rules! conformance_suite {
             a_paused_peer_neither_prolongs_a_borrow_nor_outlives_it
             a_narrowed_key_reaches_only_its_part
             foreign_regions_overlap_and_are_revoked_with_no_help
+            views_of_foreign_memory_overlap_in_flight
             an_edited_key_to_a_foreign_region_gives_no_more
             a_scope_sends_more_than_there_is_room_for_before_it_receives
             a_handler_sets_a_message_aside_for_a_scope

@@ -97,3 +97,38 @@ pub fn wait_sent_leaves_nothing_behind(factory: Factory<'_>) {
     cluster[1].kill();
     assert!(cluster[0].node().wait_sent(peer, PATIENCE, |_| {}).is_err());
 }
+
+pub fn a_message_in_two_parts_leaves_at_once_or_not_at_all(factory: Factory<'_>) {
+    let mut cluster = Cluster::new(factory, 2);
+    let (node, peer) = cluster.pair(0, 1);
+    assert!(!node.send_now(peer, TAG, [b"not ", b"connected"]));
+    node.send(peer, TAG, b"first").expect("send");
+    assert!(!node.is_sent(peer).expect("is_sent"));
+    cluster.expect(1, 0, b"first");
+
+    let eager_limit = match cluster[0].node().route(peer).expect("route").status {
+        crate::Status::Connected { eager_limit, .. } => eager_limit,
+        status => panic!("{status:?}"),
+    };
+    let too_long = pattern(0, eager_limit);
+    assert!(!cluster[0].node().send_now(peer, TAG, [b"!", &too_long]));
+    for (first, len) in [
+        (0, 0),
+        (14, 14),
+        (14, 22),
+        (0, 25),
+        (14, 200),
+        (33, eager_limit),
+    ] {
+        cluster.ping(0, 1);
+        cluster[0].busy = true;
+        let whole = pattern(len, len);
+        // Until there is no room, and what was accepted then needs nothing more of the sender.
+        let send =
+            |_: &usize| (cluster[0].node()).send_now(peer, TAG, whole.split_at(first).into());
+        let sent = (0..300).take_while(send).count();
+        (0..sent).for_each(|_| drop(cluster.expect(1, 0, &whole)));
+        cluster[0].busy = false;
+    }
+    cluster.ping(0, 1);
+}

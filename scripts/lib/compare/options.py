@@ -60,7 +60,9 @@ def parse() -> Options:
     if not plan:
         parser.error("none of these contenders runs in these rows")
     rounds = given.rounds, given.plot_rounds, given.guest_rounds
-    return Options(plan, *rounds, given.plots, given.harness, given.baseline, given.system_mpi, given.list)
+    return Options(
+        plan, *rounds, given.plots, given.harness, given.baseline, given.system_mpi, given.list
+    )
 
 
 def shell_variables(options: Options) -> str:

@@ -12,7 +12,9 @@ from jobs import IS_QUICK, between_guests, say, stock
 
 class SoftRoce(test_host.Cases):
     def test_own_programs(self) -> None:
-        names = ["any_source", "windows"] + ([] if IS_QUICK else ["all_pairs", "strided", "threads"])
+        names = ["any_source", "windows"] + (
+            [] if IS_QUICK else ["all_pairs", "strided", "threads"]
+        )
         for name in names:
             with self.subTest(case=name):
                 self.passes_quietly(name, 2, between_guests())

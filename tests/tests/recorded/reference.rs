@@ -80,6 +80,9 @@ fn help_topics() {
     let mut catalogs = vec![&btl::HELP, &btl::transport::connect::HELP, &btl_sm::HELP];
     catalogs.extend(btl_openib::CATALOGS);
     catalogs.extend([&btl_tcp::HELP, &btl::help::HELP]);
+    static OMPI: btl::help::Catalog =
+        btl::help::Catalog::new("ompi", include_str!("../../../btl-ompi/src/help.txt"));
+    catalogs.push(&OMPI);
     let mut page = HELP.to_owned();
     for catalog in catalogs {
         writeln!(page, "\n## {}", catalog.name()).unwrap();
