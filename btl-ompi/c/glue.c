@@ -18,6 +18,7 @@
 #define SAME(a, b) _Static_assert((a) == (b), #a)
 #define FIELD(name) (offsetof(mca_btl_base_descriptor_t, name) - offsetof(mca_btl_base_descriptor_t, des_segments))
 SAME(OPAL_ERROR, -1);
+SAME(OPAL_ERR_OUT_OF_RESOURCE, -2);
 SAME(OPAL_ERR_RESOURCE_BUSY, -4);
 SAME(OPAL_ERR_NOT_SUPPORTED, -8);
 SAME(OPAL_ERR_UNREACH, -12);
@@ -200,6 +201,12 @@ void rs_host_deliver(void *endpoint, mca_btl_base_tag_t tag, void *data, size_t 
 /* 4.1 takes the text for a format, so it is a constant. */
 void rs_host_fail(opal_proc_t *proc)
 {
+    /* With fault tolerance, Open MPI survives only a failure that names its process. The launcher
+     * reports the others. */
+    const bool *survives = NULL;
+    mca_base_var_get_value(mca_base_var_find("ompi", "mpi", "ft", "enable"), &survives, NULL, NULL);
+    if (!proc && survives && *survives)
+        return;
     if (!on_error)
         abort();
     on_error(&rs_host_module, MCA_BTL_ERROR_FLAGS_FATAL, proc, "the BTL component rs");

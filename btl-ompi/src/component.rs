@@ -45,9 +45,11 @@ fn message_limit(node: &Node) -> usize {
 #[unsafe(no_mangle)]
 extern "C" fn rs_finalize(_: *mut Module) -> Code {
     host::rs_host_close_cache();
-    let Some(State { node, help, .. }) = STATE.replace(None) else {
+    let Some(mut state) = STATE.replace(None) else {
         return Code::SUCCESS;
     };
+    state.drain();
+    let State { node, help, .. } = state;
     if host::is_verbose() {
         for report in node.transports() {
             let traffic = report.traffic;

@@ -18,6 +18,7 @@ impl Code {
     /// From `send`: it is over, and no callback follows.
     pub(crate) const DONE: Self = Self(1);
     pub(crate) const ERROR: Self = Self(-1);
+    pub(crate) const OUT_OF_RESOURCE: Self = Self(-2);
     pub(crate) const BUSY: Self = Self(-4);
     pub(crate) const NOT_SUPPORTED: Self = Self(-8);
     pub(crate) const UNREACHABLE: Self = Self(-12);

@@ -1,8 +1,10 @@
 //! The messages that a poll has collected, until Open MPI has seen them.
 //!
 //! ```text
-//! record: header:u64 = length:32 endpoint:24 tag:8, then the payload, padded to whole words
+//! record: header:u64 = length:32 endpoint:24 tag:8, then the payload, padded to whole words, and one more
 //! ```
+//!
+//! The spare word is for ob1 of 5.0, which writes just past the end of an answer about a communicator.
 
 use std::mem::MaybeUninit;
 
@@ -14,6 +16,11 @@ type Words = Vec<MaybeUninit<u64>>;
 
 /// The room that is kept after a burst, in words.
 const KEPT: usize = 1 << 18;
+
+#[inline(always)]
+fn record_words(len: usize) -> usize {
+    (len + 23) / 8
+}
 
 #[derive(Default)]
 pub(crate) struct Inbox {
@@ -46,7 +53,7 @@ impl Inbox {
     pub(crate) fn push(&mut self, from: Peer, tag: u8, data: &[u8]) {
         let len = u32::try_from(data.len()).expect("no fragment has 4 GiB");
         let header = u64::from(len) << 32 | (from.index() as u64) << 8 | u64::from(tag);
-        let words = 1 + data.len().div_ceil(8);
+        let words = record_words(data.len());
         let later = &mut self.batches[usize::from(!self.current)];
         later.reserve(words);
         // SAFETY: the room has just been reserved, and its elements need no initial value.
@@ -106,7 +113,7 @@ impl Inbox {
                 let record = current.as_mut_ptr().add(self.next);
                 (record.read().assume_init(), record.add(1).cast())
             };
-            self.next += 1 + ((header >> 32) as usize).div_ceil(8);
+            self.next += record_words((header >> 32) as usize);
             self.depth += 1;
             Lent { header, data }
         })

@@ -20,6 +20,7 @@ mod output;
 mod params;
 mod procs;
 mod progress;
+mod rdma;
 mod send;
 mod state;
 mod transfer;

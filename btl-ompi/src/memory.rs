@@ -98,9 +98,12 @@ impl Handle {
     ///
     /// The memory must be the program's, with these rights, for as long as the handle is used.
     unsafe fn new(base: *mut u8, len: usize, rights: Rights) -> Option<Box<Self>> {
-        // A region with atomics starts on a word, which is on the same page.
+        // A window does a short atomic on the word around it, which is on the same page.
         let before = base.addr() % 8;
-        let (base, len) = (base.wrapping_sub(before), len + before);
+        let (base, len) = (
+            base.wrapping_sub(before),
+            (len + before).next_multiple_of(8),
+        );
         // SAFETY: the caller's promise. MPI's rules keep the program off bytes that are in a
         // transfer, and its windows are reached through no Rust reference.
         let (memory, view) = unsafe {
@@ -161,7 +164,7 @@ unsafe extern "C" fn rs_register_mem(
     rights: Rights,
 ) -> *const Handle {
     let mut state = STATE.lock();
-    let (is_for_one, sizes) = (state.books.endpoint(peer).is_some(), state.sizes(peer));
+    let (is_for_one, sizes) = (state.tables.endpoint(peer).is_some(), state.sizes(peer));
     let uses_device = sizes.map_or(state.uses_device, |it| it.is_device);
     drop(state);
     let rights = match rights {

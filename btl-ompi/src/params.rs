@@ -9,9 +9,9 @@ use parking_lot::Mutex;
 
 use crate::host::{self, c_string};
 
-/// Where an MPI job needs another default than btl's. Callers are admitted, so a peer that does
-/// not answer is only computing.
-const DEFAULTS: [(&str, &str); 1] = [("btl.connect_warning", "24h")];
+/// Where an MPI job needs another default than btl's. A rank that is alive and does not answer is
+/// only computing.
+const DEFAULTS: [(&str, &str); 2] = [("btl.close_timeout", "24h"), ("btl.connect_warning", "24h")];
 
 struct Variable {
     name: &'static str,

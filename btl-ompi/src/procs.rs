@@ -58,8 +58,11 @@ unsafe extern "C" fn rs_del_procs(
     let mut state = STATE.lock();
     for at in 0..count {
         // SAFETY: the caller's promise.
-        if let Some((peer, _)) = state.books.endpoint(unsafe { *endpoints.add(at) }) {
-            state.delete(peer);
+        match state.tables.endpoint(unsafe { *endpoints.add(at) }) {
+            Some((peer, endpoint)) if endpoint.is_clear() => state.delete(peer),
+            // What it has accepted is still to be sent, at the latest when the module closes.
+            Some((_, endpoint)) => endpoint.proc = None,
+            None => {}
         }
     }
     Code::SUCCESS
@@ -98,7 +101,7 @@ impl State {
             if transport == "sm" && proc.is_in_own_job() {
                 neighbours.push(peer);
             }
-            self.books.admit(peer).proc = Some(proc);
+            self.tables.admit(peer).proc = Some(proc);
             ids[at] = EndpointId::of(peer);
         }
         if !std::mem::replace(&mut self.has_added, true) {
@@ -118,23 +121,35 @@ impl State {
         let deadline = Instant::now() + NEIGHBOUR_TIMEOUT;
         while let Some(&peer) = peers.last().filter(|_| Instant::now() < deadline) {
             if (self.node.route(peer)).is_ok_and(|it| matches!(it.status, Status::Connecting)) {
-                let nap = Duration::from_millis(1);
-                let _ = self.node.wait(nap, |event| self.books.note(event));
+                let _ = self.nap();
             } else {
                 peers.pop();
             }
         }
     }
 
+    /// Hands the node all that waits. A session ends with no barrier, so a peer may still need it.
+    pub(crate) fn drain(&mut self) {
+        self.serve_busy();
+        while !self.tables.busy.is_empty() && self.nap().is_ok() {
+            self.serve_busy();
+        }
+    }
+
+    fn nap(&mut self) -> btl::Result<usize> {
+        let time = Duration::from_millis(1);
+        self.node.wait(time, |event| self.tables.note(event))
+    }
+
     /// It does not wait, since Open MPI deletes one peer at a time. Closing the node waits for all.
     fn delete(&mut self, peer: Peer) {
-        self.books.endpoints.remove(peer);
+        self.tables.endpoints.remove(peer);
         // It fails only if the handle is stale, and then there is nothing to delete.
         let _ = self.node.begin_del_procs(&[peer]);
     }
 }
 
-impl crate::state::Books {
+impl crate::state::Tables {
     pub(crate) fn admit(&mut self, peer: Peer) -> &mut Endpoint {
         if self.endpoints.get(peer).is_none() {
             self.endpoints.insert(peer, Endpoint::default());

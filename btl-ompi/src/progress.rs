@@ -5,7 +5,7 @@ use std::mem::ManuallyDrop;
 
 use btl::Event;
 
-use crate::state::{Books, STATE};
+use crate::state::{STATE, Tables};
 use crate::transfer::ASK;
 
 /// Returns how many callbacks it has run.
@@ -18,33 +18,33 @@ extern "C" fn rs_progress() -> c_int {
     // It fails only in a forked child, which has nothing to receive.
     let _ = state.node.progress(
         #[inline(always)]
-        |event| state.books.note(event),
+        |event| state.tables.note(event),
     );
-    if !state.books.busy.is_empty() {
+    if !state.tables.busy.is_empty() {
         state.serve_busy();
     }
 
     let mut count = 0;
-    for _ in 0..guard.books.callbacks.len() {
-        let Some(callback) = guard.books.callbacks.pop_front() else {
+    for _ in 0..guard.tables.callbacks.len() {
+        let Some(callback) = guard.tables.callbacks.pop_front() else {
             break;
         };
         drop(guard);
         callback.run();
         (guard, count) = (STATE.lock(), count + 1);
     }
-    if !guard.books.inbox.is_empty() && guard.books.inbox.begin() {
-        while let Some(message) = guard.books.inbox.lend() {
+    if !guard.tables.inbox.is_empty() && guard.tables.inbox.begin() {
+        while let Some(message) = guard.tables.inbox.lend() {
             drop(guard);
             message.deliver();
             (guard, count) = (STATE.lock(), count + 1);
-            guard.books.inbox.give_back();
+            guard.tables.inbox.give_back();
         }
     }
     count
 }
 
-impl Books {
+impl Tables {
     #[inline(always)]
     pub(crate) fn note(&mut self, event: Event<'_>) {
         // A message has nothing to drop. If it were moved or dropped, it would be built in memory.

@@ -54,10 +54,10 @@ unsafe extern "C" fn rs_sendi(
 #[unsafe(no_mangle)]
 extern "C" fn rs_send(_: *mut Module, to: EndpointId, fragment: Fragment, tag: u8) -> Code {
     let mut state = STATE.lock();
-    let Some((peer, endpoint)) = state.books.endpoint(to) else {
+    let Some((peer, endpoint)) = state.tables.endpoint(to) else {
         return Code::UNREACHABLE;
     };
-    if !endpoint.waiting.is_empty() {
+    if !endpoint.is_clear() {
         endpoint.waiting.push_back(Work::Send(fragment, tag));
     } else if let Some(fragment) = state.send(peer, fragment, tag) {
         drop(state);
@@ -70,8 +70,8 @@ extern "C" fn rs_send(_: *mut Module, to: EndpointId, fragment: Fragment, tag: u
 impl State {
     #[inline(always)]
     fn send_now(&mut self, to: EndpointId, tag: u8, parts: [&[u8]; 2]) -> bool {
-        self.books.endpoint(to).is_some_and(|(peer, endpoint)| {
-            endpoint.waiting.is_empty() && self.node.send_now(peer, Tag::new(tag.into()), parts)
+        self.tables.endpoint(to).is_some_and(|(peer, endpoint)| {
+            endpoint.is_clear() && self.node.send_now(peer, Tag::new(tag.into()), parts)
         })
     }
 
@@ -80,66 +80,67 @@ impl State {
         let sent = self.node.send(peer, Tag::new(tag.into()), fragment.bytes());
         match sent.and_then(|()| self.node.is_sent(peer)) {
             Ok(true) => return Some(fragment),
-            Ok(false) => self.books.busy_endpoint(peer)?.leaving.push(fragment),
+            Ok(false) => self.tables.busy_endpoint(peer)?.leaving = Some(fragment),
             Err(error) if error.is_would_block() => {
-                (self.books.busy_endpoint(peer)?.waiting).push_front(Work::Send(fragment, tag));
+                self.tables.put_back(peer, Work::Send(fragment, tag));
             }
             Err(error) => {
-                self.books.fail(peer, &error);
-                self.complete(peer, [fragment], Code::UNREACHABLE);
+                self.tables.fail(peer, &error);
+                self.complete(peer, fragment, Code::UNREACHABLE);
             }
         }
         None
     }
 
-    fn complete(&mut self, peer: Peer, fragments: impl IntoIterator<Item = Fragment>, code: Code) {
-        let sent = |fragment| Callback::Sent(fragment, EndpointId::of(peer), code);
-        self.books.callbacks.extend(fragments.into_iter().map(sent));
+    fn complete(&mut self, peer: Peer, fragment: Fragment, code: Code) {
+        let sent = Callback::Sent(fragment, EndpointId::of(peer), code);
+        self.tables.callbacks.push_back(sent);
     }
 
     /// Completes what has left, and offers the node what waits.
     #[inline(never)]
     pub(crate) fn serve_busy(&mut self) {
-        for at in 0..self.books.busy.len() {
-            let peer = self.books.busy[at];
+        for at in 0..self.tables.busy.len() {
+            let peer = self.tables.busy[at];
             self.complete_leaving(peer);
-            while let Some(endpoint) = self.books.endpoints.get_mut(peer)
+            while let Some(endpoint) = self.tables.endpoints.get_mut(peer)
+                && endpoint.leaving.is_none()
                 && let Some(work) = endpoint.waiting.pop_front()
             {
                 let others = endpoint.waiting.len();
                 match work {
                     Work::Send(fragment, tag) => {
-                        let sent = self.send(peer, fragment, tag);
-                        self.complete(peer, sent, Code::SUCCESS);
+                        if let Some(sent) = self.send(peer, fragment, tag) {
+                            self.complete(peer, sent, Code::SUCCESS);
+                        }
                     }
                     Work::Transfer(operation) => self.start(peer, operation),
                 }
-                if (self.books.endpoints.get(peer)).is_some_and(|it| it.waiting.len() > others) {
+                if (self.tables.endpoints.get(peer)).is_some_and(|it| it.waiting.len() > others) {
                     break;
                 }
             }
         }
-        self.books.drop_idle();
+        self.tables.drop_idle();
     }
 
     fn complete_leaving(&mut self, peer: Peer) {
-        let endpoint = self.books.endpoints.get_mut(peer);
-        let Some(endpoint) = endpoint.filter(|it| !it.leaving.is_empty()) else {
+        let endpoint = self.tables.endpoints.get_mut(peer);
+        let Some(endpoint) = endpoint.filter(|it| it.leaving.is_some()) else {
             return;
         };
         let outcome = self.node.is_sent(peer);
-        if !matches!(outcome, Ok(false)) {
-            let fragments = std::mem::take(&mut endpoint.leaving);
+        if let Some(fragment) = endpoint.leaving.take_if(|_| !matches!(outcome, Ok(false))) {
             let code = match outcome {
                 Ok(_) => Code::SUCCESS,
-                // The peer has finalized. If it missed any of them, closing the node says so.
+                // The peer has finalized. If it missed the fragment, closing the node says so.
                 Err(Error::PeerLeft { .. }) => Code::SUCCESS,
                 Err(error) => {
-                    self.books.fail(peer, &error);
+                    self.tables.fail(peer, &error);
                     Code::UNREACHABLE
                 }
             };
-            self.complete(peer, fragments, code);
+            self.complete(peer, fragment, code);
         }
     }
 }

@@ -10,14 +10,15 @@ use crate::fragment::Fragment;
 use crate::host::{self, Code, EndpointId, Proc};
 use crate::inbox::Inbox;
 use crate::lock::Lock;
-use crate::transfer::{Completion, Operation, Transfers};
+use crate::rdma::Completion;
+use crate::transfer::{Operation, Serial, Transfers};
 use crate::{HELP, output};
 
 pub(crate) static STATE: Lock<State> = Lock::empty();
 
 pub(crate) struct State {
     pub(crate) node: Node,
-    pub(crate) books: Books,
+    pub(crate) tables: Tables,
     pub(crate) help: Help,
     /// Whether Open MPI has called `add_procs` before.
     pub(crate) has_added: bool,
@@ -27,7 +28,7 @@ pub(crate) struct State {
 
 /// The part that the node's handler writes to.
 #[derive(Default)]
-pub(crate) struct Books {
+pub(crate) struct Tables {
     pub(crate) endpoints: PeerMap<Endpoint>,
     /// The endpoints that have something waiting or leaving.
     pub(crate) busy: Vec<Peer>,
@@ -42,13 +43,22 @@ pub(crate) struct Endpoint {
     pub(crate) proc: Option<Proc>,
     /// What the node has not accepted yet, in order.
     pub(crate) waiting: VecDeque<Work>,
-    /// Fragments that the node has queued. They complete once they have left, because the program
-    /// may then compute for hours with no call into MPI.
-    pub(crate) leaving: Vec<Fragment>,
+    /// A fragment that the node has queued. It completes once it has left, because the program may
+    /// then compute for hours with no call into MPI. Nothing follows it until then, or the node's
+    /// queue might never be seen empty.
+    pub(crate) leaving: Option<Fragment>,
     /// Known once the peer is connected.
     pub(crate) sizes: Option<Sizes>,
     is_busy: bool,
     has_failed: bool,
+}
+
+impl Endpoint {
+    /// Whether new work may go straight to the node.
+    #[inline(always)]
+    pub(crate) fn is_clear(&self) -> bool {
+        self.waiting.is_empty() && self.leaving.is_none()
+    }
 }
 
 /// What suits a peer's connection.
@@ -70,7 +80,7 @@ pub(crate) enum Work {
 /// A call into Open MPI that is due.
 pub(crate) enum Callback {
     Sent(Fragment, EndpointId, Code),
-    Transferred(Completion, Code),
+    Transferred(Serial, Completion, Code),
     Failed(Option<Proc>, Box<btl::help::Message>),
 }
 
@@ -78,7 +88,7 @@ impl State {
     pub(crate) fn new(node: Node, help: Help) -> Self {
         Self {
             node,
-            books: Books::default(),
+            tables: Tables::default(),
             help,
             has_added: false,
             uses_device: false,
@@ -87,7 +97,7 @@ impl State {
 
     /// `None` unless it names a peer that has been connected.
     pub(crate) fn sizes(&mut self, id: EndpointId) -> Option<Sizes> {
-        let (peer, endpoint) = self.books.endpoint(id)?;
+        let (peer, endpoint) = self.tables.endpoint(id)?;
         if endpoint.sizes.is_none()
             && let Ok(route) = self.node.route(peer)
             && let btl::Status::Connected {
@@ -110,7 +120,7 @@ impl State {
     }
 }
 
-impl Books {
+impl Tables {
     #[inline(always)]
     pub(crate) fn endpoint(&mut self, id: EndpointId) -> Option<(Peer, &mut Endpoint)> {
         let peer = self.endpoints.peer_at(id.index())?;
@@ -126,11 +136,24 @@ impl Books {
         Some(endpoint)
     }
 
+    pub(crate) fn enqueue(&mut self, peer: Peer, work: Work) {
+        if let Some(endpoint) = self.busy_endpoint(peer) {
+            endpoint.waiting.push_back(work);
+        }
+    }
+
+    /// For work that the node had no room for.
+    pub(crate) fn put_back(&mut self, peer: Peer, work: Work) {
+        if let Some(endpoint) = self.busy_endpoint(peer) {
+            endpoint.waiting.push_front(work);
+        }
+    }
+
     /// Takes the endpoints that have nothing left off the list.
     pub(crate) fn drop_idle(&mut self) {
         self.busy.retain(|&peer| {
             self.endpoints.get_mut(peer).is_some_and(|it| {
-                it.is_busy = !(it.waiting.is_empty() && it.leaving.is_empty());
+                it.is_busy = !it.is_clear();
                 it.is_busy
             })
         });
@@ -155,7 +178,10 @@ impl Callback {
     pub(crate) fn run(self) {
         match self {
             Self::Sent(fragment, to, code) => fragment.complete(to, Some(code)),
-            Self::Transferred(completion, code) => completion.report(code),
+            Self::Transferred(serial, completion, code) => {
+                completion.report(code);
+                STATE.lock().tables.transfers.remove(serial);
+            }
             Self::Failed(proc, text) => {
                 output::show_help(&text);
                 host::rs_host_fail(proc);

@@ -211,11 +211,49 @@ static void reuse(void) {
   }
 }
 
+/* Far more puts in one epoch than the node takes, each of one word. */
+static void many_puts(void) {
+  enum { PUTS = 200000 };
+  MPI_Win window;
+  int *own = calloc(PUTS, sizeof *own), *values = calloc(PUTS, sizeof *values);
+  MPI_Win_create(own, PUTS * sizeof *own, sizeof *own, MPI_INFO_NULL, WORLD, &window);
+  MPI_Win_fence(0, window);
+  for (int i = 0; i < PUTS; i++) values[i] = i + 1, MPI_Put(values + i, 1, MPI_INT, !rank, i, 1, MPI_INT, window);
+  MPI_Win_fence(0, window);
+  CHECK(!memcmp(own, values, PUTS * sizeof *own));
+  MPI_Win_free(&window);
+}
+
+#if OMPI_MAJOR_VERSION >= 5
+/* The module closes and opens again, with no barrier. ob1 writes past the end of a message here. */
+static int sessions(void) {
+  for (int round = 0; round < 3; round++) {
+    MPI_Session session;
+    MPI_Group group;
+    MPI_Comm comms[20];
+    MPI_Session_init(MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, &session);
+    MPI_Group_from_session_pset(session, "mpi://WORLD", &group);
+    MPI_Group_rank(group, &rank);
+    MPI_Comm_create_from_group(group, "cases", MPI_INFO_NULL, MPI_ERRORS_ARE_FATAL, comms);
+    for (int i = 1; i < COUNT(comms); i++) MPI_Comm_dup(*comms, comms + i);
+    for (int i = 0; i < COUNT(comms); i++) exchange(!rank, !rank, i, lengths[i % COUNT(lengths)], comms[i]);
+    for (int i = 0; i < COUNT(comms); i++) MPI_Comm_disconnect(comms + i);
+    MPI_Group_free(&group);
+    MPI_Session_finalize(&session);
+  }
+  return printf("rank %d passed\n", rank), 0;
+}
+#endif
+
 int main(int argc, char **argv) {
+#if OMPI_MAJOR_VERSION >= 5
+  if (argc > 1 && !strcmp(argv[1], "sessions")) return sessions();
+#endif
 #define CASE(name) {#name, name}
   static const struct { const char *name; void (*run)(void); } cases[] = {
       CASE(any_source), CASE(send_then_compute), CASE(overlap), CASE(killed),  CASE(all_pairs),
-      CASE(flood),      CASE(strided),           CASE(threads), CASE(windows), CASE(reuse)};
+      CASE(flood),      CASE(strided),           CASE(threads), CASE(windows), CASE(reuse),
+      CASE(many_puts)};
   for (int i = 0; argc > 1 && i < COUNT(cases); i++) {
     if (strcmp(argv[1], cases[i].name)) continue;
     int wanted = cases[i].run == threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;

@@ -34,7 +34,8 @@ class Cases(unittest.TestCase):
 
 class OwnPrograms(Cases):
     def test_pairs(self) -> None:
-        names = ("send_then_compute", "all_pairs", "flood", "strided", "threads", "windows")
+        names = ["send_then_compute", "all_pairs", "flood", "strided", "threads", "windows"]
+        names += ["many_puts", *(["sessions"] if jobs.VERSION.startswith("5.") else [])]
         for transport in TRANSPORTS:
             for name in names:
                 with self.subTest(transport=transport, case=name):
