@@ -32,7 +32,8 @@ pub(crate) struct Module([u8; 0]);
 #[repr(C)]
 pub(crate) struct Convertor([u8; 0]);
 
-/// What Open MPI holds as a pointer to an endpoint, and never follows: a peer's index, plus one.
+/// What Open MPI holds as a pointer to an endpoint, and never follows: a peer's index, plus two.
+/// ob1 tells BTLs apart by their endpoints, and that of `self` is 1.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
 pub(crate) struct EndpointId(usize);
@@ -47,13 +48,13 @@ impl EndpointId {
 
     #[inline]
     pub(crate) fn at(index: usize) -> Self {
-        Self(index + 1)
+        Self(index + 2)
     }
 
     /// No peer has the index of `NONE` or of `MCA_BTL_ENDPOINT_ANY`.
     #[inline]
     pub(crate) fn index(self) -> usize {
-        self.0.wrapping_sub(1)
+        self.0.wrapping_sub(2)
     }
 }
 

@@ -137,18 +137,18 @@ static void flood(void) {
   for (int i = 0; i < SENDS; i++) CHECK(!memcmp(in[i], out, i % 100 ? i % 2 ? 900 : 20000 : LEN));
 }
 
-/* Every other byte, packed by the sender, by the receiver and by both. */
+/* Every other byte, packed by the sender, by the receiver and by both; also from a rank to itself. */
 static void strided(void) {
   for (int i = 1; i < COUNT(lengths); i++) {
     int len = lengths[i];
     MPI_Datatype sparse;
     MPI_Type_vector(len, 1, 2, MPI_BYTE, &sparse);
     MPI_Type_commit(&sparse);
-    for (int way = 1; way < 4; way++) {
+    for (int way = 0; way < 8; way++) {
       unsigned char *out = pattern(2 * len, i), *in = calloc(2, len);
-      int from = 1 + (way & 1), into = 1 + (way >> 1);
-      MPI_Sendrecv(out, from == 2 ? 1 : len, from == 2 ? sparse : MPI_BYTE, !rank, 0, in, into == 2 ? 1 : len,
-                   into == 2 ? sparse : MPI_BYTE, !rank, 0, WORLD, MPI_STATUS_IGNORE);
+      int from = 1 + (way & 1), into = 1 + (way >> 1 & 1), peer = way & 4 ? rank : !rank;
+      MPI_Sendrecv(out, from == 2 ? 1 : len, from == 2 ? sparse : MPI_BYTE, peer, 0, in, into == 2 ? 1 : len,
+                   into == 2 ? sparse : MPI_BYTE, peer, 0, WORLD, MPI_STATUS_IGNORE);
       for (int at = 0; at < len; at++) CHECK(in[at * into] == out[at * from]);
       free(out), free(in);
     }
