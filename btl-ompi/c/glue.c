@@ -209,7 +209,7 @@ void rs_host_fail(opal_proc_t *proc)
         return;
     if (!on_error)
         abort();
-    on_error(&rs_host_module, MCA_BTL_ERROR_FLAGS_FATAL, proc, "the BTL component rs");
+    on_error(&rs_host_module, MCA_BTL_ERROR_FLAGS_FATAL, proc, "the BTL component rs, which has lost a peer");
 }
 
 const char *rs_host_job_folder(void) { return opal_process_info.job_session_dir; }

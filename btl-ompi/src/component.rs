@@ -1,6 +1,6 @@
 //! Opening and closing the module.
 
-use btl::help::{Help, show};
+use btl::help::show;
 use btl::params::parse_size;
 use btl::{Event, Node};
 
@@ -11,7 +11,7 @@ use crate::{HELP, output, params};
 /// Opens the node and publishes its address. Returns the longest message, or 0 if it has failed.
 #[unsafe(no_mangle)]
 extern "C" fn rs_open() -> usize {
-    let help = Help::callback(output::show_help);
+    let help = output::help();
     // Open MPI adds a peer when it first sends to it, and a receiver may never do that.
     let opened = params::builder().help(help.clone()).admit_callers().open();
     let published = opened

@@ -2,9 +2,10 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind::{AlreadyExists, NotFound};
+use std::io::Write;
 
-use btl::help::Message;
+use btl::help::Help;
 
 use crate::host::{self, Proc};
 
@@ -12,13 +13,16 @@ use crate::host::{self, Proc};
 ///
 /// Open MPI's own way of gathering help messages garbles some under 4.1 with PMIx 4, and this may be
 /// the last word of the job.
-pub(crate) fn show_help(message: &Message) {
-    let name = format!("btl-rs {} {}", message.catalog(), message.topic());
-    let mark = host::job_folder().map(|folder| File::create_new(folder.join(name)));
-    if host::is_verbose() || !matches!(mark, Some(Err(it)) if it.kind() == ErrorKind::AlreadyExists)
-    {
-        write_line(message);
-    }
+pub(crate) fn help() -> Help {
+    let folder = host::job_folder().filter(|folder| folder.is_dir() && !host::is_verbose());
+    Help::callback(move |message| {
+        let name = format!("btl-rs {} {}", message.catalog(), message.topic());
+        let mark = (folder.as_ref()).and_then(|folder| File::create_new(folder.join(name)).err());
+        // Once the folder is gone, the launcher is ending the job and has said why.
+        if !mark.is_some_and(|error| matches!(error.kind(), AlreadyExists | NotFound)) {
+            write_line(message);
+        }
+    })
 }
 
 pub(crate) fn say(line: impl Display) {

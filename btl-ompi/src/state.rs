@@ -6,13 +6,13 @@ use btl::help::{Help, message};
 use btl::transport::PeerMap;
 use btl::{Error, Node, Peer};
 
+use crate::HELP;
 use crate::fragment::Fragment;
 use crate::host::{self, Code, EndpointId, Proc};
 use crate::inbox::Inbox;
 use crate::lock::Lock;
 use crate::rdma::Completion;
 use crate::transfer::{Operation, Serial, Transfers};
-use crate::{HELP, output};
 
 pub(crate) static STATE: Lock<State> = Lock::empty();
 
@@ -183,7 +183,8 @@ impl Callback {
                 STATE.lock().tables.transfers.remove(serial);
             }
             Self::Failed(proc, text) => {
-                output::show_help(&text);
+                let help = STATE.lock().help.clone();
+                help.show(&text);
                 host::rs_host_fail(proc);
             }
         }
