@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::ErrorKind::{AlreadyExists, NotFound};
-use std::io::Write;
+use std::io::{self, Seek, Write};
+use std::os::unix::fs::FileExt;
 
 use btl::help::Help;
 
@@ -14,15 +14,25 @@ use crate::host::{self, Proc};
 /// Open MPI's own way of gathering help messages garbles some under 4.1 with PMIx 4, and this may be
 /// the last word of the job.
 pub(crate) fn help() -> Help {
-    let folder = host::job_folder().filter(|folder| folder.is_dir() && !host::is_verbose());
+    // It is opened now, since the launcher removes the folder as soon as a rank has died.
+    let folder = host::job_folder().filter(|_| !host::is_verbose());
+    let mut options = File::options();
+    let options = options.create(true).read(true).append(true);
+    let shown = folder.and_then(|folder| options.open(folder.join("btl-rs-topics")).ok());
     Help::callback(move |message| {
-        let name = format!("btl-rs {} {}", message.catalog(), message.topic());
-        let mark = (folder.as_ref()).and_then(|folder| File::create_new(folder.join(name)).err());
-        // Once the folder is gone, the launcher is ending the job and has said why.
-        if !mark.is_some_and(|error| matches!(error.kind(), AlreadyExists | NotFound)) {
+        let topic = format!("[{}] {}\n", message.catalog(), message.topic());
+        if !(shown.as_ref()).is_some_and(|file| is_repeat(file, &topic).unwrap_or(false)) {
             write_line(message);
         }
     })
+}
+
+/// Appends the line, and answers whether the file had it before.
+fn is_repeat(mut file: &File, line: &str) -> io::Result<bool> {
+    file.write_all(line.as_bytes())?;
+    let mut earlier = vec![0; (file.stream_position()? as usize).saturating_sub(line.len())];
+    file.read_exact_at(&mut earlier, 0)?;
+    Ok(String::from_utf8_lossy(&earlier).contains(line))
 }
 
 pub(crate) fn say(line: impl Display) {
@@ -31,5 +41,5 @@ pub(crate) fn say(line: impl Display) {
 
 /// One write keeps the ranks' lines apart.
 fn write_line(line: impl Display) {
-    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
