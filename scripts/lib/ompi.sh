@@ -81,7 +81,7 @@ header_options() {
       echo "-DOPAL_CUDA_GDR_SUPPORT=$(ompi_info --parsable --param btl self --level 9 | grep -c 'accelerator_eager_limit:value')"
   elif [[ -z ${OMPI_RS_HEADERS:-} && ! -e $ompi_include/openmpi/opal/mca/btl/btl.h ]]; then
     die "$ompi_include lacks Open MPI's internal headers. Configure it with --with-devel-headers, or name" \
-      "the folders of its configured source in OMPI_RS_HEADERS=SOURCE:SOURCE/opal/include:SOURCE/orte/include"
+      "the folders of its configured source in OMPI_RS_HEADERS=SOURCE:SOURCE/opal/include"
   fi
   printf -- '-isystem%s\n' "${folders[@]}"
 }
