@@ -105,9 +105,9 @@ class Installing(Cases):
     def test_the_one_command_prints_nothing_of_its_own(self) -> None:
         plain = {name: value for name, value in os.environ.items() if "OMPI_MCA_" not in name}
         for options, is_used in (([], True), (stock("sm"), False)):
-            command = [str(ROOT / "scripts/mpirun"), *VERBOSE, *options, "--oversubscribe", "-n", "2"]
+            command = [*VERBOSE, *options, "--oversubscribe", "-n", "2", str(PROGRAMS / "cases")]
             done = subprocess.run(
-                [*command, PROGRAMS / "cases", "any_source"],
+                [ROOT / "scripts/mpirun", *command, "any_source"],
                 env=plain,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
