@@ -49,11 +49,11 @@ impl Completion {
             to,
             local,
             handle,
+            callback,
             context,
             data,
-            ..
         } = self;
-        if let Some(callback) = self.callback {
+        if let Some(callback) = callback {
             // SAFETY: these are the arguments that Open MPI gave with the callback.
             unsafe { callback(host::module(), to, local, handle, context, data, code) }
         }

@@ -58,7 +58,7 @@ extern "C" fn rs_send(_: *mut Module, to: EndpointId, fragment: Fragment, tag: u
         return Code::UNREACHABLE;
     };
     if !endpoint.is_clear() {
-        endpoint.waiting.push_back(Work::Send(fragment, tag));
+        state.tables.enqueue(peer, Work::Send(fragment, tag));
     } else if let Some(fragment) = state.send(peer, fragment, tag) {
         drop(state);
         fragment.complete(to, None);

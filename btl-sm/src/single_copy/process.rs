@@ -87,8 +87,9 @@ impl Process {
         self.read(0, &mut [])?;
         let local = iovec(from.expose_provenance(), from.len());
         let remote = iovec(address as usize, from.len());
-        // SAFETY: the kernel checks the local range, and only reads it. The remote one is a landing or a published region,
-        // which its node keeps until this side gives up its claim, after this returns.
+        // SAFETY: the kernel checks the local range, and only reads it. The remote one is a landing
+        // or a published region, which its node keeps until this side gives up its claim, after
+        // this returns.
         whole(
             unsafe { libc::process_vm_writev(self.pid, &local, 1, &remote, 1, 0) },
             from.len(),
