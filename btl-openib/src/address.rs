@@ -1,8 +1,7 @@
 //! What a peer needs in order to reach this module.
 
 use btl::help::printable;
-use btl::transport::wire::{Reader, Truncated};
-use bytes::BufMut;
+use bytes::{Buf, BufMut, TryGetError};
 
 use crate::error::Failure;
 use crate::ports::{PortAddress, read_ports, write_ports};
@@ -31,8 +30,8 @@ impl Address {
     }
 
     pub(crate) fn read(bytes: &[u8]) -> Result<Self, btl::transport::Cause> {
-        let mut from = Reader::new(bytes);
-        let theirs = from.u8().map_err(Failure::Address)?;
+        let mut from = bytes;
+        let theirs = from.try_get_u8().map_err(Failure::Address)?;
         if theirs != VERSION {
             let ours = VERSION;
             return Err(Failure::Version { ours, theirs }.into());
@@ -42,14 +41,15 @@ impl Address {
             methods,
             queues,
             ports: read_ports(&mut from)?,
-            control: from.rest().to_vec(),
+            control: from.to_vec(),
         })
     }
 
-    fn read_head(from: &mut Reader<'_>) -> Result<(Methods, String), Truncated> {
-        let (methods, len) = (Methods(from.u8()?), from.u16()?);
-        let queues = printable(String::from_utf8_lossy(from.bytes(len.into())?)).to_string();
-        Ok((methods, queues))
+    fn read_head(from: &mut &[u8]) -> Result<(Methods, String), TryGetError> {
+        let (methods, len) = (Methods(from.try_get_u8()?), from.try_get_u16_le()?);
+        let mut queues = vec![0; len.into()];
+        from.try_copy_to_slice(&mut queues)?;
+        Ok((methods, printable(String::from_utf8_lossy(&queues))))
     }
 
     pub(crate) fn classes(&self) -> usize {

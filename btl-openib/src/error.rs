@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use btl::transport::Cause;
-use btl::transport::wire::Truncated;
+use bytes::TryGetError;
 use rustix::process::{Resource, getrlimit};
 
 use crate::ports::PATH_SETTINGS;
@@ -17,8 +17,8 @@ use crate::verbs::{self, Status};
 pub(crate) enum Failure {
     #[error("a node does not use the fabric to reach itself; add the loopback transport")]
     OwnNode,
-    #[error("the peer's openib address is malformed: {0}")]
-    Address(Truncated),
+    #[error("the peer's openib address is truncated")]
+    Address(#[from] TryGetError),
     #[error(
         "the peer speaks version {theirs} of openib and this node version {ours}; use one build of btl"
     )]
@@ -180,12 +180,18 @@ impl Failure {
 /// The peer sent nonsense, and loses its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Violation {
-    #[error("the peer sent something that is {0}")]
-    Truncated(#[from] Truncated),
+    #[error("the peer sent something that is truncated")]
+    Truncated,
     #[error("the peer sent an impossible {0}")]
     Field(&'static str),
     #[error("the peer sent more packets than it had credits for")]
     NoCredit,
     #[error("the peer's set-up messages came out of turn")]
     OutOfTurn,
+}
+
+impl From<TryGetError> for Violation {
+    fn from(_: TryGetError) -> Self {
+        Self::Truncated
+    }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use btl::help::{Help, show};
 use btl::transport::connect::{Exhausted, is_own_user};
-use btl::transport::wire::Reader as Fields;
 use btl::transport::{Cause, HungUp, Label, Limits, Sink, Ticket, Volatile, Work};
 use btl::{Access, Buffer, OpId, Peer};
+use bytes::Buf;
 use rustix::io::Errno;
 
 use crate::HELP;
@@ -332,7 +332,7 @@ impl Channel {
         len: usize,
         access: Access,
     ) -> Option<Buffer<Volatile>> {
-        let ticket = Fields::new(ticket).u64().ok()?;
+        let ticket = (&ticket[..]).try_get_u64_le().ok()?;
         // A closed socket stays closed, so `service` will come across that too.
         let _ = self.read_notes();
         let (_, file) = self.imported.take_if(|(number, _)| *number == ticket)?;

@@ -8,7 +8,6 @@ use std::time::Instant;
 
 use btl::help::{Help, show};
 use btl::transport::connect::{ConnectError, Connector, drop_after_close};
-use btl::transport::wire::Reader;
 use btl::transport::{
     Atomics, Cause, Context, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId,
     ServiceRoute, Sink, Ticket, Volatile, Work,
@@ -142,9 +141,9 @@ impl Module for SmModule {
                 self.own = Some(Own::new(proc.peer));
                 return Ok(());
             }
-            let (node, mut address) = (proc.identity.node(), Reader::new(proc.address));
+            let (node, mut address) = (proc.identity.node(), proc.address);
             let theirs = Users::read(&mut address).map_err(ConnectError::from)?;
-            (self.connector).add(proc.peer, proc.identity, address.rest(), proc.round)?;
+            (self.connector).add(proc.peer, proc.identity, address, proc.round)?;
             if !self.users.may_connect(node, theirs) {
                 self.connector.forget(proc.peer);
                 return Err(SmError::OtherUser.into());

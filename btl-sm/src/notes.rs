@@ -10,8 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use btl::transport::Cause;
 use btl::transport::connect::raise_file_limit;
-use btl::transport::wire::{Reader, Truncated};
-use bytes::BufMut;
+use bytes::{Buf, BufMut, TryGetError};
 use rustix::io::Errno;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
@@ -75,15 +74,15 @@ impl Note {
                 ours: VERSION,
             });
         }
-        let fields = |mut from: Reader<'_>| {
+        let fields = |mut from: &[u8]| {
             Ok((
-                from.array()?,
-                from.u32()? as usize,
-                from.u64()?,
-                from.u64()?,
+                from.try_get_u32_le()?.to_le_bytes(),
+                from.try_get_u32_le()? as usize,
+                from.try_get_u64_le()?,
+                from.try_get_u64_le()?,
             ))
         };
-        match fields(Reader::new(bytes)).map_err(|_: Truncated| SmError::BadNote)? {
+        match fields(bytes).map_err(|_: TryGetError| SmError::BadNote)? {
             ([_, 0, group, _], size, address, value) if RingSize::at_most(size).bytes() == size => {
                 Ok(Self::Hello {
                     ring_size: RingSize::at_most(size),

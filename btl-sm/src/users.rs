@@ -1,7 +1,7 @@
 //! Whose clients a server shares memory with.
 
 use btl::transport::NodeId;
-use btl::transport::wire::{Reader, Truncated};
+use bytes::{Buf, TryGetError};
 
 /// What a node's address says about that, so that both sides pass over sm without trying it.
 #[derive(Clone, Copy)]
@@ -21,8 +21,8 @@ impl Users {
         [a, b, c, d, self.allows_others.into()]
     }
 
-    pub(crate) fn read(from: &mut Reader<'_>) -> Result<Self, Truncated> {
-        let (own, allows_others) = (from.u32()?, from.u8()? != 0);
+    pub(crate) fn read(from: &mut &[u8]) -> Result<Self, TryGetError> {
+        let (own, allows_others) = (from.try_get_u32_le()?, from.try_get_u8()? != 0);
         Ok(Self { own, allows_others })
     }
 

@@ -13,12 +13,11 @@ use btl::help::Help;
 use btl::transport::connect::{
     ConnectError, Connector, Interfaces, PEER_TIMEOUT, drop_after_close,
 };
-use btl::transport::wire::Reader;
 use btl::transport::{
     Cause, Context, Identity, Label, Module, PeerMap, Proc, Reach, ServiceRoute, Sink, Ticket, Work,
 };
 use btl::{Buffer, OpId, Peer};
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use crate::endpoint::Endpoint;
 use crate::link::Shared;
@@ -92,16 +91,17 @@ impl TcpModule {
     }
 
     fn add(&mut self, proc: &Proc<'_>) -> Reach {
-        let mut from = Reader::new(proc.address);
-        let (found, expected) = (from.u8().map_err(ConnectError::from)?, VERSION);
+        let mut from = proc.address;
+        let (found, expected) = (from.try_get_u8().map_err(ConnectError::from)?, VERSION);
         if found != expected {
             return Err(TcpError::Version { found, expected }.into());
         }
-        let timeout = Duration::from_millis(from.u32().map_err(ConnectError::from)?.into());
+        let timeout =
+            Duration::from_millis(from.try_get_u32_le().map_err(ConnectError::from)?.into());
         // A service and its client are connected already, and have no other rails.
         let is_member = proc.identity.node().is_member();
         if is_member {
-            (self.connector).add(proc.peer, proc.identity, from.rest(), proc.round)?;
+            (self.connector).add(proc.peer, proc.identity, from, proc.round)?;
         }
         let held = Held {
             timeout: timeout.max(self.shared.peer_timeout),

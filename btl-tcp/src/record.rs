@@ -16,8 +16,7 @@
 
 use btl::transport::Label;
 use btl::transport::connect::Lane;
-use btl::transport::wire::{Reader, Truncated};
-use bytes::BufMut;
+use bytes::{Buf, BufMut, TryGetError};
 
 use crate::Nonsense;
 
@@ -133,45 +132,45 @@ impl<'a> Record<'a> {
     /// all there.
     #[inline]
     pub(crate) fn decode(bytes: &'a [u8]) -> Result<(usize, Option<Self>), Nonsense> {
-        let mut from = Reader::new(bytes);
-        let Ok(head) = from.u64() else {
+        let mut from = bytes;
+        let Ok(head) = from.try_get_u64_le() else {
             return Ok((HEADER, None));
         };
         let (kind, len) = ((head >> 24) as u8, (head & 0xff_ffff) as usize);
         let word = (head >> 32) as u32;
         let record = match (kind, len) {
-            (FRAME, ..=MAX_FRAME) => from.bytes(len).map(|data| Self::Frame(Label(word), data)),
-            (REQUEST, REQUEST_FIELDS) => Self::request(from),
-            (CHUNK, CHUNK_FIELDS) if word > 0 => Self::chunk(from, word),
-            (PROBE, PROBE_LEN) => from.bytes(len).map(|_| Self::Probe),
+            (FRAME, ..=MAX_FRAME) => from.get(..len).map(|data| Self::Frame(Label(word), data)),
+            (REQUEST, REQUEST_FIELDS) => Self::request(from).ok(),
+            (CHUNK, CHUNK_FIELDS) if word > 0 => Self::chunk(from, word).ok(),
+            (PROBE, PROBE_LEN) => from.get(..len).map(|_| Self::Probe),
             (SENT | DROPPED, NOTICE_FIELDS) if (1..=u8::MAX.into()).contains(&word) => {
-                Self::notice(from, kind, Lane(word as u8))
+                Self::notice(from, kind, Lane(word as u8)).ok()
             }
             _ => return Err(Nonsense::Record { kind, len }),
         };
-        Ok((HEADER + len, record.ok()))
+        Ok((HEADER + len, record))
     }
 
-    fn request(mut from: Reader<'_>) -> Result<Self, Truncated> {
+    fn request(mut from: &[u8]) -> Result<Self, TryGetError> {
         Ok(Self::Request(Request {
-            fetch: FetchId(from.u64()?),
-            offer: OfferId(from.u64()?),
-            offset: from.u64()?,
-            len: from.u64()?,
+            fetch: FetchId(from.try_get_u64_le()?),
+            offer: OfferId(from.try_get_u64_le()?),
+            offset: from.try_get_u64_le()?,
+            len: from.try_get_u64_le()?,
         }))
     }
 
-    fn notice(mut from: Reader<'_>, kind: u8, lane: Lane) -> Result<Self, Truncated> {
+    fn notice(mut from: &[u8], kind: u8, lane: Lane) -> Result<Self, TryGetError> {
         Ok(Self::Notice(match kind {
-            SENT => Notice::Sent(lane, from.u64()?),
-            _ => Notice::Dropped(lane, from.u64()?),
+            SENT => Notice::Sent(lane, from.try_get_u64_le()?),
+            _ => Notice::Dropped(lane, from.try_get_u64_le()?),
         }))
     }
 
-    fn chunk(mut from: Reader<'_>, len: u32) -> Result<Self, Truncated> {
+    fn chunk(mut from: &[u8], len: u32) -> Result<Self, TryGetError> {
         Ok(Self::Chunk(Chunk {
-            fetch: FetchId(from.u64()?),
-            offset: from.u64()?,
+            fetch: FetchId(from.try_get_u64_le()?),
+            offset: from.try_get_u64_le()?,
             len,
         }))
     }

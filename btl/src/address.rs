@@ -8,9 +8,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
-use crate::transport::wire::{Reader, Truncated};
 use crate::transport::{Identity, NodeId, Secret};
 
 const MAGIC: &[u8; 3] = b"BTL";
@@ -53,8 +52,8 @@ pub enum AddressError {
     TooLong { len: usize },
     #[error("the address was damaged on its way: its checksum does not match")]
     Checksum,
-    #[error("the address is malformed: {0}")]
-    Malformed(#[from] Truncated),
+    #[error("the address is malformed: one of its fields reaches past its end")]
+    Malformed,
     #[error("the address is not hexadecimal text: see byte {position}")]
     NotHexadecimal { position: usize },
 }
@@ -117,11 +116,11 @@ impl Address {
             return Err(AddressError::Checksum);
         }
 
-        let mut reader = Reader::new(&body[HEADER_LEN..]);
-        let identity = Identity::read(&mut reader)?;
-        let entries = body.len() - reader.rest().len();
-        for _ in 0..reader.u8()? {
-            read_entry(&mut reader)?;
+        let mut reader = &body[HEADER_LEN..];
+        let identity = Identity::read(&mut reader).map_err(|_| AddressError::Malformed)?;
+        let entries = body.len() - reader.len();
+        for _ in 0..reader.try_get_u8().map_err(|_| AddressError::Malformed)? {
+            read_entry(&mut reader).ok_or(AddressError::Malformed)?;
         }
         Ok(Self(Arc::new(Parsed {
             bytes: bytes.into(),
@@ -152,18 +151,18 @@ impl Address {
 
     /// What the node's transport of this name published, if the node has that transport.
     pub(crate) fn entry(&self, transport: &str) -> Option<&[u8]> {
-        let mut reader = Reader::new(&self.0.bytes[self.0.entries..]);
-        (0..reader.u8().ok()?)
-            .map_while(|_| read_entry(&mut reader).ok())
+        let mut reader = &self.0.bytes[self.0.entries..];
+        (0..reader.try_get_u8().ok()?)
+            .map_while(|_| read_entry(&mut reader))
             .find_map(|(name, entry)| (name == transport.as_bytes()).then_some(entry))
     }
 }
 
-fn read_entry<'a>(reader: &mut Reader<'a>) -> Result<(&'a [u8], &'a [u8]), Truncated> {
-    let len = reader.u8()?;
-    let name = reader.bytes(len.into())?;
-    let len = reader.u16()?;
-    Ok((name, reader.bytes(len.into())?))
+fn read_entry<'a>(reader: &mut &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+    let len = reader.try_get_u8().ok()?;
+    let name = reader.split_off(..len.into())?;
+    let len = reader.try_get_u16_le().ok()?;
+    Some((name, reader.split_off(..len.into())?))
 }
 
 impl PartialEq for Address {
@@ -189,9 +188,7 @@ impl fmt::Debug for Address {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_bytes()
-            .iter()
-            .try_for_each(|b| write!(f, "{b:02x}"))
+        f.write_str(&hex::encode(self.as_bytes()))
     }
 }
 
@@ -204,14 +201,10 @@ impl FromStr for Address {
             let len = text.len().div_ceil(2);
             return Err(AddressError::TooLong { len });
         }
-        let digit = |position: usize| {
-            let digit = text.get(position).and_then(|&b| char::from(b).to_digit(16));
-            digit.ok_or(AddressError::NotHexadecimal { position })
-        };
-        let bytes: Result<Vec<u8>, AddressError> = (0..text.len())
-            .step_by(2)
-            .map(|at| Ok((digit(at)? << 4 | digit(at + 1)?) as u8))
-            .collect();
+        let bytes = hex::decode(text).map_err(|_| {
+            let position = text.iter().take_while(|it| it.is_ascii_hexdigit()).count();
+            AddressError::NotHexadecimal { position }
+        });
         Self::from_bytes(&bytes?)
     }
 }

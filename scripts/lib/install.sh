@@ -100,7 +100,8 @@ pin_libclang() {
 # Installs what building the workspace takes, and sets `binding` to the cargo feature of the verbs
 # binding that builds here. VERBS_BINDING overrides the choice.
 need_build_tools() {
-  install_packages build-essential pkg-config libhwloc-dev libibverbs-dev librdmacm-dev ibverbs-providers
+  # With cmake, a plain `cargo build` works too, which takes the default binding.
+  install_packages build-essential cmake pkg-config libhwloc-dev libibverbs-dev librdmacm-dev ibverbs-providers
   need_rust
   binding=${VERBS_BINDING:-}
   [[ $binding =~ ^(rdma-sys|mummy|)$ ]] || die "VERBS_BINDING is '$binding'; use rdma-sys or mummy"
@@ -110,7 +111,6 @@ need_build_tools() {
   elif [[ $binding != rdma-sys ]]; then
     [[ -n $binding ]] || say "no libclang older than 16 is on offer; building with the mummy binding"
     binding=mummy
-    install_packages cmake
     old_libclang >/dev/null || install_packages libclang-dev
   fi
 }
@@ -125,4 +125,9 @@ build_harness() {
       jq -r 'select(.target.name == "btl-harness") | .executable // empty'
   )
   [[ -x $harness ]] || die "btl-harness did not build"
+}
+
+# Prints the first Rust program of the README.
+readme_example() {
+  awk '/^```/ { if (inside) exit; inside = ($0 == "```rust"); next } inside' "$root/README.md"
 }

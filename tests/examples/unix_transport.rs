@@ -8,12 +8,12 @@ use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use btl::transport::connect::{Connector, Outcome};
-use btl::transport::wire::Reader;
 use btl::transport::{
     Cause, Component, Context, Exclusivity, Label, Limits, Module, NodeId, OpenError, PeerMap,
     Proc, Reach, Sink,
 };
 use btl::{Buffer, OpId, Peer};
+use bytes::Buf;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
@@ -219,12 +219,12 @@ impl Stream {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
             Err(error) => return Err(error),
         }
-        let (mut from, mut used) = (Reader::new(&self.received), 0);
-        while let (Ok(len), Ok(label)) = (from.u32(), from.u32()) {
+        let (mut from, mut used) = (&self.received[..], 0);
+        while let (Ok(len), Ok(label)) = (from.try_get_u32_le(), from.try_get_u32_le()) {
             if len as usize > MAX_FRAME {
                 return Err(io::Error::other("the peer sent an overlong frame"));
             }
-            let Ok(payload) = from.bytes(len as usize) else {
+            let Some(payload) = from.split_off(..len as usize) else {
                 break;
             };
             sink.frame(peer, Label(label), payload);

@@ -6,7 +6,7 @@
 //! ```
 
 use btl::transport::Label;
-use btl::transport::wire::Reader;
+use bytes::Buf;
 
 use crate::error::Violation;
 
@@ -58,15 +58,19 @@ impl Header {
     /// Splits a packet into its header and its frames.
     #[inline]
     pub(crate) fn read(packet: &[u8]) -> Result<(Self, &[u8]), Violation> {
-        let mut from = Reader::new(packet);
-        let (sequence, credits, source) = (from.u32()?, from.u16()?, Source(from.u8()?));
-        let sequence = match from.u8()? {
+        let mut from = packet;
+        let (sequence, credits, source) = (
+            from.try_get_u32_le()?,
+            from.try_get_u16_le()?,
+            Source(from.try_get_u8()?),
+        );
+        let sequence = match from.try_get_u8()? {
             0 => None,
             1 => Some(sequence),
             _ => return Err(Violation::Field("packet kind")),
         };
         let refund = Refund { source, credits };
-        Ok((Self { sequence, refund }, from.rest()))
+        Ok((Self { sequence, refund }, from))
     }
 }
 
@@ -80,10 +84,14 @@ pub(crate) fn for_each_frame(
     frames: &[u8],
     mut each: impl FnMut(Label, &[u8]),
 ) -> Result<(), Violation> {
-    let mut from = Reader::new(frames);
-    while !from.rest().is_empty() {
-        let (label, len) = (from.u32()?, from.u32()?);
-        each(Label(label), from.bytes(len as usize)?);
+    let mut from = frames;
+    while !from.is_empty() {
+        let (label, len) = (from.try_get_u32_le()?, from.try_get_u32_le()?);
+        let payload = from.split_off(..len as usize);
+        each(
+            Label(label),
+            payload.ok_or(Violation::Field("frame length"))?,
+        );
     }
     Ok(())
 }

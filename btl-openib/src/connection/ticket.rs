@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use btl::Buffer;
-use btl::transport::wire::Reader;
 use btl::transport::{Allocation, Ticket};
+use bytes::Buf;
 
 use super::MAX_RAILS;
 use crate::device::{Domain, Pinned};
@@ -42,13 +42,13 @@ impl Keys {
         offset: u64,
         ports: impl Iterator<Item = usize>,
     ) -> Option<Self> {
-        let mut from = Reader::new(ticket);
-        let address = from.u64().ok()?.checked_add(offset)?;
+        let mut from = &ticket[..];
+        let address = from.try_get_u64_le().ok()?.checked_add(offset)?;
         let mut keys = [RemoteKey::default(); MAX_RAILS];
         let is_published = is_published(ticket);
         for ((rail, key), port) in keys.iter_mut().enumerate().zip(ports) {
             let place = if is_published { port } else { rail };
-            *key = RemoteKey(Reader::new(from.rest().get(4 * place..)?).u32().ok()?);
+            *key = RemoteKey(from.get(4 * place..)?.try_get_u32_le().ok()?);
         }
         Some(Self { address, keys })
     }

@@ -11,7 +11,7 @@
 
 use std::net::IpAddr;
 
-use btl::transport::wire::{Reader, Truncated};
+use bytes::{Buf, TryGetError};
 
 use super::address::{GidAddress, PortAddress, Protocols};
 use super::routes::{Route, Routes};
@@ -56,11 +56,11 @@ const QUOTAS: [Quota; 8] = [
 const MOST: Quota = QUOTAS[0];
 
 /// A peer's port address could not be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadAddress {
     /// It ends early.
-    #[error("a port address is {0}")]
-    Truncated(#[from] Truncated),
+    #[error("a port address is truncated")]
+    Truncated(#[from] TryGetError),
     /// A field has a value that no port has.
     #[error("a port address has an impossible {0}")]
     Impossible(&'static str),
@@ -123,27 +123,27 @@ fn write_prefix(prefix: IpNet, out: &mut Vec<u8>) {
 }
 
 /// Reads what [`write_ports`] wrote. Each count is checked before anything is allocated for it.
-pub fn read_ports(from: &mut Reader<'_>) -> Result<Vec<PortAddress>, BadAddress> {
-    let (before, mut ports) = (from.rest().len(), Vec::<PortAddress>::new());
+pub fn read_ports(from: &mut &[u8]) -> Result<Vec<PortAddress>, BadAddress> {
+    let (before, mut ports) = (from.len(), Vec::<PortAddress>::new());
     for _ in 0..count(from, 1, MAX_PORTS, "number of ports")? {
         let previous = ports.last().map(|port| &port.pkeys[..]);
         ports.push(read_port(from, previous)?);
-        if before - from.rest().len() > MAX_LEN {
+        if before - from.len() > MAX_LEN {
             return Err(BadAddress::Impossible("length"));
         }
     }
     Ok(ports)
 }
 
-fn read_port(from: &mut Reader<'_>, previous: Option<&[Pkey]>) -> Result<PortAddress, BadAddress> {
+fn read_port(from: &mut &[u8], previous: Option<&[Pkey]>) -> Result<PortAddress, BadAddress> {
     use BadAddress::Impossible;
-    let mtu = Mtu::from_code(from.u8()?).ok_or(Impossible("MTU"))?;
-    let (needs_global_route, lid) = (from.u8()? != 0, Lid(from.u16()?));
-    let (megabits, ipoib_pkeys) = (from.u32()?, from.u8()?);
+    let mtu = Mtu::from_code(from.try_get_u8()?).ok_or(Impossible("MTU"))?;
+    let (needs_global_route, lid) = (from.try_get_u8()? != 0, Lid(from.try_get_u16_le()?));
+    let (megabits, ipoib_pkeys) = (from.try_get_u32_le()?, from.try_get_u8()?);
     let least = previous.is_none().into();
     let pkeys = match count(from, least, MOST.pkeys, "number of partitions")? {
         0 => previous.unwrap_or_default().to_vec(),
-        len => ((0..len).map(|_| from.u16().map(Pkey))).collect::<Result<_, _>>()?,
+        len => ((0..len).map(|_| from.try_get_u16_le().map(Pkey))).collect::<Result<_, _>>()?,
     };
     let gids = (0..count(from, 1, MOST.gids, "number of GIDs")?).map(|_| read_gid(from));
     Ok(PortAddress {
@@ -157,8 +157,8 @@ fn read_port(from: &mut Reader<'_>, previous: Option<&[Pkey]>) -> Result<PortAdd
     })
 }
 
-fn read_gid(from: &mut Reader<'_>) -> Result<GidAddress, BadAddress> {
-    let flags = from.u8()?;
+fn read_gid(from: &mut &[u8]) -> Result<GidAddress, BadAddress> {
+    let flags = from.try_get_u8()?;
     let (protocols, bits) = (flags & !IPV4, if flags & IPV4 != 0 { 32 } else { 128 });
     // InfiniBand alone, or either or both versions of RoCE.
     if !matches!(protocols, 0b001 | 0b010 | 0b100 | 0b110) {
@@ -167,7 +167,10 @@ fn read_gid(from: &mut Reader<'_>) -> Result<GidAddress, BadAddress> {
     let gid = Gid::from(read_prefix(from, bits, bits)?.addr());
     let prefix_len = count(from, 0, bits, "prefix length")?;
     let others = (0..count(from, 0, MOST.routes, "number of routes")?).map(|_| {
-        let (on_link, len) = (from.u8()? != 0, count(from, 0, bits, "prefix length")?);
+        let (on_link, len) = (
+            from.try_get_u8()? != 0,
+            count(from, 0, bits, "prefix length")?,
+        );
         Ok(Route {
             destination: read_prefix(from, len, bits)?,
             on_link,
@@ -182,9 +185,9 @@ fn read_gid(from: &mut Reader<'_>) -> Result<GidAddress, BadAddress> {
 }
 
 /// Reads the first `len` bits of an address that has `bits`.
-fn read_prefix(from: &mut Reader<'_>, len: u8, bits: u8) -> Result<IpNet, BadAddress> {
-    let (given, mut octets) = (from.bytes(len.div_ceil(8).into())?, [0; 16]);
-    octets[..given.len()].copy_from_slice(given);
+fn read_prefix(from: &mut &[u8], len: u8, bits: u8) -> Result<IpNet, BadAddress> {
+    let mut octets = [0; 16];
+    from.try_copy_to_slice(&mut octets[..len.div_ceil(8).into()])?;
     let ip = match (bits, octets) {
         (32, [a, b, c, d, ..]) => IpAddr::from([a, b, c, d]),
         _ => IpAddr::from(octets),
@@ -192,7 +195,7 @@ fn read_prefix(from: &mut Reader<'_>, len: u8, bits: u8) -> Result<IpNet, BadAdd
     IpNet::new(ip, len).map_err(|_| BadAddress::Impossible("prefix length"))
 }
 
-fn count(from: &mut Reader<'_>, least: u8, most: u8, what: &'static str) -> Result<u8, BadAddress> {
-    let value = Some(from.u8()?).filter(|value| (least..=most).contains(value));
+fn count(from: &mut &[u8], least: u8, most: u8, what: &'static str) -> Result<u8, BadAddress> {
+    let value = Some(from.try_get_u8()?).filter(|value| (least..=most).contains(value));
     value.ok_or(BadAddress::Impossible(what))
 }

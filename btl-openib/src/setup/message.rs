@@ -3,8 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use btl::help::printable;
-use btl::transport::wire::Reader;
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use crate::connection::RailSet;
 use crate::connection::mailbox::MAX_SLOTS;
@@ -84,14 +83,14 @@ impl Message {
     }
 
     pub(crate) fn read(bytes: &[u8]) -> Result<Self, Violation> {
-        let mut from = Reader::new(bytes);
-        Ok(match from.u8()? {
+        let mut from = bytes;
+        Ok(match from.try_get_u8()? {
             0 => Self::Hello(Hello::read(&mut from)?),
-            1 => Self::Ready(RailSet(from.u8()?)),
+            1 => Self::Ready(RailSet(from.try_get_u8()?)),
             2 => Self::Probe,
             3 => Self::Echo,
-            4 => Self::Abort(printable(String::from_utf8_lossy(from.rest())).to_string()),
-            5 => Self::RailLost(from.u8()?),
+            4 => Self::Abort(printable(String::from_utf8_lossy(from)).to_string()),
+            5 => Self::RailLost(from.try_get_u8()?),
             _ => return Err(Violation::Field("message kind")),
         })
     }
@@ -130,20 +129,20 @@ impl Hello {
         out
     }
 
-    fn read(from: &mut Reader<'_>) -> Result<Self, Violation> {
+    fn read(from: &mut &[u8]) -> Result<Self, Violation> {
         let hello = Self {
-            slot: from.u32()?,
-            positions: RailSet(from.u8()?),
-            psn: Psn(from.u32()? & 0xff_ffff),
-            first_sequence: from.u32()?,
-            nonce: u128::from_le_bytes(from.array()?),
+            slot: from.try_get_u32_le()?,
+            positions: RailSet(from.try_get_u8()?),
+            psn: Psn(from.try_get_u32_le()? & 0xff_ffff),
+            first_sequence: from.try_get_u32_le()?,
+            nonce: from.try_get_u128_le()?,
             mailbox: read_remote(from)?,
-            ring_slots: from.u32()?,
-            atomics: from.u8()? != 0,
-            lanes: (0..from.u8()?)
+            ring_slots: from.try_get_u32_le()?,
+            atomics: from.try_get_u8()? != 0,
+            lanes: (0..from.try_get_u8()?)
                 .map(|_| LaneOffer::read(from))
                 .collect::<Result<_, _>>()?,
-            rails: (0..from.u8()?)
+            rails: (0..from.try_get_u8()?)
                 .map(|_| RailOffer::read(from))
                 .collect::<Result<_, _>>()?,
         };
@@ -159,21 +158,21 @@ fn write_remote(remote: Remote, out: &mut Vec<u8>) {
     out.put_u32_le(remote.key.0);
 }
 
-fn read_remote(from: &mut Reader<'_>) -> Result<Remote, Violation> {
+fn read_remote(from: &mut &[u8]) -> Result<Remote, Violation> {
     Ok(Remote {
-        address: from.u64()?,
-        key: RemoteKey(from.u32()?),
+        address: from.try_get_u64_le()?,
+        key: RemoteKey(from.try_get_u32_le()?),
     })
 }
 
 impl LaneOffer {
-    fn read(from: &mut Reader<'_>) -> Result<Self, Violation> {
+    fn read(from: &mut &[u8]) -> Result<Self, Violation> {
         let lane = Self {
-            qp: QpNumber(from.u32()?),
-            max_packet: from.u32()?,
-            shared: from.u8()? != 0,
-            credits: from.u32()?,
-            reserve: from.u32()?,
+            qp: QpNumber(from.try_get_u32_le()?),
+            max_packet: from.try_get_u32_le()?,
+            shared: from.try_get_u8()? != 0,
+            credits: from.try_get_u32_le()?,
+            reserve: from.try_get_u32_le()?,
         };
         if lane.credits == 0 || lane.reserve == 0 {
             return Err(Violation::Field("window"));
@@ -183,15 +182,18 @@ impl LaneOffer {
 }
 
 impl RailOffer {
-    fn read(from: &mut Reader<'_>) -> Result<Self, Violation> {
+    fn read(from: &mut &[u8]) -> Result<Self, Violation> {
         Ok(Self {
-            qp: QpNumber(from.u32()?),
-            max_message: from.u32()?,
-            megabits: from.u32()?,
-            reads_in: from.u8()?,
+            qp: QpNumber(from.try_get_u32_le()?),
+            max_message: from.try_get_u32_le()?,
+            megabits: from.try_get_u32_le()?,
+            reads_in: from.try_get_u8()?,
             flush: read_remote(from)?,
-            listener: Some(SocketAddr::new(Gid(from.array()?).ip(), from.u16()?))
-                .filter(|address| address.port() != 0),
+            listener: Some(SocketAddr::new(
+                Gid(from.try_get_u128_le()?.to_le_bytes()).ip(),
+                from.try_get_u16_le()?,
+            ))
+            .filter(|address| address.port() != 0),
         })
     }
 }

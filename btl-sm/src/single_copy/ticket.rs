@@ -1,7 +1,7 @@
 //! How a peer is told where to copy from or to.
 
 use btl::transport::Ticket;
-use btl::transport::wire::{Reader, Truncated};
+use bytes::{Buf, TryGetError};
 
 use super::mappings::Place;
 
@@ -50,14 +50,18 @@ impl Remote {
         }
     }
 
-    pub(crate) fn from_ticket(ticket: &Ticket) -> Result<Self, Truncated> {
-        let mut from = Reader::new(ticket);
-        let (kind, address, third) = (from.u64()?, from.u64()?, from.u64()?);
+    pub(crate) fn from_ticket(ticket: &Ticket) -> Result<Self, TryGetError> {
+        let mut from = &ticket[..];
+        let (kind, address, third) = (
+            from.try_get_u64_le()?,
+            from.try_get_u64_le()?,
+            from.try_get_u64_le()?,
+        );
         let place = match kind {
             OFFER => None,
             MAPPED_OFFER => Some(Place {
-                buffer: from.u64()?,
-                offset: from.u64()?,
+                buffer: from.try_get_u64_le()?,
+                offset: from.try_get_u64_le()?,
             }),
             _ => {
                 return Ok(Self::Region(Reference {

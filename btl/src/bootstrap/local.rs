@@ -67,7 +67,7 @@ impl LocalJob {
         Ok(Self {
             size,
             root,
-            key: format!("{:032x}", u128::from_le_bytes(key)),
+            key: hex::encode(key),
             running: Vec::new(),
             parent: process::getpid(),
             _reservation: reservation,

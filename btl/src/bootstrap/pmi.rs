@@ -1,6 +1,5 @@
 //! The PMI-1 wire protocol: lines of `key=value` words, one answer to each request.
 
-use std::fmt::Write;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -230,11 +229,7 @@ impl Reply {
 }
 
 fn encode(bytes: &[u8]) -> String {
-    let mut text = format!("{:0LENGTH_DIGITS$x}", bytes.len());
-    for byte in bytes {
-        let _ = write!(text, "{byte:02x}");
-    }
-    text
+    format!("{:0LENGTH_DIGITS$x}{}", bytes.len(), hex::encode(bytes))
 }
 
 #[derive(Debug, PartialEq)]
@@ -251,10 +246,9 @@ fn decode(text: &str) -> Decoded {
     match usize::from_str_radix(length, 16) {
         Ok(length) if length > Job::MAX_CONTRIBUTION => Decoded::Invalid,
         Ok(length) if digits.len() < 2 * length => Decoded::Partial,
-        Ok(length) if digits.len() == 2 * length => (0..length)
-            .map(|at| u8::from_str_radix(digits.get(2 * at..2 * at + 2)?, 16).ok())
-            .collect::<Option<_>>()
-            .map_or(Decoded::Invalid, Decoded::Whole),
+        Ok(length) if digits.len() == 2 * length => {
+            hex::decode(digits).map_or(Decoded::Invalid, Decoded::Whole)
+        }
         _ => Decoded::Invalid,
     }
 }

@@ -109,6 +109,9 @@ pub enum FileError {
         /// The most bytes a file may have.
         limit: usize,
     },
+    /// It holds zero bytes.
+    #[error("holds zero bytes; save it as UTF-8, or as UTF-16 with a byte-order mark")]
+    NotText,
     /// A line is not TOML.
     #[error("{}, in `{}`", printable(problem), printable(text))]
     #[non_exhaustive]

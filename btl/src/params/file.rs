@@ -46,7 +46,9 @@ pub(super) fn read(path: &Path) -> Result<Vec<Setting>, ParamError> {
         return Err(fail(None, FileError::TooLarge { limit: MAX_BYTES }));
     }
 
-    let written = decode(&bytes).replace("\r\n", "\n").replace('\r', "\n");
+    // Bytes that do not decode become U+FFFD: harmless in a comment, refused in a value.
+    let (written, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let written = written.replace("\r\n", "\n").replace('\r', "\n");
     let text = if DeTable::parse(&written).is_ok() {
         written.clone()
     } else {
@@ -56,6 +58,9 @@ pub(super) fn read(path: &Path) -> Result<Vec<Setting>, ParamError> {
     let line_at = |offset| newlines.partition_point(|&newline| newline < offset) + 1;
 
     let table = DeTable::parse(&text).map_err(|error| {
+        if written.contains('\0') {
+            return fail(None, FileError::NotText);
+        }
         let line = error.span().map(|span| line_at(span.start));
         let text = line
             .and_then(|line| written.lines().nth(line - 1))
@@ -96,25 +101,10 @@ pub(super) fn read(path: &Path) -> Result<Vec<Setting>, ParamError> {
     Ok(settings)
 }
 
-/// Bytes that do not decode become U+FFFD: harmless in a comment, refused in a value.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units = bytes
-            .chunks(2)
-            .map(|pair| pair.try_into().map_or(0xfffd, unit));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>())
-    };
-    // A file starts with an ASCII character, so a zero byte beside it gives UTF-16 away.
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').to_owned()
-}
-
 /// Mends what TOML refuses but can mean only one thing, keeping every line in its place.
 fn repair(text: &str) -> String {
+    // Each tool that saves a file may add a byte-order mark of its own.
+    let text = text.trim_start_matches('\u{feff}');
     if text.contains("\"\"\"") || text.contains("'''") {
         // Inside a string of several lines, `a = b` is not a setting.
         return text.to_owned();

@@ -26,7 +26,8 @@ impl Settings {
 
     /// Adds a TOML file of at most 1 MiB, which overrides those added before.
     ///
-    /// It may be in UTF-8 or UTF-16, with any line ending. Tables and dotted keys are the same,
+    /// It may be in UTF-8, or in UTF-16 with a byte-order mark, and have any line ending.
+    /// Tables and dotted keys are the same,
     /// numbers may be quoted, and simple values such as `64k` need not be.
     pub fn file(mut self, path: impl Into<PathBuf>) -> Self {
         self.files.push(path.into());

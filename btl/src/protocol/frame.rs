@@ -3,12 +3,11 @@
 //! A frame's [`Label`] holds its kind in the top byte and, for a message, the tag below. Fields
 //! are little-endian. [`VERSION`] travels in the first frame.
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use super::Violation;
 use super::lifecycle::Receipt;
 use crate::region::{Name, Narrowing};
-use crate::transport::wire::Reader;
 use crate::transport::{Label, RegionId, Round, Ticket};
 use crate::{Access, OpId, Tag};
 
@@ -261,10 +260,10 @@ impl Frame {
     }
 
     pub(crate) fn decode(label: Label, payload: &[u8]) -> Result<Self, Violation> {
-        let from = &mut Reader::new(payload);
+        let from = &mut &*payload;
         Ok(match (label.0 >> 24) as u8 {
-            kind::HELLO => match from.u8()? {
-                VERSION => Self::Hello(Round(from.u32()?), from.u64()?),
+            kind::HELLO => match from.try_get_u8()? {
+                VERSION => Self::Hello(Round(from.try_get_u32_le()?), from.try_get_u64_le()?),
                 theirs => {
                     return Err(Violation::Version {
                         theirs,
@@ -274,33 +273,45 @@ impl Frame {
             },
             kind::DELETING => Self::Deleting,
             kind::GOODBYE => Self::Goodbye(Receipt {
-                received: from.u64()?,
-                is_final: from.u8()? != 0,
+                received: from.try_get_u64_le()?,
+                is_final: from.try_get_u8()? != 0,
             }),
-            kind::CREDIT => Self::Credit(from.u64()?),
-            kind::RESEND => Self::Resend(OpId(from.u64()?)),
-            kind::RESUME => Self::Resume(OpId(from.u64()?)),
+            kind::CREDIT => Self::Credit(from.try_get_u64_le()?),
+            kind::RESEND => Self::Resend(OpId(from.try_get_u64_le()?)),
+            kind::RESUME => Self::Resume(OpId(from.try_get_u64_le()?)),
             kind::ANNOUNCE => Self::Announce(read_envelope(label, from)?),
             kind::OFFER => Self::Offer(read_envelope(label, from)?, read_ticket(from)?),
             kind::ABORT => Self::Abort,
-            kind::OUTCOME => Self::Outcome(OpId(from.u64()?), read_verdict(from)?),
+            kind::OUTCOME => Self::Outcome(OpId(from.try_get_u64_le()?), read_verdict(from)?),
             kind::ATTACH => Self::Attach(
                 read_name(from)?,
-                Narrowing::read(from.rest()).ok_or(Violation::UnknownFrame)?,
+                Narrowing::read(from).ok_or(Violation::UnknownFrame)?,
             ),
             kind::ATTACHED => Self::Attached(read_name(from)?, read_grant(from)?),
             kind::REVOKE => Self::Revoke(read_name(from)?),
             kind::DETACHED => Self::Detached(read_name(from)?),
-            kind::PUT => Self::Put(OpId(from.u64()?), read_place(from)?, from.u64()?),
-            kind::GET => Self::Get(OpId(from.u64()?), read_place(from)?, from.u64()?),
-            kind::ATOMIC => Self::Atomic(OpId(from.u64()?), read_place(from)?, read_atomic(from)?),
+            kind::PUT => Self::Put(
+                OpId(from.try_get_u64_le()?),
+                read_place(from)?,
+                from.try_get_u64_le()?,
+            ),
+            kind::GET => Self::Get(
+                OpId(from.try_get_u64_le()?),
+                read_place(from)?,
+                from.try_get_u64_le()?,
+            ),
+            kind::ATOMIC => Self::Atomic(
+                OpId(from.try_get_u64_le()?),
+                read_place(from)?,
+                read_atomic(from)?,
+            ),
             _ => return Err(Violation::UnknownFrame),
         })
     }
 }
 
-fn read_envelope(label: Label, from: &mut Reader<'_>) -> Result<Envelope, Violation> {
-    let (id, len) = (OpId(from.u64()?), from.u64()?);
+fn read_envelope(label: Label, from: &mut &[u8]) -> Result<Envelope, Violation> {
+    let (id, len) = (OpId(from.try_get_u64_le()?), from.try_get_u64_le()?);
     let tag = Tag::from_bits(label.0);
     (len > 0)
         .then_some(Envelope { id, tag, len })
@@ -325,27 +336,27 @@ impl Place {
     }
 }
 
-fn read_name(from: &mut Reader<'_>) -> Result<Name, Violation> {
+fn read_name(from: &mut &[u8]) -> Result<Name, Violation> {
     Ok(Name {
-        region: RegionId(from.u64()?),
-        secret: u128::from_le_bytes(from.array()?),
+        region: RegionId(from.try_get_u64_le()?),
+        secret: from.try_get_u128_le()?,
     })
 }
 
-fn read_place(from: &mut Reader<'_>) -> Result<Place, Violation> {
+fn read_place(from: &mut &[u8]) -> Result<Place, Violation> {
     Ok(Place {
         name: read_name(from)?,
-        offset: from.u64()?,
+        offset: from.try_get_u64_le()?,
     })
 }
 
-fn read_ticket(from: &mut Reader<'_>) -> Result<Ticket, Violation> {
-    Ticket::new(from.rest()).ok_or(Violation::UnknownFrame)
+fn read_ticket(from: &mut &[u8]) -> Result<Ticket, Violation> {
+    Ticket::new(from).ok_or(Violation::UnknownFrame)
 }
 
-fn read_verdict(from: &mut Reader<'_>) -> Result<Verdict, Violation> {
-    let value = from.u64()?;
-    Ok(match from.u8()? {
+fn read_verdict(from: &mut &[u8]) -> Result<Verdict, Violation> {
+    let value = from.try_get_u64_le()?;
+    Ok(match from.try_get_u8()? {
         0 => Verdict::Done(value),
         1 => Verdict::NoBuffer,
         2 => Verdict::TooSmall { capacity: value },
@@ -357,16 +368,20 @@ fn read_verdict(from: &mut Reader<'_>) -> Result<Verdict, Violation> {
     })
 }
 
-fn read_atomic(from: &mut Reader<'_>) -> Result<Atomic, Violation> {
-    match (from.u64()?, from.u64()?, from.u8()?) {
+fn read_atomic(from: &mut &[u8]) -> Result<Atomic, Violation> {
+    match (
+        from.try_get_u64_le()?,
+        from.try_get_u64_le()?,
+        from.try_get_u8()?,
+    ) {
         (amount, _, 0) => Ok(Atomic::FetchAdd(amount)),
         (expected, new, 1) => Ok(Atomic::CompareSwap { expected, new }),
         _ => Err(Violation::UnknownFrame),
     }
 }
 
-fn read_grant(from: &mut Reader<'_>) -> Result<Result<Grant, Denial>, Violation> {
-    let has_ticket = match from.u8()? {
+fn read_grant(from: &mut &[u8]) -> Result<Result<Grant, Denial>, Violation> {
+    let has_ticket = match from.try_get_u8()? {
         0 => return Ok(Err(Denial::NotRegistered)),
         1 => return Ok(Err(Denial::Revoked)),
         2 => false,
@@ -374,14 +389,14 @@ fn read_grant(from: &mut Reader<'_>) -> Result<Result<Grant, Denial>, Violation>
         _ => return Err(Violation::UnknownFrame),
     };
     Ok(Ok(Grant {
-        access: Access::from_bits(from.u8()?),
-        atomics: match from.u8()? {
+        access: Access::from_bits(from.try_get_u8()?),
+        atomics: match from.try_get_u8()? {
             0 => AtomicRoute::Frames,
             1 => AtomicRoute::Either,
             2 => AtomicRoute::TicketOnly,
             _ => AtomicRoute::Refused,
         },
-        len: from.u64()?,
+        len: from.try_get_u64_le()?,
         ticket: has_ticket.then(|| read_ticket(from)).transpose()?,
     }))
 }

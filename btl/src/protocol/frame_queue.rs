@@ -1,10 +1,9 @@
 //! Frames that wait for room in a transport.
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use super::frame::{Frame, MAX_FIELDS};
 use crate::transport::Label;
-use crate::transport::wire::Reader;
 
 /// Label and length.
 pub(super) const OVERHEAD: usize = 8;
@@ -58,18 +57,21 @@ impl FrameQueue {
 
     /// The length of the first frame's payload.
     pub(super) fn first_len(&self) -> Option<u32> {
-        let mut first = Reader::new(&self.bytes[self.head..]);
-        first.u32().and_then(|_label| first.u32()).ok()
+        let mut first = &self.bytes[self.head..];
+        first
+            .try_get_u32_le()
+            .and_then(|_label| first.try_get_u32_le())
+            .ok()
     }
 
     /// Shows the first frame to `take`, and removes it if that answers `true`, as this then does.
     pub(super) fn pop_if(&mut self, take: impl FnOnce(Label, &[u8]) -> bool) -> bool {
-        let mut first = Reader::new(&self.bytes[self.head..]);
-        let (Ok(label), Ok(len)) = (first.u32(), first.u32()) else {
+        let mut first = &self.bytes[self.head..];
+        let (Ok(label), Ok(len)) = (first.try_get_u32_le(), first.try_get_u32_le()) else {
             return false;
         };
         let len = len as usize;
-        if !take(Label(label), &first.rest()[..len]) {
+        if !take(Label(label), &first[..len]) {
             return false;
         }
         self.head += OVERHEAD + len;

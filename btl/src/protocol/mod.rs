@@ -43,11 +43,12 @@ pub(crate) use receive::Arrived;
 pub(crate) use regions::Revocation;
 pub(crate) use wire::Wire;
 
+use bytes::TryGetError;
+
 use crate::clock::Tick;
 use crate::config::Config;
 use crate::process::Process;
 use crate::region::{Name, Narrowing};
-use crate::transport::wire::Truncated;
 use crate::transport::{Cause, Pool, PoolUsage, RegionId};
 use crate::{Buffer, Peer};
 
@@ -131,8 +132,8 @@ pub(crate) enum Violation {
     Version { theirs: u8, ours: u8 },
     #[error("the peer sent a frame that cannot be read")]
     UnknownFrame,
-    #[error("the peer sent a frame that is {0}")]
-    Truncated(#[from] Truncated),
+    #[error("the peer sent a frame that is truncated")]
+    Truncated(#[from] TryGetError),
     #[error("the peer sent an unexpected {0}")]
     Unexpected(&'static str),
     #[error("the peer sent more bytes than it had announced")]

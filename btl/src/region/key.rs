@@ -9,12 +9,11 @@
 use std::fmt;
 use std::ops::Range;
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use super::narrowing::Step;
 use super::{Access, Narrowing, Tickets};
 use crate::Result;
-use crate::transport::wire::Reader;
 use crate::transport::{NodeId, RegionId};
 
 const MAGIC: &[u8; 3] = b"BTK";
@@ -170,19 +169,19 @@ impl RegionKey {
         if crc32fast::hash(body).to_le_bytes() != checksum {
             return Err(KeyError::Checksum);
         }
-        Self::read(Reader::new(&body[MAGIC.len() + 1..])).ok_or(wrong_length)
+        Self::read(&body[MAGIC.len() + 1..]).ok_or(wrong_length)
     }
 
-    fn read(mut fields: Reader<'_>) -> Option<Self> {
+    fn read(mut fields: &[u8]) -> Option<Self> {
         Some(Self {
-            owner: NodeId::from_bytes(fields.array().ok()?),
-            region: RegionId(fields.u64().ok()?),
-            secret: u128::from_le_bytes(fields.array().ok()?),
-            len: fields.u64().ok()?,
-            access: Access::from_bits(fields.u8().ok()?),
-            approach: match fields.array().ok()? {
-                [0, _] => Approach::Attach(Narrowing::read(fields.rest())?),
-                [_, _] => Approach::Published(Tickets::from_bytes(fields.rest())?),
+            owner: NodeId::from_bytes(fields.try_get_u128_le().ok()?.to_le_bytes()),
+            region: RegionId(fields.try_get_u64_le().ok()?),
+            secret: fields.try_get_u128_le().ok()?,
+            len: fields.try_get_u64_le().ok()?,
+            access: Access::from_bits(fields.try_get_u8().ok()?),
+            approach: match fields.try_get_u16_le().ok()?.to_le_bytes() {
+                [0, _] => Approach::Attach(Narrowing::read(fields)?),
+                [_, _] => Approach::Published(Tickets::from_bytes(fields)?),
             },
         })
     }

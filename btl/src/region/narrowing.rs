@@ -3,13 +3,12 @@
 //! Each step replaces the secret by an HMAC of the step under the secret before. So whoever holds
 //! a key can narrow it, nobody can undo that, and the owner can check it with no record of its own.
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use super::{Access, Span};
 use crate::Result;
-use crate::transport::wire::Reader;
 
 /// One narrowing: a part of what the key before it covered, and the rights that are left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -87,12 +86,12 @@ impl Narrowing {
 
     /// Reads all of `bytes`.
     pub(crate) fn read(bytes: &[u8]) -> Option<Self> {
-        let (mut from, mut narrowing) = (Reader::new(bytes), Self::default());
-        while !from.rest().is_empty() {
+        let (mut from, mut narrowing) = (bytes, Self::default());
+        while !from.is_empty() {
             narrowing = narrowing.then(Step {
-                offset: from.u64().ok()?,
-                len: from.u64().ok()?,
-                access: Access::from_bits(from.u8().ok()?),
+                offset: from.try_get_u64_le().ok()?,
+                len: from.try_get_u64_le().ok()?,
+                access: Access::from_bits(from.try_get_u8().ok()?),
             })?;
         }
         Some(narrowing)

@@ -4,8 +4,9 @@
 //! (crc32 of the transport's name:u32 length:u8 ticket)*
 //! ```
 
+use bytes::Buf;
+
 use crate::transport::Ticket;
-use crate::transport::wire::Reader;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Tickets {
@@ -35,10 +36,10 @@ impl Tickets {
     }
 
     pub(crate) fn find(&self, transport: &str) -> Option<Ticket> {
-        let (mut from, wanted) = (Reader::new(self.as_bytes()), label(transport));
+        let (mut from, wanted) = (self.as_bytes(), label(transport));
         loop {
-            let (label, len) = (from.array().ok()?, from.u8().ok()?);
-            let ticket = from.bytes(len.into()).ok()?;
+            let (label, len) = (from.split_off(..wanted.len())?, from.try_get_u8().ok()?);
+            let ticket = from.split_off(..len.into())?;
             if label == wanted {
                 return Ticket::new(ticket);
             }

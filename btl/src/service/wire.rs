@@ -4,10 +4,9 @@
 //! length:u16 kind:u8 fields
 //! ```
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut, TryGetError};
 
 use crate::transport::NodeId;
-use crate::transport::wire::{Reader, Truncated};
 use crate::{Address, AddressError};
 
 /// The longest name or reason.
@@ -34,8 +33,8 @@ pub(crate) enum Message {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Malformed {
-    #[error("it sent a message that is {0}")]
-    Truncated(#[from] Truncated),
+    #[error("it sent a message that is truncated")]
+    Truncated(#[from] TryGetError),
     #[error("it sent a message of {0} bytes")]
     TooLong(usize),
     #[error("it sent a message of an unknown kind, or out of turn")]
@@ -77,24 +76,24 @@ impl Message {
     }
 
     /// How many bytes the message that starts with `start` is known to have.
-    pub(super) fn len(start: &[u8]) -> Result<usize, Malformed> {
-        match Reader::new(start).u16().map_or(0, usize::from) {
+    pub(super) fn len(mut start: &[u8]) -> Result<usize, Malformed> {
+        match start.try_get_u16_le().map_or(0, usize::from) {
             len @ ..=MAX_LEN => Ok(2 + len),
             len => Err(Malformed::TooLong(len)),
         }
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, Malformed> {
-        let mut from = Reader::new(bytes);
-        from.u16()?;
-        Ok(match from.u8()? {
+        let mut from = bytes;
+        from.try_get_u16_le()?;
+        Ok(match from.try_get_u8()? {
             0 => Self::Request {
                 name: text(&mut from)?,
-                address: address(from.rest(), NodeId::is_member)?,
+                address: address(from, NodeId::is_member)?,
             },
-            1 => Self::Welcome(address(from.rest(), NodeId::is_server)?),
+            1 => Self::Welcome(address(from, NodeId::is_server)?),
             2 => Self::Refused(text(&mut from)?),
-            3 => Self::Full(from.u64()?),
+            3 => Self::Full(from.try_get_u64_le()?),
             4 => Self::Adopt(text(&mut from)?),
             5 => Self::Done,
             _ => return Err(Malformed::Unexpected),
@@ -111,11 +110,12 @@ fn put_text(out: &mut Vec<u8>, text: &str) {
     out.put_slice(&text.as_bytes()[..len]);
 }
 
-fn text(from: &mut Reader<'_>) -> Result<String, Malformed> {
-    match usize::from(from.u16()?) {
+fn text(from: &mut &[u8]) -> Result<String, Malformed> {
+    match usize::from(from.try_get_u16_le()?) {
         len @ ..=MAX_TEXT => {
-            let text = str::from_utf8(from.bytes(len)?);
-            Ok(text.map_err(|_| Malformed::Unexpected)?.to_owned())
+            let mut text = vec![0; len];
+            from.try_copy_to_slice(&mut text)?;
+            String::from_utf8(text).map_err(|_| Malformed::Unexpected)
         }
         len => Err(Malformed::TooLong(len)),
     }

@@ -15,10 +15,9 @@ use std::io;
 use std::net::Shutdown;
 use std::task::Poll;
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut, TryGetError};
 
 use super::unread::{Spares, Unread};
-use crate::transport::wire::{Reader, Truncated};
 use crate::{Error, Peer, Tag};
 
 pub(super) const DATA: Tag = Tag::reserved(1);
@@ -57,8 +56,8 @@ pub(super) enum Violation {
     TooManyUnopened(usize),
 }
 
-impl From<Truncated> for Violation {
-    fn from(_: Truncated) -> Self {
+impl From<TryGetError> for Violation {
+    fn from(_: TryGetError) -> Self {
         Self::Truncated
     }
 }
@@ -71,13 +70,13 @@ pub(super) struct Control {
 
 impl Control {
     pub(super) fn decode(peer: Peer, bytes: &[u8]) -> Result<Self, Violation> {
-        let mut from = Reader::new(bytes);
+        let mut from = bytes;
         let id = PipeId {
             peer,
-            channel: from.u16()?,
-            serial: from.u32()?,
+            channel: from.try_get_u16_le()?,
+            serial: from.try_get_u32_le()?,
         };
-        let (credit, flags) = (from.u32()?, from.u8()?);
+        let (credit, flags) = (from.try_get_u32_le()?, from.try_get_u8()?);
         Ok(Self { id, credit, flags })
     }
 

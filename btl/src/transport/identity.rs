@@ -4,10 +4,9 @@ use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut, TryGetError};
 
 use super::connect::proof::{Key, Purpose};
-use super::wire::{Reader, Truncated};
 
 /// Names one node for its whole life. It is random, so a restarted process has a new one.
 ///
@@ -88,9 +87,7 @@ const SERVER: u8 = 2;
 impl fmt::Display for NodeId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let shown = if f.alternate() { 16 } else { 6 };
-        self.0[..shown]
-            .iter()
-            .try_for_each(|b| write!(f, "{b:02x}"))
+        f.write_str(&hex::encode(&self.0[..shown]))
     }
 }
 
@@ -223,17 +220,18 @@ impl Identity {
         out.put_slice(self.0.host.as_bytes());
     }
 
-    pub(crate) fn read(from: &mut Reader<'_>) -> Result<Self, Truncated> {
+    pub(crate) fn read(from: &mut &[u8]) -> Result<Self, TryGetError> {
         Ok(Self(Arc::new(Fields {
-            node: NodeId(from.array()?),
-            secret: Secret(from.array()?),
-            boot: from.array()?,
-            network_namespace: from.u64()?,
-            pid_namespace: from.u64()?,
-            pid: from.u32()?,
+            node: NodeId(from.try_get_u128_le()?.to_le_bytes()),
+            secret: Secret(from.try_get_u128_le()?.to_le_bytes()),
+            boot: from.try_get_u128_le()?.to_le_bytes(),
+            network_namespace: from.try_get_u64_le()?,
+            pid_namespace: from.try_get_u64_le()?,
+            pid: from.try_get_u32_le()?,
             host: {
-                let len = from.u8()?;
-                printable(from.bytes(len.into())?)
+                let mut name = vec![0; from.try_get_u8()?.into()];
+                from.try_copy_to_slice(&mut name)?;
+                printable(&name)
             },
         })))
     }
@@ -258,8 +256,7 @@ fn printable(name: &[u8]) -> Box<str> {
 
 fn boot_id() -> Option<[u8; 16]> {
     let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    let id = u128::from_str_radix(&text.trim().replace('-', ""), 16).ok()?;
-    Some(id.to_le_bytes())
+    hex::FromHex::from_hex(text.trim().replace('-', "")).ok()
 }
 
 fn fold(name: &[u8]) -> [u8; 16] {

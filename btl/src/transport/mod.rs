@@ -15,7 +15,6 @@ mod module;
 mod peer_map;
 mod pool;
 mod sink;
-pub mod wire;
 mod work;
 
 pub use crate::buffer::{Allocation, Stable, Volatile};

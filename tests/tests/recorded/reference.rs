@@ -20,7 +20,7 @@ Each source below overrides those before it. `btl-harness info` shows every valu
 | code or the command line | `.param(\"openib.cq_size\", 2000)`, `--param openib.cq_size=2000` |
 
 Sizes read `64k`, `64K`, `64 KiB` or `65536`. Durations take a unit: `500us`, `20ms`, `30s`. A
-file may have a byte-order mark, CRLF or UTF-16, any letter case in names, and quoted numbers.
+file is UTF-8, or UTF-16 with a byte-order mark. It may have CRLF, any letter case in names, and quoted numbers.
 An unknown name is an error with the nearest known one as a hint. Settings in a file or the
 environment for a transport that the program lacks are ignored.
 ";

@@ -1,6 +1,5 @@
 //! The wire form of port addresses, and its bounds.
 
-use btl::transport::wire::Reader;
 use proptest::prelude::*;
 
 use super::pairing::any_host;
@@ -14,7 +13,7 @@ fn to_bytes(ports: &[PortAddress]) -> Vec<u8> {
 }
 
 fn read(bytes: &[u8]) -> std::result::Result<Vec<PortAddress>, BadAddress> {
-    read_ports(&mut Reader::new(bytes))
+    read_ports(&mut &*bytes)
 }
 
 #[test]

@@ -164,9 +164,9 @@ impl Context {
     }
 
     fn port_attr(&self, port: PortNumber) -> Result<sys::ibv_port_attr> {
-        #[cfg(not(feature = "mummy"))]
+        #[cfg(feature = "rdma-sys")]
         use sys::___ibv_query_port as query_port;
-        #[cfg(feature = "mummy")]
+        #[cfg(not(feature = "rdma-sys"))]
         use sys::ibv_query_port as query_port;
         // Zeroed, because the bindings may fill only the fields that old libraries know.
         // SAFETY: the struct holds only integers.

@@ -22,11 +22,7 @@ pub(super) fn address(gid: Gid, pkey: Pkey) -> Option<IpAddr> {
 
 /// An IPoIB link address is 20 bytes, of which the last 8 are the port's GUID.
 fn belongs(link_address: &str, key: &str, gid: Gid, pkey: Pkey) -> bool {
-    let bytes: Vec<u8> = link_address
-        .trim()
-        .split(':')
-        .map_while(|byte| u8::from_str_radix(byte, 16).ok())
-        .collect();
+    let bytes = hex::decode(link_address.trim().replace(':', "")).unwrap_or_default();
     let key = u16::from_str_radix(key.trim().trim_start_matches("0x"), 16).map(Pkey);
     bytes.len() == 20
         && bytes[12..] == gid.0[8..]

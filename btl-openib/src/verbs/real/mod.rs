@@ -15,9 +15,9 @@ mod routes;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-#[cfg(feature = "mummy")]
+#[cfg(not(feature = "rdma-sys"))]
 use rdma_mummy_sys as sys;
-#[cfg(all(feature = "rdma-sys", not(feature = "mummy")))]
+#[cfg(feature = "rdma-sys")]
 use rdma_sys as sys;
 
 pub use cm::{CmChannel, CmId};

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use bytes::TryGetError;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 use super::Setback;
-use crate::transport::wire::Truncated;
 
 /// Why a [`Connector`](super::Connector) cannot listen, or cannot reach a peer.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -54,8 +54,8 @@ pub enum ConnectError {
         listed: String,
     },
     /// The peer's address ends too soon.
-    #[error("the peer's listener address is {0}")]
-    Truncated(#[from] Truncated),
+    #[error("the peer's listener address is truncated")]
+    Truncated,
     /// The peer's address is of another version or kind.
     #[error("the peer's listener address has format {found}, and this node reads {expected}")]
     #[non_exhaustive]
@@ -97,6 +97,12 @@ pub enum ConnectError {
         /// Its error.
         cause: Arc<io::Error>,
     },
+}
+
+impl From<TryGetError> for ConnectError {
+    fn from(_: TryGetError) -> Self {
+        Self::Truncated
+    }
 }
 
 impl ConnectError {

@@ -1,10 +1,9 @@
 //! What two nodes say after they have [proved](super::proof) the secret, as it travels.
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut, TryGetError};
 
 use super::Lane;
 use super::proof::{Key, Mask, Nonce, Purpose};
-use crate::transport::wire::{Reader, Truncated};
 use crate::transport::{Identity, NodeId, Refusal, Round};
 
 /// The whole of the last message.
@@ -62,12 +61,12 @@ impl Introduction {
         out
     }
 
-    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Truncated> {
-        let mut from = Reader::new(bytes);
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, TryGetError> {
+        let mut from = bytes;
         Ok(Self {
-            caller: NodeId::from_bytes(from.array()?),
-            round: Round(from.u32()?),
-            lane: Lane(from.u8()?),
+            caller: NodeId::from_bytes(from.try_get_u128_le()?.to_le_bytes()),
+            round: Round(from.try_get_u32_le()?),
+            lane: Lane(from.try_get_u8()?),
         })
     }
 }

@@ -3,10 +3,9 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 
 use super::{ConnectError, Interfaces};
-use crate::transport::wire::Reader;
 
 /// The first byte of a listing gives both its kind and its version.
 const UNIX: u8 = 1;
@@ -18,7 +17,7 @@ pub(super) struct UnixName(pub(super) [u8; 16]);
 
 impl fmt::Display for UnixName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "btl-{:032x}", u128::from_le_bytes(self.0))
+        write!(f, "btl-{}", hex::encode(self.0))
     }
 }
 
@@ -70,21 +69,21 @@ impl Listing {
         encoded: &[u8],
         same_network: bool,
     ) -> Result<Box<[Target]>, ConnectError> {
-        let mut from = Reader::new(encoded);
-        let (found, expected) = (from.u8()?, self.format());
+        let mut from = encoded;
+        let (found, expected) = (from.try_get_u8()?, self.format());
         if found != expected {
             return Err(ConnectError::Format { found, expected });
         }
         let Self::Tcp { interfaces, .. } = self else {
-            let name = UnixName(from.array()?);
+            let name = UnixName(from.try_get_u128_le()?.to_le_bytes());
             if !same_network {
                 return Err(ConnectError::OtherNetwork);
             }
             return Ok([Target::Unix(name)].into());
         };
-        let port = from.u16()?;
-        let listed = (0..usize::from(from.u8()?).min(Interfaces::MAX))
-            .map(|_| Ok(IpAddr::from(from.array::<16>()?).to_canonical()))
+        let port = from.try_get_u16_le()?;
+        let listed = (0..usize::from(from.try_get_u8()?).min(Interfaces::MAX))
+            .map(|_| Ok(IpAddr::from(from.try_get_u128()?.to_be_bytes()).to_canonical()))
             .collect::<Result<Vec<_>, ConnectError>>()?;
         let candidates = interfaces.candidates(&listed, same_network);
         if candidates.is_empty() {

@@ -1,6 +1,6 @@
 //! What a client asks a server to answer, for one size of one benchmark.
 
-use btl::transport::wire::Reader;
+use bytes::Buf;
 
 use super::payload::Contents;
 use crate::cli::{Bench, Buffers, Op};
@@ -47,15 +47,15 @@ impl Plan {
     }
 
     pub(super) fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let mut from = Reader::new(bytes);
-        let [VERSION, test, contents, buffers] = from.array().ok()? else {
+        let (&[VERSION, test, contents, buffers], mut from) = bytes.split_first_chunk()? else {
             return None;
         };
         Some(Self {
             stream: *TESTS.get(usize::from(test))?,
             contents: *CONTENTS.get(usize::from(contents))?,
             buffers: *BUFFERS.get(usize::from(buffers))?,
-            size: (from.u64().ok()?.try_into().ok()).filter(|&size| size <= Self::MAX_SIZE)?,
+            size: (from.try_get_u64_le().ok()?.try_into().ok())
+                .filter(|&size| size <= Self::MAX_SIZE)?,
         })
     }
 }
