@@ -16,6 +16,8 @@ use crate::pipe::{MAX_FRAME, Pipe};
 enum LoopbackError {
     #[error("the peer is in another process")]
     OtherProcess,
+    #[error("no such node is open in this process")]
+    NotOpen,
     #[error("the peer's node has dropped the connection")]
     Closed,
 }
@@ -138,7 +140,7 @@ fn call(
     (from, address): (NodeId, Option<Address>),
     to: &Endpoint,
 ) -> Result<State, Cause> {
-    let hub = Hub::find(to.node).ok_or(LoopbackError::Closed)?;
+    let hub = Hub::find(to.node).ok_or(LoopbackError::NotOpen)?;
     let ((near, pipe), answer) = (Pipe::pair(own, &hub), Arc::default());
     hub.call(Call {
         from,

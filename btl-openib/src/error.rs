@@ -110,10 +110,21 @@ pub(crate) enum Failure {
     Silent(Duration),
     #[error("nothing sent was acknowledged for {0:?}")]
     SpareSilent(Duration),
-    #[error(
-        "a first RDMA write was not acknowledged within {0:?}; check the link and the firewall"
-    )]
+    #[error("a first RDMA write was not acknowledged within {0:?}; check the link")]
     Unproved(Duration),
+    #[error("{0}; a firewall must pass RoCE's UDP port 4791 in both directions")]
+    MaybeFirewalled(Cause),
+    #[error(
+        "short messages pass and long ones do not: no long packet has been acknowledged. The likely \
+         cause is the MTU, which allows RoCE packets of {mtu} bytes here and less at some switch on \
+         the way; `btl-harness doctor` finds the largest size that passes"
+    )]
+    LongPacketsLost { mtu: u32 },
+    #[error(
+        "{rail} has lost the address that the connection was made from; once it is back, add the \
+         peer again on both sides"
+    )]
+    AddressLost { rail: String },
     #[error("the peer could not use it")]
     PeerLostRail,
     #[error("a request failed: {0}{remedy}", remedy = remedy(*.0))]
@@ -151,6 +162,21 @@ fn remedy(status: Status) -> &'static str {
 }
 
 impl Failure {
+    /// Whether packets went out and nothing came back.
+    pub(crate) fn is_silence(&self) -> bool {
+        matches!(
+            self,
+            Self::Silent(_)
+                | Self::SpareSilent(_)
+                | Self::Unproved(_)
+                | Self::Completion(Status::RetryExceeded)
+                | Self::RdmaCm {
+                    last: Trouble::Silence | Trouble::Unreachable,
+                    ..
+                }
+        )
+    }
+
     pub(crate) fn registration(
         device: &str,
         purpose: &'static str,

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use btl::params::Params;
 use btl::transport::Finding;
+use btl::transport::connect::SocketSizes;
 
 use crate::settings::{self, Settings};
 
@@ -12,20 +13,25 @@ pub(crate) fn check(params: &Params) -> Vec<Finding> {
     let mut findings = interfaces(params);
     findings.push(loopback());
     findings.extend(backlog(sysctl("net/core/somaxconn")));
-    let settings = Settings::new(params);
-    for (param, asked, cap) in [
-        ("tcp.sndbuf", settings.sndbuf, "wmem_max"),
-        ("tcp.rcvbuf", settings.rcvbuf, "rmem_max"),
-    ] {
-        if let Some(most) = sysctl(&format!("net/core/{cap}")).filter(|&most| most < asked) {
-            findings.push(Finding::warning(
-                param,
-                format!("it asks for {asked} bytes, and the kernel grants {most}"),
-                format!("sysctl -w net.core.{cap}={asked}"),
-            ));
-        }
-    }
+    findings.extend(capped_buffers(Settings::new(params).sizes));
     findings
+}
+
+/// The buffer sizes that the kernel would cut down.
+pub(crate) fn capped_buffers(sizes: SocketSizes) -> impl Iterator<Item = Finding> {
+    let buffers = [
+        ("tcp.sndbuf", sizes.send_buffer, "wmem_max"),
+        ("tcp.rcvbuf", sizes.receive_buffer, "rmem_max"),
+    ];
+    buffers.into_iter().filter_map(|(param, asked, cap)| {
+        let asked = asked?;
+        let most = sysctl(&format!("net/core/{cap}")).filter(|&most| most < asked)?;
+        Some(Finding::warning(
+            param,
+            format!("it asks for {asked} bytes, and the kernel grants {most}"),
+            format!("sysctl -w net.core.{cap}={asked}"),
+        ))
+    })
 }
 
 fn interfaces(params: &Params) -> Vec<Finding> {
@@ -43,6 +49,7 @@ fn interfaces(params: &Params) -> Vec<Finding> {
             )]
         }
         Ok(found) => (found.offered().iter())
+            .filter(|interface| !interface.is_spare())
             .map(|interface| Finding::fine("interface", interface.to_string()))
             .collect(),
     }
@@ -56,8 +63,10 @@ fn loopback() -> Finding {
         Ok(_) => Finding::fine("loopback", "a connection to 127.0.0.1 works"),
         Err(error) => Finding::problem(
             "loopback",
-            format!("a connection to 127.0.0.1 fails: {error}"),
-            "ip link set lo up, and let the firewall pass loopback traffic",
+            format!(
+                "it is down, has no address or is firewalled; a connection to 127.0.0.1 fails: {error}"
+            ),
+            "ip link set lo up; ip address add 127.0.0.1/8 dev lo; and let the firewall pass loopback traffic",
         ),
     }
 }

@@ -13,6 +13,7 @@ use btl::transport::connect::Lane;
 use self::failover::Failover;
 pub(crate) use self::failover::Loss;
 use crate::TcpError;
+use crate::black_hole::{BlackHole, Verdict};
 use crate::bulk::{Bulk, Position};
 use crate::inbox::Delivery;
 use crate::link::{Link, Shared};
@@ -33,6 +34,7 @@ pub(crate) struct Endpoint {
     pub(crate) links: Vec<Link>,
     pub(crate) bulk: Bulk,
     failover: Failover,
+    pub(crate) black_hole: BlackHole,
     /// It is on the module's list of those with work.
     listed: bool,
     /// The last look found a rail that has room for the next chunk and should take it.
@@ -46,6 +48,7 @@ impl Endpoint {
             links: vec![main],
             bulk: Bulk::default(),
             failover: Failover::default(),
+            black_hole: BlackHole::default(),
             listed: false,
             can_serve: false,
         }
@@ -264,7 +267,7 @@ impl Endpoint {
             let lane = link.watch.lane();
             match link.broken.take() {
                 Some(error) if place == 0 || matches!(error, TcpError::Nonsense(_)) => {
-                    return Err(error);
+                    return Err(self.explain(error));
                 }
                 Some(error) => self.drop_rail(lane, error.into(), shared),
                 None => {}
@@ -274,6 +277,33 @@ impl Endpoint {
             self.handle_notices(shared, warn);
         }
         Ok(())
+    }
+
+    /// Puts the likely cause in place of the main link's end or silence.
+    fn explain(&mut self, error: TcpError) -> TcpError {
+        let main = &self.links[0];
+        let is_reported = self.black_hole.reported_at == Some(main.bytes_read);
+        match error {
+            TcpError::Closed | TcpError::Silent { .. }
+                if is_reported || self.black_hole.is_likely() =>
+            {
+                socket::reset_on_close(&main.socket);
+                let mtu = Info::of(&main.socket).path_mtu();
+                TcpError::LongPacketsLost { mtu }
+            }
+            error => error,
+        }
+    }
+
+    /// A call that tests the path has connected.
+    pub(crate) fn path_tested(&mut self, by_peer: bool) {
+        let main = &self.links[0];
+        let sample = Info::of(&main.socket).sample(&main.socket);
+        self.black_hole.short_packets_pass(sample.retransmits);
+        if by_peer {
+            let arrived = main.bytes_read + socket::unread(&main.socket) as u64;
+            self.black_hole.reported_at = Some(arrived);
+        }
     }
 
     /// Closes every link.
@@ -295,10 +325,16 @@ impl Endpoint {
         shared.splicer.rest();
     }
 
-    /// Marks the links whose other host has been silent for most of `timeout`.
-    pub(crate) fn take_pulse(&mut self, timeout: Duration, now: Instant) {
+    /// Marks the links whose other host has been silent for most of `timeout`. Answers whether
+    /// to test the main link's path.
+    pub(crate) fn take_pulse(&mut self, timeout: Duration, now: Instant) -> bool {
+        let mut verdict = Verdict::Wait;
         for link in &mut self.links {
-            let segments = Info::of(&link.socket).segments_in();
+            let info = Info::of(&link.socket);
+            let segments = info.segments_in();
+            if link.watch.lane() == Lane::MAIN {
+                verdict = (self.black_hole).judge(info.sample(&link.socket), timeout, now);
+            }
             // With input left unread, it may be this side's shut window that keeps the peer quiet.
             if link.pulse.has_stopped(segments, timeout, now) && socket::unread(&link.socket) == 0 {
                 link.broken.get_or_insert(TcpError::Silent { timeout });
@@ -307,5 +343,11 @@ impl Endpoint {
                 link.outbox.shrink();
             }
         }
+        if verdict == Verdict::Lost {
+            self.main()
+                .broken
+                .get_or_insert(TcpError::Silent { timeout });
+        }
+        verdict == Verdict::Test
     }
 }

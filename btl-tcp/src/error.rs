@@ -24,6 +24,17 @@ pub enum TcpError {
         /// The time within which that is reported.
         timeout: Duration,
     },
+    /// The path drops long packets, and no router says so.
+    #[error(
+        "short messages pass and long ones do not: the peer's host answers, and long TCP segments \
+         are never acknowledged. The likely cause is the MTU, which is {mtu} here and less at some \
+         switch or tunnel on the way; `btl-harness doctor` finds the largest size that passes"
+    )]
+    #[non_exhaustive]
+    LongPacketsLost {
+        /// The longest packet that this host takes the path to carry.
+        mtu: u32,
+    },
     /// The socket reported another error.
     #[error("the TCP connection broke: {0}")]
     Broken(io::Error),

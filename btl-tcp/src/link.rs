@@ -22,6 +22,9 @@ use crate::zero_copy::{Remains, Splicer, WORTHWHILE};
 /// Up to this length, joining header and payload is cheaper than a vectored write.
 const JOIN: usize = 2 << 10;
 
+/// The bytes that each end of a spare rail sends first.
+const PROBE: u64 = (HEADER + PROBE_LEN) as u64;
+
 /// What all links of a module share.
 #[derive(Debug)]
 pub(crate) struct Shared {
@@ -140,8 +143,13 @@ impl Link {
 
     /// Whether a spare rail has carried a probe each way.
     pub(crate) fn is_proved(&mut self) -> bool {
-        let probe = (HEADER + PROBE_LEN) as u64;
-        self.bytes_read >= probe && self.has_delivered(probe)
+        self.bytes_read >= PROBE && self.has_delivered(PROBE)
+    }
+
+    /// [`is_proved`](Self::is_proved), asking the kernel every time.
+    pub(crate) fn has_passed_probe(&self) -> bool {
+        let waiting = socket::unacknowledged(&self.socket) as u64;
+        self.bytes_read >= PROBE && self.bytes_written >= PROBE + waiting
     }
 
     /// Writes a record. If `more` follow and it fits in a batch, it waits for them.

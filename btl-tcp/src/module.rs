@@ -9,14 +9,14 @@ mod turns;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use btl::help::Help;
+use btl::help::{Help, show};
 use btl::transport::connect::{
     ConnectError, Connector, Interfaces, PEER_TIMEOUT, drop_after_close,
 };
 use btl::transport::{
     Cause, Context, Identity, Label, Module, PeerMap, Proc, Reach, ServiceRoute, Sink, Ticket, Work,
 };
-use btl::{Buffer, OpId, Peer};
+use btl::{Buffer, OpId, Peer, Rail};
 use bytes::{Buf, BufMut};
 
 use crate::endpoint::Endpoint;
@@ -24,16 +24,18 @@ use crate::link::Shared;
 use crate::poller::Poller;
 use crate::record::{self, MAX_FRAME, OfferId};
 use crate::settings::{self, Settings};
-use crate::{TcpError, zero_copy};
+use crate::{HELP, TcpError, diagnose, zero_copy};
 
 /// The version of the address and of the records.
-const VERSION: u8 = 2;
+const VERSION: u8 = 3;
 
 /// What is kept of a peer, connected or not.
 #[derive(Debug)]
 struct Held {
     /// The longer of the two nodes' `btl.peer_timeout`, since a paused peer probes at its own pace.
     timeout: Duration,
+    /// Whether this node has the lower id.
+    is_lower: bool,
     /// It is for this side to open the further rails, and it has not yet.
     owes_rails: bool,
     /// Chunks for it may go by reference.
@@ -70,7 +72,23 @@ pub(crate) struct TcpModule {
 impl TcpModule {
     pub(crate) fn open(context: &Context<'_>) -> Result<Self, ConnectError> {
         let interfaces = settings::interfaces(context.params)?;
-        let connector = Connector::tcp(context, interfaces.clone())?;
+        let settings = Settings::new(context.params);
+        for finding in diagnose::capped_buffers(settings.sizes) {
+            let (param, detail, remedy) = (
+                finding.subject,
+                finding.detail,
+                finding.remedy.unwrap_or_default(),
+            );
+            show!(
+                context.help,
+                HELP,
+                "buffer size capped",
+                param,
+                detail,
+                remedy
+            );
+        }
+        let connector = Connector::tcp_with(context, interfaces.clone(), settings.sizes)?;
         let poller = Poller::new(connector.descriptor(), Instant::now())
             .map_err(|errno| ConnectError::system("create an epoll descriptor", errno))?;
         Ok(Self {
@@ -80,7 +98,7 @@ impl TcpModule {
             connector,
             peers: Peers::default(),
             shared: Shared::new(
-                Settings::new(context.params),
+                settings,
                 context.params.get(&PEER_TIMEOUT),
                 poller,
                 context.clock.clone(),
@@ -103,11 +121,11 @@ impl TcpModule {
         if is_member {
             (self.connector).add(proc.peer, proc.identity, from, proc.round)?;
         }
+        let is_lower = self.identity.node() < proc.identity.node();
         let held = Held {
             timeout: timeout.max(self.shared.peer_timeout),
-            owes_rails: is_member
-                && self.identity.node() < proc.identity.node()
-                && !self.identity.same_network(proc.identity),
+            is_lower,
+            owes_rails: is_member && is_lower,
             // A client that answered before it read would see what the pages hold later.
             zero_copy: self.shared.settings.zero_copy
                 && !proc.identity.node().is_client()
@@ -286,7 +304,7 @@ impl Module for TcpModule {
     }
 
     fn service_route(&self) -> ServiceRoute {
-        ServiceRoute::Socket
+        ServiceRoute::Socket(self.shared.settings.sizes)
     }
 
     fn adopt(&mut self, peer: Peer, socket: OwnedFd, sink: &mut dyn Sink) {
@@ -295,6 +313,11 @@ impl Module for TcpModule {
 
     fn describe(&self, peer: Peer) -> Option<String> {
         self.connector.describe(peer)
+    }
+
+    fn rails(&self, peer: Peer) -> Vec<Rail> {
+        let endpoint = self.peers.0.get(peer).and_then(|it| it.endpoint.as_ref());
+        endpoint.map_or(Vec::new(), |endpoint| endpoint.rails(&self.shared))
     }
 
     fn facts(&self) -> Vec<(String, String)> {

@@ -2,7 +2,7 @@
 
 use btl::params::{Declaration, Param, Params};
 use btl::transport::Limits;
-use btl::transport::connect::{ConnectError, Interfaces};
+use btl::transport::connect::{ConnectError, Interfaces, SocketSizes};
 
 use crate::record::MAX_FRAME;
 
@@ -109,8 +109,7 @@ pub(crate) struct Settings {
     pub(crate) chunk_size: usize,
     pub(crate) batch_size: usize,
     pub(crate) unsent_limit: usize,
-    pub(crate) sndbuf: usize,
-    pub(crate) rcvbuf: usize,
+    pub(crate) sizes: SocketSizes,
     pub(crate) max_rails: usize,
 }
 
@@ -120,14 +119,16 @@ impl Settings {
         limits.fetch_from = params.get(&FETCH_FROM);
         // Enough for the next request to be at the sender before it runs dry.
         limits.fetches = 3;
+        let mut sizes = SocketSizes::default();
+        sizes.send_buffer = Some(params.get(&SNDBUF)).filter(|&size| size > 0);
+        sizes.receive_buffer = Some(params.get(&RCVBUF)).filter(|&size| size > 0);
         Self {
             limits,
             zero_copy: params.get(&ZERO_COPY),
             chunk_size: params.get(&CHUNK_SIZE),
             batch_size: params.get(&BATCH_SIZE),
             unsent_limit: params.get(&UNSENT_LIMIT),
-            sndbuf: params.get(&SNDBUF),
-            rcvbuf: params.get(&RCVBUF),
+            sizes,
             max_rails: params.get(&MAX_RAILS) as usize,
         }
     }

@@ -1,25 +1,20 @@
 //! The system calls on a connected socket.
 
 use std::io::{IoSlice, IoSliceMut};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
+use crate::black_hole::Sample;
 use crate::settings::Settings;
 
 pub(crate) fn configure(socket: &OwnedFd, settings: &Settings) -> Result<()> {
     // It would take a paused reader for a lost one; `liveness` does its job.
     sockopt::set_tcp_user_timeout(socket, 0)?;
-    if settings.sndbuf > 0 {
-        sockopt::set_socket_send_buffer_size(socket, settings.sndbuf)?;
-    }
-    if settings.rcvbuf > 0 {
-        sockopt::set_socket_recv_buffer_size(socket, settings.rcvbuf)?;
-    }
-    if remote_address(socket).is_some_and(|address| address.is_loopback()) {
+    if remote_address(socket).is_some_and(|address| address.ip().is_loopback()) {
         // There is no congestion to control, and algorithms that pace, such as BBR, only add delay.
         // Reno is always there and always allowed.
         let _ = sockopt::set_tcp_congestion(socket, "reno");
@@ -41,12 +36,18 @@ pub(crate) fn configure(socket: &OwnedFd, settings: &Settings) -> Result<()> {
 
 /// Closes a socket with a reset, so that the kernel lets go of its unsent bytes and their pages.
 pub(crate) fn abort(socket: OwnedFd) {
-    let _ = sockopt::set_socket_linger(&socket, Some(Duration::ZERO));
+    reset_on_close(&socket);
 }
 
-pub(crate) fn remote_address(socket: &OwnedFd) -> Option<IpAddr> {
-    let address = SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?;
-    Some(address.ip().to_canonical())
+/// A reset also reaches a peer that an orderly end would not, behind bytes that cannot get there.
+pub(crate) fn reset_on_close(socket: &OwnedFd) {
+    let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+}
+
+pub(crate) fn remote_address(socket: &OwnedFd) -> Option<SocketAddr> {
+    let mut address = SocketAddr::try_from(net::getpeername(socket).ok()??).ok()?;
+    address.set_ip(address.ip().to_canonical());
+    Some(address)
 }
 
 /// Writes what the socket takes of `parts`, which may be nothing.
@@ -116,12 +117,20 @@ pub(crate) fn unacknowledged(socket: &OwnedFd) -> usize {
 }
 
 /// The start of the kernel's `struct tcp_info`, which not every C library declares this far.
-pub(crate) struct Info([u8; Self::LEN]);
+pub(crate) struct Info {
+    fields: [u8; Self::LEN],
+    /// How many bytes of it the kernel has filled.
+    len: usize,
+}
 
 impl Info {
+    const RETRANSMITS: usize = 2;
+    const PMTU: usize = 60;
+    const BYTES_ACKED: usize = 120;
     const SEGS_IN: usize = 140;
     const DELIVERY_RATE: usize = 160;
-    const LEN: usize = 168;
+    const SND_WND: usize = 228;
+    const LEN: usize = 232;
 
     /// Fields that the kernel does not fill read as zero.
     pub(crate) fn of(socket: &OwnedFd) -> Self {
@@ -138,16 +147,43 @@ impl Info {
                 &raw mut len,
             );
         }
-        Self(info)
+        Self {
+            fields: info,
+            len: len as usize,
+        }
+    }
+
+    fn field<const N: usize>(&self, at: usize) -> [u8; N] {
+        std::array::from_fn(|i| self.fields[at + i])
     }
 
     /// How many segments have come in, keepalive probes and bare acknowledgements included.
     pub(crate) fn segments_in(&self) -> u32 {
-        u32::from_ne_bytes(std::array::from_fn(|i| self.0[Self::SEGS_IN + i]))
+        u32::from_ne_bytes(self.field(Self::SEGS_IN))
     }
 
     /// The bytes a second that were lately acknowledged.
     pub(crate) fn delivery_rate(&self) -> u64 {
-        u64::from_ne_bytes(std::array::from_fn(|i| self.0[Self::DELIVERY_RATE + i]))
+        u64::from_ne_bytes(self.field(Self::DELIVERY_RATE))
+    }
+
+    /// The longest packet that the kernel takes the path to carry.
+    pub(crate) fn path_mtu(&self) -> u32 {
+        u32::from_ne_bytes(self.field(Self::PMTU))
+    }
+
+    pub(crate) fn sample(&self, socket: &OwnedFd) -> Sample {
+        let retransmits = self.fields[Self::RETRANSMITS];
+        Sample {
+            unacknowledged: if retransmits > 0 {
+                unacknowledged(socket)
+            } else {
+                0
+            },
+            acknowledged: u64::from_ne_bytes(self.field(Self::BYTES_ACKED)),
+            retransmits,
+            window_is_shut: self.len == Self::LEN && self.field(Self::SND_WND) == [0; 4],
+            segments_in: self.segments_in(),
+        }
     }
 }

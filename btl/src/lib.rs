@@ -58,7 +58,7 @@ pub use error::{Error, Reasons, Rejected, Result};
 pub use node::{Builder, Event, Incoming, Message, Node, Operations, Received, Scope, Waker};
 pub use peer::{OpId, Peer, Tag};
 pub use region::{Access, KeyError, Region, RegionKey};
-pub use report::{Route, Status, Traffic, TransportReport};
+pub use report::{Rail, RailState, Route, Status, Traffic, TransportReport};
 pub use snapshot::Snapshot;
 
 /// The node's own help topics.

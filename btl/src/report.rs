@@ -100,6 +100,39 @@ pub struct Route {
     pub status: Status,
     /// The name of the peer's host.
     pub host: String,
+    /// The links of that transport to a connected peer. tcp opens further ones with the first
+    /// fetched message, and only the end that calls them knows of one that never connects.
+    pub rails: Vec<Rail>,
+}
+
+/// One link to a peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Rail {
+    /// The interface, or the ports at both ends.
+    pub name: String,
+    /// Whether it works.
+    pub state: RailState,
+}
+
+impl Rail {
+    /// For [`Module::rails`](crate::transport::Module::rails).
+    pub fn new(name: impl Into<String>, state: RailState) -> Self {
+        let name = name.into();
+        Self { name, state }
+    }
+}
+
+/// Whether a [`Rail`] works.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum RailState {
+    /// It is yet to pass or fail its test, and carries no data.
+    Testing,
+    /// It has passed.
+    Working,
+    /// It is no longer used for this peer.
+    Failed(Cause),
 }
 
 /// The state of the connection to a peer.

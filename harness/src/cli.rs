@@ -63,8 +63,8 @@ pub(crate) enum Command {
     Plan(Plan),
     /// Lists transports, devices, and every parameter with its value and origin
     Info,
-    /// Checks this host and says what to fix; as a job, shows the transport of each pair of ranks
-    Doctor(Ranks),
+    /// Checks this host and says what to fix; as a job, tries every pair of ranks too
+    Doctor(Doctor),
     /// Starts any program as the ranks of a local job
     Run(Run),
     /// Prints a completion script for a shell
@@ -90,6 +90,16 @@ pub(crate) enum Bind {
     Core,
     /// Leave it to the scheduler
     None,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Doctor {
+    #[command(flatten)]
+    pub(crate) ranks: Ranks,
+    /// How long each message and put between two ranks may take
+    #[arg(long, value_name = "S", default_value = "10", value_parser = seconds)]
+    #[arg(allow_negative_numbers = true)]
+    pub(crate) timeout: Duration,
 }
 
 #[derive(Debug, Args)]

@@ -76,7 +76,8 @@ old_libclang() {
 install_old_libclang() {
   local version
   command -v apt-get >/dev/null || return 1
-  refresh_package_lists
+  # With another libclang installed, the lists have been read before.
+  is_installed libclang-dev || refresh_package_lists
   for version in 14 15 13; do
     if is_available "libclang-$version-dev"; then
       install_packages "libclang-$version-dev"

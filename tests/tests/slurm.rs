@@ -154,3 +154,43 @@ fn a_fence_that_slurm_gives_up_ends_every_rank_and_names_the_setting() {
         Err(error) => eprintln!("{error}"),
     }
 }
+
+#[test]
+fn a_shell_of_an_interactive_step_is_told_how_to_run_alone() {
+    let in_shell = |protocol: &str, line: &str| {
+        // Only the first task gets the terminal, which `script` provides.
+        let task = format!("[ -t 0 ] || exit 0; {line}; echo status $?");
+        let srun = format!(r#"srun --nodes=2 --ntasks=4 --mpi={protocol} --pty sh -c "$TASK""#);
+        let mut command = Command::new("script");
+        command.args(["-qec", &srun, "/dev/null"]).env("TASK", task);
+        command.env("HARNESS", harness_path()).run().stdout
+    };
+    for protocol in ["none", "pmi2", "pmix"] {
+        let together = "timeout 2 $HARNESS info --btl sm";
+        let said = in_shell(
+            protocol,
+            &format!("BTL_SIZE=1 {together} | grep -c btl.linger; {together}"),
+        );
+        let expected = ["one task of an interactive", "BTL_SIZE=1"];
+        assert!(
+            said.starts_with('1') && expected.iter().all(|it| said.contains(it)),
+            "{said}"
+        );
+    }
+}
+
+/// One node has two ranks and the other has one.
+#[test]
+fn a_script_runs_programs_in_turn_under_pmix() {
+    let in_turn = |protocol: &str| {
+        let mut command = Command::new("srun");
+        command.args(["--nodes=2", "--ntasks=3", "--mpi", protocol, "sh", "-c"]);
+        command.arg(r#"for n in 1 2 3 4; do "$0" doctor --btl sm,tcp --json || exit; done"#);
+        command
+            .arg(harness_path())
+            .env("BTL_TCP_IF_INCLUDE", "eth0")
+            .run()
+    };
+    assert_eq!(in_turn("pmix").success().rows_of("pair").len(), 4 * 3);
+    in_turn("pmi2").says("serve one program for each rank");
+}

@@ -72,6 +72,7 @@ impl<V: Verbs> Connection<V> {
             batch_limit: 0,
             unflushed: false,
             stalled: false,
+            lane_watch: Default::default(),
             writer: RingWriter::default(),
             expected_sequence: host.random.u32(..),
             early: Vec::new(),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use btl::transport::Cause;
 
 use super::send::Holds;
-use super::send_queue::SendQueue;
+use super::send_queue::{LongRequests, SendQueue};
 use super::ticket::RailDomain;
 use super::transfer::{Chunk, Stage};
 use super::watch::{SPARE_STRIKES, STRIKES, Verdict, Watch};
@@ -210,6 +210,29 @@ impl<V: Verbs> Connection<V> {
         self.links.iter().all(|link| link.proof == Proof::Done)
     }
 
+    pub(crate) fn is_rail_proved(&self, position: usize) -> bool {
+        (self.link_at(position)).is_some_and(|index| self.links[index].proof == Proof::Done)
+    }
+
+    /// Whether long packets have been sent on a rail that passed its proof, and none has arrived.
+    pub(crate) fn loses_long_packets(&self, position: usize) -> bool {
+        let Some(index) = self
+            .link_at(position)
+            .filter(|_| self.is_rail_proved(position))
+        else {
+            return false;
+        };
+        let lanes = self
+            .lanes
+            .iter()
+            .filter(|_| index == 0)
+            .map(|it| it.queue.long);
+        matches!(
+            lanes.fold(self.links[index].queue.long, Ord::max),
+            LongRequests::Posted(_)
+        )
+    }
+
     /// When [`prove`](Self::prove) is due again.
     pub(crate) fn proof_deadline(&self, now: Instant) -> Option<Instant> {
         let deadlines = self.links.iter().filter_map(|link| match link.proof {
@@ -225,8 +248,13 @@ impl<V: Verbs> Connection<V> {
         self.links[0].proof = Proof::Done;
     }
 
-    /// The periodic look at a connection.
-    pub(crate) fn tick(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
+    /// The peer's program has answered on the control socket.
+    pub(crate) fn peer_polls(&mut self) {
+        self.lane_watch.answered();
+    }
+
+    /// The periodic look at a connection. Answers whether to ask the peer for an echo.
+    pub(crate) fn tick(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
         self.tick_timewait();
         let target = self.peer_mailbox.signal(Signal::PeerPolls);
         let timeout = host.config.peer_timeout;
@@ -248,7 +276,15 @@ impl<V: Verbs> Connection<V> {
         }
         outcome?;
         self.close_ring_if_cold(host)?;
-        self.chase_completions(host)
+        self.chase_completions(host)?;
+        let awaited = self.lanes.iter().map(|lane| lane.queue.awaited());
+        match self.lane_watch.tick(awaited) {
+            Verdict::Lost => Err(RailFailure::at(
+                self.links[0].position,
+                Failure::Silent(timeout),
+            )),
+            verdict => Ok(verdict == Verdict::Probe),
+        }
     }
 
     /// Its reads, if they have gone unanswered for a whole tick.

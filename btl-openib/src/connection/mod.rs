@@ -70,6 +70,7 @@ pub(crate) struct Connection<V: Verbs> {
     /// Whether [`Connection::flush`] has work.
     pub(crate) unflushed: bool,
     stalled: bool,
+    lane_watch: watch::LaneWatch,
     writer: RingWriter,
 
     /// It starts at random, so that a packet's header tells its connection.

@@ -11,6 +11,18 @@ use crate::verbs::{POST_BATCH, QueuePair, SendRequest, Verbs};
 /// At least one request in this many is signalled, so that the others' slots come back.
 const SIGNAL_EVERY: u32 = 32;
 
+/// A request of up to this length fits in any Ethernet frame, with the headers of RoCE and a tunnel.
+const SHORT: u32 = 1280;
+
+/// What has become of requests that need more than a short packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum LongRequests {
+    Untried,
+    /// The first has this running number, and is not known to have arrived.
+    Posted(u32),
+    Passed,
+}
+
 pub(super) struct SendQueue<V: Verbs, T> {
     /// First, so that it is destroyed before what its requests hold.
     pub(super) qp: V::Qp,
@@ -28,6 +40,7 @@ pub(super) struct SendQueue<V: Verbs, T> {
     oldest_seen: Option<u32>,
     /// The same for [`SendQueue::is_newly_full`].
     oldest_when_full: Option<u32>,
+    pub(super) long: LongRequests,
 }
 
 impl<V: Verbs, T> SendQueue<V, T> {
@@ -42,6 +55,7 @@ impl<V: Verbs, T> SendQueue<V, T> {
             chain: Vec::with_capacity(POST_BATCH.min(depth as usize)),
             oldest_seen: None,
             oldest_when_full: None,
+            long: LongRequests::Untried,
         }
     }
 
@@ -57,6 +71,11 @@ impl<V: Verbs, T> SendQueue<V, T> {
     /// Whether it is full, and a request has completed since this last answered so.
     pub(super) fn is_newly_full(&mut self) -> bool {
         self.room() == 0 && self.oldest_when_full.replace(self.oldest) != Some(self.oldest)
+    }
+
+    /// The number of the oldest request, if a completion is due that will cover it.
+    pub(super) fn awaited(&self) -> Option<u32> {
+        (self.outstanding() > self.unsignalled).then_some(self.oldest)
     }
 
     /// What the requests hold, if none has completed since the last call.
@@ -94,7 +113,11 @@ impl<V: Verbs, T> SendQueue<V, T> {
     /// [`retire`](Self::retire) or the queue is dropped; inline data, until the next doorbell.
     #[inline]
     pub(super) unsafe fn push(&mut self, mut request: SendRequest, holds: T) {
-        request.id = self.tag.id(self.oldest.wrapping_add(self.outstanding()));
+        let number = self.oldest.wrapping_add(self.outstanding());
+        request.id = self.tag.id(number);
+        if request.local.len > SHORT && self.long == LongRequests::Untried {
+            self.long = LongRequests::Posted(number);
+        }
         self.unsignalled = if request.signalled {
             0
         } else {
@@ -131,6 +154,9 @@ impl<V: Verbs, T> SendQueue<V, T> {
     pub(super) fn retire(&mut self, completed: u32) -> Option<T> {
         if completed.wrapping_sub(self.oldest) & ITEM_MASK >= self.outstanding() {
             return None;
+        }
+        if self.long == LongRequests::Posted(self.oldest) {
+            self.long = LongRequests::Passed;
         }
         self.oldest = self.oldest.wrapping_add(1);
         self.held.pop_front()

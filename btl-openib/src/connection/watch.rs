@@ -4,6 +4,8 @@
 //! program is doing. Silence is counted in ticks that this node saw, not in time, so a node that
 //! was itself paused does not blame its peers.
 
+use crate::receive_queues::MAX_CLASSES;
+
 /// Ticks in `btl.peer_timeout`: one to fall quiet, one to probe, the strikes, and one to spare.
 pub(crate) const TICKS_PER_TIMEOUT: u32 = 8;
 pub(super) const STRIKES: u32 = 5;
@@ -53,6 +55,43 @@ impl Watch {
     }
 }
 
+/// Notices a class whose packets do not arrive although probes do. Soft-RoCE retries those for ever.
+///
+/// A busy peer may leave a packet waiting for a buffer, so a tick counts only if the peer's program
+/// has answered on the control socket during it.
+#[derive(Debug, Default)]
+pub(super) struct LaneWatch {
+    /// The request that each class waited for at the last tick.
+    awaited: [Option<u32>; MAX_CLASSES],
+    strikes: u32,
+    asked: bool,
+    answered: bool,
+}
+
+impl LaneWatch {
+    pub(super) fn answered(&mut self) {
+        self.answered = std::mem::take(&mut self.asked);
+    }
+
+    /// [`Verdict::Probe`] asks for a question on the control socket.
+    pub(super) fn tick(&mut self, awaited: impl Iterator<Item = Option<u32>>) -> Verdict {
+        let (mut is_stalled, answered) = (false, std::mem::take(&mut self.answered));
+        for (last, now) in self.awaited.iter_mut().zip(awaited) {
+            is_stalled |= std::mem::replace(last, now) == now && now.is_some();
+        }
+        self.strikes = if is_stalled {
+            self.strikes + u32::from(answered)
+        } else {
+            0
+        };
+        match self.strikes {
+            strikes if strikes >= STRIKES - 1 => Verdict::Lost,
+            _ if is_stalled && !std::mem::replace(&mut self.asked, true) => Verdict::Probe,
+            _ => Verdict::Alive,
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -64,6 +103,22 @@ mod tests {
         assert_eq!(watch.tick(false, STRIKES), Verdict::Alive);
         assert_eq!(watch.tick(false, STRIKES), Verdict::Probe);
         assert!((3..TICKS_PER_TIMEOUT).any(|_| watch.tick(true, STRIKES) == Verdict::Lost));
+    }
+
+    #[test]
+    fn a_stalled_class_ends_only_a_peer_that_is_polling() {
+        let lost_at = |polls: bool| {
+            let mut watch = LaneWatch::default();
+            (1..100).find(|_| {
+                let verdict = watch.tick([None, Some(7)].into_iter());
+                if polls && verdict == Verdict::Probe {
+                    watch.answered();
+                }
+                verdict == Verdict::Lost
+            })
+        };
+        assert!(lost_at(true).is_some_and(|tick| tick < TICKS_PER_TIMEOUT));
+        assert_eq!(lost_at(false), None);
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use btl::Peer;
-use btl::transport::connect::{Connector, Interfaces, Outcome};
+use btl::transport::connect::{Connector, Interfaces, Outcome, SocketSizes};
 use btl::transport::{Cause, Context, PeerMap, Proc, Reach, Sink};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
@@ -31,7 +31,7 @@ impl Sockets {
         let include = context.params.get(&CONTROL_IF_INCLUDE);
         let interfaces = Interfaces::select(&include, &context.params.get(&CONTROL_IF_EXCLUDE))?;
         Ok(Self {
-            connector: Connector::tcp(context, interfaces)?,
+            connector: Connector::tcp_with(context, interfaces, SocketSizes::CONTROL)?,
             streams: PeerMap::default(),
             poller: Poller::new()?,
         })

@@ -49,10 +49,13 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// A peer that is still being connected is told why.
+    /// The peer is told why, or it would take this node for dead.
     fn end(&mut self, peer: Peer, cause: Cause) {
-        let is_connected = self.endpoints.get(peer).is_some_and(|it| it.delivering);
-        let abort = (!is_connected).then(|| Message::Abort(cause.to_string()));
+        let is_peers_doing = matches!(
+            cause.downcast_ref(),
+            Some(Failure::HungUp | Failure::PeerGaveUp(_))
+        );
+        let abort = (!is_peers_doing).then(|| Message::Abort(cause.to_string()));
         if self.step(peer, Event::Broke(cause)) == [Action::ReportFailed] {
             abort.iter().for_each(|abort| self.say(peer, abort));
             self.failures.push(peer);
@@ -121,7 +124,11 @@ impl<V: Verbs> OpenIbModule<V> {
             Message::Ready(_) => self.advance(peer, Event::PeerReady, sink),
             Message::RailLost(position) => self.peer_lost_rail(peer, position.into(), sink),
             Message::Probe => self.say(peer, &Message::Echo),
-            Message::Echo => self.feed_all(peer, || Input::Echo, now, sink),
+            Message::Echo => {
+                let connection = self.endpoints.get_mut(peer).and_then(|it| it.activated());
+                connection.into_iter().for_each(Connection::peer_polls);
+                self.feed_all(peer, || Input::Echo, now, sink);
+            }
             Message::Abort(why) => self.fail(peer, Failure::PeerGaveUp(why).into()),
         }
     }

@@ -1,15 +1,16 @@
 //! What the module keeps for each peer.
 
-use btl::transport::NodeId;
-use btl::{Buffer, OpId};
+use btl::transport::{Cause, NodeId};
+use btl::{Buffer, OpId, Rail, RailState};
 
 use super::connecting::Handshake;
 use crate::connection::{Connection, Draining, MAX_RAILS, RailSet};
+use crate::error::Failure;
 use crate::host::Host;
 use crate::ports::Pair;
 use crate::setup::{Method, State};
 use crate::sizing::PairId;
-use crate::verbs::Verbs;
+use crate::verbs::{GidKind, Verbs};
 
 pub(super) struct Endpoint<V: Verbs> {
     pub(super) state: State,
@@ -19,6 +20,8 @@ pub(super) struct Endpoint<V: Verbs> {
     pub(super) rails: Box<[Pair]>,
     /// Those that have not failed. Never empty.
     pub(super) usable: RailSet,
+    /// The others, by position.
+    pub(super) failed: Vec<(usize, Cause)>,
     /// The completion queues that count the peer on each usable rail.
     pub(super) cq_pairs: [PairId; MAX_RAILS],
     pub(super) connection: Option<Box<Connection<V>>>,
@@ -43,6 +46,38 @@ impl<V: Verbs> Endpoint<V> {
     pub(super) fn describe(&self, host: &Host<V>, position: usize) -> String {
         let pair = &self.rails[position];
         pair.describe(&host.rails[pair.local()].port)
+    }
+
+    /// Adds the likely reason to a rail's silence.
+    pub(super) fn explain(&self, host: &Host<V>, position: usize, cause: Cause) -> Cause {
+        let pair = &self.rails[position];
+        let kind = pair.gid(&host.rails[pair.local()].port).kind;
+        if kind == GidKind::InfiniBand || !cause.downcast_ref().is_some_and(Failure::is_silence) {
+            return cause;
+        }
+        let mtu = pair.mtu().bytes();
+        match &self.connection {
+            Some(it) if mtu > 1024 && it.loses_long_packets(position) => {
+                Failure::LongPacketsLost { mtu }.into()
+            }
+            _ if kind == GidKind::RoceV2 => Failure::MaybeFirewalled(cause).into(),
+            _ => cause,
+        }
+    }
+
+    pub(super) fn report_rails(&self, host: &Host<V>) -> Vec<Rail> {
+        let connection = self.connection.as_ref();
+        let usable = self.usable.iter().map(|position| {
+            match connection.is_some_and(|it| it.is_rail_proved(position)) {
+                true => (position, RailState::Working),
+                false => (position, RailState::Testing),
+            }
+        });
+        let failed = self.failed.iter().cloned();
+        let all =
+            usable.chain(failed.map(|(position, cause)| (position, RailState::Failed(cause))));
+        all.map(|(position, state)| Rail::new(self.describe(host, position), state))
+            .collect()
     }
 
     /// The connection, from when the peer is told that it can receive until it fails.

@@ -11,6 +11,7 @@ use crate::HELP;
 use crate::connection::Connection;
 use crate::error::{Failure, RailFailure};
 use crate::setup::State;
+use crate::setup::message::Message;
 use crate::setup::rdmacm::{Input, Owner};
 use crate::sizing::{PairId, Queue};
 use crate::verbs::{AsyncEvent, Pollable, QpNumber, SrqTag, Verbs};
@@ -234,7 +235,9 @@ impl<V: Verbs> OpenIbModule<V> {
             self.next_tick = now.checked_add(interval - (now - due).min(interval / 2));
         }
         for peer in connected {
-            self.with_connection(peer, Connection::tick);
+            if self.with_connection(peer, Connection::tick) == Some(true) {
+                self.say(peer, &Message::Probe);
+            }
         }
         let connections = self.endpoints.iter().flat_map(|(_, it)| &it.connection);
         self.host.reads.stalled = connections.map(|it| it.stalled_reads()).sum();

@@ -272,6 +272,11 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         self.control.describe(peer)
     }
 
+    fn rails(&self, peer: Peer) -> Vec<btl::Rail> {
+        let endpoint = self.endpoints.get(peer).filter(|it| it.delivering);
+        endpoint.map_or(Vec::new(), |endpoint| endpoint.report_rails(&self.host))
+    }
+
     fn facts(&self) -> Vec<(String, String)> {
         [self.facts.clone(), self.queue_facts(), self.control.facts()].concat()
     }

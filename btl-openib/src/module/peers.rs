@@ -62,6 +62,7 @@ impl<V: Verbs> OpenIbModule<V> {
             method,
             node: proc.identity.node(),
             rails,
+            failed: Vec::new(),
             usable,
             cq_pairs: [PairId::FIRST; MAX_RAILS],
             connection: None,

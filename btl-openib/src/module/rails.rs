@@ -57,6 +57,7 @@ impl<V: Verbs> OpenIbModule<V> {
             return Err(cause);
         };
         let RailFailure { position, cause } = failure.clone();
+        let cause = endpoint.explain(&self.host, position, cause);
         let is_needed = match endpoint.state {
             State::Connected => endpoint.usable.first() == Some(position),
             _ => endpoint.usable.without(position).first().is_none(),
@@ -138,6 +139,7 @@ impl<V: Verbs> OpenIbModule<V> {
             host.counters.lost_rails += 1;
             let path = endpoint.describe(host, position);
             show!(host.help, HELP, "rail lost", path, cause);
+            endpoint.failed.push((position, cause.clone()));
         }
         let before = endpoint.first_device(host);
         endpoint.usable = kept;

@@ -17,7 +17,7 @@ static IF_INCLUDE: Param<Vec<PortPattern>> = Param::custom(
 static IF_EXCLUDE: Param<Vec<PortPattern>> = Param::custom(
     "openib.if_exclude",
     "",
-    &parse_patterns,
+    &parse_excluded,
     "Never use these devices and ports, even if `openib.if_include` names them.",
 );
 static GID_INDEX: Param<Option<u8>> = Param::custom(
@@ -130,6 +130,11 @@ fn parse_patterns(text: &str) -> Result<Vec<PortPattern>, BadValue> {
     entries
         .map(|entry| parse(entry).ok_or_else(|| BadValue::Pattern(entry.to_owned())))
         .collect()
+}
+
+/// Here NCCL's `^` can mean only one thing.
+fn parse_excluded(text: &str) -> Result<Vec<PortPattern>, BadValue> {
+    parse_patterns(text.trim_start_matches(['^', '=']))
 }
 
 fn parse_gid_index(text: &str) -> Result<Option<u8>, BadValue> {

@@ -96,6 +96,11 @@ impl Pair {
         self.remote.into()
     }
 
+    /// The most payload in a packet, as both ports have it.
+    pub fn mtu(&self) -> Mtu {
+        self.mtu
+    }
+
     /// The local GID.
     pub fn gid(&self, port: &Port) -> GidEntry {
         port.gids[usize::from(self.gid)]

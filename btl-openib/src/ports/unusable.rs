@@ -59,7 +59,8 @@ impl Unusable {
         Some(match self {
             Self::Excluded | Self::Surplus | Self::OtherTransport => return None,
             Self::Missing => {
-                "Correct openib.if_include; `ibv_devinfo` lists the devices and ports."
+                "Correct openib.if_include; `ibv_devinfo` lists the devices and ports. For NCCL's \
+                 ^ use openib.if_exclude, and for its prefixes name each device."
             }
             Self::Failed(error) => match error.errno() {
                 libc::EMFILE | libc::ENFILE => "Raise the limit on open files with `ulimit -n`.",

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use btl::transport::Cause;
 use btl::transport::connect::Lane;
+use btl::{Rail, RailState};
 
 use super::Endpoint;
 use crate::bulk::Position;
@@ -21,7 +22,10 @@ use crate::{TcpError, socket, stall};
 pub(crate) enum Fault {
     #[error("{0}")]
     Unconnected(Cause),
-    #[error("nothing that the peer sent on it has arrived for {:?}", stall::LIMIT)]
+    #[error(
+        "nothing that the peer sent on it has arrived for {:?}; if short packets pass there, check its MTU",
+        stall::LIMIT
+    )]
     Stalled,
     #[error("the peer's host has stopped answering on it")]
     Silent,
@@ -61,6 +65,10 @@ pub(super) struct Failover {
     /// The warning waits for the peer's answer, since the rails of a peer that has left or is lost
     /// fail too.
     unanswered: Vec<Loss>,
+    /// The lanes that this end is calling, with their interfaces.
+    called: Vec<(Lane, String)>,
+    /// The rails that both ends have dropped.
+    failed: Vec<Rail>,
     /// Where in the main link's bytes the last report ends.
     report_end: u64,
 }
@@ -74,6 +82,7 @@ impl Failover {
 impl Endpoint {
     /// Sends a probe over a new spare rail, which takes no chunk until it is proved.
     pub(crate) fn add_rail(&mut self, mut link: Link, shared: &mut Shared) {
+        self.failover.called.retain(|it| it.0 != link.watch.lane());
         if self.failover.dropped.contains(&link.watch.lane()) {
             return socket::abort(link.close(shared));
         }
@@ -83,14 +92,33 @@ impl Endpoint {
         shared.schedule_report();
     }
 
+    pub(crate) fn await_rail(&mut self, lane: Lane, interface: String) {
+        self.failover.called.push((lane, interface));
+    }
+
+    pub(crate) fn rails(&self, shared: &Shared) -> Vec<Rail> {
+        let links = self.links.iter().enumerate().map(|(place, link)| {
+            let state = match place == 0 || link.has_passed_probe() {
+                true => RailState::Working,
+                false => RailState::Testing,
+            };
+            Rail::new(shared.traffic.interface(link.rail), state)
+        });
+        let called = self.failover.called.iter().map(|it| &it.1);
+        let open = called.chain(self.failover.unanswered.iter().map(|it| &it.interface));
+        let open = open.map(|interface| Rail::new(interface, RailState::Testing));
+        (links
+            .chain(open)
+            .chain(self.failover.failed.iter().cloned()))
+        .collect()
+    }
+
     /// Drops a rail that could not be connected.
-    pub(crate) fn leave_out_rail(
-        &mut self,
-        lane: Lane,
-        interface: String,
-        cause: Cause,
-        shared: &mut Shared,
-    ) {
+    pub(crate) fn leave_out_rail(&mut self, lane: Lane, cause: Cause, shared: &mut Shared) {
+        let called = &mut self.failover.called;
+        let Some((_, interface)) = called.extract_if(.., |it| it.0 == lane).next() else {
+            return;
+        };
         self.failover.unanswered.push(Loss {
             lane,
             interface,
@@ -171,6 +199,8 @@ impl Endpoint {
                     {
                         warn(&loss);
                         loss.socket.into_iter().for_each(socket::abort);
+                        let state = RailState::Failed(loss.fault.into());
+                        self.failover.failed.push(Rail::new(loss.interface, state));
                     }
                 }
             }

@@ -12,7 +12,7 @@ use crate::endpoint::{Endpoint, Loss};
 use crate::link::Link;
 use crate::poller::Watch;
 use crate::zero_copy::Remains;
-use crate::{TcpError, liveness, socket};
+use crate::{TcpError, black_hole, liveness, socket};
 
 impl TcpModule {
     pub(super) fn service_connector(&mut self, now: Instant, sink: &mut dyn Sink) {
@@ -20,6 +20,9 @@ impl TcpModule {
             match outcome {
                 Outcome::Connected { peer, socket, .. } => self.establish(peer, socket, now, sink),
                 Outcome::Failed { peer, cause } => sink.failed(peer, cause),
+                Outcome::Lane { peer, lane, .. } if black_hole::is_test(lane) => {
+                    self.path_tested(peer, lane)
+                }
                 Outcome::Lane { peer, lane, socket } => self.add_rail(peer, lane, socket),
                 Outcome::LaneFailed { peer, lane, cause } => self.leave_out_rail(peer, lane, cause),
                 _ => {}
@@ -49,7 +52,7 @@ impl TcpModule {
         let remote = socket::remote_address(&socket);
         let interface = match remote.and_then(|remote| self.interfaces.facing(remote)) {
             Some(interface) => interface.name(),
-            None if remote.is_some_and(|remote| remote.is_loopback()) => "lo",
+            None if remote.is_some_and(|remote| remote.ip().is_loopback()) => "lo",
             None => "routed",
         };
         let rail = self.shared.traffic.rail(interface);
@@ -66,12 +69,29 @@ impl TcpModule {
         self.next_pulse = (!self.shared.remains.is_empty()).then_some(next);
         // The kernel's probes go by real time, even if the node's clock is a manual one.
         let now = Instant::now();
-        for (_, held) in self.peers.0.iter_mut() {
+        for (peer, held) in self.peers.0.iter_mut() {
             if let Some(endpoint) = held.endpoint.as_mut().filter(|_| !held.lost) {
-                endpoint.take_pulse(held.timeout, now);
+                if endpoint.take_pulse(held.timeout, now) {
+                    // Behind NAT, the main link's remote address is none of the routes.
+                    let remote = socket::remote_address(&endpoint.main().socket).map(|it| it.ip());
+                    let route =
+                        (self.connector.routes(peer)).min_by_key(|it| Some(it.ip()) != remote);
+                    if let Some((lane, route)) =
+                        endpoint.black_hole.next_lane(held.is_lower).zip(route)
+                    {
+                        self.connector.connect_lane(peer, lane, route);
+                    }
+                }
                 endpoint.enlist(&mut self.listed);
                 self.next_pulse = Some(next);
             }
+        }
+    }
+
+    fn path_tested(&mut self, peer: Peer, lane: Lane) {
+        let is_lower = self.peers.0.get(peer).is_some_and(|held| held.is_lower);
+        if let Some(endpoint) = self.peers.connected(peer) {
+            endpoint.path_tested(!black_hole::is_own_test(lane, is_lower));
         }
     }
 

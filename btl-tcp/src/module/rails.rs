@@ -19,24 +19,33 @@ impl TcpModule {
     pub(super) fn open_rails(&mut self, peer: Peer) {
         let held = self.peers.0.get_mut(peer);
         if held.is_some_and(|held| std::mem::take(&mut held.owes_rails)) {
-            for (lane, _, route) in self.plan_rails(peer) {
+            for (lane, interface, route) in self.plan_rails(peer) {
                 self.connector.connect_lane(peer, lane, route);
+                if let Some(endpoint) = self.peers.connected(peer) {
+                    endpoint.await_rail(lane, interface);
+                }
             }
         }
     }
 
     /// The lane, local interface and remote address of each spare rail to a connected peer.
     fn plan_rails(&mut self, peer: Peer) -> Vec<(Lane, String, SocketAddr)> {
-        let Some(endpoint) = self.peers.connected(peer) else {
+        let endpoint = self.peers.connected(peer);
+        let Some(endpoint) = endpoint.filter(|_| self.connector.has_own_links(peer)) else {
             return Vec::new();
         };
         let main = self.shared.traffic.interface(endpoint.main().rail);
         let candidate = |route: SocketAddr| {
-            self.interfaces.facing(route.ip()).map(|near| Candidate {
-                interface: near.name(),
-                megabits: near.megabits(),
-                route,
-            })
+            // The link of a link-local route is only a guess.
+            let is_guess = matches!(route, SocketAddr::V6(it) if it.scope_id() != 0);
+            self.interfaces
+                .facing(route)
+                .filter(|_| !is_guess)
+                .map(|near| Candidate {
+                    interface: near.name(),
+                    megabits: near.megabits(),
+                    route,
+                })
         };
         let candidates: Vec<_> = self.connector.routes(peer).filter_map(candidate).collect();
         let spares = selection::spares(&candidates, main, self.shared.settings.max_rails);
@@ -56,9 +65,8 @@ impl TcpModule {
     }
 
     pub(super) fn leave_out_rail(&mut self, peer: Peer, lane: Lane, cause: Cause) {
-        let planned = self.plan_rails(peer).into_iter().find(|it| it.0 == lane);
-        if let (Some((_, interface, _)), Some(endpoint)) = (planned, self.peers.connected(peer)) {
-            endpoint.leave_out_rail(lane, interface, cause, &mut self.shared);
+        if let Some(endpoint) = self.peers.connected(peer) {
+            endpoint.leave_out_rail(lane, cause, &mut self.shared);
             endpoint.enlist(&mut self.listed);
         }
     }

@@ -5,8 +5,9 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use super::{BootstrapError, Job, Rendezvous, Result, pmi, pmi_socket, pmix};
+use super::{BootstrapError, Job, Rendezvous, Result, foreign, pmi, pmi_socket, pmix};
 use crate::params::{Declaration, Param, Params, Settings};
+use crate::transport::connect::{HostPort, NotHostPort};
 
 pub(super) const RANK: &str = "BTL_RANK";
 pub(super) const SIZE: &str = "BTL_SIZE";
@@ -18,7 +19,15 @@ pub(super) static TIMEOUT: Param<Duration> = Param::duration(
     "bootstrap.timeout",
     "60s",
     Duration::from_millis(1)..=LONGEST_TIMEOUT,
-    "How long a rank waits for rank 0, rank 0 for the other ranks, and a rank for a PMI-1 reply.",
+    "How long a rank waits for rank 0, and rank 0 for its own address and then for the other \
+     ranks. Under a launcher, how long a rank waits for a PMI-1 reply or for its host's PMIx ranks.",
+);
+pub(super) static LISTEN: Param<Option<HostPort>> = Param::custom(
+    "bootstrap.listen",
+    "",
+    &parse_listen,
+    "The host:port at which rank 0 listens, such as 0.0.0.0:7000 behind port mapping. Empty means \
+     BTL_ROOT.",
 );
 static LIBPMIX: Param<String> = Param::text(
     "bootstrap.libpmix",
@@ -26,7 +35,13 @@ static LIBPMIX: Param<String> = Param::text(
     "The name or path of the library to load under a launcher that speaks PMIx.",
 );
 
-pub(crate) static PARAMS: &[&dyn Declaration] = &[&TIMEOUT, &LIBPMIX];
+pub(crate) static PARAMS: &[&dyn Declaration] = &[&TIMEOUT, &LISTEN, &LIBPMIX];
+
+fn parse_listen(text: &str) -> Result<Option<HostPort>, NotHostPort> {
+    (!text.is_empty())
+        .then(|| HostPort::parse(text))
+        .transpose()
+}
 
 /// How the ranks of a job find each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +61,9 @@ impl Launcher {
     /// What [`from_env`] would use, without joining anything; `None` for a lone process.
     pub fn detect() -> Option<Self> {
         let set = |name| env::var_os(name).is_some();
-        if set(RANK) || set(SIZE) {
+        if is_told_to_run_alone() {
+            None
+        } else if set(RANK) || set(SIZE) {
             Some(Self::Rendezvous)
         } else if set("PMIX_RANK") && !number("PMI_FD").is_ok_and(pmi_socket::is_launchers) {
             // One launcher may start another's daemons, leaving both sets of variables. A
@@ -83,11 +100,15 @@ pub fn from_env() -> Result<Job> {
 pub fn from_params(params: &Params) -> Result<Job> {
     static JOINED: AtomicBool = AtomicBool::new(false);
     let Some(launcher) = Launcher::detect() else {
-        return alone();
+        if !is_told_to_run_alone() {
+            foreign::check_alone()?;
+        }
+        return Ok(Job::alone());
     };
     if JOINED.swap(true, Ordering::Relaxed) {
         return Err(BootstrapError::AlreadyJoined);
     }
+    foreign::warn_of_interactive_step(launcher);
     let mut joined = join(launcher, params);
     match &mut joined {
         Ok(job) => {
@@ -112,21 +133,13 @@ fn join(launcher: Launcher, params: &Params) -> Result<Job> {
             check_place(("PMI_RANK", rank), ("PMI_SIZE", size))?;
             pmi::join(socket, rank, size, params.get(&TIMEOUT))
         }
-        Launcher::Pmix => pmix::join(&params.get(&LIBPMIX)),
+        Launcher::Pmix => pmix::join(&params.get(&LIBPMIX), params.get(&TIMEOUT)),
         Launcher::InProcess => Ok(Job::alone()),
     }
 }
 
-/// Many tasks that each take themselves for the whole job would give wrong answers silently.
-fn alone() -> Result<Job> {
-    const TASKS: &str = "SLURM_STEP_NUM_TASKS";
-    match number(TASKS) {
-        Ok(tasks @ 2..) => Err(BootstrapError::setting(
-            TASKS,
-            format!("is {tasks} but srun offers no PMI; use srun --mpi=pmi2 or --mpi=pmix"),
-        )),
-        _ => Ok(Job::alone()),
-    }
+fn is_told_to_run_alone() -> bool {
+    number(SIZE).is_ok_and(|size| size == 1) && env::var_os(RANK).is_none()
 }
 
 pub(super) fn check_place(
@@ -159,7 +172,7 @@ fn text(name: &'static str) -> Result<String> {
     })
 }
 
-fn number(name: &'static str) -> Result<usize> {
+pub(super) fn number(name: &'static str) -> Result<usize> {
     let text = text(name)?;
     let refuse = |_| BootstrapError::setting(name, format!("is {text:?}, not a whole number"));
     text.trim().parse().map_err(refuse)

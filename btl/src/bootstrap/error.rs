@@ -30,7 +30,8 @@ pub enum BootstrapError {
     /// Rank 0 could not listen at the root address.
     #[error(
         "rank 0 cannot listen at {root}: {}; \
-         BTL_ROOT must name rank 0's host and a port that is free there",
+         BTL_ROOT must name rank 0's host and a port that is free there, unless \
+         BTL_BOOTSTRAP_LISTEN does, as behind port mapping",
         name_listen_cause(cause)
     )]
     #[non_exhaustive]
@@ -152,13 +153,34 @@ pub enum BootstrapError {
     /// The launcher speaks PMIx, and libpmix could not be loaded.
     #[error(
         "the launcher speaks PMIx but libpmix could not be loaded: {cause}; \
-         install it (Debian: libpmix2) or set BTL_BOOTSTRAP_LIBPMIX to its path"
+         install it (Debian: libpmix2) or set BTL_BOOTSTRAP_LIBPMIX to its path. If no launcher \
+         started this process, unset PMIX_RANK"
     )]
     #[non_exhaustive]
     NoPmixLibrary {
         /// The dynamic loader's answer.
         cause: String,
     },
+    /// The environment names a PMIx server, and none answers.
+    #[error(
+        "no PMIx server answers ({cause}). These variables led there: {variables}. If no launcher \
+         started this process, they are left over from another job: `unset ${{!PMIX_@}}` in bash \
+         removes them"
+    )]
+    #[non_exhaustive]
+    NoPmixServer {
+        /// The library's answer.
+        cause: String,
+        /// The names of the `PMIX_` variables that are set.
+        variables: String,
+    },
+    /// The launcher's socket was closed before this program used it.
+    #[error(
+        "the launcher has closed this rank's PMI socket. Hydra and srun --mpi=pmi2 serve one \
+         program for each rank, and an earlier one has probably used it; launch each program by \
+         itself, or use mpirun or srun --mpi=pmix"
+    )]
+    LauncherUsedUp,
     /// A contribution is longer than [`Job::MAX_CONTRIBUTION`](super::Job::MAX_CONTRIBUTION).
     #[error("{len} bytes are too many for a bootstrap collective (limit {limit})")]
     #[non_exhaustive]
@@ -225,7 +247,7 @@ impl BootstrapError {
     }
 }
 
-fn name_ranks(ranks: &[usize]) -> String {
+pub(super) fn name_ranks(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
     let shown: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
     let shown = shown.join(", ");
@@ -247,7 +269,6 @@ fn name_cause(cause: &io::Error) -> String {
     Exhausted::of(cause).map_or_else(|| cause.to_string(), |limit| limit.to_string())
 }
 
-/// To a listener, `EADDRNOTAVAIL` does not mean that ports have run out.
 fn name_listen_cause(cause: &io::Error) -> String {
     match cause.kind() {
         io::ErrorKind::AddrNotAvailable => "that is no address of this host".into(),

@@ -16,7 +16,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::detect::{KEY, RANK, ROOT, SIZE, check_place};
 use super::link::sleep_on;
 use super::{BootstrapError, Result};
-use crate::transport::connect::keep_files_free;
+use crate::transport::connect::{ConnectError, LOOPBACK, keep_files_free, lacks_loopback};
 
 /// A job of child processes that find each other with [`from_env`](super::from_env).
 ///
@@ -163,6 +163,9 @@ impl std::fmt::Debug for LocalJob {
 }
 
 pub(super) fn reserve_port() -> io::Result<(OwnedFd, SocketAddrV4)> {
+    if lacks_loopback(LOOPBACK) {
+        return Err(io::Error::other(ConnectError::NoLoopback));
+    }
     let flags = SocketFlags::CLOEXEC;
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
     net::sockopt::set_socket_reuseaddr(&socket, true)?;

@@ -7,7 +7,9 @@
 //! | `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT`, `BTL_KEY` | hand, a script, [`LocalJob`] | [`Rendezvous`] at rank 0 |
 //! | `PMI_FD`, `PMI_RANK`, `PMI_SIZE` | MPICH's Hydra, `srun --mpi=pmi2` | PMI-1 |
 //! | `PMIX_RANK`, `PMIX_NAMESPACE` | Open MPI's `mpirun`, `srun --mpi=pmix` | PMIx, loading libpmix |
-//! | none of these | anything | a job of one |
+//! | none of these, or only `BTL_SIZE=1` | hand | a job of one |
+//!
+//! Signs of any other launcher are an error, so that its processes do not each run alone.
 //!
 //! ```
 //! let mut job = btl::bootstrap::from_env()?;
@@ -23,12 +25,14 @@
 mod detect;
 mod error;
 mod exit;
+mod foreign;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod in_process;
 mod job;
 mod link;
 mod local;
+mod patience;
 mod pmi;
 mod pmi_socket;
 mod pmix;
@@ -42,5 +46,9 @@ pub use job::Job;
 pub use local::LocalJob;
 pub use rendezvous::Rendezvous;
 pub use test_ranks::test_ranks;
+
+/// The help topics of start-up.
+pub static HELP: crate::help::Catalog =
+    crate::help::Catalog::new("bootstrap", include_str!("help.txt"));
 
 type Result<T, E = BootstrapError> = std::result::Result<T, E>;

@@ -39,7 +39,11 @@ pub(super) fn join(
     let welcome = pmi.request(
         "cmd=init pmi_version=1 pmi_subversion=1",
         "response_to_init",
-    )?;
+    );
+    let welcome = welcome.map_err(|error| match pmi.link.pump() {
+        Err(_) => BootstrapError::LauncherUsedUp,
+        Ok(()) => error,
+    })?;
     // The launcher has the last word on the version, and may leave it unsaid.
     if welcome
         .field("pmi_version")

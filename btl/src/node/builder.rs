@@ -10,7 +10,7 @@ use super::unanswered::Unanswered;
 use super::{Closed, Node, Transport, random};
 use crate::config::{self, Config};
 use crate::help::{Help, printable, show};
-use crate::params::{Declaration, Params, Settings};
+use crate::params::{Declaration, Params, Settings, open_mpi};
 use crate::process::Process;
 use crate::protocol::Engine;
 use crate::transport::{
@@ -34,6 +34,8 @@ pub struct Builder {
 enum ChoiceError {
     #[error("there is no transport named \"{name}\"; this program has: {known}")]
     Unknown { name: String, known: String },
+    #[error("\"{name}\" is Open MPI's name; here the list reads \"{equivalent}\"")]
+    OpenMpi { name: String, equivalent: String },
     #[error("a ^ goes once, at the very front, and leaves out every transport named")]
     MisplacedCaret,
 }
@@ -56,10 +58,19 @@ impl Choice {
                 Some(_) if !excludes => return Err(ChoiceError::MisplacedCaret),
                 bare => *name = bare.unwrap_or(name).trim().to_ascii_lowercase(),
             }
-            if !known.contains(&name.as_str()) {
-                let (name, known) = (printable(&name).to_string(), known.join(", "));
+        }
+        if let Some(unknown) = names.iter().find(|it| !known.contains(&it.as_str())) {
+            let (name, known) = (printable(unknown), known.join(", "));
+            if open_mpi::transport(unknown).is_none() {
                 return Err(ChoiceError::Unknown { name, known });
             }
+            let ours = names.iter().map(|it| open_mpi::transport(it).unwrap_or(it));
+            let (caret, ours) = (
+                if excludes { "^" } else { "" },
+                Vec::from_iter(ours).join(","),
+            );
+            let equivalent = printable(format!("{caret}{ours}"));
+            return Err(ChoiceError::OpenMpi { name, equivalent });
         }
         Ok(Self { names, excludes })
     }

@@ -5,6 +5,7 @@ use super::wire::PeerWire;
 use crate::help::show;
 use crate::protocol::{Deferred, TransportId};
 use crate::transport::Cause;
+use crate::transport::connect::ConnectError;
 use crate::{Buffer, Error, HELP, OpId, Peer};
 
 impl Node {
@@ -125,10 +126,16 @@ impl Node {
         self.report_route(peer);
     }
 
-    fn warn_of_fallback(&self, peer: Peer) {
-        if let Some(path) = self.paths.get(peer)
+    fn warn_of_fallback(&mut self, peer: Peer) {
+        if let Some(path) = self.paths.get_mut(peer)
             && let Some(TransportId(failed)) = path.gave_up_on
         {
+            for cause in &mut path.passed_over {
+                // The peer has just shown that it lives.
+                if let Some(ConnectError::Gone { peer }) = cause.downcast_ref() {
+                    *cause = ConnectError::NotHere { peer: peer.clone() }.into();
+                }
+            }
             show!(
                 &self.help,
                 HELP,

@@ -49,8 +49,10 @@ impl Node {
     /// Which transport serves a peer, and why each better one does not.
     pub fn route(&self, peer: Peer) -> Result<Route> {
         let path = self.path(peer)?;
+        let transport = self.transports.get(path.passed_over.len());
         Ok(Route {
-            transport: self.transports.get(path.passed_over.len()).map(|t| t.name),
+            transport: transport.map(|it| it.name),
+            rails: transport.map_or(Vec::new(), |it| it.module.rails(peer)),
             passed_over: path.reasons(&self.transports, &self.closed),
             host: path.address.identity().host().to_owned(),
             status: self.engine.status(peer)?,

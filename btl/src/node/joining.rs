@@ -172,7 +172,7 @@ impl Node {
         let Some(joinings) = self.services.as_mut().map(|it| &mut it.joinings) else {
             return false;
         };
-        let calls = held_by.module.service_route() != ServiceRoute::Socket;
+        let calls = !matches!(held_by.module.service_route(), ServiceRoute::Socket(_));
         joinings.set_timer(token, calls.then_some(now + PATIENCE));
         if calls {
             return true;
@@ -202,7 +202,7 @@ impl Node {
         let socket = joining.socket.take();
         let adopts = |it: &Transport| {
             matches!(&heard, Ok(Message::Adopt(name)) if name == it.name)
-                && it.module.service_route() == ServiceRoute::Socket
+                && matches!(it.module.service_route(), ServiceRoute::Socket(_))
         };
         let adopter = self.transports.iter().position(adopts).map(TransportId);
         match (heard, adopter.zip(socket), &mut self.services) {

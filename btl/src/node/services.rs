@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 
 use super::joining::{Joinings, Purpose};
 use super::sink::Receiver;
-use super::{Event, Node, random};
+use super::{Event, Node, Transport, random};
 use crate::protocol::Notice;
 use crate::service::{Call, Client, Listener, Message, Progress, Request, Service, Socket};
 use crate::service::{Token, Watcher};
+use crate::transport::ServiceRoute;
+use crate::transport::connect::SocketSizes;
 use crate::{Address, Completion, Error, OpId, Peer, Result};
 
 /// For this long after a step on a service's socket, every `progress` looks at the descriptors.
@@ -112,8 +114,9 @@ impl Node {
     ) -> Result<SocketAddr> {
         self.begin_call()?;
         let (params, help) = (self.params.clone(), self.help.clone());
+        let sizes = self.service_socket_sizes();
         let services = self.services()?;
-        let context = (&mut services.watcher, &params, &help);
+        let context = (&mut services.watcher, &params, &help, sizes);
         let listener = Listener::open(text, resolved, service, context)?;
         let address = listener.address();
         services.listeners.push(listener);
@@ -156,7 +159,7 @@ impl Node {
     pub fn begin_connect_to(&mut self, server: impl Display, client: Client) -> Result<OpId> {
         self.begin_call()?;
         let (token, now) = (self.services()?.watcher.issue(), self.clock.now());
-        let own = (&self.address, &self.params);
+        let own = (&self.address, &self.params, self.service_socket_sizes());
         let call = Call::new(token, &server.to_string(), client, own, now)?;
         let id = self.engine.next_op_id();
         self.services()?.keep_call(token, id, call);
@@ -204,6 +207,15 @@ impl Node {
     #[inline]
     pub(crate) fn take_displacement(&mut self) -> bool {
         (self.services.as_mut()).is_some_and(|it| std::mem::take(&mut it.has_displaced))
+    }
+
+    /// What the transport wants that may adopt a service's sockets.
+    fn service_socket_sizes(&self) -> SocketSizes {
+        let wanted = |it: &Transport| match it.module.service_route() {
+            ServiceRoute::Socket(sizes) => Some(sizes),
+            _ => None,
+        };
+        self.transports.iter().find_map(wanted).unwrap_or_default()
     }
 
     fn services(&mut self) -> Result<&mut Services> {

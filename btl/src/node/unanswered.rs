@@ -116,6 +116,9 @@ impl Node {
                 let path = path.filter(|_| self.engine.is_connecting(peer));
                 if let Some(path) = path.filter(|_| is_long(checks)) {
                     let node = path.address.identity();
+                    let transport = self.transports.get(path.passed_over.len());
+                    let state = transport.and_then(|it| it.module.describe(peer));
+                    let state = state.unwrap_or_else(|| "not connected yet".into());
                     let own = self.address.identity().node();
                     show!(
                         &self.help,
@@ -124,6 +127,7 @@ impl Node {
                         own,
                         peer,
                         node,
+                        state,
                         waited
                     );
                 }

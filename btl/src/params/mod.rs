@@ -35,6 +35,7 @@ mod declaration;
 mod error;
 mod file;
 mod names;
+pub(crate) mod open_mpi;
 mod resolved;
 mod settings;
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::file::{self, Shape};
-use super::{Declaration, Entry, Kind, Origin, ParamError, Params, ValueError, names};
+use super::{Declaration, Entry, Kind, Origin, ParamError, Params, ValueError, names, open_mpi};
 
 /// What the user asked for, not yet read or checked. The [module](super) gives the precedence.
 #[derive(Clone, Default)]
@@ -203,7 +203,8 @@ impl Resolver {
             return self.apply(declaration, value, origin);
         }
         if names::variable_is_ours(variable, &self.names) {
-            let nearest = names::nearest(&variable.to_ascii_uppercase(), &self.variables);
+            let similar = || names::nearest(&variable.to_ascii_uppercase(), &self.variables);
+            let nearest = self.equivalent(variable).or_else(similar);
             let nearest = nearest.map(|index| self.variables[index].clone());
             return Err(ParamError::Unknown {
                 name: variable.to_owned(),
@@ -215,8 +216,15 @@ impl Resolver {
         Ok(())
     }
 
+    /// The position of the parameter that Open MPI knows by this name.
+    fn equivalent(&self, name: &str) -> Option<usize> {
+        let name = open_mpi::parameter(name.trim())?;
+        self.names.iter().position(|known| *known == name)
+    }
+
     fn unknown_name(&self, name: &str, origin: Origin) -> ParamError {
-        let nearest = names::nearest(&names::canonical(name), &self.names);
+        let similar = || names::nearest(&names::canonical(name), &self.names);
+        let nearest = self.equivalent(name).or_else(similar);
         let nearest = nearest.map(|index| self.names[index].clone());
         ParamError::Unknown {
             name: name.to_owned(),

@@ -10,18 +10,22 @@ use rustix::io::Errno;
 
 use super::socket::Broken;
 use super::wire::Malformed;
-use super::{Client, Listener, Message, ServiceError, Socket, Token, Watcher};
+use super::{Client, Message, ServiceError, Socket, Token, Watcher};
 use crate::config::LONGEST_CLOSE_TIMEOUT;
 use crate::params::Params;
 use crate::process::{random, spawn};
 use crate::transport::Secret;
 use crate::transport::connect::proof::{Key, Mask, Nonce, OPENING_LEN, Unproved};
-use crate::transport::connect::{self, Backoff, Exhausted, RetryPolicy};
+use crate::transport::connect::{
+    self, Backoff, ConnectError, Exhausted, HostPort, RetryPolicy, Setback, SocketSizes,
+};
 use crate::{Address, Error};
 
 pub(crate) struct Call {
     token: Token,
     server: Arc<str>,
+    place: HostPort,
+    sizes: SocketSizes,
     key: Key,
     request: Message,
     stage: Stage,
@@ -66,8 +70,7 @@ enum Stop {
 impl From<Errno> for Stop {
     fn from(errno: Errno) -> Self {
         match Exhausted::of(&errno.into()) {
-            // On a host that is still booting it means that the address is not assigned yet.
-            None | Some(Exhausted::Ports) => Self::Passing(errno.into()),
+            None => Self::Passing(errno.into()),
             Some(_) => Self::Final(Error::system("connect to a service", errno)),
         }
     }
@@ -84,16 +87,14 @@ impl Call {
         token: Token,
         server: &str,
         client: Client,
-        (own, params): (&Address, &Params),
+        (own, params, sizes): (&Address, &Params, SocketSizes),
         now: Instant,
     ) -> Result<Self, ServiceError> {
         let server: Arc<str> = server.trim().into();
-        let is_port = |port: &str| port.parse::<u16>().is_ok_and(|port| port > 0);
-        match server.rsplit_once(':') {
-            Some((host, port))
-                if is_port(port) && !host.is_empty() && !host.contains(['/', ' ', '\0']) => {}
-            _ => return Err(ServiceError::NotHostAndPort { text: server }),
-        }
+        let place = HostPort::parse(&server).ok().filter(|it| it.port() > 0);
+        let Some(place) = place else {
+            return Err(ServiceError::NotHostAndPort { text: server });
+        };
         let mut policy = RetryPolicy::from_params(params);
         let timeout = client.timeout.unwrap_or(policy.timeout);
         // Only the deadline ends the retries.
@@ -101,6 +102,8 @@ impl Call {
         Ok(Self {
             token,
             server,
+            place,
+            sizes,
             key: client.checked_key()?,
             request: Message::Request {
                 name: client.name,
@@ -185,7 +188,7 @@ impl Call {
     ) -> Result<Option<(Socket, Address)>, Stop> {
         self.stage = match std::mem::replace(&mut self.stage, Stage::Welcomed) {
             Stage::Resting(until) if until <= now && now < self.deadline => {
-                match self.untried.pop().or_else(|| self.server.parse().ok()) {
+                match self.untried.pop().or_else(|| self.place.literal()) {
                     Some(address) => self.dial(address, watcher, now)?,
                     None => self.resolve(watcher)?,
                 }
@@ -213,9 +216,9 @@ impl Call {
 
     fn resolve(&self, watcher: &Watcher) -> Result<Stage, Stop> {
         let (ours, theirs) = connect::unix_pair()?;
-        let ((answer, answered), server) = (mpsc::channel(), Arc::clone(&self.server));
+        let ((answer, answered), place) = (mpsc::channel(), self.place.clone());
         let look_up = move || {
-            let _ = answer.send(Listener::resolve(&server));
+            let _ = answer.send(place.resolve());
             drop(theirs);
         };
         let socket = watcher.watch(ours, self.token, EventFlags::IN)?;
@@ -226,7 +229,18 @@ impl Call {
     }
 
     fn dial(&self, address: SocketAddr, watcher: &Watcher, now: Instant) -> Result<Stage, Stop> {
-        let fd = connect::dial_tcp(address, self.peer_timeout)?;
+        // An error that cannot pass ends the call, unless another address may do better.
+        let may_yet_answer = (self.trouble.as_ref()).is_some_and(|it| Setback::of(it).is_some());
+        let dialled = match connect::lacks_loopback(address.ip()) {
+            true => Err(io::Error::other(ConnectError::NoLoopback)),
+            false => connect::dial_tcp(address, self.peer_timeout, self.sizes).map_err(Into::into),
+        };
+        let fd = dialled.map_err(|error| match Setback::of(&error) {
+            None if self.untried.is_empty() && !may_yet_answer => {
+                Stop::Final(Error::system("connect to a service", error))
+            }
+            _ => Stop::Passing(error),
+        })?;
         let socket = watcher.watch(fd, self.token, EventFlags::OUT)?;
         Ok(Stage::Connecting(
             socket,

@@ -14,8 +14,8 @@ use crate::transport::Cause;
 pub enum ServiceError {
     /// The text is no `host:port`.
     #[error(
-        "\"{}\" is not the HOST:PORT of a service; write it as cache1:7000, 10.0.0.1:7000 or \
-         [fd00::1]:7000",
+        "\"{}\" is not the HOST:PORT of a service; write it as cache1:7000, 10.0.0.1:7000, \
+         [fd00::1]:7000 or [fe80::1%eth0]:7000",
         printable(text)
     )]
     #[non_exhaustive]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,8 @@ use crate::params::Params;
 use crate::process::random;
 use crate::transport::connect::proof::{Key, Mask, Nonce, Nonces, OPENING_LEN, TAG_LEN};
 use crate::transport::connect::{
-    self, ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, ConnectError, GREETING_TIMEOUT, HELP,
+    self, ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, ConnectError, GREETING_TIMEOUT, HELP, HostPort,
+    SocketSizes,
 };
 
 pub(crate) struct Listener {
@@ -64,12 +65,12 @@ impl Listener {
         text: &str,
         resolved: io::Result<Vec<SocketAddr>>,
         service: Service,
-        (watcher, params, help): (&mut Watcher, &Params, &Help),
+        (watcher, params, help, sizes): (&mut Watcher, &Params, &Help, SocketSizes),
     ) -> Result<Self, ServiceError> {
         let key = service.key.clone()?;
         let backlog = params.get(&connect::BACKLOG);
         let mut listen = |address| {
-            let fd = connect::listen_at(address, backlog as i32)?;
+            let fd = connect::listen_at(address, backlog as i32, sizes)?;
             let (address, token) = (connect::local_address(&fd)?, watcher.issue());
             io::Result::Ok((watcher.watch(fd, token, EventFlags::IN)?, address))
         };
@@ -106,7 +107,9 @@ impl Listener {
 
     /// Looks a `host:port` up, which may block.
     pub(crate) fn resolve(text: &str) -> io::Result<Vec<SocketAddr>> {
-        text.trim().to_socket_addrs().map(Vec::from_iter)
+        HostPort::parse(text)
+            .map_err(|_| io::ErrorKind::InvalidInput)?
+            .resolve()
     }
 
     pub(crate) fn address(&self) -> SocketAddr {

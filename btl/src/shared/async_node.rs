@@ -14,6 +14,7 @@ use super::inbox::Filter;
 use super::panics::PanicWatch;
 use super::{AsyncStream, Delivery};
 use crate::service::{Client, Newcomer, Service};
+use crate::transport::connect::HostPort;
 use crate::{
     Access, Address, Buffer, Error, IntoBuffer, Node, Peer, Region, RegionKey, Result, Snapshot,
     Tag,
@@ -110,8 +111,13 @@ impl AsyncNode {
     ) -> impl Future<Output = Result<SocketAddr>> + Send {
         let text = address.to_string();
         async move {
-            let resolved = tokio::net::lookup_host(text.trim()).await;
-            let resolved = resolved.map(Vec::from_iter);
+            let resolved = match HostPort::parse(&text) {
+                Ok(place) => {
+                    let found = tokio::net::lookup_host((place.host(), place.port())).await;
+                    found.map(Vec::from_iter)
+                }
+                Err(_) => Err(std::io::ErrorKind::InvalidInput.into()),
+            };
             (self.handle).call(|node| node.listen_resolved(&text, resolved, service))
         }
     }

@@ -4,8 +4,9 @@ use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Instant;
 
+use super::connect::SocketSizes;
 use super::{Cause, Export, Identity, RegionId, Round, Sink, Ticket, Volatile, Work};
-use crate::{Access, Buffer, OpId, Peer};
+use crate::{Access, Buffer, OpId, Peer, Rail};
 
 /// An open transport.
 ///
@@ -222,6 +223,11 @@ pub trait Module: Any + Send {
         None
     }
 
+    /// The links that serve a connected peer, or were meant to, for [`Route::rails`](crate::Route).
+    fn rails(&self, _peer: Peer) -> Vec<Rail> {
+        Vec::new()
+    }
+
     /// What the module found and chose when it opened, as pairs of subject and text.
     fn facts(&self) -> Vec<(String, String)> {
         Vec::new()
@@ -243,8 +249,9 @@ pub enum ServiceRoute {
     None,
     /// The client calls, through a [`Connector`](super::connect::Connector).
     Call,
-    /// Both sides [`adopt`](Module::adopt) the TCP connection to the service's port.
-    Socket,
+    /// Both sides [`adopt`](Module::adopt) the TCP connection to the service's port, which is made with
+    /// these sizes.
+    Socket(SocketSizes),
 }
 
 /// The node's note on a frame. A transport carries all 32 bits and reads none.

@@ -31,7 +31,7 @@ pub(crate) fn run(command: Command, options: Options) -> Result<()> {
         Command::Scale(args) => launch::once(setup, || scale::run(setup, args)),
         Command::Plan(args) => launch::once(setup, || plan::run(setup, args)),
         Command::Info => launch::once(setup, || info::run(setup)),
-        Command::Doctor(ranks) => doctor::run(setup, *ranks),
+        Command::Doctor(args) => doctor::run(setup, args),
         Command::Run(args) => run_program(setup, args),
         Command::Completions { shell } => completions(*shell),
     }

@@ -16,7 +16,7 @@ use crate::setup::Setup;
 use crate::text;
 
 /// How long to wait on the node between looks at something that it does not signal.
-const PACE: Duration = Duration::from_millis(2);
+pub(crate) const PACE: Duration = Duration::from_millis(2);
 
 pub(crate) struct Rank<'a> {
     /// First, so that what it says when it is dropped is still shown.
@@ -71,7 +71,7 @@ impl<'a> Rank<'a> {
     }
 
     /// Returns once every connection of every rank has been made or has failed.
-    pub(crate) fn try_connect(&mut self, ranks: &[usize]) -> Result<()> {
+    fn try_connect(&mut self, ranks: &[usize]) -> Result<()> {
         for &rank in ranks {
             // The route keeps the reason.
             let _ = self.node.connect(self.peers[rank]);
@@ -112,6 +112,19 @@ impl<'a> Rank<'a> {
     pub(crate) fn into_node(mut self) -> Result<(Node, impl Sized + use<>)> {
         self.agree(Ok(()))?;
         Ok((self.node, self.warnings))
+    }
+
+    /// The topics and texts of the warnings so far, which are then not shown.
+    pub(crate) fn take_warnings(&mut self) -> Value {
+        let pending = self.warnings.pending();
+        self.warnings.settle([].iter(), false);
+        pending
+    }
+
+    /// Ends the node with no goodbye, and shows no more warnings.
+    pub(crate) fn abandon(self) {
+        self.node.abandon();
+        self.warnings.settle([].iter(), false);
     }
 
     /// Shows the last warnings and closes. Follows a barrier, since it does not drive the node.

@@ -137,3 +137,38 @@ fn a_full_standard_output_is_an_error_and_no_panic() {
             .says("cannot write to standard output");
     }
 }
+
+#[test]
+fn the_names_of_open_mpi_and_nccl_get_their_equivalents() {
+    for (given, equivalent) in [
+        ("--btl self,vader,tcp", "loopback,sm,tcp"),
+        ("--btl ^vader", "\"^sm\""),
+        ("--param btl=self,tcp", "`btl.transports`"),
+        ("--param btl_tcp_if_include=eth0", "`tcp.if_include`"),
+        (
+            "--param OMPI_MCA_btl_openib_receive_queues=x",
+            "`openib.receive_queues`",
+        ),
+        ("--param btl_tcp_port_min_v4=7000", "`btl.listen_port_min`"),
+        (
+            "--param btl_vader_single_copy_mechanism=none",
+            "`sm.single_copy`",
+        ),
+        (
+            "--param oob_tcp_if_include=eth0",
+            "`openib.control_if_include`",
+        ),
+        (
+            "--btl tcp --param tcp.if_include=^lo,docker",
+            "if_exclude=lo*,docker*",
+        ),
+    ] {
+        let run = harness(&format!("pingpong {given}")).run().says(equivalent);
+        assert!(!run.status.success(), "{run}");
+    }
+    let mut variable = harness("info");
+    variable
+        .env("BTL_TCP_PORT_MIN_V4", "7000")
+        .run()
+        .says("BTL_LISTEN_PORT_MIN");
+}

@@ -4,9 +4,10 @@ use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::time::Duration;
 
 use btl::bootstrap::{self, BootstrapError, Job};
-use btl_tests::{Finished, Run, children_of, harness_path, in_private_network};
+use btl_tests::{Finished, Run, children_of, harness, harness_path, in_private_network};
 use rustix::process::{Signal, getppid, kill_process};
 use rustix::thread::sched_getaffinity;
 
@@ -113,6 +114,62 @@ fn a_rank_without_its_pmix_server_never_becomes_a_job_of_one() {
     orphan.env("TMPDIR", btl_tests::scratch_folder());
     let run = in_private_network(&orphan).run().success();
     assert_eq!(run.stderr.matches("PMIx_Init answered").count(), 2, "{run}");
+    run.says("PMIX_NAMESPACE, PMIX_RANK").says("unset");
+}
+
+/// The second program must read nothing that the first has published. Rank 1 lingers in each.
+#[test]
+fn a_script_runs_programs_in_turn_where_the_launcher_allows() {
+    const TURN: &str = "PROGRAM_NUMBER";
+    if let Ok(turn) = std::env::var(TURN) {
+        let mut job = bootstrap::from_env().unwrap_or_else(|error| panic!("{error}"));
+        let all = job.all_gather(turn.as_bytes()).unwrap();
+        assert_eq!(all, [turn.as_bytes(); 3]);
+        std::thread::sleep(Duration::from_millis(100) * u32::from(job.rank() == 1));
+        return println!("program {turn} has gathered");
+    }
+    let in_turn = |launcher: Launcher, store: &str| {
+        let (mut command, test) = (launcher.command(3), this_test());
+        let script = format!(r#"for n in 1 2 3 4; do {TURN}=$n "$@" || exit; done"#);
+        command
+            .args(["sh", "-c", &script, "sh"])
+            .env("PMIX_MCA_gds", store);
+        in_private_network(command.arg(test.get_program()).args(test.get_args())).run()
+    };
+    for store in ["^none", "hash"] {
+        let run = in_turn(Mpirun, store).success();
+        assert_eq!(run.stdout.matches("has gathered").count(), 12, "{run}");
+    }
+    in_turn(Hydra, "").says("serve one program for each rank");
+}
+
+#[test]
+fn processes_of_an_unknown_launcher_do_not_run_alone_unless_told_to() {
+    for (name, value, said) in [
+        ("WORLD_SIZE", "2", "torchrun"),
+        ("OMPI_COMM_WORLD_SIZE", "4", "$OMPI_COMM_WORLD_RANK"),
+        ("PMI_SIZE", "2", "PMI_FD"),
+        ("JOB_COMPLETION_INDEX", "0", "Kubernetes"),
+        ("SLURM_STEP_NUM_TASKS", "4", "--mpi=pmi2"),
+        ("BTL_ROOT", "127.0.0.1:1", "BTL_RANK"),
+    ] {
+        let info = || {
+            let mut command = harness("info --btl sm");
+            command.env(name, value);
+            command
+        };
+        info()
+            .run()
+            .exits(2)
+            .says(name)
+            .says(said)
+            .says("BTL_SIZE=1");
+        info().env("BTL_SIZE", "1").run().success();
+    }
+    harness("info --btl sm")
+        .env("WORLD_SIZE", "1")
+        .run()
+        .success();
 }
 
 /// Run alone it starts itself with each kind of descriptor that a stale `PMI_FD` may name.

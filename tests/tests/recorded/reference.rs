@@ -78,6 +78,7 @@ fn parameters() {
 #[test]
 fn help_topics() {
     let mut catalogs = vec![&btl::HELP, &btl::transport::connect::HELP, &btl_sm::HELP];
+    catalogs.push(&btl::bootstrap::HELP);
     catalogs.extend(btl_openib::CATALOGS);
     catalogs.extend([&btl_tcp::HELP, &btl::help::HELP]);
     static OMPI: btl::help::Catalog =

@@ -47,10 +47,17 @@ pub(crate) enum Trouble {
 }
 
 impl Trouble {
-    /// Refusals, timeouts and resets are; nothing else is.
+    /// Refusals, timeouts, resets and what a booting network answers are; nothing else is.
     fn is_worth_a_retry(self) -> bool {
         match self {
-            Self::Address(errno) | Self::Route(errno) => errno == libc::ETIMEDOUT,
+            Self::Address(errno) | Self::Route(errno) => matches!(
+                errno,
+                libc::ETIMEDOUT
+                    | libc::ENETUNREACH
+                    | libc::EHOSTUNREACH
+                    | libc::ENETDOWN
+                    | libc::EADDRNOTAVAIL
+            ),
             // A request that was rejected or has lapsed has no route, and cannot be established.
             Self::Call(error) => matches!(error.call(), Call::CmInitQpAttr | Call::CmEstablish),
             Self::DeviceRemoval | Self::OutOfTurn => false,

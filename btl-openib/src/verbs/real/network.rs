@@ -7,7 +7,7 @@ use std::path::Path;
 use if_addrs::IfAddr;
 
 use super::routes;
-use crate::verbs::{GidEntry, IpInterface, IpNet, PortNumber};
+use crate::verbs::{Gid, GidEntry, IpInterface, IpNet, PortNumber};
 
 /// `device` is the device's folder in sysfs.
 pub(super) fn interfaces(device: &Path, port: PortNumber, gids: &[GidEntry]) -> Vec<IpInterface> {
@@ -29,7 +29,10 @@ pub(super) fn interfaces(device: &Path, port: PortNumber, gids: &[GidEntry]) -> 
         let leaving = routes.iter().filter(|(interface, _)| *interface == index);
         Some(IpInterface {
             gid_indices,
-            addresses: own.filter_map(|it| subnet(&it.addr)).collect(),
+            addresses: own
+                .filter(|it| !Gid::from(it.ip()).is_link_local())
+                .filter_map(|it| subnet(&it.addr))
+                .collect(),
             routes: leaving.map(|&(_, route)| route).collect(),
         })
     };

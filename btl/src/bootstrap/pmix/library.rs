@@ -11,6 +11,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
 use crate::bootstrap::{BootstrapError, Result};
+use crate::help::printable;
 use crate::process::with_signals_blocked;
 
 pub(super) type Status = c_int;
@@ -21,6 +22,7 @@ const OPERATION_SUCCEEDED: Status = -157;
 const EVERY_RANK: u32 = u32::MAX - 1;
 const GLOBAL_SCOPE: u8 = 3;
 const BOOL: u16 = 1;
+const STRING: u16 = 3;
 const UINT32: u16 = 14;
 const BYTE_OBJECT: u16 = 27;
 
@@ -42,6 +44,7 @@ struct ByteObject {
 union Data {
     flag: bool,
     uint32: u32,
+    string: *mut c_char,
     object: ByteObject,
     /// The largest member of the C union.
     room: [usize; 3],
@@ -73,6 +76,20 @@ impl Value {
     fn empty(kind: u16) -> Self {
         let data = Data { room: [0; 3] };
         Self { kind, data }
+    }
+}
+
+impl Info {
+    /// A directive that is switched on.
+    fn flag(key: &[u8]) -> Self {
+        let mut info = Self {
+            key: [0; 512],
+            flags: 0,
+            value: Value::empty(BOOL),
+        };
+        info.key[..key.len()].copy_from_slice(key);
+        info.value.data.flag = true;
+        info
     }
 }
 
@@ -168,7 +185,7 @@ impl Client {
         let client = Self { calls, me };
         match client.check("PMIx_Init", status) {
             Ok(()) => Ok(client),
-            Err(failure) => Err(FAILURE.get_or_init(|| failure).clone()),
+            Err(failure) => Err(FAILURE.get_or_init(|| no_server(failure)).clone()),
         }
     }
 
@@ -177,9 +194,30 @@ impl Client {
     }
 
     pub(super) fn job_size(&self) -> Result<u32> {
-        let value = self.get(EVERY_RANK, c"pmix.job.size", UINT32)?;
+        let value = self.get(EVERY_RANK, c"pmix.job.size", UINT32, &[])?;
         // SAFETY: `get` checked which member is set.
         Ok(unsafe { value.uint32 })
+    }
+
+    /// The job's ranks on this host, or none if the launcher does not say.
+    pub(super) fn local_ranks(&self) -> Vec<usize> {
+        let value = self.get(EVERY_RANK, c"pmix.lpeers", STRING, &[]);
+        // SAFETY: `get` checked which member is set.
+        let list = value.map_or(ptr::null_mut(), |value| unsafe { value.string });
+        if list.is_null() {
+            return Vec::new();
+        }
+        // SAFETY: it is a C string from `malloc`, and belongs to the caller.
+        unsafe {
+            let text = CStr::from_ptr(list).to_string_lossy().into_owned();
+            libc::free(list.cast());
+            text.split(',').filter_map(|it| it.parse().ok()).collect()
+        }
+    }
+
+    /// Whether the server of this host has a value now.
+    pub(super) fn has_published(&self, rank: u32, key: &CStr) -> bool {
+        (self.fetch_with(rank, key, &[Info::flag(b"pmix.immediate")])).is_ok()
     }
 
     pub(super) fn publish(&self, key: &CStr, bytes: &[u8]) -> Result<()> {
@@ -196,7 +234,11 @@ impl Client {
     }
 
     pub(super) fn fetch(&self, rank: u32, key: &CStr) -> Result<Vec<u8>> {
-        let value = self.get(rank, key, BYTE_OBJECT)?;
+        self.fetch_with(rank, key, &[])
+    }
+
+    fn fetch_with(&self, rank: u32, key: &CStr, directives: &[Info]) -> Result<Vec<u8>> {
+        let value = self.get(rank, key, BYTE_OBJECT, directives)?;
         // SAFETY: `get` checked which member is set. Its bytes are `size` long, come from
         // `malloc` and belong to the caller.
         unsafe {
@@ -210,11 +252,17 @@ impl Client {
         }
     }
 
-    fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<Data> {
+    fn get(&self, rank: u32, key: &CStr, kind: u16, directives: &[Info]) -> Result<Data> {
         let owner = Proc { rank, ..self.me };
         let mut value: *mut Value = ptr::null_mut();
-        // SAFETY: every pointer is valid for the call, and there are no directives.
-        let status = unsafe { (self.calls.get)(&owner, key.as_ptr(), ptr::null(), 0, &mut value) };
+        let count = directives.len();
+        let list = if count == 0 {
+            ptr::null()
+        } else {
+            directives.as_ptr()
+        };
+        // SAFETY: every pointer is valid for the call, and an empty list of directives may be null.
+        let status = unsafe { (self.calls.get)(&owner, key.as_ptr(), list, count, &mut value) };
         self.check(&format!("PMIx_Get of {key:?}"), status)?;
         if !value.is_null() {
             // SAFETY: a successful call hands over a value from `malloc`.
@@ -233,14 +281,7 @@ impl Client {
     /// Starts a fence over the whole job, which collects what was published; its status arrives on
     /// the channel.
     pub(super) fn start_fence(&self) -> Receiver<Status> {
-        const COLLECT_DATA: &[u8] = b"pmix.collect";
-        let mut collect = Info {
-            key: [0; 512],
-            flags: 0,
-            value: Value::empty(BOOL),
-        };
-        collect.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
-        collect.value.data.flag = true;
+        let collect = Info::flag(b"pmix.collect");
         let (done, outcome) = mpsc::channel();
         let everyone = Proc {
             rank: EVERY_RANK,
@@ -291,4 +332,14 @@ impl Client {
 fn fault(problem: String) -> BootstrapError {
     let protocol = "PMIx";
     BootstrapError::Protocol { protocol, problem }
+}
+
+fn no_server(failure: BootstrapError) -> BootstrapError {
+    let names = std::env::vars_os().map(|(name, _)| printable(name.display()));
+    let mut names = Vec::from_iter(names.filter(|name| name.starts_with("PMIX_")));
+    names.sort();
+    BootstrapError::NoPmixServer {
+        cause: failure.to_string(),
+        variables: names.join(", "),
+    }
 }

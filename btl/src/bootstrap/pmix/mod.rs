@@ -1,22 +1,27 @@
 //! Collectives over PMIx: put, commit, fence, get.
 
 mod library;
+mod turn;
 
-use std::ffi::CString;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use self::library::{Client, Status, TIMEOUT};
+use self::turn::Turn;
 use super::detect::check_place;
 use super::exit::{Ending, Farewell, await_output};
 use super::job::{Backend, Gathered, check_room};
+use super::patience::Patience;
 use super::{BootstrapError, Job, Launcher, Result};
+use crate::help::Help;
 
-pub(super) fn join(library: &str) -> Result<Job> {
+pub(super) fn join(library: &str, timeout: Duration) -> Result<Job> {
     let client = Client::connect(library)?;
     let (rank, size) = (client.rank() as usize, client.job_size()? as usize);
     check_place(("PMIX_RANK", rank), ("the PMIx job size", size))?;
+    let turn = Turn::begin(&client, &mut Patience::new(rank, timeout, Help::default()))?;
     let pmix = Pmix {
+        turn,
         client,
         size,
         round: 0,
@@ -28,14 +33,23 @@ pub(super) fn join(library: &str) -> Result<Job> {
 struct Pmix {
     client: Client,
     size: usize,
+    turn: Turn,
+    /// Libraries cache what they have fetched, so each collective has its own key.
     round: u64,
     fence: Option<Receiver<Status>>,
 }
 
 impl Pmix {
-    /// Libraries cache what they have fetched, so each collective has its own key.
-    fn key(&self) -> CString {
-        CString::new(format!("btl.{}", self.round)).unwrap_or_default()
+    /// Adds the reason to what a fence gave that has ended without some rank.
+    fn explain(&self, mut error: BootstrapError) -> BootstrapError {
+        if let (BootstrapError::Protocol { problem, .. }, 1) = (&mut error, self.round) {
+            problem.push_str(
+                "; a rank has ended. If a script runs programs in turn, the launcher cannot wait \
+                 for a rank that is still in an earlier one: raise BTL_BOOTSTRAP_TIMEOUT, so that \
+                 btl does",
+            );
+        }
+        error
     }
 }
 
@@ -46,7 +60,8 @@ impl Backend for Pmix {
         // ranks only, and any fence may succeed without a rank that has died.
         let bytes = contribution.unwrap_or_default();
         // A leading byte keeps an empty contribution from being taken for no value.
-        self.client.publish(&self.key(), &[&[0], bytes].concat())?;
+        self.client
+            .publish(&self.turn.key(self.round), &[&[0], bytes].concat())?;
         self.fence = Some(self.client.start_fence());
         Ok(())
     }
@@ -55,14 +70,16 @@ impl Backend for Pmix {
         let fence = self.fence.as_ref().ok_or(BootstrapError::Abandoned)?;
         match fence.recv_timeout(patience) {
             Ok(TIMEOUT) => return Err(BootstrapError::LauncherTimeout),
-            Ok(status) => self.client.check("PMIx_Fence", status)?,
+            Ok(status) => {
+                (self.client.check("PMIx_Fence", status)).map_err(|it| self.explain(it))?
+            }
             Err(RecvTimeoutError::Timeout) => return Ok(None),
             Err(RecvTimeoutError::Disconnected) => return Err(BootstrapError::Abandoned),
         }
-        let key = &self.key();
+        let key = &self.turn.key(self.round);
         let fetch = |rank| {
             check_room(0).map_err(BootstrapError::system("gather from the ranks"))?;
-            let value = self.client.fetch(rank as u32, key)?;
+            let value = (self.client.fetch(rank as u32, key)).map_err(|it| self.explain(it))?;
             Ok(value.get(1..).unwrap_or_default().to_vec())
         };
         (0..self.size).map(fetch).collect::<Result<_>>().map(Some)

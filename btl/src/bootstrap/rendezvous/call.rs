@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bytes::Buf;
@@ -13,66 +13,84 @@ use rustix::net::sockopt;
 use super::wire::Message;
 use super::{Member, Rendezvous, RootThread, out_of_turn, protocol};
 use crate::bootstrap::link::{Link, sleep_on};
+use crate::bootstrap::patience::Patience;
 use crate::bootstrap::{BootstrapError, Result};
-use crate::process::random;
+use crate::help::printable;
+use crate::process::{random, spawn};
 use crate::transport::connect::proof::{OPENING_LEN, Unproved};
 use crate::transport::connect::{
-    Backoff, Exhausted, RetryPolicy, Setback, check_not_own_echo, dial_tcp,
+    Backoff, ConnectError, HostPort, RetryPolicy, Setback, SocketSizes, check_not_own_echo,
+    dial_tcp, lacks_loopback, local_address, note_working_address,
 };
 
-/// Why an attempt did not get this rank in, where another may.
+/// Why an attempt did not get this rank in, least hopeful first.
 enum Miss {
-    NoAnswer(io::Error),
+    /// No later attempt at this address will do better.
+    Final(io::Error),
+    Passing(io::Error),
     /// Rank 0 is still in a job that this rank has left.
     EarlierJob,
 }
 
+impl Miss {
+    fn of(error: io::Error) -> Self {
+        match Setback::of(&error) {
+            Some(_) => Self::Passing(error),
+            None => Self::Final(error),
+        }
+    }
+}
+
+/// Gives the resolver at most `patience`, since it may wait far longer for a server that is down.
+pub(super) fn look_up(place: &HostPort, patience: Duration) -> io::Result<Vec<SocketAddr>> {
+    if let Some(address) = place.literal() {
+        return Ok(vec![address]);
+    }
+    let ((answer, answered), place) = (mpsc::channel(), place.clone());
+    spawn("btl-resolver", move || drop(answer.send(place.resolve())))?;
+    let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "the name has not resolved");
+    (answered.recv_timeout(patience.max(Duration::from_secs(1)))).map_err(silent)?
+}
+
 impl Rendezvous {
     /// Returns once the root has admitted this rank.
-    pub(super) fn call(&self, addresses: &[SocketAddr], timeout: Duration) -> Result<Member> {
+    pub(super) fn call(&self, root: &HostPort, patience: &mut Patience) -> Result<Member> {
         let mut policy = RetryPolicy::from_params(&self.params);
-        // Rank 0 may not have started yet, so only time counts.
-        (policy.attempts, policy.timeout) = (u32::MAX, timeout);
-        let attempt_timeout = policy.attempt_timeout;
+        // Rank 0 may not have started yet, so only the deadline counts.
+        (policy.attempts, policy.timeout) = (u32::MAX, Duration::MAX);
         let mut backoff = Backoff::new(policy, fastrand::u64(..));
-        let (start, mut is_early) = (Instant::now(), false);
+        let mut is_early = false;
         loop {
-            let began = Instant::now();
-            let mut cause = io::Error::from(io::ErrorKind::AddrNotAvailable);
-            for address in addresses {
-                let left = timeout.saturating_sub(start.elapsed());
-                match self.attempt(address, left.min(attempt_timeout), start + timeout)? {
-                    Ok(member) => return Ok(member),
-                    Err(Miss::EarlierJob) => {
-                        (cause, is_early) = (io::ErrorKind::ConnectionRefused.into(), true);
-                    }
-                    // An address that may yet answer outweighs one that never will.
-                    Err(Miss::NoAnswer(error)) if Setback::of(&cause).is_none() => {
-                        // The last attempt may be cut short by the deadline.
-                        is_early &= error.kind() == io::ErrorKind::TimedOut;
-                        cause = error;
-                    }
-                    Err(_) => {}
+            let cause = match self.try_each_address(root, policy.attempt_timeout, patience)? {
+                Ok(member) => return Ok(member),
+                Err(Miss::Final(cause)) => {
+                    return Err(BootstrapError::system("connect to rank 0")(cause));
                 }
-            }
-            if Setback::of(&cause).is_none() && Exhausted::of(&cause).is_some() {
-                return Err(BootstrapError::system("connect to rank 0")(cause));
-            }
-            match backoff.failed(began.elapsed()) {
-                Some(delay)
-                    if Setback::of(&cause).is_some() && start.elapsed() + delay < timeout =>
-                {
-                    std::thread::sleep(delay)
+                Err(Miss::Passing(cause)) => {
+                    // The last attempt may be cut short by the deadline.
+                    is_early &= cause.kind() == io::ErrorKind::TimedOut;
+                    cause
                 }
-                _ if is_early => {
-                    let (rank, waited) = (self.rank, start.elapsed());
+                Err(Miss::EarlierJob) => {
+                    is_early = true;
+                    io::Error::other("it is still in the last job")
+                }
+            };
+            let (pause, waited) = (backoff.failed(Duration::ZERO), patience.waited());
+            match pause.filter(|&pause| pause < patience.left()) {
+                Some(pause) => {
+                    patience.mention(|| format!("rank 0 at {} ({cause})", printable(root)));
+                    std::thread::sleep(pause);
+                }
+                None if is_early => {
+                    let rank = self.rank;
                     return Err(BootstrapError::EarlierJob { rank, waited });
                 }
-                _ => {
+                None => {
                     return Err(BootstrapError::RootUnreachable {
-                        root: self.root.clone(),
+                        root: printable(root),
                         attempts: backoff.attempts(),
-                        waited: start.elapsed(),
+                        waited,
                         cause: Arc::new(cause),
                     });
                 }
@@ -80,30 +98,64 @@ impl Rendezvous {
         }
     }
 
+    /// Looks the name up anew, since it may have moved. The outer error is final.
+    fn try_each_address(
+        &self,
+        root: &HostPort,
+        attempt_timeout: Duration,
+        patience: &Patience,
+    ) -> Result<Result<Member, Miss>> {
+        let addresses = match look_up(root, patience.left()) {
+            Ok(addresses) => addresses,
+            Err(error) => return Ok(Err(Miss::Passing(error))),
+        };
+        let mut best = Miss::Final(io::ErrorKind::AddrNotAvailable.into());
+        for address in addresses {
+            let (now, left) = (Instant::now(), patience.left());
+            let deadlines = (now + left.min(attempt_timeout), now + left);
+            let miss = match self.attempt(address, deadlines) {
+                Ok(Ok(member)) => return Ok(Ok(member)),
+                Ok(Err(miss)) => miss,
+                // A name may lead to another program until it is brought up to date.
+                Err(BootstrapError::Protocol { problem, .. }) if root.literal().is_none() => {
+                    Miss::Passing(io::Error::other(format!("at {address}, {problem}")))
+                }
+                Err(error) => return Err(error),
+            };
+            if matches!((&best, &miss), (Miss::Final(_), _) | (_, Miss::EarlierJob)) {
+                best = miss;
+            }
+        }
+        Ok(Err(best))
+    }
+
     /// The outer error is final.
     ///
-    /// Once connected it waits until `deadline`. A slow root that saw this rank hang up after its
-    /// hello would take it for dead.
+    /// The root has until `soon` to prove the key, and then until `deadline`. A slow root that saw
+    /// this rank hang up after its hello would take it for dead.
     fn attempt(
         &self,
-        address: &SocketAddr,
-        patience: Duration,
-        deadline: Instant,
+        address: SocketAddr,
+        (soon, deadline): (Instant, Instant),
     ) -> Result<Result<Member, Miss>> {
-        let mut member = match self.connect(address, patience) {
+        if lacks_loopback(address.ip()) {
+            return Ok(Err(Miss::Final(io::Error::other(ConnectError::NoLoopback))));
+        }
+        let mut member = match self.connect(address, soon) {
             Ok(socket) => Member {
                 link: Link::new(socket),
                 size: self.size,
                 _root: RootThread(None),
             },
-            Err(error) => return Ok(Err(Miss::NoAnswer(error))),
+            Err(error) => return Ok(Err(Miss::of(error))),
         };
         let (key, mut is_proved) = (self.key(), false);
         let nonce = random().map_err(BootstrapError::system("draw a nonce"))?;
         member.link.send(key.greet(nonce).into());
-        while let Some(left) = deadline.checked_duration_since(Instant::now()) {
+        let mut until = soon;
+        while let Some(left) = until.checked_duration_since(Instant::now()) {
             if let Err(error) = member.link.pump_within(left) {
-                return Ok(Err(Miss::NoAnswer(error)));
+                return Ok(Err(Miss::of(error)));
             }
             if is_proved {
                 match member.take()? {
@@ -119,22 +171,23 @@ impl Rendezvous {
                 let hello = Message::Hello { rank, size }.encode();
                 member.link.input.advance(OPENING_LEN);
                 member.link.send([&response[..], &hello].concat().into());
-                is_proved = true;
+                (is_proved, until) = (true, deadline);
+                let own = local_address(&member.link.socket);
+                own.iter().for_each(|own| note_working_address(own.ip()));
             }
         }
-        Ok(Err(Miss::NoAnswer(io::ErrorKind::TimedOut.into())))
+        Ok(Err(Miss::Passing(io::ErrorKind::TimedOut.into())))
     }
 
-    fn connect(&self, address: &SocketAddr, patience: Duration) -> io::Result<OwnedFd> {
-        let socket = dial_tcp(*address, self.host_timeout())?;
-        let deadline = Instant::now() + patience.max(Duration::from_millis(1));
+    fn connect(&self, address: SocketAddr, deadline: Instant) -> io::Result<OwnedFd> {
+        let socket = dial_tcp(address, self.host_timeout(), SocketSizes::CONTROL)?;
         let mut watched = [PollFd::new(&socket, PollFlags::OUT)];
         while watched[0].revents().is_empty() {
             let left = deadline.checked_duration_since(Instant::now());
             sleep_on(&mut watched, left.ok_or(io::ErrorKind::TimedOut)?)?;
         }
         sockopt::socket_error(&socket)??;
-        check_not_own_echo(&socket, *address)?;
+        check_not_own_echo(&socket, address)?;
         Ok(socket)
     }
 }

@@ -13,7 +13,9 @@ use super::wire::{LONGEST_HELLO, Message};
 use crate::bootstrap::link::Link;
 use crate::process::random;
 use crate::transport::connect::proof::{Key, Nonces, OPENING_LEN, TAG_LEN, Unproved};
-use crate::transport::connect::{accept, keep_files_free, tune};
+use crate::transport::connect::{
+    accept, keep_files_free, local_address, note_working_address, tune,
+};
 
 /// Callers that have not greeted. The oldest gives way; if it was a rank, it calls again.
 const MOST_STRANGERS: usize = 128;
@@ -132,6 +134,8 @@ impl Door {
         match self.advance(&mut caller) {
             Ok(Some((rank, size))) => {
                 let link = caller.link;
+                let own = local_address(&link.socket);
+                own.iter().for_each(|own| note_working_address(own.ip()));
                 self.arrivals.push(Arrival { link, rank, size });
             }
             Ok(None) if caller.since.elapsed() >= TIME_TO_SAY_HELLO => {}

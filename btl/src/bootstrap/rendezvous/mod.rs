@@ -2,6 +2,7 @@
 
 mod call;
 mod door;
+mod listen;
 mod root;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,6 @@ mod wire;
 #[cfg(fuzzing)]
 pub use wire::fuzz;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -21,15 +21,17 @@ use rustix::net::Shutdown;
 use self::door::Door;
 use self::root::Root;
 use self::wire::{Fault, Message};
-use super::detect::{KEY, LONGEST_TIMEOUT, RANK, ROOT, SIZE, TIMEOUT, check_place};
+use super::detect::{KEY, LISTEN, LONGEST_TIMEOUT, RANK, ROOT, SIZE, TIMEOUT, check_place};
 use super::exit::{Ending, Farewell};
 use super::job::{Backend, Gathered, check_room};
 use super::link::Link;
+use super::patience::Patience;
 use super::{BootstrapError, Job, Launcher, Result};
+use crate::help::Help;
 use crate::params::Params;
-use crate::process::{close_on_fork, spawn};
+use crate::process::spawn;
 use crate::transport::connect::proof::{Key, Purpose};
-use crate::transport::connect::{Exhausted, PEER_TIMEOUT, unix_pair};
+use crate::transport::connect::{Exhausted, HostPort, PEER_TIMEOUT, unix_pair};
 
 const LONGEST_KEY: usize = 1024;
 
@@ -50,6 +52,9 @@ pub struct Rendezvous {
     root: String,
     key: Vec<u8>,
     timeout: Duration,
+    /// Where rank 0 listens, if not at `root`.
+    listen: Option<HostPort>,
+    help: Help,
     params: Params,
 }
 
@@ -63,6 +68,8 @@ impl Rendezvous {
             root: root.into(),
             key: key.into(),
             timeout: params.get(&TIMEOUT),
+            listen: None,
+            help: Help::default(),
             params,
         }
     }
@@ -74,8 +81,18 @@ impl Rendezvous {
         self
     }
 
-    pub(super) fn params(mut self, params: &Params) -> Self {
-        self.params = params.clone();
+    /// Sends the note of what a rank is waiting for somewhere other than standard error.
+    #[must_use]
+    pub fn help(mut self, help: Help) -> Self {
+        self.help = help;
+        self
+    }
+
+    /// Takes `bootstrap.timeout`, `bootstrap.listen` and the settings of connections from the
+    /// parameters of [`Builder::params`](crate::Builder::params).
+    #[must_use]
+    pub fn params(mut self, params: &Params) -> Self {
+        (self.params, self.listen) = (params.clone(), params.get(&LISTEN));
         self.timeout(params.get(&TIMEOUT))
     }
 
@@ -86,43 +103,42 @@ impl Rendezvous {
             let problem = format!("has {} bytes; it needs 1 to {LONGEST_KEY}", self.key.len());
             return Err(BootstrapError::setting(KEY, problem));
         }
-        let addresses = self.resolve()?;
+        let (root, mut patience) = (self.parse_root()?, self.patience());
         let mut member = match self.rank {
-            0 => self.host(&addresses)?,
-            _ => self.call(&addresses, self.timeout)?,
+            0 => self.host(&root, &mut patience)?,
+            _ => self.call(&root, &mut patience)?,
         };
+        patience = self.patience();
         loop {
-            match member.receive(Duration::MAX)? {
+            match member.receive(patience.until_notice())? {
                 Some(Message::Formed) => break,
                 Some(_) => return Err(out_of_turn()),
-                None => {}
+                // The root's thread speaks for rank 0.
+                None if self.rank == 0 => patience = self.patience(),
+                None => patience.mention(|| "the ranks that have yet to reach rank 0"),
             }
         }
         Ok(Job::new(Launcher::Rendezvous, self.rank, self.size, member))
     }
 
-    fn resolve(&self) -> Result<Vec<SocketAddr>> {
+    fn patience(&self) -> Patience {
+        Patience::new(self.rank, self.timeout, self.help.clone())
+    }
+
+    fn parse_root(&self) -> Result<HostPort> {
         let refuse = |why: &dyn fmt::Display| {
-            let problem = format!("is {:?}: {why}; give rank 0's host:port", self.root);
+            let problem = format!("is {:?}, not rank 0's host:port; {why}", self.root);
             BootstrapError::setting(ROOT, problem)
         };
-        let found = self.root.trim().to_socket_addrs();
-        let addresses: Vec<_> = found.map_err(|error| refuse(&error))?.collect();
-        match addresses.first() {
-            Some(first) if first.port() == 0 => Err(refuse(&"nobody could find port 0")),
-            Some(_) => Ok(addresses),
-            None => Err(refuse(&"the name has no address")),
+        match HostPort::parse(&self.root).map_err(|why| refuse(&why))? {
+            root if root.port() == 0 => Err(refuse(&"nobody could find port 0")),
+            root => Ok(root),
         }
     }
 
-    fn host(&self, addresses: &[SocketAddr]) -> Result<Member> {
-        let own = listening_addresses(&self.root, addresses);
-        let listener = close_on_fork(|| TcpListener::bind(&*own).map(|it| [it.into()]));
-        let [listener] = listener.map_err(|cause| self.explain_busy_port(addresses, cause))?;
+    fn host(&self, root: &HostPort, patience: &mut Patience) -> Result<Member> {
+        let listener = self.listen(root, patience)?;
         let start = || {
-            rustix::io::ioctl_fionbio(&listener, true)?;
-            // The kernel cuts the backlog down to its own limit.
-            rustix::net::listen(&listener, i32::MAX)?;
             let (ours, roots) = unix_pair()?;
             let door = Door::new(listener, self.key(), self.host_timeout());
             let root = Root::new(door, Link::new(roots), self);
@@ -134,20 +150,6 @@ impl Rendezvous {
             })
         };
         start().map_err(BootstrapError::system::<io::Error>("start the job's root"))
-    }
-
-    /// What holds the port may be another rank 0 of this very job.
-    fn explain_busy_port(&self, addresses: &[SocketAddr], cause: io::Error) -> BootstrapError {
-        if cause.kind() == io::ErrorKind::AddrInUse
-            && let Err(duplicate @ BootstrapError::DuplicateRank { .. }) =
-                self.call(addresses, self.timeout.min(Duration::from_secs(2)))
-        {
-            return duplicate;
-        }
-        BootstrapError::Listen {
-            root: self.root.clone(),
-            cause: Arc::new(cause),
-        }
     }
 
     fn key(&self) -> Key {
@@ -168,21 +170,6 @@ impl fmt::Debug for Rendezvous {
             .field("root", &self.root)
             .finish_non_exhaustive()
     }
-}
-
-/// Many hosts map their own name to a loopback address, while all other hosts know it as a real
-/// one. Listening there would shut those hosts out, so such a name stands for every interface.
-fn listening_addresses(root: &str, resolved: &[SocketAddr]) -> Vec<SocketAddr> {
-    let root = root.trim().to_ascii_lowercase();
-    let means_loopback = root.parse::<SocketAddr>().is_ok()
-        || root.contains("localhost")
-        || root.starts_with("127.");
-    let widen = |address: &SocketAddr| match address.ip() {
-        ip if means_loopback || !ip.is_loopback() => *address,
-        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, address.port()).into(),
-        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, address.port()).into(),
-    };
-    resolved.iter().map(widen).collect()
 }
 
 /// One rank's end of its connection to the root.

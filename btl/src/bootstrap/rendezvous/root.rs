@@ -10,8 +10,10 @@ use super::Rendezvous;
 use super::door::{Arrival, Door};
 use super::wire::{Fault, Message};
 use crate::bootstrap::Job;
+use crate::bootstrap::error::name_ranks;
 use crate::bootstrap::job::check_room;
 use crate::bootstrap::link::{Link, drain, sleep_on};
+use crate::bootstrap::patience::Patience;
 use crate::transport::connect::Exhausted;
 
 const TIME_TO_DRAIN: Duration = Duration::from_secs(30);
@@ -19,8 +21,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct Root {
     door: Door,
-    opened: Instant,
-    timeout: Duration,
+    patience: Patience,
     seats: Vec<Seat>,
     /// Seats never taken. The job has formed when there are none.
     vacant: usize,
@@ -49,8 +50,7 @@ impl Root {
         let others = (1..size).map(|_| Seat::Vacant);
         Self {
             door,
-            opened: Instant::now(),
-            timeout: job.timeout,
+            patience: job.patience(),
             seats: [Seat::Taken(rank_zero)].into_iter().chain(others).collect(),
             vacant: size - 1,
             refused: 0,
@@ -112,11 +112,14 @@ impl Root {
             .unzip();
         watched.extend(self.door.interests());
 
-        let forming = (self.vacant > 0 && self.fault.is_none()).then(|| self.opened + self.timeout);
-        let next = forming.into_iter().chain(self.door.deadline()).min();
-        let patience = next.map_or(Duration::MAX, |at| {
-            at.saturating_duration_since(Instant::now())
-        });
+        let forming =
+            (self.is_forming()).then(|| self.patience.left().min(self.patience.until_notice()));
+        let caller = (self.door.deadline()).map(|at| at.saturating_duration_since(Instant::now()));
+        let patience = forming
+            .into_iter()
+            .chain(caller)
+            .min()
+            .unwrap_or(Duration::MAX);
         sleep_on(&mut watched, patience)?;
 
         let woken = ranks.into_iter().zip(&watched);
@@ -232,14 +235,29 @@ impl Root {
             .filter(|&&rank| self.contributions[rank].is_none());
         if awaited && let Some(&rank) = absent.next() {
             self.fail(Fault::Lost { rank });
-        } else if self.vacant > 0 && self.opened.elapsed() >= self.timeout {
-            let ranks = (0..self.seats.len()).filter(|&at| matches!(self.seats[at], Seat::Vacant));
+        } else if self.is_forming() {
+            let seats = self.seats.iter().enumerate();
+            let vacant = || {
+                Vec::from_iter(
+                    seats
+                        .clone()
+                        .filter(|it| matches!(it.1, Seat::Vacant))
+                        .map(|it| it.0),
+                )
+            };
+            if !self.patience.left().is_zero() {
+                return self.patience.mention(|| name_ranks(&vacant()));
+            }
             self.fail(Fault::Missing {
-                ranks: ranks.collect(),
+                ranks: vacant(),
                 refused: self.refused + self.door.wrong_keys,
-                waited: self.timeout,
+                waited: self.patience.timeout,
             });
         }
+    }
+
+    fn is_forming(&self) -> bool {
+        self.vacant > 0 && self.fault.is_none()
     }
 
     fn fail_with(&mut self, error: &io::Error) {

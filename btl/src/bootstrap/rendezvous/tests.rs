@@ -1,5 +1,5 @@
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::thread;
 use std::time::Instant;
@@ -197,7 +197,9 @@ fn a_duplicate_rank_fails_a_job_that_is_forming() {
     // This holds the seat for certain before its twin calls.
     let root = port.start(0, 3);
     let first = port.rank(1, 3);
-    let mut first = first.call(&first.resolve().unwrap(), PATIENT).unwrap();
+    let mut first = first
+        .call(&first.parse_root().unwrap(), &mut first.patience())
+        .unwrap();
     let errors = [
         finish(port.start(1, 3)).unwrap_err(),
         finish(root).unwrap_err(),
@@ -363,6 +365,9 @@ fn senseless_settings_are_named() {
             "BTL_KEY has 1025 bytes",
         ),
         (Rendezvous::new(0, 2, "127.0.0.1", "k"), "host:port"),
+        (Rendezvous::new(1, 2, "fd00::1", "k"), "[fd00::1]:7000"),
+        (Rendezvous::new(1, 2, "tcp://node0:7", "k"), "host:port"),
+        (Rendezvous::new(1, 2, "[fe80::1]:7", "k"), "%eth0"),
         (Rendezvous::new(0, 2, "127.0.0.1:0", "k"), "port 0"),
     ] {
         let error = rendezvous.join().unwrap_err().to_string();
@@ -387,8 +392,8 @@ fn every_kind_of_job_refuses_a_size_out_of_range() {
 
 #[test]
 fn a_root_address_of_another_host_is_not_blamed_on_ports() {
-    let cause = rustix::io::Errno::ADDRNOTAVAIL.into();
-    let error = Port::new().rank(0, 2).explain_busy_port(&[], cause);
+    let elsewhere = Rendezvous::new(0, 2, "192.0.2.1:7000", "k");
+    let error = elsewhere.timeout(BRIEF).join().unwrap_err();
     assert!(
         error.to_string().contains("no address of this host"),
         "{error}"
@@ -397,7 +402,12 @@ fn a_root_address_of_another_host_is_not_blamed_on_ports() {
 
 #[test]
 fn only_a_host_name_that_maps_to_loopback_widens_the_listener() {
-    let listen = |root, resolved: &str| listening_addresses(root, &[resolved.parse().unwrap()])[0];
+    let listen = |root, resolved: &str| {
+        listen::listening_addresses(
+            &HostPort::parse(root).unwrap(),
+            &[resolved.parse().unwrap()],
+        )[0]
+    };
     assert!(listen("node0:7", "127.0.1.1:7").ip().is_unspecified());
     assert!(listen("localhost:7", "127.0.0.1:7").ip().is_loopback());
     assert!(listen("[::1]:7", "[::1]:7").ip().is_loopback());

@@ -11,11 +11,14 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 
 use super::dial::RouteId;
+use super::error::list;
 use super::incoming::{Caller, Door};
-use super::listing::{Listing, Target, UnixName};
+use super::listing::{Listing, Plan, Target, UnixName, Vicinity};
 use super::outgoing::Call;
 use super::proof::Nonce;
-use super::{ConnectError, Interfaces, RetryPolicy, keep_files_free, settings, socket};
+use super::{
+    ConnectError, Interfaces, RetryPolicy, SocketSizes, keep_files_free, settings, socket,
+};
 use crate::help::Help;
 use crate::transport::{Cause, Clock, Context, Identity, NodeId, PeerMap, Reach, Round, Sink};
 use crate::{Address, Peer};
@@ -90,7 +93,8 @@ pub(super) const LISTENER: EventData = EventData::new_u64(u64::MAX);
 pub(super) struct Known {
     pub(super) identity: Identity,
     pub(super) round: Round,
-    pub(super) targets: Box<[Target]>,
+    /// The peer's listing, which is far shorter than the plan that follows from it.
+    pub(super) listing: Box<[u8]>,
     /// Only the lanes on which something has happened.
     pub(super) links: Vec<Link>,
 }
@@ -140,6 +144,7 @@ pub struct Connector {
     pub(super) listing: Listing,
     pub(super) policy: RetryPolicy,
     pub(super) peer_timeout: Duration,
+    pub(super) sizes: SocketSizes,
     pub(super) help: Help,
     pub(super) clock: Clock,
     pub(super) seeds: fastrand::Rng,
@@ -161,23 +166,45 @@ impl Connector {
         let name = UnixName((node ^ u128::from(fastrand::u64(..))).to_le_bytes());
         let listener = socket::listen_unix(name, backlog(context))
             .map_err(|errno| ConnectError::system("listen on a Unix socket", errno))?;
-        Self::new(context, listener, Listing::Unix(name))
+        Self::new(
+            context,
+            listener,
+            Listing::Unix(name),
+            SocketSizes::default(),
+        )
     }
 
     /// Listens on a TCP port, for calls to `interfaces` and to loopback.
     pub fn tcp(context: &Context<'_>, interfaces: Interfaces) -> Result<Self, ConnectError> {
+        Self::tcp_with(context, interfaces, SocketSizes::default())
+    }
+
+    /// [`Connector::tcp`], whose sockets all have these sizes.
+    pub fn tcp_with(
+        context: &Context<'_>,
+        interfaces: Interfaces,
+        sizes: SocketSizes,
+    ) -> Result<Self, ConnectError> {
         let first = context.params.get(&settings::PORT_MIN) as u16;
         let more = context.params.get(&settings::PORT_RANGE) as u16 - 1;
         let ports = first..=first.saturating_add(if first == 0 { 0 } else { more });
         let ipv6 = interfaces.offered().iter().any(|it| it.address().is_ipv6());
-        let (listener, port) = socket::listen_tcp(ipv6, ports, backlog(context))?;
-        Self::new(context, listener, Listing::Tcp { port, interfaces })
+        let (listener, port) = socket::listen_tcp(ipv6, ports, backlog(context), sizes)?;
+        let advertised = context.params.get(&settings::ADVERTISE).into_iter();
+        let advertised = advertised.map(|it| it.offer(port, first));
+        let listing = Listing::Tcp {
+            port,
+            interfaces,
+            advertised: advertised.collect::<Result<_, _>>()?,
+        };
+        Self::new(context, listener, listing, sizes)
     }
 
     fn new(
         context: &Context<'_>,
         listener: OwnedFd,
         listing: Listing,
+        sizes: SocketSizes,
     ) -> Result<Self, ConnectError> {
         let failed = |errno| ConnectError::system("watch a listener", errno);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
@@ -191,6 +218,7 @@ impl Connector {
             listing,
             policy: RetryPolicy::from_params(context.params),
             peer_timeout: context.params.get(&settings::PEER_TIMEOUT),
+            sizes,
             help: context.help.clone(),
             clock: context.clock.clone(),
             seeds: fastrand::Rng::with_seed(node as u64),
@@ -212,15 +240,13 @@ impl Connector {
 
     /// Takes on a peer whose connector gave `address`, or says why it cannot be reached.
     pub fn add(&mut self, peer: Peer, identity: &Identity, address: &[u8], round: Round) -> Reach {
-        let same_network = self.identity.same_network(identity);
+        match self.listing.plan(address, &self.identity, identity) {
+            // A client is never called, so it may well be behind NAT.
+            Err(ConnectError::NoRoute { .. }) if identity.node().is_client() => {}
+            plan => drop(plan?),
+        }
         let known = Known {
-            targets: match self.listing.targets(address, same_network) {
-                // A client is never called, so it may well be behind NAT.
-                Ok(_) | Err(ConnectError::NoRoute { .. }) if identity.node().is_client() => {
-                    Box::default()
-                }
-                targets => targets?,
-            },
+            listing: address.into(),
             identity: identity.clone(),
             round,
             links: Vec::new(),
@@ -248,26 +274,43 @@ impl Connector {
 
     /// Starts calling a peer, unless its outcome is past or on its way.
     pub fn connect(&mut self, peer: Peer) {
-        if let Some(known) = self.peers.get(peer).filter(|it| !it.targets.is_empty()) {
-            self.start_call((peer, Lane::MAIN), known.targets.clone());
+        if let Some(plan) = self.plan(peer) {
+            self.start_call((peer, Lane::MAIN), plan.targets, plan.vicinity);
         }
+    }
+
+    /// `None` for a peer that is never called.
+    pub(super) fn plan(&self, peer: Peer) -> Option<Plan> {
+        let known = (self.peers.get(peer)).filter(|it| !it.identity.node().is_client())?;
+        let plan = (self.listing).plan(&known.listing, &self.identity, &known.identity);
+        plan.ok()
     }
 
     /// The TCP addresses that may lead to a peer, best first.
     pub fn routes(&self, peer: Peer) -> impl Iterator<Item = SocketAddr> {
-        let targets = self.peers.get(peer).map(|known| &known.targets);
+        let targets = self.plan(peer).map(|plan| plan.targets);
         (targets.into_iter().flatten()).filter_map(|target| match target {
-            Target::Tcp(address) => Some(*address),
+            Target::Tcp(address) => Some(address),
             Target::Unix(_) => None,
         })
+    }
+
+    /// Whether the peer is on another host or in another namespace, and not behind NAT. Only then
+    /// are its routes separate ways to it.
+    pub fn has_own_links(&self, peer: Peer) -> bool {
+        (self.plan(peer)).is_some_and(|it| it.vicinity != Vicinity::Network && !it.is_mapped)
     }
 
     /// Calls a connected peer once more, at one of its [`routes`](Self::routes).
     ///
     /// Both sides get an [`Outcome::Lane`] if that works. If not, this side gets an
-    /// [`Outcome::LaneFailed`].
+    /// [`Outcome::LaneFailed`], within a few seconds unless the peer is busy.
     pub fn connect_lane(&mut self, peer: Peer, lane: Lane, route: SocketAddr) {
-        self.start_call((peer, lane), [Target::Tcp(route)].into());
+        self.start_call(
+            (peer, lane),
+            [Target::Tcp(route)].into(),
+            Vicinity::Elsewhere,
+        );
     }
 
     /// Does what is due, and yields what has ended. It asks `sink` about callers, and
@@ -302,13 +345,25 @@ impl Connector {
     pub fn facts(&self) -> Vec<(String, String)> {
         match &self.listing {
             Listing::Unix(name) => vec![("socket".into(), Target::Unix(*name).to_string())],
-            Listing::Tcp { port, interfaces } => vec![
-                ("port".into(), port.to_string()),
-                (
-                    "interfaces".into(),
-                    super::error::list(interfaces.offered()),
-                ),
-            ],
+            Listing::Tcp {
+                port,
+                interfaces,
+                advertised,
+            } => {
+                let offered = interfaces.offered().iter();
+                let mut facts = vec![
+                    ("port".into(), port.to_string()),
+                    (
+                        "interfaces".into(),
+                        list(offered.filter(|it| !it.is_spare())),
+                    ),
+                ];
+                if !advertised.is_empty() {
+                    let addresses = advertised.iter().map(|it| it.address);
+                    facts.push(("advertised".into(), list(addresses)));
+                }
+                facts
+            }
         }
     }
 

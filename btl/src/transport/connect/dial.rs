@@ -9,6 +9,8 @@ use crate::transport::Refusal;
 
 /// The head start that each address has on the next.
 pub(super) const STAGGER: Duration = Duration::from_millis(250);
+/// After so many, each has a tenth of that, or a host with dozens of addresses would take long.
+const FULLY_STAGGERED: u32 = 8;
 
 /// An address is published only once it listens, so refusals on this host mean that it has closed.
 /// They are given this long to prove otherwise.
@@ -81,6 +83,7 @@ enum Stage {
 struct Route {
     stage: Stage,
     backoff: Backoff,
+    last_setback: Option<Setback>,
 }
 
 impl Route {
@@ -113,11 +116,14 @@ impl Dial {
         seeds: &mut fastrand::Rng,
         now: Instant,
     ) -> Self {
-        let route = |place| Route {
+        let route = |place: u32| Route {
             stage: Stage::Resting {
-                until: now + STAGGER * place,
+                until: now
+                    + STAGGER * place.min(FULLY_STAGGERED)
+                    + STAGGER / 10 * place.saturating_sub(FULLY_STAGGERED),
             },
             backoff: Backoff::new(policy, seeds.u64(..)),
+            last_setback: None,
         };
         Self {
             state: State::Calling,
@@ -134,6 +140,18 @@ impl Dial {
 
     pub(super) fn is_retry(&self, route: RouteId) -> bool {
         self.routes[route.0].backoff.attempts() > 0
+    }
+
+    pub(super) fn last_setback(&self, route: RouteId) -> Option<Setback> {
+        self.routes[route.0].last_setback
+    }
+
+    /// Whether every other route has failed at least once.
+    pub(super) fn others_have_failed(&self, route: RouteId) -> bool {
+        let mut others = (0..self.routes.len())
+            .map(RouteId)
+            .filter(|&it| it != route);
+        others.all(|it| self.is_retry(it))
     }
 
     /// When [`Dial::tick`] has something to do.
@@ -199,7 +217,10 @@ impl Dial {
 
         let route = &mut self.routes[id.0];
         route.stage = match (route.backoff.failed(now.duration_since(since)), trouble) {
-            (Some(pause), Trouble::Setback(_)) => Stage::Resting { until: now + pause },
+            (Some(pause), Trouble::Setback(setback)) => {
+                route.last_setback = Some(setback);
+                Stage::Resting { until: now + pause }
+            }
             (_, trouble) => Stage::Abandoned(trouble),
         };
         self.hurry_next(now);

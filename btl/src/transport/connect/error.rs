@@ -30,6 +30,21 @@ pub enum ConnectError {
         /// Who was called.
         peer: String,
     },
+    /// The peer seemed to be on this host, and is not.
+    #[error(
+        "{peer} does not listen on this host; if it is running, it is on another with the same boot \
+         id, as machines resumed from one snapshot are"
+    )]
+    #[non_exhaustive]
+    NotHere {
+        /// Who was called.
+        peer: String,
+    },
+    /// Processes of this network namespace cannot reach each other over IP.
+    #[error(
+        "the loopback interface is down or has no address; `ip link set lo up` brings it up, and `ip address add 127.0.0.1/8 dev lo` gives it one"
+    )]
+    NoLoopback,
     /// This process or host has run out of something.
     #[error(transparent)]
     Exhausted(#[from] Exhausted),
@@ -46,7 +61,7 @@ pub enum ConnectError {
     /// None of the peer's addresses can lead to it from here.
     #[error(
         "the peer offers no IP address that can be reached from here (it lists: {listed}); \
-         compare if_include and if_exclude on both hosts"
+         compare if_include and if_exclude on both hosts, or behind NAT set btl.advertise"
     )]
     #[non_exhaustive]
     NoRoute {
@@ -72,8 +87,30 @@ pub enum ConnectError {
         /// The entry.
         entry: String,
     },
+    /// An interface list is written as NCCL has it.
+    #[error("{given:?} is NCCL's notation; here write {equivalent:?}")]
+    #[non_exhaustive]
+    NcclSyntax {
+        /// The list.
+        given: String,
+        /// The setting that means the same.
+        equivalent: String,
+    },
+    /// `btl.advertise` has a port that stands for none of the listener's.
+    #[error(
+        "btl.advertise={advertised} names a port, so btl.listen_port_min must name the one that it \
+         leads to, and btl.listen_port_range must not take it past 65535"
+    )]
+    #[non_exhaustive]
+    Unmapped {
+        /// The entry.
+        advertised: String,
+    },
     /// The interface lists leave nothing.
-    #[error("if_include and if_exclude leave no interface; this host has: {present}")]
+    #[error(
+        "if_include and if_exclude leave no interface (a name is matched whole, and eth* matches \
+         its start); this host has: {present}"
+    )]
     #[non_exhaustive]
     NoInterface {
         /// The interfaces that there are.
@@ -128,11 +165,12 @@ pub(super) fn list<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> Strin
 }
 
 fn remedy(routes: &[RouteFailure]) -> &'static str {
-    if routes.iter().any(RouteFailure::was_retried) {
+    if routes.iter().any(RouteFailure::suggests_backlog) {
         "if the peer is running and no firewall is in the way, raise btl.listen_backlog and \
          net.core.somaxconn there, or btl.connect_timeout and btl.connect_attempts here"
     } else {
-        "choose a network that both hosts share with if_include"
+        "check the routes and firewalls between the hosts, choose a network that they share with \
+         if_include, or behind NAT set btl.advertise"
     }
 }
 
@@ -151,8 +189,8 @@ pub struct RouteFailure {
 }
 
 impl RouteFailure {
-    pub(super) fn was_retried(&self) -> bool {
-        matches!(self.last, Trouble::Setback(_))
+    pub(super) fn suggests_backlog(&self) -> bool {
+        matches!(self.last, Trouble::Setback(it) if it.suggests_backlog())
     }
 }
 
@@ -180,6 +218,9 @@ pub enum Trouble {
     /// This process or host has run out of something.
     #[error(transparent)]
     Exhausted(Exhausted),
+    /// The address is a loopback one, which does not work here.
+    #[error("loopback is down or has no address")]
+    NoLoopback,
     /// With any other error.
     #[error("{0}")]
     System(Arc<io::Error>),
@@ -237,9 +278,7 @@ pub enum Exhausted {
     )]
     Memory,
     /// `net.ipv4.ip_local_port_range`.
-    #[error(
-        "no local port or source address is free; widen the sysctl net.ipv4.ip_local_port_range"
-    )]
+    #[error("no local port is free; widen the sysctl net.ipv4.ip_local_port_range")]
     Ports,
 }
 
@@ -255,7 +294,6 @@ impl Exhausted {
             Errno::NFILE => Some(Self::HostFiles),
             Errno::NOSPC => Some(Self::Watches),
             Errno::NOMEM | Errno::NOBUFS => Some(Self::Memory),
-            Errno::ADDRNOTAVAIL => Some(Self::Ports),
             _ => None,
         }
     }

@@ -1,23 +1,29 @@
-//! This host's IP interfaces, and which of a peer's addresses to call through them.
+//! This host's IP interfaces, and which of them a transport uses and offers.
 
 use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::Path;
 
 use ipnet::IpNet;
 
-use super::ConnectError;
 use super::error::list;
+use super::offer::{Merit, Offer, is_link_local};
+use super::pattern::Pattern;
+use super::{ConnectError, evidence};
 
 /// One IP address of this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub(super) name: String,
+    /// The scope of a link-local address that is called through it.
+    pub(super) index: u32,
     pub(super) subnet: IpNet,
     pub(super) megabits: Option<u32>,
-    /// A bridge, or without carrier: seldom the way to another host.
+    /// A bridge, a port of one, or without carrier: seldom the way to another host.
     pub(super) doubtful: bool,
+    pub(super) merit: Merit,
 }
 
 impl Interface {
@@ -36,19 +42,31 @@ impl Interface {
         self.megabits
     }
 
+    /// Whether it is a link-local address that is used only for a peer that has nothing better.
+    pub fn is_spare(&self) -> bool {
+        self.merit == Merit::Spare
+    }
+
+    pub(super) fn is_link_local(&self) -> bool {
+        is_link_local(self.address())
+    }
+
     fn found(found: if_addrs::Interface) -> Option<Self> {
         let prefix = match &found.addr {
             if_addrs::IfAddr::V4(address) => address.prefixlen,
-            // A link-local address means nothing without the caller's own interface number.
-            if_addrs::IfAddr::V6(address) if address.ip.is_unicast_link_local() => return None,
             if_addrs::IfAddr::V6(address) => address.prefixlen,
         };
         let sysfs = Path::new("/sys/class/net").join(&found.name);
         let speed = std::fs::read_to_string(sysfs.join("speed")).unwrap_or_default();
+        let is_bridged = ["bridge", "brport"]
+            .iter()
+            .any(|it| sysfs.join(it).exists());
         Some(Self {
+            index: found.index.unwrap_or(0),
             subnet: IpNet::new(found.ip(), prefix).ok()?,
             megabits: speed.trim().parse().ok(),
-            doubtful: !found.is_oper_up() || sysfs.join("bridge").exists(),
+            doubtful: !found.is_oper_up() || is_bridged,
+            merit: Merit::Plain,
             name: found.name,
         })
     }
@@ -62,48 +80,23 @@ impl fmt::Display for Interface {
     }
 }
 
-/// An entry of an include or exclude list.
-enum Pattern<'a> {
-    Name(&'a str),
-    Prefix(&'a str),
-    Subnet(IpNet),
-}
-
-impl<'a> Pattern<'a> {
-    fn parse(entry: &'a str) -> Result<Self, ConnectError> {
-        if let Ok(subnet) = entry.parse().or(entry.parse::<IpAddr>().map(IpNet::from)) {
-            return Ok(Self::Subnet(subnet));
-        }
-        let stem = entry.strip_suffix('*');
-        if stem.unwrap_or(entry).contains(['/', '*', ' ']) {
-            let entry = entry.to_owned();
-            return Err(ConnectError::BadInterface { entry });
-        }
-        Ok(stem.map_or(Self::Name(entry), Self::Prefix))
-    }
-
-    fn matches(&self, interface: &Interface) -> bool {
-        match self {
-            Self::Name(name) => interface.name == *name,
-            Self::Prefix(stem) => interface.name.starts_with(stem),
-            Self::Subnet(subnet) => subnet.contains(&interface.address()),
-        }
-    }
-}
-
 /// This host's IP addresses, split into those that a transport may use and the rest.
 #[derive(Clone, Debug)]
 pub struct Interfaces {
     /// Best first.
-    chosen: Vec<Interface>,
-    passed_over: Vec<Interface>,
+    pub(super) chosen: Vec<Interface>,
+    /// Those of them that fit in a listing.
+    offered: Vec<Interface>,
+    pub(super) passed_over: Vec<Interface>,
     /// Whether the user named the chosen ones.
-    included: bool,
+    pub(super) included: bool,
+    /// Whether the user gave either list.
+    is_restricted: bool,
 }
 
 impl Interfaces {
-    /// A node offers and calls at most this many addresses.
-    pub(super) const MAX: usize = 16;
+    /// The bytes of a listing that its interfaces may take.
+    pub(super) const ROOM: usize = 700;
 
     /// The addresses that match `include`, if that is not empty, and do not match `exclude`.
     ///
@@ -113,7 +106,12 @@ impl Interfaces {
     pub fn select(include: &[String], exclude: &[String]) -> Result<Self, ConnectError> {
         let found = if_addrs::get_if_addrs()
             .map_err(|error| ConnectError::system("list the network interfaces", error))?;
-        let all = found.into_iter().filter_map(Interface::found).collect();
+        let mut all: Vec<_> = found.into_iter().filter_map(Interface::found).collect();
+        let (proved, defaults) = (
+            evidence::working_addresses(),
+            evidence::default_interfaces(),
+        );
+        judge(&mut all, &proved, &defaults);
         Self::among(all, include, exclude)
     }
 
@@ -122,77 +120,113 @@ impl Interfaces {
         include: &[String],
         exclude: &[String],
     ) -> Result<Self, ConnectError> {
-        fn parse(entries: &[String]) -> Result<Vec<Pattern<'_>>, ConnectError> {
-            entries.iter().map(|entry| Pattern::parse(entry)).collect()
-        }
-        let (include, exclude) = (parse(include)?, parse(exclude)?);
+        let (include, exclude) = (
+            Pattern::parse_include(include)?,
+            Pattern::parse_exclude(exclude)?,
+        );
         let place = |it: &Interface| include.iter().position(|pattern| pattern.matches(it));
-        all.sort_by_key(|it| {
-            let v6 = it.address().is_ipv6();
-            (place(it), it.doubtful, Reverse(it.megabits), v6)
+        all.sort_by_cached_key(|it| {
+            let (last, v6) = (it.is_link_local(), it.address().is_ipv6());
+            (place(it), last, it.doubtful, Reverse(it.megabits), v6)
         });
         let included = !include.is_empty();
+        let is_excluded = |it: &Interface| exclude.iter().any(|pattern| pattern.matches(it));
+        // A network that is left out by its subnet must not come back by its link-local address.
+        let shunned = all.iter().filter(|it| is_excluded(it));
+        let shunned: HashSet<_> = shunned.map(|it| it.name.clone()).collect();
         let (chosen, passed_over): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| {
-            let wanted = if included {
-                place(it).is_some()
-            } else {
-                !it.address().is_loopback()
+            let wanted = match included {
+                true => place(it).is_some(),
+                false => !it.address().is_loopback(),
             };
-            wanted && !exclude.iter().any(|pattern| pattern.matches(it))
+            wanted && !is_excluded(it) && !(it.is_link_local() && shunned.contains(&it.name))
         });
         if included && chosen.is_empty() {
-            let present = list(&passed_over);
+            let present = list(passed_over.iter().filter(|it| !it.is_spare()));
             return Err(ConnectError::NoInterface { present });
         }
         Ok(Self {
+            offered: those_that_fit(&chosen),
             chosen,
             passed_over,
             included,
+            is_restricted: included || !exclude.is_empty(),
         })
     }
 
     /// The addresses that are offered to peers, best first.
     pub fn offered(&self) -> &[Interface] {
-        &self.chosen[..self.chosen.len().min(Self::MAX)]
+        &self.offered
     }
 
     /// The usable interface on whose subnet `address` lies.
-    pub fn facing(&self, address: IpAddr) -> Option<&Interface> {
-        let address = address.to_canonical();
-        let near = self.chosen.iter().filter(|it| it.subnet.contains(&address));
+    pub fn facing(&self, address: SocketAddr) -> Option<&Interface> {
+        let ip = address.ip().to_canonical();
+        let in_scope = |it: &&Interface| match address {
+            SocketAddr::V6(address) if is_link_local(ip) => it.index == address.scope_id(),
+            _ => true,
+        };
+        let near = self.chosen.iter().filter(|it| it.subnet.contains(&ip));
         // The kernel routes by the longest prefix too.
-        near.min_by_key(|it| Reverse(it.subnet.prefix_len()))
+        (near.filter(in_scope)).min_by_key(|it| Reverse(it.subnet.prefix_len()))
     }
 
-    /// Whether a connection that came in for the local `address` may be accepted.
+    pub(super) fn is_own(&self, address: IpAddr) -> bool {
+        (self.chosen.iter().chain(&self.passed_over)).any(|it| it.address() == address)
+    }
+
+    /// Whether a connection that came in for the local `address` may be accepted. The host may have
+    /// got that address after the node opened.
     pub(super) fn serves(&self, address: IpAddr) -> bool {
         let address = address.to_canonical();
-        address.is_loopback() || self.chosen.iter().any(|it| it.address() == address)
-    }
-
-    /// Those of a peer's addresses that may lead to it, in the order to try them.
-    pub(super) fn candidates(&self, listed: &[IpAddr], same_network: bool) -> Vec<IpAddr> {
-        let among = |side: &[Interface], address| side.iter().any(|it| it.address() == address);
-        let mut candidates = listed.to_vec();
-        if same_network {
-            candidates.retain(|&address| self.included && among(&self.chosen, address));
-            if candidates.is_empty() {
-                candidates.push(Ipv4Addr::LOCALHOST.into());
-            }
-            return candidates;
-        }
-        candidates.retain(|&address| {
-            // An address that this host has too, such as a container bridge's, leads back here.
-            let own = among(&self.chosen, address) || among(&self.passed_over, address);
-            let barred = self.facing(address).is_none()
-                && (self.passed_over.iter()).any(|it| it.subnet.contains(&address));
-            !(own || barred || address.is_loopback() || address.is_unspecified())
-        });
-        candidates.sort_by_key(|&address| match self.facing(address) {
-            Some(near) if !near.doubtful => 0,
-            None => 1,
-            Some(_) => 2,
-        });
-        candidates
+        !self.is_restricted
+            || address.is_loopback()
+            || self.chosen.iter().any(|it| it.address() == address)
     }
 }
+
+/// Gives each address its merit, from the addresses that have been used and the default routes.
+pub(super) fn judge(all: &mut [Interface], proved: &[IpAddr], defaults: &[String]) {
+    let routable = all.iter().filter(|it| !it.is_link_local());
+    let routable: HashSet<_> = routable.map(|it| it.name.clone()).collect();
+    let mut seen = HashSet::new();
+    for it in all {
+        // An interface's first address in a family is the source of what leaves through it.
+        let is_first = seen.insert((it.name.clone(), it.address().is_ipv6()));
+        it.merit = match it.is_link_local() {
+            _ if proved.contains(&it.address()) => Merit::Likely,
+            true if it.doubtful || routable.contains(&it.name) => Merit::Spare,
+            false if is_first && defaults.contains(&it.name) => Merit::Likely,
+            _ => Merit::Plain,
+        };
+    }
+}
+
+/// Keeps the order of `chosen`. Each interface gets one address in before any gets a second.
+fn those_that_fit(chosen: &[Interface]) -> Vec<Interface> {
+    let (mut places, mut counts) = (Vec::from_iter(0..chosen.len()), HashMap::new());
+    places.sort_by_cached_key(|&place| {
+        let it = &chosen[place];
+        let count = counts.entry(&it.name).or_insert(0);
+        *count += 1;
+        (it.merit, it.is_link_local(), *count, it.doubtful)
+    });
+    let mut used = 0;
+    places.retain(|&place| {
+        used += Offer::encoded_len(chosen[place].address());
+        used <= Interfaces::ROOM
+    });
+    places.sort_unstable();
+    places.iter().map(|&it| chosen[it].clone()).collect()
+}
+
+/// Whether this network namespace is known to be unable to reach `address`, a loopback one.
+pub(crate) fn lacks_loopback(address: IpAddr) -> bool {
+    let works = |it: &if_addrs::Interface| {
+        it.is_loopback() && it.is_oper_up() && it.ip().is_ipv4() == address.is_ipv4()
+    };
+    address.is_loopback() && if_addrs::get_if_addrs().is_ok_and(|all| !all.iter().any(works))
+}
+
+/// The address at which nodes in one network namespace call each other.
+pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);

@@ -1,15 +1,21 @@
 //! Where a listener is, as its peers learn it.
 
 use std::fmt;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 
 use bytes::{Buf, BufMut};
 
-use super::{ConnectError, Interfaces};
+use super::advertise::MOST_ADVERTISED;
+use super::offer::{Merit, Offer};
+use super::{ConnectError, Interfaces, error};
+use crate::transport::Identity;
 
 /// The first byte of a listing gives both its kind and its version.
 const UNIX: u8 = 1;
-const TCP: u8 = 2;
+const TCP: u8 = 3;
+
+/// The most bytes of offers that are read.
+const LONGEST_OFFERS: usize = Interfaces::ROOM + MOST_ADVERTISED * (1 + 16 + 2);
 
 /// The random part of an abstract socket's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,11 +43,36 @@ impl fmt::Display for Target {
     }
 }
 
+/// How near a peer seems to be. It is a guess, since hosts that were resumed from one snapshot
+/// share a boot id and the numbers of their namespaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Vicinity {
+    /// In this network namespace, where a refusal means that it has closed.
+    Network,
+    /// On this host, where its process id may show that it has ended.
+    Host,
+    Elsewhere,
+}
+
+/// Where to call a peer.
+#[derive(Debug)]
+pub(super) struct Plan {
+    /// Best first.
+    pub(super) targets: Box<[Target]>,
+    pub(super) vicinity: Vicinity,
+    /// Whether it advertises addresses.
+    pub(super) is_mapped: bool,
+}
+
 /// Where this node listens.
 #[derive(Debug)]
 pub(super) enum Listing {
     Unix(UnixName),
-    Tcp { port: u16, interfaces: Interfaces },
+    Tcp {
+        port: u16,
+        interfaces: Interfaces,
+        advertised: Vec<Offer>,
+    },
 }
 
 impl Listing {
@@ -49,49 +80,75 @@ impl Listing {
         let mut out = vec![self.format()];
         match self {
             Self::Unix(name) => out.put_slice(&name.0),
-            Self::Tcp { port, interfaces } => {
+            Self::Tcp {
+                port,
+                interfaces,
+                advertised,
+            } => {
+                let own = interfaces.offered().iter().map(|it| Offer {
+                    address: SocketAddr::new(it.address(), *port),
+                    merit: it.merit,
+                });
                 out.put_u16_le(*port);
-                out.put_u8(interfaces.offered().len() as u8);
-                for interface in interfaces.offered() {
-                    out.put_slice(&match interface.address() {
-                        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-                        IpAddr::V6(address) => address.octets(),
-                    });
-                }
+                out.put_u8((advertised.len() + own.len()) as u8);
+                (advertised.iter().copied().chain(own)).for_each(|it| it.write(&mut out));
             }
         }
         out
     }
 
-    /// The places at which to call a peer whose listing is `encoded`, best first.
-    pub(super) fn targets(
+    /// Where `own` calls `peer`, given that one's encoded listing.
+    pub(super) fn plan(
         &self,
-        encoded: &[u8],
-        same_network: bool,
-    ) -> Result<Box<[Target]>, ConnectError> {
-        let mut from = encoded;
+        mut from: &[u8],
+        own: &Identity,
+        peer: &Identity,
+    ) -> Result<Plan, ConnectError> {
         let (found, expected) = (from.try_get_u8()?, self.format());
         if found != expected {
             return Err(ConnectError::Format { found, expected });
         }
+        let same_network = own.same_network(peer);
         let Self::Tcp { interfaces, .. } = self else {
             let name = UnixName(from.try_get_u128_le()?.to_le_bytes());
-            if !same_network {
-                return Err(ConnectError::OtherNetwork);
-            }
-            return Ok([Target::Unix(name)].into());
+            let plan = || Plan {
+                targets: [Target::Unix(name)].into(),
+                vicinity: Vicinity::Network,
+                is_mapped: false,
+            };
+            return same_network.then(plan).ok_or(ConnectError::OtherNetwork);
         };
-        let port = from.try_get_u16_le()?;
-        let listed = (0..usize::from(from.try_get_u8()?).min(Interfaces::MAX))
-            .map(|_| Ok(IpAddr::from(from.try_get_u128()?.to_be_bytes()).to_canonical()))
-            .collect::<Result<Vec<_>, ConnectError>>()?;
-        let candidates = interfaces.candidates(&listed, same_network);
+        let (port, count) = (from.try_get_u16_le()?, from.try_get_u8()?);
+        from = from.get(..LONGEST_OFFERS).unwrap_or(from);
+        let offers = (0..count).map(|_| Offer::read(&mut from, port));
+        let offers = offers.collect::<Result<Vec<_>, _>>()?;
+
+        let is_mapped = offers.iter().any(|it| it.merit == Merit::Advertised);
+        let vicinity = match same_network {
+            true if interfaces.has_all(&offers) => Vicinity::Network,
+            false if own.same_host(peer) && own.host() == peer.host() && !is_mapped => {
+                Vicinity::Host
+            }
+            _ => Vicinity::Elsewhere,
+        };
+        let mut candidates = Vec::new();
+        if same_network {
+            candidates = interfaces.local_candidates(&offers, port);
+        }
+        if vicinity != Vicinity::Network {
+            candidates.extend(interfaces.remote_candidates(&offers));
+        }
         if candidates.is_empty() {
-            let listed = super::error::list(listed);
+            let listed = offers.iter().filter(|it| it.merit != Merit::Spare);
+            let listed = error::list(listed.map(|it| it.address.ip()));
             return Err(ConnectError::NoRoute { listed });
         }
-        let target = |address| Target::Tcp(SocketAddr::new(address, port));
-        Ok(candidates.into_iter().map(target).collect())
+        let targets = candidates.into_iter().map(Target::Tcp).collect();
+        Ok(Plan {
+            targets,
+            vicinity,
+            is_mapped,
+        })
     }
 
     fn format(&self) -> u8 {

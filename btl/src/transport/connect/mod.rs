@@ -17,18 +17,24 @@
 //!
 //! The secret is never sent. Traffic is not encrypted.
 
+mod advertise;
+mod candidates;
 mod closing;
 mod connector;
 mod dial;
 mod error;
+mod evidence;
 mod file_limit;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod handshake;
+mod host_port;
 mod incoming;
 mod interfaces;
 mod listing;
+mod offer;
 mod outgoing;
+mod pattern;
 pub(crate) mod proof;
 mod retry;
 mod settings;
@@ -39,15 +45,18 @@ mod tests;
 pub use closing::drop_after_close;
 pub use connector::{Connector, Lane, Outcome};
 pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
+pub(crate) use evidence::note_working_address;
 pub(crate) use file_limit::keep_files_free;
 pub use file_limit::raise_file_limit;
+pub(crate) use host_port::{HostPort, NotHostPort};
 pub(crate) use incoming::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
 pub use interfaces::{Interface, Interfaces};
+pub(crate) use interfaces::{LOOPBACK, lacks_loopback};
 pub use retry::{Backoff, RetryPolicy, Setback};
 pub use settings::PEER_TIMEOUT;
 pub(crate) use settings::{BACKLOG, PARAMS, PENDING};
+pub use socket::{SocketSizes, is_own_user, peer_pid};
 pub(crate) use socket::{accept, check_not_own_echo, dial_tcp, listen_at, local_address};
-pub use socket::{is_own_user, peer_pid};
 pub(crate) use socket::{receive, send, tune, unix_pair};
 
 use crate::help::Catalog;

@@ -9,9 +9,10 @@ use super::connector::{LinkId, Role, SocketId};
 use super::dial::{Action, Dial, Event, Failure, RouteId, State};
 use super::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
 use super::handshake::{key_of, mask_of, nonce_for};
-use super::listing::{Listing, Target};
+use super::listing::{Listing, Target, Vicinity};
 use super::proof::{Nonce, OPENING_LEN};
 use super::{ConnectError, Connector, HELP, Lane, Outcome, RouteFailure, Trouble, error, socket};
+use super::{LOOPBACK, lacks_loopback};
 use crate::Peer;
 use crate::help::show;
 use crate::process::random;
@@ -23,6 +24,8 @@ const LOCAL_BACKOFF_MAX: Duration = Duration::from_millis(700);
 /// A server that has just answered at its service's port is up. If this port does not answer too,
 /// a firewall is in the way.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// A peer that is connected on one lane is up too. This is time for TCP to send a SYN three times.
+const LANE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// What one step on a socket came to. `None` if it has to wait.
 type Stepped = rustix::io::Result<Option<Event>>;
@@ -31,6 +34,7 @@ type Stepped = rustix::io::Result<Option<Event>>;
 pub(super) struct Call {
     dial: Dial,
     targets: Box<[Target]>,
+    vicinity: Vicinity,
     /// One for each target.
     sockets: Vec<Option<SocketId>>,
     /// Its entry in [`Connector::timers`].
@@ -38,19 +42,22 @@ pub(super) struct Call {
 }
 
 impl Connector {
-    pub(super) fn start_call(&mut self, id: LinkId, targets: Box<[Target]>) {
+    pub(super) fn start_call(&mut self, id: LinkId, targets: Box<[Target]>, vicinity: Vicinity) {
         let Some(known) = self.peers.get(id.0) else {
             return;
         };
         let mut policy = self.policy;
-        if self.identity.same_host(&known.identity) {
+        if vicinity != Vicinity::Elsewhere {
             policy.attempt_timeout = policy.attempt_timeout.min(LOCAL_ATTEMPT_TIMEOUT);
             policy.backoff_max = policy.backoff_max.min(LOCAL_BACKOFF_MAX);
         }
         if known.identity.node().is_server() {
             policy.timeout = policy.timeout.min(SERVER_TIMEOUT);
         }
-        let same_network = self.identity.same_network(&known.identity);
+        if id.1 != Lane::MAIN {
+            policy.timeout = policy.timeout.min(LANE_TIMEOUT);
+        }
+        let same_network = vicinity == Vicinity::Network;
         let now = self.clock.now();
         let dial = Dial::new(targets.len(), policy, same_network, &mut self.seeds, now);
         if let Some(link) = self.link(id)
@@ -62,6 +69,7 @@ impl Connector {
                 dial,
                 sockets: vec![None; targets.len()],
                 targets,
+                vicinity,
                 timer: None,
             }));
             self.reschedule(id);
@@ -98,7 +106,9 @@ impl Connector {
     fn connect_to_self(&mut self, peer: Peer) {
         let ends = match self.listing {
             Listing::Unix(_) => socket::unix_pair().map(|(one, other)| (one, Some(other))),
-            Listing::Tcp { .. } => socket::tcp_mirror(self.peer_timeout).map(|both| (both, None)),
+            Listing::Tcp { .. } => {
+                socket::tcp_mirror(self.peer_timeout, self.sizes).map(|both| (both, None))
+            }
         };
         self.settle((peer, Lane::MAIN));
         self.outcomes.push(match ends {
@@ -107,6 +117,10 @@ impl Connector {
                 socket,
                 other_end,
             },
+            Err(_) if matches!(self.listing, Listing::Tcp { .. }) && lacks_loopback(LOOPBACK) => {
+                let cause = ConnectError::NoLoopback.into();
+                Outcome::Failed { peer, cause }
+            }
             Err(errno) => Outcome::Failed {
                 peer,
                 cause: ConnectError::system("connect a node to itself", errno).into(),
@@ -139,9 +153,13 @@ impl Connector {
 
     fn open(&mut self, id: LinkId, route: RouteId, now: Instant) {
         let Some(call) = self.call(id) else { return };
-        let target = call.targets[route.0];
-        self.retries += u64::from(call.dial.is_retry(route));
-        let opened = socket::dial(target, self.peer_timeout)
+        let (target, is_retry) = (call.targets[route.0], call.dial.is_retry(route));
+        // Without loopback the call would follow a default route, and only time out.
+        if is_retry && matches!(target, Target::Tcp(address) if lacks_loopback(address.ip())) {
+            return self.tell(id, route, Event::Broke(Trouble::NoLoopback), now);
+        }
+        self.retries += u64::from(is_retry);
+        let opened = socket::dial(target, self.peer_timeout, self.sizes)
             .and_then(|fd| self.register(fd, Role::Connecting(id, route), EventFlags::OUT));
         match (opened, self.call(id)) {
             (Ok(socket), Some(call)) => {
@@ -240,27 +258,32 @@ impl Connector {
     pub fn describe(&self, peer: Peer) -> Option<String> {
         let mut links = self.peers.get(peer)?.links.iter();
         let call = links.find(|link| link.lane == Lane::MAIN)?.call.as_ref()?;
-        let stages = call
-            .targets
-            .iter()
-            .zip(&call.sockets)
-            .map(|(target, socket)| {
-                let stage = match socket.map(|socket| self.sockets[socket.0].role) {
-                    Some(Role::Introduced(..)) => "the peer answers, and has yet to add this node",
-                    Some(Role::Greeted(..)) => {
-                        "the host took the call, and no program has answered"
+        let stages = (call.targets.iter().zip(&call.sockets).enumerate()).map(
+            |(route, (target, socket))| {
+                let role = socket.map(|socket| self.sockets[socket.0].role);
+                match (role, call.dial.last_setback(RouteId(route))) {
+                    (Some(Role::Introduced(..)), _) => {
+                        format!("{target}: the peer answers, and has yet to add this node")
                     }
-                    _ => "not connected yet",
-                };
-                format!("{target}: {stage}")
-            });
+                    (Some(Role::Greeted(..)), _) => {
+                        format!("{target}: the host took the call, and no program has answered")
+                    }
+                    (_, Some(setback)) => format!("{target}: not connected yet ({setback})"),
+                    (_, None) => format!("{target}: not connected yet"),
+                }
+            },
+        );
         Some(error::list(stages))
     }
 
     fn tell(&mut self, id: LinkId, route: RouteId, mut event: Event, now: Instant) {
         if let Event::Broke(trouble) = &event {
             tracing::trace!(peer = %id.0, route = route.0, %trouble, "attempt failed");
-            if self.has_ended(id.0) {
+            // The process id may be another host's, so every address gets its chance.
+            let is_last = |it: &mut Call| {
+                it.vicinity != Vicinity::Elsewhere && it.dial.others_have_failed(route)
+            };
+            if self.call(id).is_some_and(is_last) && self.has_ended(id.0) {
                 event = Event::PeerGone;
             }
         }
@@ -297,15 +320,22 @@ impl Connector {
     }
 
     fn explain(&mut self, id: LinkId, failure: Failure) -> Option<Cause> {
-        let peer = self.peers.get(id.0)?.identity.to_string();
+        let identity = &self.peers.get(id.0)?.identity;
+        let (peer, is_namesake) = (
+            identity.to_string(),
+            identity.host() == self.identity.host(),
+        );
         let ends = match failure {
             Failure::Refused(refusal) => return Some(refusal.into()),
             Failure::PeerExhausted => return Some(ConnectError::PeerExhausted { peer }.into()),
-            Failure::Gone => return Some(ConnectError::Gone { peer }.into()),
+            Failure::Gone if is_namesake => return Some(ConnectError::Gone { peer }.into()),
+            Failure::Gone => return Some(ConnectError::NotHere { peer }.into()),
             Failure::Unreachable(ends) => ends,
         };
-        if let Some((_, Trouble::Exhausted(limit))) = ends.first() {
-            return Some(ConnectError::Exhausted(*limit).into());
+        match &ends[..] {
+            [(_, Trouble::Exhausted(limit)), ..] => return Some(ConnectError::from(*limit).into()),
+            [(_, Trouble::NoLoopback)] => return Some(ConnectError::NoLoopback.into()),
+            _ => {}
         }
         let routes: Vec<_> = (self.call(id)?.targets.iter().zip(ends))
             .map(|(target, (backoff, last))| RouteFailure {
@@ -315,7 +345,7 @@ impl Connector {
                 last,
             })
             .collect();
-        if id.1 == Lane::MAIN && routes.iter().any(RouteFailure::was_retried) {
+        if id.1 == Lane::MAIN && routes.iter().any(RouteFailure::suggests_backlog) {
             let routes = error::list(&routes);
             show!(self.help, HELP, "cannot connect", peer, routes);
         }

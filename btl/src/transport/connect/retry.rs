@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::settings;
 use crate::params::Params;
 
-/// The ways in which a busy listener fails an attempt. Nothing else is retried.
+/// The ways in which a busy listener or a booting network fails an attempt. Nothing else is retried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Setback {
@@ -22,6 +22,18 @@ pub enum Setback {
     /// A Unix socket's listener has too many callers waiting.
     #[error("listen backlog full")]
     BacklogFull,
+    /// This host or a router has no route there.
+    #[error("network is unreachable")]
+    NetworkUnreachable,
+    /// No host on the link answers for the address.
+    #[error("no route to host")]
+    HostUnreachable,
+    /// This host has no address to call from, or no port is free on it.
+    #[error("no source address, or no free port in net.ipv4.ip_local_port_range")]
+    NoSourceAddress,
+    /// A firewall or a network policy forbids it.
+    #[error("prohibited by a firewall or a network policy")]
+    Prohibited,
 }
 
 impl Setback {
@@ -33,8 +45,22 @@ impl Setback {
             TimedOut => Some(Self::TimedOut),
             ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof => Some(Self::Reset),
             WouldBlock => Some(Self::BacklogFull),
-            _ => None,
+            NetworkUnreachable | NetworkDown => Some(Self::NetworkUnreachable),
+            HostUnreachable => Some(Self::HostUnreachable),
+            AddrNotAvailable => Some(Self::NoSourceAddress),
+            PermissionDenied => Some(Self::Prohibited),
+            _ => match error.raw_os_error()? {
+                libc::EHOSTDOWN => Some(Self::HostUnreachable),
+                libc::ENODEV | libc::ENONET => Some(Self::NetworkUnreachable),
+                _ => None,
+            },
         }
+    }
+
+    /// Whether a listener with a full backlog can cause it.
+    pub(super) fn suggests_backlog(self) -> bool {
+        use Setback::*;
+        matches!(self, Refused | TimedOut | Reset | BacklogFull)
     }
 }
 

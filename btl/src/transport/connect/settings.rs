@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::advertise::{self, Advertised};
 use crate::params::{Declaration, Param};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
@@ -18,7 +19,7 @@ pub(super) static TIMEOUT: Param<Duration> = Param::duration(
     "btl.connect_timeout",
     "30s",
     MILLISECOND..=DAY,
-    "How long a peer that refuses or drops connections is retried. Waiting for a busy peer whose \
+    "How long a peer that cannot be reached, or refuses connections, is retried. Waiting for a busy peer whose \
      host has accepted the connection does not count.",
 );
 
@@ -65,6 +66,14 @@ pub(super) static PORT_RANGE: Param<u32> = Param::count(
     "How many ports from btl.listen_port_min on may be tried.",
 );
 
+pub(super) static ADVERTISE: Param<Vec<Advertised>> = Param::custom(
+    "btl.advertise",
+    "",
+    &advertise::parse,
+    "Behind NAT, up to four addresses at which peers call this node, as IP or IP:PORT. PORT is the \
+     outside port that leads to btl.listen_port_min; the ports after each correspond too.",
+);
+
 pub(crate) static PENDING: Param<u32> = Param::count(
     "btl.max_pending_handshakes",
     "128",
@@ -91,6 +100,7 @@ pub(crate) static PARAMS: &[&dyn Declaration] = &[
     &BACKLOG,
     &PORT_MIN,
     &PORT_RANGE,
+    &ADVERTISE,
     &PENDING,
     &PEER_TIMEOUT,
 ];

@@ -11,11 +11,49 @@ use rustix::net::{
     self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType, sockopt,
 };
 
-use super::ConnectError;
 use super::listing::{Target, UnixName};
+use super::{ConnectError, LOOPBACK};
 use crate::process::close_on_fork;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
+
+/// What must be set on a TCP socket before it connects, since the two ends then agree on windows
+/// and segments. `None` leaves a size to the kernel.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SocketSizes {
+    /// `SO_SNDBUF`.
+    pub send_buffer: Option<usize>,
+    /// `SO_RCVBUF`.
+    pub receive_buffer: Option<usize>,
+    /// `TCP_MAXSEG`, which holds for both directions.
+    pub max_segment: Option<u32>,
+}
+
+impl SocketSizes {
+    /// For a socket that carries little, and must get it through a path whose MTU is wrong.
+    pub const CONTROL: Self = Self {
+        send_buffer: None,
+        receive_buffer: None,
+        max_segment: Some(1024),
+    };
+
+    /// A socket with these sizes. Those that a listener accepts inherit them.
+    fn stream(self, address: IpAddr) -> Result<OwnedFd> {
+        let socket = stream(family(address))?;
+        if let Some(size) = self.send_buffer {
+            sockopt::set_socket_send_buffer_size(&socket, size)?;
+        }
+        if let Some(size) = self.receive_buffer {
+            sockopt::set_socket_recv_buffer_size(&socket, size)?;
+        }
+        if let Some(size) = self.max_segment {
+            // Without it the socket still works on any sound path.
+            let _ = socket2::SockRef::from(&socket).set_tcp_mss(size);
+        }
+        Ok(socket)
+    }
+}
 
 /// Like every socket from this file, it does not block, and no child process inherits it.
 fn stream(family: AddressFamily) -> Result<OwnedFd> {
@@ -46,13 +84,14 @@ pub(super) fn listen_tcp(
     ipv6: bool,
     ports: RangeInclusive<u16>,
     backlog: i32,
+    sizes: SocketSizes,
 ) -> std::result::Result<(OwnedFd, u16), ConnectError> {
     let any: IpAddr = match ipv6 {
         true => Ipv6Addr::UNSPECIFIED.into(),
         false => Ipv4Addr::UNSPECIFIED.into(),
     };
     let listen = |port| {
-        let socket = stream(family(any))?;
+        let socket = sizes.stream(any)?;
         if ipv6 {
             sockopt::set_ipv6_v6only(&socket, false)?;
         }
@@ -75,8 +114,8 @@ pub(super) fn listen_tcp(
 }
 
 /// Listens at one address, as a `TcpListener` does.
-pub(crate) fn listen_at(address: SocketAddr, backlog: i32) -> Result<OwnedFd> {
-    let socket = stream(family(address.ip()))?;
+pub(crate) fn listen_at(address: SocketAddr, backlog: i32, sizes: SocketSizes) -> Result<OwnedFd> {
+    let socket = sizes.stream(address.ip())?;
     // The connections of a server that has just ended may linger on the port.
     sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &address)?;
@@ -104,7 +143,7 @@ pub(crate) fn accept(listener: &OwnedFd) -> Result<OwnedFd> {
 }
 
 /// Starts connecting. The first [`send`] that does not answer `AGAIN` tells how it went.
-pub(super) fn dial(target: Target, peer_timeout: Duration) -> Result<OwnedFd> {
+pub(super) fn dial(target: Target, peer_timeout: Duration, sizes: SocketSizes) -> Result<OwnedFd> {
     let (socket, result);
     match target {
         Target::Unix(name) => {
@@ -112,7 +151,7 @@ pub(super) fn dial(target: Target, peer_timeout: Duration) -> Result<OwnedFd> {
             result = net::connect(&socket, &abstract_address(name)?);
         }
         Target::Tcp(address) => {
-            socket = stream(family(address.ip()))?;
+            socket = sizes.stream(address.ip())?;
             tune(&socket, peer_timeout)?;
             result = net::connect(&socket, &address);
         }
@@ -124,14 +163,18 @@ pub(super) fn dial(target: Target, peer_timeout: Duration) -> Result<OwnedFd> {
 }
 
 /// [`dial`] for a TCP address.
-pub(crate) fn dial_tcp(address: SocketAddr, peer_timeout: Duration) -> Result<OwnedFd> {
-    dial(Target::Tcp(address), peer_timeout)
+pub(crate) fn dial_tcp(
+    address: SocketAddr,
+    peer_timeout: Duration,
+    sizes: SocketSizes,
+) -> Result<OwnedFd> {
+    dial(Target::Tcp(address), peer_timeout, sizes)
 }
 
 /// A TCP socket that is connected to itself, and so reads what it writes.
-pub(super) fn tcp_mirror(peer_timeout: Duration) -> Result<OwnedFd> {
-    let socket = stream(AddressFamily::INET)?;
-    net::bind(&socket, &SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))?;
+pub(super) fn tcp_mirror(peer_timeout: Duration, sizes: SocketSizes) -> Result<OwnedFd> {
+    let socket = sizes.stream(LOOPBACK)?;
+    net::bind(&socket, &SocketAddr::new(LOOPBACK, 0))?;
     match net::connect(&socket, &local_address(&socket)?) {
         // Only now, since the kernel starts no keepalive timer when two SYNs cross.
         Ok(()) | Err(Errno::INPROGRESS) => tune(&socket, peer_timeout).map(|()| socket),

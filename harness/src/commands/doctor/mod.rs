@@ -1,17 +1,22 @@
 //! Says what is wrong with this host, or with a job, and what to do about it.
 
 mod host;
+mod largest;
 mod pairs;
+mod trials;
 
-use btl::bootstrap::{Job, Launcher};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use btl::bootstrap::{BootstrapError, Job, Launcher};
 use btl::help::printable;
 use btl::transport::{Finding, Severity};
 use serde_json::{Value, json};
 
-use crate::cli::Ranks;
+use crate::cli::Doctor;
 use crate::failure::{Failure, Result};
 use crate::launch::{self, Shape};
-use crate::rank::{self, Rank};
+use crate::rank;
 use crate::report::{Report, Row};
 use crate::setup::Setup;
 use crate::text;
@@ -19,16 +24,31 @@ use crate::text;
 const PROBLEM: &str = "problem";
 const WARNING: &str = "warning";
 
-pub(super) fn run(setup: &Setup, ranks: Ranks) -> Result<()> {
+pub(super) fn run(setup: &Setup, &Doctor { ranks, timeout }: &Doctor) -> Result<()> {
     if ranks.count.is_none() && Launcher::detect().is_none() {
-        return examine(&mut Job::alone(), setup);
+        // Whatever would keep a program from running alone is worth knowing too.
+        let alone = btl::bootstrap::from_params(setup.params()).err();
+        return examine(&mut Job::alone(), setup, timeout, alone);
     }
-    launch::on_each_rank(setup, Shape::new(ranks, 1), |job| examine(job, setup))
+    launch::on_each_rank(setup, Shape::new(ranks, 1), |job| {
+        examine(job, setup, timeout, None)
+    })
 }
 
-fn examine(job: &mut Job, setup: &Setup) -> Result<()> {
+fn examine(
+    job: &mut Job,
+    setup: &Setup,
+    timeout: Duration,
+    launch: Option<BootstrapError>,
+) -> Result<()> {
     let report = setup.report.only_if(job.rank() == 0);
-    let checks = host::check(setup)?.into_iter();
+    let checks = host::check(setup)?.into_iter().chain(launch.map(|error| {
+        let remedy = "start-up fails until this is mended, and no pairs can be tried";
+        (
+            "host",
+            Finding::problem("launcher", error.to_string(), remedy),
+        )
+    }));
     let checks = checks.map(|(area, finding)| encode(area, &finding));
     let checks = fold(rank::gather(job, &Value::from_iter(checks))?);
     checks
@@ -41,9 +61,14 @@ fn examine(job: &mut Job, setup: &Setup) -> Result<()> {
             .filter(|(check, _)| check["severity"] == severity)
             .count()
     };
-    let (mut problems, warnings) = (count(PROBLEM), count(WARNING));
+    let (mut problems, mut warnings) = (count(PROBLEM), count(WARNING));
     if job.size() > 1 {
-        problems += pairs::check(Rank::join(job, setup)?)?;
+        let summary = pairs::check(job, setup, timeout)?;
+        problems += summary.problems;
+        for (check, ranks) in by_topic(&summary.warnings) {
+            warnings += 1;
+            show(report, &check, &ranks, job.size())?;
+        }
     }
     report.text(format_args!(
         "\nProblems: {problems}. Warnings: {warnings}."
@@ -69,6 +94,27 @@ fn encode(area: &str, finding: &Finding) -> Value {
         ..
     } = finding;
     json!({ "area": area, "severity": severity, "subject": subject, "detail": detail, "remedy": remedy })
+}
+
+/// One finding for each topic among the ranks' help messages, with the ranks that showed it.
+fn by_topic(shown: &[Value]) -> Vec<(Value, Vec<usize>)> {
+    let mut topics = BTreeMap::<_, (Value, Vec<usize>)>::new();
+    for (rank, messages) in shown.iter().enumerate() {
+        for message in messages.as_array().into_iter().flatten() {
+            let (topic, text) = (message[0].as_str(), message[1].as_str().unwrap_or_default());
+            // The first line only repeats the topic.
+            let words = text.lines().skip(1).flat_map(str::split_whitespace);
+            let first = || {
+                let detail = Vec::from_iter(words).join(" ");
+                let check = json!({ "area": "pairs", "severity": WARNING, "subject": topic, "detail": detail });
+                (check, Vec::new())
+            };
+            topics.entry(topic).or_insert_with(first).1.push(rank);
+        }
+    }
+    let mut topics = Vec::from_iter(topics.into_values());
+    topics.iter_mut().for_each(|(_, ranks)| ranks.dedup());
+    topics
 }
 
 /// Each distinct item of the ranks' lists, with the ranks that have it.

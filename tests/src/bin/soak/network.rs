@@ -85,11 +85,6 @@ impl Network {
 
     pub(crate) fn restore(&self, slot: Slot) -> Result<()> {
         self.switch
-            .ip(&format!("link set port{slot} master switch up"))?;
-        // An ARP query left over from the outage would fail the next call with "no route to host",
-        // which is not retried.
-        self.hosts
-            .iter()
-            .try_for_each(|host| host.ip("neighbour flush all"))
+            .ip(&format!("link set port{slot} master switch up"))
     }
 }

@@ -157,8 +157,9 @@ fn a_full_backlog_is_retried_until_everyone_is_in() {
 fn a_spent_budget_says_whom_how_often_and_why() {
     let settings = [("btl.listen_backlog", "1"), ("btl.connect_attempts", "4")];
     let (mut a, b) = Side::pair(Kind::Unix, &settings);
-    let target = a.connector.peers.get(PEER).unwrap().targets[0];
-    let _ahead: Vec<_> = std::iter::from_fn(|| socket::dial(target, HOUR).ok()).collect();
+    let target = a.connector.plan(PEER).unwrap().targets[0];
+    let _ahead: Vec<_> =
+        std::iter::from_fn(|| socket::dial(target, HOUR, SocketSizes::default()).ok()).collect();
     a.connector.connect(PEER);
     for _ in 0..100 {
         a.step(10 * MILLISECOND);
@@ -213,9 +214,10 @@ fn a_fixed_port_range_is_kept_to() {
     let first = Side::new(Kind::Tcp, 1, &[]);
     let port = first.address().port();
     let range = port..=port.saturating_add(200);
-    let (_listener, next) = socket::listen_tcp(false, range.clone(), 1).unwrap();
+    let (_listener, next) =
+        socket::listen_tcp(false, range.clone(), 1, SocketSizes::default()).unwrap();
     assert!(next != port && range.contains(&next));
-    let none = socket::listen_tcp(false, port..=port, 1);
+    let none = socket::listen_tcp(false, port..=port, 1, SocketSizes::default());
     assert!(matches!(none, Err(ConnectError::NoPort { .. })));
 }
 
@@ -235,7 +237,7 @@ fn a_bad_address_is_an_error() {
 #[test]
 fn keepalive_gives_up_within_the_timeout() {
     use rustix::net::sockopt;
-    let socket = socket::tcp_mirror(HOUR).unwrap();
+    let socket = socket::tcp_mirror(HOUR, SocketSizes::default()).unwrap();
     for timeout in [3, 4, 10, 30, 600, 86_400].map(Duration::from_secs) {
         tune(&socket, timeout).unwrap();
         let idle = sockopt::tcp_keepidle(&socket).unwrap();

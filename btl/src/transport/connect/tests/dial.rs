@@ -1,7 +1,6 @@
 //! The state machine alone, in virtual time.
 
-use std::io;
-use std::sync::Arc;
+use rustix::io::Errno;
 
 use super::super::dial::{Action, Dial, Event, Failure, RouteId, STAGGER, State};
 use super::super::handshake::Verdict;
@@ -64,18 +63,26 @@ fn welcome() -> Vec<Event> {
 }
 
 #[test]
-fn a_listener_that_appears_late_is_reached() {
-    let mut run = Run::new(1, RetryPolicy::default(), 0);
-    let late = Duration::from_secs(25);
-    let took = run.play(|at, _| {
-        if at < late {
-            setback(Setback::Refused)
-        } else {
-            welcome()
-        }
-    });
-    assert!(matches!(run.dial.state(), State::Welcomed(_)));
-    assert!(took < late + RetryPolicy::default().backoff_max);
+fn a_listener_or_a_network_that_appears_late_is_reached() {
+    use Errno as E;
+    for errno in [
+        E::CONNREFUSED,
+        E::NETUNREACH,
+        E::NETDOWN,
+        E::HOSTUNREACH,
+        E::HOSTDOWN,
+        E::ADDRNOTAVAIL,
+        E::PERM,
+    ] {
+        let mut run = Run::new(1, RetryPolicy::default(), 0);
+        let late = Duration::from_secs(25);
+        let took = run.play(|at, _| match at < late {
+            true => vec![Event::Broke(Trouble::of(errno))],
+            false => welcome(),
+        });
+        assert!(matches!(run.dial.state(), State::Welcomed(_)), "{errno}");
+        assert!(took < late + RetryPolicy::default().backoff_max);
+    }
 }
 
 #[test]
@@ -103,11 +110,10 @@ fn the_budget_of_attempts_holds() {
 
 #[test]
 fn other_errors_are_not_retried() {
-    let unreachable = Trouble::System(Arc::new(io::ErrorKind::HostUnreachable.into()));
     for trouble in [
-        unreachable,
+        Trouble::of(Errno::AFNOSUPPORT),
         Trouble::Stranger,
-        Trouble::of(rustix::io::Errno::MFILE),
+        Trouble::of(Errno::MFILE),
     ] {
         let mut run = Run::new(2, RetryPolicy::default(), 0);
         run.play(|_, _| vec![Event::Broke(trouble.clone())]);

@@ -1,8 +1,21 @@
 //! The choice of addresses, on a made-up host.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 
+use super::super::interfaces::judge;
+use super::super::offer::{Merit, Offer};
 use super::*;
+
+fn interface(name: &str, subnet: &str, megabits: Option<u32>) -> Interface {
+    Interface {
+        name: name.into(),
+        index: name.len() as u32,
+        subnet: subnet.parse().unwrap(),
+        megabits,
+        doubtful: name == "docker0",
+        merit: Merit::Plain,
+    }
+}
 
 fn host(include: &str, exclude: &str) -> Result<Interfaces, ConnectError> {
     let all = [
@@ -12,12 +25,7 @@ fn host(include: &str, exclude: &str) -> Result<Interfaces, ConnectError> {
         ("eth0", "10.0.0.1/24", Some(1000)),
         ("ib0", "10.1.0.1/24", Some(100_000)),
     ];
-    let all = all.map(|(name, subnet, megabits)| Interface {
-        name: name.into(),
-        subnet: subnet.parse().unwrap(),
-        megabits,
-        doubtful: name == "docker0",
-    });
+    let all = all.map(|(name, subnet, megabits)| interface(name, subnet, megabits));
     let list = |text: &str| Vec::from_iter(text.split_terminator(',').map(String::from));
     Interfaces::among(all.into(), &list(include), &list(exclude))
 }
@@ -32,9 +40,82 @@ fn offered(include: &str, exclude: &str) -> String {
     )
 }
 
+fn offers(listed: &str, merit: Merit) -> Vec<Offer> {
+    let address = |ip: &str| SocketAddr::new(ip.parse().unwrap(), 7);
+    let offer = |address| Offer { address, merit };
+    listed.split(' ').map(address).map(offer).collect()
+}
+
 fn called(host: Result<Interfaces, ConnectError>, listed: &str, same_network: bool) -> String {
-    let listed: Vec<IpAddr> = listed.split(' ').map(|it| it.parse().unwrap()).collect();
-    error::list(host.unwrap().candidates(&listed, same_network))
+    let (host, offers) = (host.unwrap(), offers(listed, Merit::Plain));
+    let candidates = match same_network {
+        true => host.local_candidates(&offers, 7),
+        false => host.remote_candidates(&offers),
+    };
+    error::list(candidates.iter().map(SocketAddr::ip))
+}
+
+#[test]
+fn nccls_notation_is_translated() {
+    for (include, equivalent) in [
+        ("^lo,docker", "if_exclude=lo*,docker*"),
+        ("^=eth1", "if_exclude=eth1"),
+        ("=eth0,ib0", "if_include=eth0,ib0"),
+    ] {
+        let error = host(include, "").unwrap_err().to_string();
+        assert!(error.contains(equivalent), "{error}");
+    }
+    assert_eq!(offered("", "^docker,eth"), "10.1.0.1");
+}
+
+#[test]
+fn among_hundreds_of_addresses_those_known_to_work_are_offered() {
+    let many = |name: fn(u32) -> String| {
+        (1..300).map(move |n| interface(&name(n), &format!("fd01::{n}/128"), Some(10_000)))
+    };
+    let real = [
+        ("proved", "fd02::1/64"),
+        ("default", "fd03::1/64"),
+        ("only", "fd04::1/64"),
+    ];
+    let real = real.map(|(name, subnet)| interface(name, subnet, None));
+    for (useless, kept) in [(many(|_| "ipvs".into()), 3), (many(|n| format!("v{n}")), 2)] {
+        let mut all: Vec<_> = useless.chain(real.clone()).collect();
+        judge(&mut all, &[real[0].address()], &["default".into()]);
+        let host = Interfaces::among(all, &[], &[]).unwrap();
+        let is_offered = |it: &Interface| host.offered().iter().any(|o| o.name == it.name);
+        assert!(real[..kept].iter().all(is_offered) && host.offered().len() < 50);
+    }
+}
+
+#[test]
+fn a_link_local_address_is_called_on_each_link_unless_both_ends_have_better() {
+    let mut all = vec![
+        interface("eth0", "10.0.0.1/24", None),
+        interface("eth0", "fe80::1/64", None),
+        interface("cable", "fe80::2/64", None),
+    ];
+    judge(&mut all, &[], &[]);
+    let called = |exclude: &[String], merit| {
+        let host = Interfaces::among(all.clone(), &[], exclude).unwrap();
+        error::list(host.remote_candidates(&offers("fe80::9", merit)))
+    };
+    assert_eq!(called(&[], Merit::Plain), "[fe80::9%5]:7, [fe80::9%4]:7");
+    assert_eq!(called(&[], Merit::Spare), "[fe80::9%5]:7");
+    assert_eq!(
+        called(&["10.0.0.0/8".into()], Merit::Plain),
+        "[fe80::9%5]:7"
+    );
+}
+
+#[test]
+fn an_advertised_address_comes_first_even_if_it_is_this_hosts() {
+    let listed = [
+        offers("10.1.0.2", Merit::Plain),
+        offers("10.0.0.1", Merit::Advertised),
+    ];
+    let called = host("", "").unwrap().remote_candidates(&listed.concat());
+    assert_eq!(error::list(called), "10.0.0.1:7, 10.1.0.2:7");
 }
 
 #[test]

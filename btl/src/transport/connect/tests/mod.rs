@@ -9,7 +9,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use super::listing::Target;
 use super::*;
 use crate::help::Help;
 use crate::params::Settings;
@@ -111,7 +110,13 @@ impl Side {
     /// Makes it look for its peer at these places.
     fn reroute(&mut self, routes: &[SocketAddr]) {
         let known = self.connector.peers.get_mut(PEER).unwrap();
-        known.targets = routes.iter().copied().map(Target::Tcp).collect();
+        // The listener's own port is 0, at which every call is refused.
+        let mut listing = vec![known.listing[0], 0, 0, routes.len() as u8];
+        for &address in routes {
+            let merit = offer::Merit::Advertised;
+            offer::Offer { address, merit }.write(&mut listing);
+        }
+        known.listing = listing.into();
     }
 
     fn step(&mut self, by: Duration) {

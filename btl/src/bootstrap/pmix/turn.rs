@@ -1,0 +1,54 @@
+//! Starting after another program of the same rank, as under a script that runs two in turn.
+//!
+//! The server keeps what earlier programs have published. It also ends a fence without a rank
+//! whose earlier program disconnects meanwhile. So each program numbers itself, and starts no
+//! fence until the other ranks of its host have begun the same number.
+
+use std::ffi::CString;
+use std::time::Duration;
+
+use super::library::Client;
+use crate::bootstrap::Result;
+use crate::bootstrap::error::name_ranks;
+use crate::bootstrap::patience::Patience;
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+
+/// How many programs of this rank the server remembers.
+#[derive(Clone, Copy)]
+pub(super) struct Turn(u64);
+
+impl Turn {
+    /// The key of a collective. Round 0 says that the program has begun.
+    pub(super) fn key(self, round: u64) -> CString {
+        CString::new(format!("btl.{}.{round}", self.0)).unwrap_or_default()
+    }
+
+    /// When the time is up it goes on all the same, since the others may be merely late.
+    pub(super) fn begin(client: &Client, patience: &mut Patience) -> Result<Self> {
+        let mut turn = Self(0);
+        while client.has_published(client.rank(), &turn.key(0)) {
+            turn.0 += 1;
+        }
+        let key = turn.key(0);
+        client.publish(&key, &[0])?;
+        let mut awaited = client.local_ranks();
+        while let Some(&rank) = awaited.last()
+            && !patience.left().is_zero()
+        {
+            if client.has_published(rank as u32, &key) {
+                awaited.pop();
+                continue;
+            }
+            patience.mention(|| {
+                let late = awaited
+                    .iter()
+                    .filter(|&&it| !client.has_published(it as u32, &key));
+                let late = name_ranks(&Vec::from_iter(late.copied()));
+                format!("{late} of this host to start this program")
+            });
+            std::thread::sleep((patience.waited() / 8).min(LONGEST_PAUSE));
+        }
+        Ok(turn)
+    }
+}
