@@ -121,10 +121,10 @@ pub(crate) enum Failure {
     )]
     LongPacketsLost { mtu: u32 },
     #[error(
-        "{rail} has lost the address that the connection was made from; once it is back, add the \
+        "the port has lost the address that the connection was made from; once it is back, add the \
          peer again on both sides"
     )]
-    AddressLost { rail: String },
+    AddressLost,
     #[error("the peer could not use it")]
     PeerLostRail,
     #[error("a request failed: {0}{remedy}", remedy = remedy(*.0))]

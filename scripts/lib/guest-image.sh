@@ -6,7 +6,7 @@ cache=${XDG_CACHE_HOME:-$HOME/.cache}/btl/guest
 guest_init=$root/scripts/lib/guest-init
 guest_modules=(
   virtio_pci virtio_net 9pnet_virtio 9p overlay dummy macvlan veth sch_netem sch_tbf
-  bridge nf_tables
+  nf_tables
   crc32_generic rdma_rxe rdma_ucm
 )
 

@@ -127,6 +127,54 @@ fn a_rail_that_is_dead_from_the_start_is_left_out() {
     warned_of_the_spare_rail("spare-dead");
 }
 
+/// Rank 0's row for the pair, from a `doctor` that has ended with `status`.
+fn doctors_pair(job: &str, status: &str) -> Value {
+    let rank = rank(job, 0);
+    assert_eq!(rank.status, status, "{rank:#?}");
+    let pair = rank.rows.iter().find(|row| row["test"] == "pair");
+    pair.unwrap().clone()
+}
+
+#[test]
+fn doctor_names_the_dead_rail() {
+    let pair = doctors_pair("spare-doctor", "1");
+    let rails = pair["rails"].as_array().unwrap();
+    let dead = Vec::from_iter(rails.iter().filter(|rail| rail["error"].is_string()));
+    assert!(pair["error"].is_null() && rails.len() == 2, "{pair}");
+    assert!(
+        matches!(dead[..], [rail] if rail["name"].to_string().contains("rxe2:1")),
+        "{pair}"
+    );
+}
+
+#[test]
+fn doctor_warns_of_a_firewall_that_drops_roce() {
+    assert_eq!(doctors_pair("firewall", "0")["btl"], "tcp");
+    let rows = rank("firewall", 0).rows;
+    let names_the_port = |row: &Value| {
+        row["severity"] == "warning" && row["detail"].to_string().contains("UDP port 4791")
+    };
+    assert!(rows.iter().any(names_the_port), "{rows:#?}");
+}
+
+#[test]
+fn doctor_and_both_ranks_of_a_job_point_at_the_mtu() {
+    let says_it = |text: &str| {
+        text.contains("short messages pass and long ones do not") && text.contains("MTU")
+    };
+    let pair = doctors_pair("mtu-doctor", "1");
+    assert!(
+        pair["btl"] == "openib" && says_it(&pair["error"].to_string()),
+        "{pair}"
+    );
+    assert!(
+        (1400..1460).contains(&pair["largest"].as_u64().unwrap()),
+        "{pair}"
+    );
+    let ranks = [rank("mtu-job", 0), rank("mtu-job", 1)];
+    assert!(ranks.iter().all(|rank| says_it(rank.stderr)), "{ranks:#?}");
+}
+
 #[test]
 fn an_address_error_is_named_at_both_ends() {
     // Rank 0 shows the errors of both.

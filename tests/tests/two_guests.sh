@@ -16,7 +16,7 @@ meet() {
 rank() {
   local out=$RXE_OUT/$1.$2
   BTL_RANK=$2 BTL_SIZE=$3 BTL_ROOT=10.77.1.1:$((7000 + job)) \
-    timeout 300 nice "$harness" "${@:4}" --btl openib --json >"$out.stdout" 2>"$out.stderr"
+    timeout 300 nice "$harness" "${@:4}" --btl "${transports:-openib}" --json >"$out.stdout" 2>"$out.stderr"
   echo $? >"$out.status"
 }
 
@@ -73,6 +73,17 @@ meet loss-over
 tc -s qdisc show dev roce0 >"$RXE_OUT/netem.$me"
 tc qdisc del dev roce0 root
 
+# filtered NAME RULE ARGUMENT...: a job during which each guest drops what RULE matches.
+filtered() {
+  nft "table inet test { chain in { type filter hook input priority 0; $2 drop; }; }"
+  pair "$1" "${@:3}"
+  meet "$1-over"
+  nft delete table inet test
+}
+transports=openib,tcp filtered firewall 'udp dport 4791' doctor
+filtered mtu-doctor 'meta length > 1500' doctor --timeout 4
+filtered mtu-job 'meta length > 1500' pingpong --sizes 8,4k --seconds 0.1 --param btl.peer_timeout=8s
+
 # Nobody has the gateway's address.
 ip route add "10.77.0.$other" via 10.77.1.99
 pair address-error pingpong --sizes 8 --param openib.cpc_include=rdmacm --param btl.connect_attempts=2
@@ -103,6 +114,7 @@ fi
 wait
 job=$((job + 1))
 pair spare-dead pingpong --sizes "0,8,4k,256k" --seconds 0.6 --verify "${rails[@]}" --param openib.ib_timeout=14
+pair spare-doctor doctor "${rails[@]}" --param openib.ib_timeout=14
 meet spare-over
 rdma link delete rxe2
 ip link delete spare0

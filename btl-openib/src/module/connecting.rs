@@ -55,7 +55,13 @@ impl<V: Verbs> OpenIbModule<V> {
             cause.downcast_ref(),
             Some(Failure::HungUp | Failure::PeerGaveUp(_))
         );
-        let abort = (!is_peers_doing).then(|| Message::Abort(cause.to_string()));
+        let is_connected = self.endpoints.get(peer).is_some_and(|it| it.delivering);
+        let message = if is_connected {
+            Message::Broke
+        } else {
+            Message::Abort
+        };
+        let abort = (!is_peers_doing).then(|| message(cause.to_string()));
         if self.step(peer, Event::Broke(cause)) == [Action::ReportFailed] {
             abort.iter().for_each(|abort| self.say(peer, abort));
             self.failures.push(peer);
@@ -129,7 +135,10 @@ impl<V: Verbs> OpenIbModule<V> {
                 connection.into_iter().for_each(Connection::peer_polls);
                 self.feed_all(peer, || Input::Echo, now, sink);
             }
-            Message::Abort(why) => self.fail(peer, Failure::PeerGaveUp(why).into()),
+            Message::Broke(_) if self.handshake(peer).is_some() => self.fail(peer, HungUp.into()),
+            Message::Abort(why) | Message::Broke(why) => {
+                self.fail(peer, Failure::PeerGaveUp(why).into())
+            }
         }
     }
 

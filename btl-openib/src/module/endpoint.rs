@@ -48,9 +48,21 @@ impl<V: Verbs> Endpoint<V> {
         pair.describe(&host.rails[pair.local()].port)
     }
 
-    /// Adds the likely reason to a rail's silence.
+    /// Whether a RoCE rail's GID has left its entry of the port's table, to which queue pairs are tied.
+    pub(super) fn has_lost_address(&self, host: &Host<V>, position: usize) -> bool {
+        let pair = &self.rails[position];
+        let port = &host.rails[pair.local()].port;
+        let table = || (host.verbs).query_gids(&host.devices[port.device].context, port.number);
+        let used = pair.gid(port);
+        used.kind != GidKind::InfiniBand && table().is_ok_and(|now| !now.contains(&used))
+    }
+
+    /// Adds the likely reason to a rail's failure.
     pub(super) fn explain(&self, host: &Host<V>, position: usize, cause: Cause) -> Cause {
         let pair = &self.rails[position];
+        if self.has_lost_address(host, position) {
+            return Failure::AddressLost.into();
+        }
         let kind = pair.gid(&host.rails[pair.local()].port).kind;
         if kind == GidKind::InfiniBand || !cause.downcast_ref().is_some_and(Failure::is_silence) {
             return cause;

@@ -10,6 +10,7 @@ use super::{Endpoint, OpenIbModule};
 use crate::HELP;
 use crate::connection::Connection;
 use crate::error::{Failure, RailFailure};
+use crate::ports::Port;
 use crate::setup::State;
 use crate::setup::message::Message;
 use crate::setup::rdmacm::{Input, Owner};
@@ -151,19 +152,43 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// Most such events, such as a container getting an address, leave this node's address alone.
-    fn port_changed(&self, index: usize, number: crate::verbs::PortNumber) {
-        let (verbs, device) = (&self.host.verbs, &self.host.devices[index]);
-        let mut ports = self.host.rails.iter().map(|rail| &rail.port);
-        let Some(port) = ports.find(|port| port.device == index && port.number == number) else {
+    fn port_changed(&mut self, index: usize, number: crate::verbs::PortNumber) {
+        let is_it = |port: &Port| port.device == index && port.number == number;
+        let Some(rail) = self.host.rails.iter().position(|it| is_it(&it.port)) else {
             return;
         };
+        let (verbs, device) = (&self.host.verbs, &self.host.devices[index]);
+        let (port, table) = (
+            &self.host.rails[rail].port,
+            verbs.query_gids(&device.context, number),
+        );
+        let table = table.unwrap_or_default();
         let same_lid =
             (verbs.query_port(&device.context, number)).is_ok_and(|now| now.lid == port.info.lid);
-        let same_gid = (verbs.query_gids(&device.context, number))
-            .is_ok_and(|now| port.gids.iter().all(|gid| now.contains(gid)));
-        if !(same_lid && same_gid) {
-            let device = &device.domain.name;
-            show!(self.host.help, HELP, "port changed", device, port = number);
+        if same_lid && port.gids.iter().all(|gid| table.contains(gid)) {
+            return;
+        }
+        let device = &device.domain.name;
+        show!(self.host.help, HELP, "port changed", device, port = number);
+
+        let mut lost = Vec::new();
+        for (peer, endpoint) in self.endpoints.iter() {
+            let links = endpoint.connection.iter().flat_map(|it| it.devices());
+            let links = links.filter(|&(position, _)| {
+                endpoint.rails[position].local() == rail
+                    && endpoint.has_lost_address(&self.host, position)
+            });
+            lost.extend(links.map(|(position, _)| (peer, position)));
+        }
+        for (peer, position) in lost {
+            self.fail(peer, RailFailure::at(position, Failure::AddressLost));
+        }
+        // An address that comes back may get another entry, which later connections must use.
+        for old in &mut self.host.rails[rail].port.gids {
+            let new = table
+                .iter()
+                .find(|it| (it.gid, it.kind) == (old.gid, old.kind));
+            *old = new.copied().unwrap_or(*old);
         }
     }
 

@@ -22,6 +22,8 @@ pub(crate) enum Message {
     Echo,
     /// The sender gives up, for this reason.
     Abort(String),
+    /// Why the sender has ended a connection that it had reported. Its node may call again.
+    Broke(String),
     /// The sender has destroyed its queue pair on the spare rail at this position.
     RailLost(u8),
 }
@@ -68,16 +70,20 @@ pub(crate) struct RailOffer {
 
 impl Message {
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let with_reason = |kind, why: &str| {
+            [kind]
+                .into_iter()
+                .chain(why.bytes())
+                .take(MAX_MESSAGE)
+                .collect()
+        };
         match self {
             Self::Hello(hello) => hello.write(vec![0]),
             Self::Ready(positions) => vec![1, positions.0],
             Self::Probe => vec![2],
             Self::Echo => vec![3],
-            Self::Abort(why) => [4]
-                .into_iter()
-                .chain(why.bytes())
-                .take(MAX_MESSAGE)
-                .collect(),
+            Self::Abort(why) => with_reason(4, why),
+            Self::Broke(why) => with_reason(6, why),
             Self::RailLost(position) => vec![5, *position],
         }
     }
@@ -89,7 +95,8 @@ impl Message {
             1 => Self::Ready(RailSet(from.try_get_u8()?)),
             2 => Self::Probe,
             3 => Self::Echo,
-            4 => Self::Abort(printable(String::from_utf8_lossy(from)).to_string()),
+            4 => Self::Abort(printable(String::from_utf8_lossy(from))),
+            6 => Self::Broke(printable(String::from_utf8_lossy(from))),
             5 => Self::RailLost(from.try_get_u8()?),
             _ => return Err(Violation::Field("message kind")),
         })

@@ -1,5 +1,6 @@
 //! Whole nodes on a real device.
 
+mod address;
 mod allocation;
 mod isolation;
 mod memory;

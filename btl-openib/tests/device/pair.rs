@@ -40,7 +40,7 @@ impl Pair {
         }
     }
 
-    fn progress(&mut self) {
+    pub(crate) fn progress(&mut self) {
         for (side, node) in self.nodes.iter_mut().enumerate() {
             let record = |event: Event<'_>| match event {
                 Event::Message(message) => self.messages[side].push_back(message.into_vec()),

@@ -22,7 +22,7 @@ use super::{Notice, Shared, Violation, Wire};
 use crate::clock::Tick;
 use crate::config::Config;
 use crate::region::{Approach, Name, Tickets};
-use crate::transport::{Done, Limits};
+use crate::transport::{Cause, Done, Limits};
 use crate::{Buffer, Completion, Error, OpId, Peer, Result, Tag, Traffic};
 
 pub(super) struct Flow {
@@ -43,6 +43,8 @@ pub(super) struct Flow {
     pub(super) limits: Limits,
     /// The transport's limits, which count from the peer's hello on.
     pub(super) offered_limits: Limits,
+    /// Why a connection ended before the peer's hello, so that this node called again.
+    pub(super) last_break: Option<Cause>,
     /// Whether the peer is in [`Shared::listed`].
     pub(super) listed: bool,
     /// Whether it is in [`Shared::unflushed`].
@@ -114,6 +116,7 @@ impl Flow {
             peer,
             limits: Limits::new(Limits::MIN_FRAME),
             offered_limits: Limits::new(Limits::MIN_FRAME),
+            last_break: None,
             listed: false,
             unflushed: false,
             overflowed: false,

@@ -14,6 +14,11 @@ const MAX_FRAME: usize = 1 << 20;
 #[error("the peer could not use it, and called on another transport")]
 struct PeerMovedOn;
 
+/// The refusal only follows from the break, which had its reason.
+#[derive(Debug, thiserror::Error)]
+#[error("the peer has given this node up, after their connection broke: {0}")]
+struct GivenUpAfter(Cause);
+
 fn is_active(lifecycle: Lifecycle) -> bool {
     lifecycle.is_connecting() || lifecycle.is_connected()
 }
@@ -221,13 +226,22 @@ impl Engine {
     }
 
     /// The connection could not be made or has ended, or the peer has broken the protocol.
-    pub(crate) fn failed(&mut self, peer: Peer, cause: Cause) {
+    pub(crate) fn failed(&mut self, peer: Peer, mut cause: Cause) {
         let failure = match cause.downcast_ref() {
             Some(Refusal::Deleted) => Failure::Refused,
             Some(Refusal::Lost) => Failure::GivenUp,
             _ if cause.is::<HungUp>() => Failure::HungUp,
             _ => Failure::Broken,
         };
+        if let Some(link) = self.links.get_mut(peer) {
+            if link.lifecycle.is_connected() {
+                link.flow().last_break = Some(cause.clone());
+            } else if failure == Failure::GivenUp
+                && let Some(earlier) = link.flow().last_break.take()
+            {
+                cause = GivenUpAfter(earlier).into();
+            }
+        }
         self.step(peer, Input::Failed(failure), Some(cause));
     }
 

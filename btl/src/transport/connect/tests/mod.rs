@@ -107,12 +107,12 @@ impl Side {
         (Ipv4Addr::LOCALHOST, port).into()
     }
 
-    /// Makes it look for its peer at these places.
+    /// Makes it look for its peer at these places on loopback.
     fn reroute(&mut self, routes: &[SocketAddr]) {
         let known = self.connector.peers.get_mut(PEER).unwrap();
-        // The listener's own port is 0, at which every call is refused.
-        let mut listing = vec![known.listing[0], 0, 0, routes.len() as u8];
-        for &address in routes {
+        let [low, high] = routes[0].port().to_le_bytes();
+        let mut listing = vec![known.listing[0], low, high, routes.len() as u8 - 1];
+        for &address in &routes[1..] {
             let merit = offer::Merit::Advertised;
             offer::Offer { address, merit }.write(&mut listing);
         }
