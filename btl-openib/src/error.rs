@@ -115,9 +115,9 @@ pub(crate) enum Failure {
     #[error("{0}; a firewall must pass RoCE's UDP port 4791 in both directions")]
     MaybeFirewalled(Cause),
     #[error(
-        "short messages pass and long ones do not: no long packet has been acknowledged. The likely \
-         cause is the MTU, which allows RoCE packets of {mtu} bytes here and less at some switch on \
-         the way; `btl-harness doctor` finds the largest size that passes"
+        "short messages pass and long ones do not: no long packet has been acknowledged. Unless \
+         the link was cut just then, the cause is the MTU, which allows RoCE packets of {mtu} bytes \
+         here and less at some switch on the way; `btl-harness doctor` finds the largest size that passes"
     )]
     LongPacketsLost { mtu: u32 },
     #[error(

@@ -243,10 +243,7 @@ fn files_as_people_save_them_read_alike() {
             .into(),
         "pigeon = { birds = 1000, eager_limit = '64K', homing = true, feed = 'corn,peas' }".into(),
     ];
-    assert_refused(
-        from_file(&utf16(clean, u16::to_le_bytes)),
-        "byte-order mark",
-    );
+    assert_refused(from_file(utf16(clean, u16::to_le_bytes)), "byte-order mark");
     for (index, variant) in variants.iter().enumerate() {
         let params = from_file(variant).unwrap_or_else(|error| panic!("variant {index}: {error}"));
         let read = (

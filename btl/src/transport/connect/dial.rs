@@ -138,8 +138,8 @@ impl Dial {
         &self.state
     }
 
-    pub(super) fn is_retry(&self, route: RouteId) -> bool {
-        self.routes[route.0].backoff.attempts() > 0
+    pub(super) fn failures(&self, route: RouteId) -> u32 {
+        self.routes[route.0].backoff.attempts()
     }
 
     pub(super) fn last_setback(&self, route: RouteId) -> Option<Setback> {
@@ -151,7 +151,7 @@ impl Dial {
         let mut others = (0..self.routes.len())
             .map(RouteId)
             .filter(|&it| it != route);
-        others.all(|it| self.is_retry(it))
+        others.all(|it| self.failures(it) > 0)
     }
 
     /// When [`Dial::tick`] has something to do.

@@ -153,12 +153,12 @@ impl Connector {
 
     fn open(&mut self, id: LinkId, route: RouteId, now: Instant) {
         let Some(call) = self.call(id) else { return };
-        let (target, is_retry) = (call.targets[route.0], call.dial.is_retry(route));
+        let (target, failures) = (call.targets[route.0], call.dial.failures(route));
         // Without loopback the call would follow a default route, and only time out.
-        if is_retry && matches!(target, Target::Tcp(address) if lacks_loopback(address.ip())) {
+        if failures == 1 && matches!(target, Target::Tcp(address) if lacks_loopback(address.ip())) {
             return self.tell(id, route, Event::Broke(Trouble::NoLoopback), now);
         }
-        self.retries += u64::from(is_retry);
+        self.retries += u64::from(failures > 0);
         let opened = socket::dial(target, self.peer_timeout, self.sizes)
             .and_then(|fd| self.register(fd, Role::Connecting(id, route), EventFlags::OUT));
         match (opened, self.call(id)) {
