@@ -3,6 +3,9 @@
 //! The sender retransmits a long segment in vain, while the other host can still be heard. If
 //! nothing is heard, as when both ends are stuck, a further call shows whether short packets pass.
 //! That call also tells the peer, which would otherwise see only a reset.
+//!
+//! The local device may refuse the segment instead, as a veth does whose other end has a smaller
+//! MTU. The kernel then never counts it as sent, and gives the connection up after about 8 s.
 
 use std::time::{Duration, Instant};
 
@@ -22,6 +25,8 @@ pub(crate) struct Sample {
     pub(crate) acknowledged: u64,
     /// How often in a row the oldest segment has been sent again.
     pub(crate) retransmits: u8,
+    /// Whether nothing is in flight, and the kernel keeps trying to send.
+    pub(crate) is_refused_locally: bool,
     pub(crate) window_is_shut: bool,
     pub(crate) segments_in: u32,
 }
@@ -46,7 +51,9 @@ pub(crate) struct BlackHole {
 struct Stuck {
     since: Instant,
     last: Sample,
-    /// The count of retransmissions when short packets were first seen to pass.
+    /// Rises with each attempt to send the oldest segment.
+    failures: u8,
+    /// Its value when short packets were first seen to pass.
     heard_at: Option<u8>,
 }
 
@@ -61,21 +68,27 @@ pub(crate) fn is_own_test(lane: Lane, is_lower: bool) -> bool {
 impl BlackHole {
     /// Takes a sample, one in each [period](liveness::period).
     pub(crate) fn judge(&mut self, sample: Sample, timeout: Duration, now: Instant) -> Verdict {
-        if sample.retransmits < 2 || sample.unacknowledged <= SHORT || sample.window_is_shut {
+        if sample.unacknowledged <= SHORT || sample.window_is_shut {
             self.stuck = None;
             return Verdict::Wait;
         }
-        let stuck = self.stuck.as_mut();
-        let Some(stuck) = stuck.filter(|it| it.last.acknowledged == sample.acknowledged) else {
-            self.stuck = Some(Stuck {
+        self.stuck
+            .take_if(|it| it.last.acknowledged != sample.acknowledged);
+        let Some(stuck) = &mut self.stuck else {
+            self.stuck = (sample.retransmits >= 2 || sample.is_refused_locally).then_some(Stuck {
                 since: now,
                 last: sample,
+                failures: sample.retransmits,
                 heard_at: None,
             });
-            return Verdict::Test;
+            return self.stuck.as_ref().map_or(Verdict::Wait, |_| Verdict::Test);
         };
+        let refusals = stuck
+            .failures
+            .saturating_add(sample.is_refused_locally.into());
+        stuck.failures = refusals.max(sample.retransmits);
         if std::mem::replace(&mut stuck.last, sample).segments_in != sample.segments_in {
-            stuck.heard_at.get_or_insert(sample.retransmits);
+            stuck.heard_at.get_or_insert(stuck.failures);
         }
         let is_late = now.duration_since(stuck.since) >= timeout - 4 * liveness::period(timeout);
         match is_late && self.is_likely() {
@@ -94,13 +107,15 @@ impl BlackHole {
     /// A test of either side has connected, when the oldest segment had been sent again so often.
     pub(crate) fn short_packets_pass(&mut self, retransmits: u8) {
         if let Some(stuck) = &mut self.stuck {
-            stuck.heard_at.get_or_insert(retransmits);
+            stuck
+                .heard_at
+                .get_or_insert(stuck.failures.max(retransmits));
         }
     }
 
     /// After a mere outage, the first retransmission since short packets passed gets through too.
     pub(crate) fn is_likely(&self) -> bool {
-        let failed_since = |it: &Stuck| it.heard_at.is_some_and(|at| it.last.retransmits > at);
+        let failed_since = |it: &Stuck| it.heard_at.is_some_and(|at| it.failures > at);
         self.stuck.as_ref().is_some_and(failed_since)
     }
 }
@@ -119,6 +134,7 @@ mod tests {
                 unacknowledged: 9000,
                 acknowledged: 100,
                 retransmits: (5 * at + 1_u64).ilog2() as u8,
+                is_refused_locally: false,
                 window_is_shut: false,
                 segments_in: at as u32 / 8,
             };
@@ -143,7 +159,7 @@ mod tests {
     fn an_outage_that_ends_between_two_retransmissions_is_not_one() {
         let outage = |at: u64, it: &mut Sample| {
             it.segments_in = at.saturating_sub(14) as u32;
-            it.retransmits *= u8::from(at < 26);
+            it.acknowledged += 9000 * at.saturating_sub(25);
         };
         assert_eq!(lost_at(outage), None);
     }

@@ -267,7 +267,7 @@ impl Endpoint {
             let lane = link.watch.lane();
             match link.broken.take() {
                 Some(error) if place == 0 || matches!(error, TcpError::Nonsense(_)) => {
-                    return Err(self.explain(error));
+                    return Err(self.explain(error, shared));
                 }
                 Some(error) => self.drop_rail(lane, error.into(), shared),
                 None => {}
@@ -280,7 +280,7 @@ impl Endpoint {
     }
 
     /// Puts the likely cause in place of the main link's end or silence.
-    fn explain(&mut self, error: TcpError) -> TcpError {
+    fn explain(&self, error: TcpError, shared: &Shared) -> TcpError {
         let main = &self.links[0];
         let is_reported = self.black_hole.reported_at == Some(main.bytes_read);
         match error {
@@ -289,7 +289,8 @@ impl Endpoint {
             {
                 socket::reset_on_close(&main.socket);
                 let mtu = Info::of(&main.socket).path_mtu();
-                TcpError::LongPacketsLost { mtu }
+                let interface = shared.traffic.interface(main.rail).into();
+                TcpError::LongPacketsLost { mtu, interface }
             }
             error => error,
         }

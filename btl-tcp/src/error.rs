@@ -17,7 +17,7 @@ pub enum TcpError {
     /// Nothing at all came from the peer's host, whose kernel answers even for a paused process.
     #[error(
         "the peer's host has stopped answering: the link is cut or the host is down \
-         (btl.peer_timeout is {timeout:?})"
+         (btl.peer_timeout is {timeout:?}); if only long messages end like this, check the MTU"
     )]
     #[non_exhaustive]
     Silent {
@@ -27,13 +27,15 @@ pub enum TcpError {
     /// The path drops long packets, and no router says so.
     #[error(
         "short messages pass and long ones do not: the peer's host answers, and long TCP segments \
-         are never acknowledged. The likely cause is the MTU, which is {mtu} here and less at some \
+         are never acknowledged. The likely cause is the MTU, which is {mtu} here ({interface}) and less at some \
          switch or tunnel on the way; `btl-harness doctor` finds the largest size that passes"
     )]
     #[non_exhaustive]
     LongPacketsLost {
         /// The longest packet that this host takes the path to carry.
         mtu: u32,
+        /// The interface, or `routed` for a peer on no shared subnet.
+        interface: String,
     },
     /// The socket reported another error.
     #[error("the TCP connection broke: {0}")]

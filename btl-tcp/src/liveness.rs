@@ -7,9 +7,10 @@
 
 use std::time::{Duration, Instant};
 
-/// How often to look, given `btl.peer_timeout`.
+/// How often to look, given `btl.peer_timeout`. [`black_hole`](crate::black_hole) needs two looks
+/// before the kernel gives up.
 pub(crate) fn period(timeout: Duration) -> Duration {
-    timeout / 10
+    (timeout / 10).min(Duration::from_secs(3))
 }
 
 /// When a socket last showed that the other host is there.

@@ -122,6 +122,14 @@ impl Settings {
         let mut sizes = SocketSizes::default();
         sizes.send_buffer = Some(params.get(&SNDBUF)).filter(|&size| size > 0);
         sizes.receive_buffer = Some(params.get(&RCVBUF)).filter(|&size| size > 0);
+        // A buffer that holds only a segment or two waits for the kernel's timers after each.
+        let smallest = sizes
+            .send_buffer
+            .into_iter()
+            .chain(sizes.receive_buffer)
+            .min();
+        let segment = smallest.map(|size| (size / 4).max(256) as u32);
+        sizes.max_segment = segment.filter(|&segment| segment < 32 << 10);
         Self {
             limits,
             zero_copy: params.get(&ZERO_COPY),

@@ -50,6 +50,10 @@ pub(crate) fn remote_address(socket: &OwnedFd) -> Option<SocketAddr> {
     Some(address)
 }
 
+pub(crate) fn local_address(socket: &OwnedFd) -> Option<SocketAddr> {
+    net::getsockname(socket).ok()?.try_into().ok()
+}
+
 /// Writes what the socket takes of `parts`, which may be nothing.
 #[inline]
 pub(crate) fn write(socket: &OwnedFd, parts: &[IoSlice<'_>]) -> Result<usize> {
@@ -125,6 +129,9 @@ pub(crate) struct Info {
 
 impl Info {
     const RETRANSMITS: usize = 2;
+    const PROBES: usize = 3;
+    const SND_MSS: usize = 16;
+    const UNACKED: usize = 24;
     const PMTU: usize = 60;
     const BYTES_ACKED: usize = 120;
     const SEGS_IN: usize = 140;
@@ -173,16 +180,16 @@ impl Info {
     }
 
     pub(crate) fn sample(&self, socket: &OwnedFd) -> Sample {
-        let retransmits = self.fields[Self::RETRANSMITS];
+        let number = |at| u32::from_ne_bytes(self.field(at));
+        // Older kernels do not tell, and then only retransmissions show that it is open.
+        let window = (self.len == Self::LEN).then(|| number(Self::SND_WND));
+        let is_probing = self.fields[Self::PROBES] > 0 && number(Self::UNACKED) == 0;
         Sample {
-            unacknowledged: if retransmits > 0 {
-                unacknowledged(socket)
-            } else {
-                0
-            },
+            unacknowledged: unacknowledged(socket),
             acknowledged: u64::from_ne_bytes(self.field(Self::BYTES_ACKED)),
-            retransmits,
-            window_is_shut: self.len == Self::LEN && self.field(Self::SND_WND) == [0; 4],
+            retransmits: self.fields[Self::RETRANSMITS],
+            is_refused_locally: is_probing && window >= Some(number(Self::SND_MSS)),
+            window_is_shut: window == Some(0),
             segments_in: self.segments_in(),
         }
     }

@@ -9,9 +9,9 @@ use btl::transport::Cause;
 use btl::transport::connect::Lane;
 
 use super::TcpModule;
-use crate::HELP;
 use crate::endpoint::Loss;
 use crate::selection::{self, Candidate};
+use crate::{HELP, socket};
 
 impl TcpModule {
     /// Calls the peer over each further interface that shares a subnet with it. This waits for the
@@ -34,7 +34,10 @@ impl TcpModule {
         let Some(endpoint) = endpoint.filter(|_| self.connector.has_own_links(peer)) else {
             return Vec::new();
         };
-        let main = self.shared.traffic.interface(endpoint.main().rail);
+        // A routed link leaves through an interface too, which is then no further rail.
+        let source = socket::local_address(&endpoint.main().socket);
+        let main = source.and_then(|source| self.interfaces.facing(source));
+        let main = main.map_or("", |interface| interface.name());
         let candidate = |route: SocketAddr| {
             // The link of a link-local route is only a guess.
             let is_guess = matches!(route, SocketAddr::V6(it) if it.scope_id() != 0);

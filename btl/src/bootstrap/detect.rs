@@ -38,9 +38,13 @@ static LIBPMIX: Param<String> = Param::text(
 pub(crate) static PARAMS: &[&dyn Declaration] = &[&TIMEOUT, &LISTEN, &LIBPMIX];
 
 fn parse_listen(text: &str) -> Result<Option<HostPort>, NotHostPort> {
-    (!text.is_empty())
+    match (!text.is_empty())
         .then(|| HostPort::parse(text))
-        .transpose()
+        .transpose()?
+    {
+        Some(place) if place.port() == 0 => Err(NotHostPort::Shape),
+        place => Ok(place),
+    }
 }
 
 /// How the ranks of a job find each other.

@@ -44,6 +44,7 @@ pub use detect::{Launcher, from_env, from_params};
 pub use error::BootstrapError;
 pub use job::Job;
 pub use local::LocalJob;
+pub(crate) use patience::QUIET;
 pub use rendezvous::Rendezvous;
 pub use test_ranks::test_ranks;
 

@@ -7,7 +7,7 @@ use super::HELP;
 use crate::help::{Help, show};
 
 /// How long start-up waits in silence.
-const QUIET: Duration = Duration::from_secs(4);
+pub(crate) const QUIET: Duration = Duration::from_secs(4);
 
 pub(super) struct Patience {
     rank: usize,

@@ -10,7 +10,7 @@ use super::unanswered::Unanswered;
 use super::{Closed, Node, Transport, random};
 use crate::config::{self, Config};
 use crate::help::{Help, printable, show};
-use crate::params::{Declaration, Params, Settings, open_mpi};
+use crate::params::{Declaration, Params, Settings, equivalents};
 use crate::process::Process;
 use crate::protocol::Engine;
 use crate::transport::{
@@ -61,10 +61,12 @@ impl Choice {
         }
         if let Some(unknown) = names.iter().find(|it| !known.contains(&it.as_str())) {
             let (name, known) = (printable(unknown), known.join(", "));
-            if open_mpi::transport(unknown).is_none() {
+            if equivalents::transport(unknown).is_none() {
                 return Err(ChoiceError::Unknown { name, known });
             }
-            let ours = names.iter().map(|it| open_mpi::transport(it).unwrap_or(it));
+            let ours = names
+                .iter()
+                .map(|it| equivalents::transport(it).unwrap_or(it));
             let (caret, ours) = (
                 if excludes { "^" } else { "" },
                 Vec::from_iter(ours).join(","),

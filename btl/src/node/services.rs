@@ -159,7 +159,12 @@ impl Node {
     pub fn begin_connect_to(&mut self, server: impl Display, client: Client) -> Result<OpId> {
         self.begin_call()?;
         let (token, now) = (self.services()?.watcher.issue(), self.clock.now());
-        let own = (&self.address, &self.params, self.service_socket_sizes());
+        let own = (
+            &self.address,
+            &self.params,
+            self.service_socket_sizes(),
+            &self.help,
+        );
         let call = Call::new(token, &server.to_string(), client, own, now)?;
         let id = self.engine.next_op_id();
         self.services()?.keep_call(token, id, call);

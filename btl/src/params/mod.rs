@@ -32,10 +32,10 @@
 //! exists, if it is a slip of the keyboard away from a known name, or if code set it.
 
 mod declaration;
+pub(crate) mod equivalents;
 mod error;
 mod file;
 mod names;
-pub(crate) mod open_mpi;
 mod resolved;
 mod settings;
 #[cfg(test)]

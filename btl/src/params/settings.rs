@@ -6,7 +6,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use super::file::{self, Shape};
-use super::{Declaration, Entry, Kind, Origin, ParamError, Params, ValueError, names, open_mpi};
+use super::{Declaration, Entry, Kind, Origin, ParamError, Params, ValueError, equivalents, names};
 
 /// What the user asked for, not yet read or checked. The [module](super) gives the precedence.
 #[derive(Clone, Default)]
@@ -216,9 +216,9 @@ impl Resolver {
         Ok(())
     }
 
-    /// The position of the parameter that Open MPI knows by this name.
+    /// The position of the parameter that Open MPI or NCCL knows by this name.
     fn equivalent(&self, name: &str) -> Option<usize> {
-        let name = open_mpi::parameter(name.trim())?;
+        let name = equivalents::parameter(name.trim())?;
         self.names.iter().position(|known| *known == name)
     }
 

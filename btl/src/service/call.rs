@@ -11,7 +11,9 @@ use rustix::io::Errno;
 use super::socket::Broken;
 use super::wire::Malformed;
 use super::{Client, Message, ServiceError, Socket, Token, Watcher};
+use crate::bootstrap::QUIET;
 use crate::config::LONGEST_CLOSE_TIMEOUT;
+use crate::help::{Help, show};
 use crate::params::Params;
 use crate::process::{random, spawn};
 use crate::transport::Secret;
@@ -19,13 +21,15 @@ use crate::transport::connect::proof::{Key, Mask, Nonce, OPENING_LEN, Unproved};
 use crate::transport::connect::{
     self, Backoff, ConnectError, Exhausted, HostPort, RetryPolicy, Setback, SocketSizes,
 };
-use crate::{Address, Error};
+use crate::{Address, Error, HELP};
 
 pub(crate) struct Call {
     token: Token,
     server: Arc<str>,
     place: HostPort,
     sizes: SocketSizes,
+    /// `None` once the user has been told of the wait.
+    help: Option<Help>,
     key: Key,
     request: Message,
     stage: Stage,
@@ -87,7 +91,7 @@ impl Call {
         token: Token,
         server: &str,
         client: Client,
-        (own, params, sizes): (&Address, &Params, SocketSizes),
+        (own, params, sizes, help): (&Address, &Params, SocketSizes, &Help),
         now: Instant,
     ) -> Result<Self, ServiceError> {
         let server: Arc<str> = server.trim().into();
@@ -104,6 +108,7 @@ impl Call {
             server,
             place,
             sizes,
+            help: Some(help.clone()),
             key: client.checked_key()?,
             request: Message::Request {
                 name: client.name,
@@ -150,6 +155,16 @@ impl Call {
     /// Goes on to the next address or the next attempt, or fails if there is none.
     pub(crate) fn try_again(&mut self, trouble: io::Error, now: Instant) -> Result<(), Error> {
         tracing::debug!(server = &*self.server, %trouble, "a call to a service has failed");
+        let is_long = self.backoff.is_some() && now - self.started >= QUIET;
+        if let Some(help) = self.help.take_if(|_| is_long) {
+            show!(
+                &help,
+                HELP,
+                "service does not answer",
+                server = self.server,
+                trouble
+            );
+        }
         (self.trouble, self.stage) = (Some(trouble), Stage::Resting(now));
         if self.untried.is_empty() {
             let pause = self

@@ -30,7 +30,11 @@ impl Warnings {
         let held = Arc::clone(&self.held);
         Help::callback(move |message| {
             tracing::warn!(topic = message.topic(), "a help message follows");
-            held.lock().push((message.topic(), message.to_string()));
+            match message.topic() {
+                // The ranks will not meet until that wait is over.
+                "peer does not answer" => tell(message),
+                topic => held.lock().push((topic, message.to_string())),
+            }
         })
     }
 

@@ -142,6 +142,7 @@ fn a_full_standard_output_is_an_error_and_no_panic() {
 fn the_names_of_open_mpi_and_nccl_get_their_equivalents() {
     for (given, equivalent) in [
         ("--btl self,vader,tcp", "loopback,sm,tcp"),
+        ("--param NCCL_SOCKET_IFNAME=lo", "`tcp.if_include`"),
         ("--btl ^vader", "\"^sm\""),
         ("--param btl=self,tcp", "`btl.transports`"),
         ("--param btl_tcp_if_include=eth0", "`tcp.if_include`"),

@@ -38,15 +38,22 @@ fn doctor_finds_the_mtu_and_goes_on_to_the_other_pairs() {
 
 #[test]
 fn both_ranks_of_a_running_job_point_at_the_mtu() {
+    // In the second, each host's own device refuses long packets.
+    let narrow_ports = format!("{NARROW_PORT} ip -n s link set to-a mtu 1500\n");
+    let networks = [NARROW_PORT, &narrow_ports];
     // In the first only one rank has a long message on its way, and in the second both have.
-    for command in [
+    let commands = [
         "pingpong --sizes 8,64k --seconds 0.02",
         "stress --mix large --seconds 60",
-    ] {
+    ];
+    for (network, command) in networks
+        .into_iter()
+        .flat_map(|it| commands.map(|run| (it, run)))
+    {
         let job = format!(
             "export BTL_PEER_TIMEOUT=6s BTL_CLOSE_TIMEOUT=1s; rank a 0 {command}; rank b 1 {command}; finish"
         );
-        let run = scenario(&[NARROW_PORT, &job].concat()).exits(1);
+        let run = scenario(&[network, &job].concat()).exits(1);
         for peer in ["peer 0", "peer 1"] {
             let blames = |line: &str| line.contains(peer) && line.contains(SYMPTOM);
             assert!(run.stderr.lines().any(blames), "{run}");
@@ -95,4 +102,21 @@ fn doctor_reports_a_pair_that_cannot_connect_among_those_that_can() {
         "{run}"
     );
     assert!(error(&pairs[2]).contains("no route to host"), "{run}");
+}
+
+#[test]
+fn doctor_says_which_rank_of_a_pair_cannot_call() {
+    for (walled, said) in [
+        ("a", "rank 1 cannot call rank 0"),
+        ("b", "rank 0 cannot call rank 1"),
+    ] {
+        let run = scenario(&format!(
+            "two_hosts; export BTL_CONNECT_TIMEOUT=1s
+            on {walled} nft 'table inet test {{ chain in {{ type filter hook input priority 0;
+              tcp dport != 7000 tcp flags == syn drop; }}; }}'
+            rank a 0 doctor; rank b 1 doctor; finish"
+        ));
+        let run = run.exits(1);
+        assert!(error(&run.rows_of("pair")[0]).starts_with(said), "{run}");
+    }
 }

@@ -41,12 +41,26 @@ fn a_name_resolves_late_and_moves() {
     ));
 }
 
+/// Rank 0's host knows its name by another address than rank 1 does.
+#[test]
+fn a_name_of_rank_0s_host_stands_for_all_its_addresses() {
+    for own in ["127.0.1.1", "fd00::1"] {
+        carried(scenario(&format!(
+            r#"two_hosts; address a eth0 fd00::1/64; echo '{own} node0' >>/run/hosts
+            ROOT=node0:7000 rank a 0 "${{pingpong[@]}}"; rank b 1 "${{pingpong[@]}}"; finish"#
+        )));
+    }
+    let local = "two_hosts; export BTL_BOOTSTRAP_TIMEOUT=1s
+        ROOT=localhost:7000 rank a 0 pingpong; rank b 1 pingpong; finish";
+    scenario(local).exits(1).says("Connection refused");
+}
+
 #[test]
 fn nodes_wait_for_a_route_between_them() {
     carried(scenario(
         r#"two_hosts; cable a eth1 b eth1; address a eth1 10.1.0.1/24; address b eth1 10.2.0.1/24
         export BTL_TCP_IF_INCLUDE=eth1 BTL_CONNECT_WARNING=1s
-        ip -n b route add prohibit 10.1.0.0/24
+        ip -n b route add blackhole 10.1.0.0/24
         rank a 0 "${pingpong[@]}"; rank b 1 "${pingpong[@]}"; sleep 2
         ip -n a route add 10.2.0.0/24 dev eth1; ip -n b route replace 10.1.0.0/24 dev eth1; finish"#,
     ))
@@ -60,7 +74,7 @@ fn a_client_waits_for_its_address_and_for_the_servers_name() {
         on a "$HARNESS" serve --listen 0.0.0.0:7000 >&2 &
         on b "$HARNESS" "${pingpong[@]}" --connect cache:7000 --json & ranks=($!)
         sleep 0.5; echo '10.0.0.1 cache' >>/run/hosts
-        sleep 1; address b eth0 10.0.0.2/24; finish"#,
+        said 'waiting for the service at cache:7000'; address b eth0 10.0.0.2/24; finish"#,
     ));
 }
 

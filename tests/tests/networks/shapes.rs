@@ -76,6 +76,15 @@ fn containers_with_one_address_talk_through_port_mapping() {
     };
     let run = carried(job("10.0.0.1:31001", "10.0.0.2:31001"));
     assert_eq!(run.stderr, "");
+    let doctor =
+        format!("{docker} BTL_ADVERTISE=10.0.0.1:31001 rank a1 0 doctor; rank b 1 doctor; finish");
+    assert_eq!(
+        scenario(&doctor).success().rows_of("pair")[0]["rails"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
     job("", "").exits(1).says("behind NAT set btl.advertise");
 }
 

@@ -67,6 +67,11 @@ impl Door {
         }
     }
 
+    /// Where it listens, to end a sentence with.
+    pub(super) fn place(&self) -> String {
+        local_address(&self.listener).map_or(String::new(), |address| format!(" at {address}"))
+    }
+
     fn callers(&self) -> impl Iterator<Item = &Caller> {
         self.strangers.iter().chain(&self.greeted)
     }

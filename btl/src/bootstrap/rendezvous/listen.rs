@@ -20,7 +20,7 @@ impl Rendezvous {
         let place = self.listen.as_ref().unwrap_or(root);
         loop {
             let (cause, may_pass) = match look_up(place, patience.left()) {
-                Ok(resolved) => match bind_first(&listening_addresses(place, &resolved)) {
+                Ok(resolved) => match self.bind(place, &resolved) {
                     Ok(listener) => return Ok(listener),
                     Err(cause) => {
                         let is_unassigned = cause.kind() == io::ErrorKind::AddrNotAvailable;
@@ -43,6 +43,27 @@ impl Rendezvous {
         }
     }
 
+    /// Other hosts may know a name by another address than this one does, or will later: one of
+    /// another family, or a real one where this host has a loopback one. So once the name is this
+    /// host's, it stands for every interface.
+    fn bind(&self, place: &HostPort, resolved: &[SocketAddr]) -> io::Result<OwnedFd> {
+        let host = place.host().to_ascii_lowercase();
+        let is_name = place.literal().is_none() && !host.contains('%');
+        let means_loopback = host.contains("localhost") || host.starts_with("127.");
+        if !is_name || means_loopback || self.listen.is_some() {
+            return bind_first(resolved.iter().copied());
+        }
+        let any_port = |mut address: SocketAddr| {
+            address.set_port(0);
+            address
+        };
+        if !resolved.iter().any(|it| it.ip().is_loopback()) {
+            bind_first(resolved.iter().copied().map(any_port))?;
+        }
+        let all: [IpAddr; 2] = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+        bind_first(all.map(|ip| SocketAddr::new(ip, place.port())))
+    }
+
     /// What holds the port may be another rank 0 of this very job.
     fn explain_closed_port(&self, place: &HostPort, cause: io::Error) -> BootstrapError {
         let brief = self.timeout.min(Duration::from_secs(2));
@@ -59,30 +80,18 @@ impl Rendezvous {
     }
 }
 
-fn bind_first(addresses: &[SocketAddr]) -> io::Result<OwnedFd> {
-    let bind = |&address: &SocketAddr| match lacks_loopback(address.ip()) {
+fn bind_first(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<OwnedFd> {
+    let bind = |address: SocketAddr| match lacks_loopback(address.ip()) {
         true => Err(io::Error::other(ConnectError::NoLoopback)),
         // The kernel cuts the backlog down to its own limit.
         false => Ok(listen_at(address, i32::MAX, SocketSizes::CONTROL)?),
     };
     let none = Err(io::ErrorKind::AddrNotAvailable.into());
-    (addresses.iter()).fold(none, |bound, address| match bound {
-        // Another rank 0 must not be passed over for the name's next address.
-        Err(error) if error.kind() != io::ErrorKind::AddrInUse => bind(address),
-        bound => bound,
-    })
-}
-
-/// Many hosts map their own name to a loopback address, while all other hosts know it as a real
-/// one. Listening there would shut those hosts out, so such a name stands for every interface.
-pub(super) fn listening_addresses(place: &HostPort, resolved: &[SocketAddr]) -> Vec<SocketAddr> {
-    let host = place.host().to_ascii_lowercase();
-    let means_loopback =
-        place.literal().is_some() || host.contains("localhost") || host.starts_with("127.");
-    let widen = |address: &SocketAddr| match address.ip() {
-        ip if means_loopback || !ip.is_loopback() => *address,
-        IpAddr::V4(_) => (Ipv4Addr::UNSPECIFIED, address.port()).into(),
-        IpAddr::V6(_) => (Ipv6Addr::UNSPECIFIED, address.port()).into(),
-    };
-    resolved.iter().map(widen).collect()
+    addresses
+        .into_iter()
+        .fold(none, |bound, address| match bound {
+            // Another rank 0 must not be passed over for the name's next address.
+            Err(error) if error.kind() != io::ErrorKind::AddrInUse => bind(address),
+            bound => bound,
+        })
 }

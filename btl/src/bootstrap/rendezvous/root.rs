@@ -246,7 +246,8 @@ impl Root {
                 )
             };
             if !self.patience.left().is_zero() {
-                return self.patience.mention(|| name_ranks(&vacant()));
+                let what = || format!("{} to call it{}", name_ranks(&vacant()), self.door.place());
+                return self.patience.mention(what);
             }
             self.fail(Fault::Missing {
                 ranks: vacant(),

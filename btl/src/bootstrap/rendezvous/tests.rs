@@ -367,6 +367,9 @@ fn senseless_settings_are_named() {
         (Rendezvous::new(0, 2, "127.0.0.1", "k"), "host:port"),
         (Rendezvous::new(1, 2, "fd00::1", "k"), "[fd00::1]:7000"),
         (Rendezvous::new(1, 2, "tcp://node0:7", "k"), "host:port"),
+        (Rendezvous::new(1, 2, "$(MASTER_ADDR):7", "k"), "host:port"),
+        (Rendezvous::new(1, 2, "10.0.0.300:7", "k"), "host:port"),
+        (Rendezvous::new(1, 2, "224.0.0.1:7", "k"), "host:port"),
         (Rendezvous::new(1, 2, "[fe80::1]:7", "k"), "%eth0"),
         (Rendezvous::new(0, 2, "127.0.0.1:0", "k"), "port 0"),
     ] {
@@ -398,20 +401,6 @@ fn a_root_address_of_another_host_is_not_blamed_on_ports() {
         error.to_string().contains("no address of this host"),
         "{error}"
     );
-}
-
-#[test]
-fn only_a_host_name_that_maps_to_loopback_widens_the_listener() {
-    let listen = |root, resolved: &str| {
-        listen::listening_addresses(
-            &HostPort::parse(root).unwrap(),
-            &[resolved.parse().unwrap()],
-        )[0]
-    };
-    assert!(listen("node0:7", "127.0.1.1:7").ip().is_unspecified());
-    assert!(listen("localhost:7", "127.0.0.1:7").ip().is_loopback());
-    assert!(listen("[::1]:7", "[::1]:7").ip().is_loopback());
-    assert_eq!(listen("node0:7", "192.0.2.1:7").to_string(), "192.0.2.1:7");
 }
 
 #[test]

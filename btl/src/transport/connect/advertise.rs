@@ -35,7 +35,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<Advertised>, BadAdvertisement> {
             .map(|it: SocketAddr| (it.ip(), Some(it.port())));
         let bare = entry.trim_matches(['[', ']']).parse();
         match with_port.or(bare.map(|ip| (ip, None))) {
-            Ok((ip, first_port)) if !ip.is_unspecified() && first_port != Some(0) => {
+            Ok((ip, first_port))
+                if !ip.is_unspecified() && !ip.is_multicast() && first_port != Some(0) =>
+            {
                 Ok(Advertised { ip, first_port })
             }
             _ => Err(BadAdvertisement::Entry(entry.into())),

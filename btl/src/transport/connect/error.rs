@@ -170,7 +170,7 @@ fn remedy(routes: &[RouteFailure]) -> &'static str {
          net.core.somaxconn there, or btl.connect_timeout and btl.connect_attempts here"
     } else {
         "check the routes and firewalls between the hosts, choose a network that they share with \
-         if_include, or behind NAT set btl.advertise"
+         if_include, or behind NAT set or correct the peer's btl.advertise"
     }
 }
 

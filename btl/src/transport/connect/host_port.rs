@@ -1,7 +1,9 @@
 //! A `host:port` as a user writes it.
 
-use std::net::{Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::{fmt, io};
+
+use super::offer::is_link_local;
 
 /// Text that may name a socket address, now or once a name resolves or an interface exists.
 #[derive(Clone, Debug)]
@@ -25,18 +27,16 @@ impl HostPort {
         let bracketed = host.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
         let host = bracketed.unwrap_or(host);
         let (address, scope) = host.split_once('%').unwrap_or((host, ""));
-        let is_odd = |c: char| c.is_control() || " /[]".contains(c);
-        match (address.parse::<Ipv6Addr>(), port.parse()) {
-            (Ok(ip), _) if ip.is_unicast_link_local() && scope.is_empty() => {
-                Err(NotHostPort::NoScope)
-            }
-            (Err(_), _) if host.is_empty() || host.contains([':', '%']) => Err(NotHostPort::Shape),
-            (_, Ok(port)) if !host.contains(is_odd) => Ok(Self {
-                host: host.into(),
-                port,
-            }),
-            _ => Err(NotHostPort::Shape),
-        }
+        let is_sound = match address.parse::<IpAddr>() {
+            Ok(ip) if is_link_local(ip) && scope.is_empty() => return Err(NotHostPort::NoScope),
+            Ok(ip) => !ip.is_multicast() && (ip.is_ipv6() || scope.is_empty()),
+            Err(_) => is_name(host),
+        };
+        let port = port.parse().ok().filter(|_| is_sound);
+        Ok(Self {
+            host: host.into(),
+            port: port.ok_or(NotHostPort::Shape)?,
+        })
     }
 
     pub(crate) fn host(&self) -> &str {
@@ -57,6 +57,21 @@ impl HostPort {
         (self.host(), self.port)
             .to_socket_addrs()
             .map(Vec::from_iter)
+            .map_err(|error| match self.host.contains('%') {
+                true => io::Error::new(io::ErrorKind::NotFound, "this host has no such interface"),
+                false => error,
+            })
+    }
+}
+
+/// Whether a resolver could ever know it. It also reads numbers such as `127.1`.
+fn is_name(host: &str) -> bool {
+    let is_number = host.chars().all(|c| c.is_ascii_digit() || c == '.');
+    match is_number {
+        true => host.split('.').all(|part| part.parse::<u8>().is_ok()),
+        false => host
+            .chars()
+            .all(|c| c.is_alphanumeric() || "-._".contains(c)),
     }
 }
 

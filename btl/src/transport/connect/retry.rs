@@ -51,7 +51,8 @@ impl Setback {
             PermissionDenied => Some(Self::Prohibited),
             _ => match error.raw_os_error()? {
                 libc::EHOSTDOWN => Some(Self::HostUnreachable),
-                libc::ENODEV | libc::ENONET => Some(Self::NetworkUnreachable),
+                // A blackhole route gives `EINVAL`.
+                libc::EINVAL | libc::ENODEV | libc::ENONET => Some(Self::NetworkUnreachable),
                 _ => None,
             },
         }

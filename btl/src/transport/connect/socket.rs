@@ -113,9 +113,12 @@ pub(super) fn listen_tcp(
     }
 }
 
-/// Listens at one address, as a `TcpListener` does.
+/// Listens at one address. `[::]` takes IPv4 calls too.
 pub(crate) fn listen_at(address: SocketAddr, backlog: i32, sizes: SocketSizes) -> Result<OwnedFd> {
     let socket = sizes.stream(address.ip())?;
+    if address.ip() == Ipv6Addr::UNSPECIFIED {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
     // The connections of a server that has just ended may linger on the port.
     sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &address)?;

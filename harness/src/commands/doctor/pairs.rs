@@ -16,6 +16,8 @@ use crate::text;
 
 const SHORT: usize = 8;
 const LONG: usize = 1 << 20;
+/// The fewest bytes that IP, a transport and its frame add to a message.
+const HEADERS: usize = 60;
 /// No link's MTU is larger.
 const LARGEST_MTU: usize = 64 << 10;
 
@@ -40,6 +42,7 @@ pub(super) fn check(job: &mut Job, setup: &Setup, timeout: Duration) -> Result<S
     rank.job.barrier()?;
     rank.abandon();
 
+    let called_back = call_lower_ranks(job, setup, timeout)?;
     let suspects = outcomes
         .iter()
         .filter(|(_, outcome)| loses_long_messages(outcome));
@@ -57,6 +60,7 @@ pub(super) fn check(job: &mut Job, setup: &Setup, timeout: Duration) -> Result<S
         "host": routes[id].host,
         "pairs": Value::from_iter(pairs),
         "rails": Value::from_iter(rails_to_lower),
+        "called_back": called_back,
         "warnings": warnings,
     });
     let all = rank::gather(job, &said)?;
@@ -64,6 +68,30 @@ pub(super) fn check(job: &mut Job, setup: &Setup, timeout: Duration) -> Result<S
         problems: show_all(report, &all)?,
         warnings: all.iter().map(|said| said["warnings"].clone()).collect(),
     })
+}
+
+/// Either rank of a pair may be the first to send, and a firewall or NAT may let only one call.
+/// Gives, for each lower rank, why this one could not.
+fn call_lower_ranks(job: &mut Job, setup: &Setup, timeout: Duration) -> Result<Value> {
+    let mut rank = Rank::join(job, setup)?;
+    let plans = (0..rank.id()).map(|other| (other, vec![Step::Echo(SHORT)]));
+    let outcomes = trials::run(&mut rank, plans.collect(), timeout)?;
+    rank.abandon();
+    let failure = |outcome: Outcome| outcome.failure.map(|(_, fault)| fault.to_string());
+    Ok(outcomes.into_values().map(failure).collect())
+}
+
+/// Says so if only one rank of a pair can call the other.
+fn note_direction(pair: &mut Value, (lower, higher): (usize, usize), call_back: &Value) {
+    let one_way = |from, to, why: &Value| {
+        let why = why.as_str().unwrap_or_default();
+        format!("rank {from} cannot call rank {to}, though the other way works: {why}").into()
+    };
+    if pair["btl"].is_null() && call_back.is_null() {
+        pair["error"] = one_way(lower, higher, &pair["error"]);
+    } else if pair["error"].is_null() && !call_back.is_null() {
+        pair["error"] = one_way(higher, lower, call_back);
+    }
 }
 
 fn loses_long_messages(outcome: &Outcome) -> bool {
@@ -82,7 +110,8 @@ fn describe(route: &Route, outcome: &Outcome, largest: Option<usize>) -> Value {
             "short messages pass and long ones do not; the largest that passes has {largest} \
              bytes. The likely cause is the MTU: a switch or tunnel between the hosts carries \
              smaller packets than their interfaces send. Raise it there, or lower it on both \
-             hosts with `ip link set INTERFACE mtu 1500` or less"
+             hosts with `ip link set INTERFACE mtu {}`",
+            largest + HEADERS
         ),
         Some(largest) => format!("{step} failed, and one of {largest} bytes passes: {fault}"),
         None if outcome.passed.is_none() && !matches!(fault, Fault::Silence(_)) => {
@@ -92,13 +121,20 @@ fn describe(route: &Route, outcome: &Outcome, largest: Option<usize>) -> Value {
     });
     let never_connected =
         outcome.passed.is_none() && !matches!(route.status, Status::Connected { .. });
+    let mut rails = rails(route);
+    if let Some(first) = rails
+        .get_mut(0)
+        .filter(|_| largest.is_some_and(|it| it < LARGEST_MTU))
+    {
+        first["error"] = "messages take this rail, and long ones do not pass".into();
+    }
     json!({
         "btl": route.transport.filter(|_| !never_connected),
         "host": route.host,
         "passed_over": reasons,
         "error": error,
         "largest": largest,
-        "rails": rails(route),
+        "rails": rails,
     })
 }
 
@@ -126,6 +162,7 @@ fn show_all(report: Report, all: &[Value]) -> Result<usize> {
             .zip(list(&said["pairs"]).to_vec())
             .collect();
         for (to, pair) in &mut pairs {
+            note_direction(pair, (from, *to), &all[*to]["called_back"][from]);
             let theirs = &all[*to]["rails"][from];
             if list(theirs).len() > list(&pair["rails"]).len() {
                 pair["rails"] = theirs.clone();

@@ -73,6 +73,7 @@ fn a_listener_or_a_network_that_appears_late_is_reached() {
         E::HOSTDOWN,
         E::ADDRNOTAVAIL,
         E::PERM,
+        E::INVAL,
     ] {
         let mut run = Run::new(1, RetryPolicy::default(), 0);
         let late = Duration::from_secs(25);

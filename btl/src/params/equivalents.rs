@@ -1,9 +1,9 @@
-//! What Open MPI's names are called here.
+//! What the names of Open MPI and NCCL are called here.
 
-/// Its BTLs that have another name here.
+/// Open MPI's BTLs that have another name here.
 const TRANSPORTS: &[(&str, &str)] = &[("self", "loopback"), ("vader", "sm"), ("smcuda", "sm")];
 
-/// Its parameters that are more than respelled, without `btl_` in front.
+/// The parameters that are more than respelled, in lower case and without `btl_` in front.
 const PARAMETERS: &[(&str, &str)] = &[
     ("btl", "btl.transports"),
     ("oob_tcp_if_include", "openib.control_if_include"),
@@ -17,16 +17,22 @@ const PARAMETERS: &[(&str, &str)] = &[
     ("sm_single_copy_mechanism", "sm.single_copy"),
     ("openib_min_rdma_pipeline_size", "openib.min_rdma_size"),
     ("openib_max_send_size", "openib.receive_queues"),
+    ("nccl_socket_ifname", "tcp.if_include"),
+    ("nccl_ib_hca", "openib.if_include"),
+    ("nccl_ib_gid_index", "openib.gid_index"),
+    ("nccl_ib_tc", "openib.ib_traffic_class"),
+    ("nccl_ib_sl", "openib.ib_service_level"),
+    ("nccl_ib_timeout", "openib.ib_timeout"),
 ];
 
-/// The transport that does the work of one of its BTLs, if that has another name.
+/// The transport that does the work of one of Open MPI's BTLs, if that has another name.
 pub(crate) fn transport(name: &str) -> Option<&'static str> {
     find(TRANSPORTS, name)
 }
 
-/// The name that one of its parameters would have here. It may be no parameter at all.
+/// The name that one of their parameters would have here. It may be no parameter at all.
 ///
-/// `name` may be spelled as on its command line, as a variable, or with a section.
+/// `name` may be spelled as on a command line, as a variable, or with a section.
 pub(super) fn parameter(name: &str) -> Option<String> {
     let name = name.to_ascii_lowercase().replace(['.', '-'], "_");
     let mut name = name
