@@ -52,7 +52,7 @@ pub enum AddressError {
     TooLong { len: usize },
     #[error("the address was damaged on its way: its checksum does not match")]
     Checksum,
-    #[error("the address is malformed: one of its fields reaches past its end")]
+    #[error("the address is malformed: one of its fields is impossible or reaches past its end")]
     Malformed,
     #[error("the address is not hexadecimal text: see byte {position}")]
     NotHexadecimal { position: usize },
@@ -91,6 +91,13 @@ impl Address {
 
     /// The inverse of [`Address::as_bytes`].
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, AddressError> {
+        let address = Self::in_any_role(bytes)?;
+        let is_member = address.identity().node().is_member();
+        is_member.then_some(address).ok_or(AddressError::Malformed)
+    }
+
+    /// Also reads the addresses under which a service and its client know each other.
+    pub(crate) fn in_any_role(bytes: &[u8]) -> Result<Self, AddressError> {
         let len = bytes.len();
         if len > Self::MAX_LEN {
             return Err(AddressError::TooLong { len });
@@ -140,7 +147,7 @@ impl Address {
         identity.put_slice(&node.to_bytes());
         identity.put_slice(&secret.to_bytes());
         bytes.put_u32_le(crc32fast::hash(&bytes));
-        Self::from_bytes(&bytes).expect("any id and secret are valid")
+        Self::in_any_role(&bytes).expect("any id and secret are valid")
     }
 
     /// Hides the secret from whoever lacks `mask`, or reveals it again.
@@ -245,6 +252,17 @@ mod tests {
             let mut bytes = address.as_bytes().to_vec();
             bytes[bit / 8] ^= 1 << (bit % 8);
             assert!(Address::from_bytes(&bytes).is_err(), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn an_id_that_only_a_service_gives_out_is_refused() {
+        let own = sample().identity().node();
+        let client = own.as_new_client([7; 8]);
+        for id in [client, own.as_known_to(client)] {
+            let forged = sample().with_identity(id, Secret::NONE);
+            let read = Address::from_bytes(forged.as_bytes());
+            assert_eq!(read, Err(AddressError::Malformed));
         }
     }
 

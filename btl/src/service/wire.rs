@@ -122,7 +122,7 @@ fn text(from: &mut &[u8]) -> Result<String, Malformed> {
 }
 
 fn address(bytes: &[u8], has_role: fn(NodeId) -> bool) -> Result<Address, Malformed> {
-    let address = Address::from_bytes(bytes)?;
+    let address = Address::in_any_role(bytes)?;
     let has_role = has_role(address.identity().node());
     has_role.then_some(address).ok_or(Malformed::Unexpected)
 }
