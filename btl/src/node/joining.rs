@@ -14,7 +14,7 @@ use crate::protocol::TransportId;
 use crate::service::{Message, Socket, Token};
 use crate::transport::connect::RetryPolicy;
 use crate::transport::{Admission, Round, ServiceRoute};
-use crate::{Error, Peer};
+use crate::{Error, Peer, Status};
 
 /// How long a client gives one transport, before it tries the next.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -205,9 +205,11 @@ impl Node {
                 && matches!(it.module.service_route(), ServiceRoute::Socket(_))
         };
         let adopter = self.transports.iter().position(adopts).map(TransportId);
+        let has_called = !self.engine.is_connecting(peer)
+            && !matches!(self.engine.status(peer), Ok(Status::Unused));
         match (heard, adopter.zip(socket), &mut self.services) {
             (Ok(Message::Done), ..) if purpose == Purpose::Call => {}
-            (Ok(Message::Done), ..) if !self.engine.is_connecting(peer) => self.make_final(token),
+            (Ok(Message::Done), ..) if has_called => self.make_final(token),
             (_, Some((id, socket)), Some(services)) if purpose == Purpose::Admit => {
                 (services.joinings).adopt(token, (id, &mut self.transports[id.0]), socket);
             }

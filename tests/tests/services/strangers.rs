@@ -96,3 +96,35 @@ fn a_recorded_call_holds_no_secret_and_its_replay_is_refused() {
         "more than a challenge: {challenge:?}"
     );
 }
+
+/// The relay replaces the client's offer of the socket to tcp with the word that it has connected.
+#[test]
+fn a_caller_that_only_claims_to_have_connected_keeps_no_place() {
+    const ADOPT: &[u8] = b"\x06\0\x04\x03\0tcp";
+    const DONE: &[u8] = b"\x01\0\x05";
+    let _watchdog = Watchdog::start();
+    let patient = builder("tcp").param("btl.connect_timeout", "1000s");
+    let (server, address) = server(patient, Service::new(KEY).max_clients(1));
+    let relay = TcpListener::bind("127.0.0.1:0").unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let once = Client::new(KEY).retry(false);
+            (shared(builder("tcp")).connect_to(relay.local_addr().unwrap(), once)).unwrap_err();
+        });
+        let (mut near, mut far) = (relay.accept().unwrap().0, call(address, b""));
+        let mut back = (far.try_clone().unwrap(), near.try_clone().unwrap());
+        scope.spawn(move || std::io::copy(&mut back.0, &mut back.1));
+        let mut said = [0; 8192];
+        loop {
+            let len = near.read(&mut said).unwrap();
+            assert!(len > 0, "the client has left without an offer");
+            if said[..len].starts_with(ADOPT) {
+                break far.write_all(DONE).unwrap();
+            }
+            far.write_all(&said[..len]).unwrap();
+        }
+    });
+    let (node, peer) = client(builder("tcp"), address);
+    node.send(peer, TAG, b"through").unwrap();
+    assert_eq!(data(server.recv_tagged(TAG)), b"through");
+}
