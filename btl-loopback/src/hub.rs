@@ -1,14 +1,13 @@
 //! Where the nodes of a process find and wake each other.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
 use btl::Address;
-use btl::transport::{NodeId, Refusal, Round};
+use btl::transport::{EventFd, NodeId, Refusal, Round};
 use parking_lot::Mutex;
-use rustix::event::EventfdFlags;
 
 use crate::pipe::Pipe;
 
@@ -16,7 +15,7 @@ static HUBS: Mutex<BTreeMap<NodeId, Arc<Hub>>> = Mutex::new(BTreeMap::new());
 
 /// The part of a node that other nodes can reach.
 pub(crate) struct Hub {
-    bell: OwnedFd,
+    bell: EventFd,
     asleep: AtomicBool,
     /// Calls that the node has not looked at; `None` once it has closed.
     calls: Mutex<Option<Vec<Call>>>,
@@ -42,7 +41,7 @@ pub(crate) enum Answer {
 impl Hub {
     pub(crate) fn open(node: NodeId) -> std::io::Result<Arc<Self>> {
         let hub = Arc::new(Self {
-            bell: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            bell: EventFd::new()?,
             asleep: AtomicBool::new(false),
             calls: Mutex::new(Some(Vec::new())),
         });
@@ -70,7 +69,7 @@ impl Hub {
 
     /// Clears the bell, and returns the calls left since the last time.
     pub(crate) fn take_calls(&self) -> Vec<Call> {
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        self.bell.clear();
         self.calls
             .lock()
             .as_mut()
@@ -80,8 +79,7 @@ impl Hub {
 
     /// Has the node serviced, asleep or not.
     pub(crate) fn ring(&self) {
-        // It fails only when the counter is full, and so already readable.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        self.bell.set();
     }
 
     /// Wakes the node, if it sleeps, after a change to a pipe. This fence and the one in

@@ -9,11 +9,10 @@ use std::time::Instant;
 use btl::help::{Help, show};
 use btl::transport::connect::{ConnectError, Connector, drop_after_close};
 use btl::transport::{
-    Atomics, Cause, Context, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId,
-    ServiceRoute, Sink, Ticket, Volatile, Work,
+    Atomics, Cause, Context, Epoll, Export, Import, Interest, Label, Module, NodeId, PeerMap, Proc,
+    Reach, RegionId, ServiceRoute, Sink, Ticket, Volatile, Work,
 };
 use btl::{Access, Buffer, OpId, Peer};
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::PTracer;
 
 use self::connections::UnsentHellos;
@@ -52,7 +51,7 @@ pub(crate) struct SmModule {
     /// Each with the socket whose end shows that the peer is done with it.
     remains: Vec<(Remains, OwnedFd)>,
     connector: Connector,
-    epoll: OwnedFd,
+    epoll: Epoll,
     token: Box<u64>,
     node: NodeId,
     users: Users,
@@ -88,14 +87,10 @@ impl SmModule {
             let _ = rustix::process::set_ptracer(PTracer::Any);
         }
         let connector = Connector::unix(context)?;
-        let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(system("make an epoll set"))?;
-        epoll::add(
-            &epoll,
-            connector.descriptor(),
-            EventData::new_u64(CONNECTOR),
-            EventFlags::IN,
-        )
-        .map_err(system("watch the listener"))?;
+        let epoll = Epoll::new().map_err(system("make an epoll set"))?;
+        epoll
+            .add(connector.descriptor(), CONNECTOR, Interest::Read)
+            .map_err(system("watch the listener"))?;
         let bell_memory =
             Buffer::shareable("btl-sm-bell", Bell::LEN).map_err(system("make shared memory"))?;
         Ok(Self {

@@ -9,18 +9,17 @@ use std::time::Instant;
 
 use btl::transport::connect::{Connector, Outcome};
 use btl::transport::{
-    Cause, Component, Context, Exclusivity, Label, Limits, Module, NodeId, OpenError, PeerMap,
-    Proc, Reach, Sink,
+    Cause, Component, Context, Epoll, Exclusivity, Interest, Label, Limits, Module, NodeId,
+    OpenError, PeerMap, Proc, Reach, Sink,
 };
 use btl::{Buffer, OpId, Peer};
 use bytes::Buf;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
 
 const MAX_FRAME: usize = 32 << 10;
 /// Epoll only wakes the node here, so its events need no token.
-const NO_TOKEN: EventData = EventData::new_u64(0);
+const NO_TOKEN: u64 = 0;
 
 /// The transport, for `Node::builder().with(Unix)`.
 pub struct Unix;
@@ -43,15 +42,15 @@ impl Component for Unix {
 struct Sockets {
     node: NodeId,
     connector: Connector,
-    epoll: OwnedFd,
+    epoll: Epoll,
     streams: PeerMap<Stream>,
 }
 
 impl Sockets {
     fn open(context: &Context<'_>) -> Result<Self, Cause> {
         let connector = Connector::unix(context)?;
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&epoll, connector.descriptor(), NO_TOKEN, EventFlags::IN)?;
+        let epoll = Epoll::new()?;
+        epoll.add(connector.descriptor(), NO_TOKEN, Interest::Read)?;
         Ok(Self {
             node: context.identity.node(),
             connector,
@@ -73,7 +72,7 @@ impl Sockets {
 
     fn close(&mut self, peer: Peer) {
         if let Some(stream) = self.streams.remove(peer) {
-            let _ = epoll::delete(&self.epoll, &stream.socket);
+            self.epoll.remove(&stream.socket);
         }
     }
 }
@@ -139,7 +138,7 @@ impl Module for Sockets {
         for outcome in self.connector.service(now, sink) {
             match outcome {
                 Outcome::Connected { peer, socket, .. } => {
-                    if let Err(error) = epoll::add(&self.epoll, &socket, NO_TOKEN, EventFlags::IN) {
+                    if let Err(error) = self.epoll.add(&socket, NO_TOKEN, Interest::Read) {
                         sink.failed(peer, error.into());
                         continue;
                     }
@@ -163,9 +162,13 @@ impl Module for Sockets {
     fn arm(&mut self) -> bool {
         // Epoll is level-triggered, so nothing that came before this call can be missed.
         self.streams.iter().all(|(_, stream)| {
-            let mut interest = EventFlags::IN;
-            interest.set(EventFlags::OUT, !stream.unsent.is_empty());
-            epoll::modify(&self.epoll, &stream.socket, NO_TOKEN, interest).is_ok()
+            let interest = match stream.unsent.is_empty() {
+                true => Interest::Read,
+                false => Interest::ReadWrite,
+            };
+            self.epoll
+                .modify(&stream.socket, NO_TOKEN, interest)
+                .is_ok()
         })
     }
 }

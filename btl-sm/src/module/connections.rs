@@ -1,7 +1,6 @@
 //! Making and ending connections, over their sockets.
 
 use std::collections::VecDeque;
-use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,9 +9,8 @@ use btl::params::Params;
 use btl::transport::connect::{
     Backoff, ConnectError, Exhausted, Outcome, RetryPolicy, is_own_user,
 };
-use btl::transport::{Cause, Sink};
+use btl::transport::{Cause, Interest, ReadyList, Sink};
 use btl::{Buffer, OpId, Peer};
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::Shutdown;
 
 use super::{SmModule, group};
@@ -64,10 +62,8 @@ fn is_too_many_in_flight(cause: &Cause) -> bool {
 impl SmModule {
     pub(super) fn serve_sockets(&mut self, now: Instant, sink: &mut dyn Sink) {
         // Ends of old connections come first, so that a peer's new call finds the old one over.
-        let mut events = [MaybeUninit::uninit(); 128];
-        let ready = epoll::wait(&self.epoll, &mut events, Some(&Default::default()));
-        for event in ready.into_iter().flat_map(|(events, _)| events) {
-            if let Some(peer) = self.held.peer_at(event.data.u64() as usize)
+        for ready in self.epoll.poll(&mut ReadyList::<128>::default()) {
+            if let Some(peer) = self.held.peer_at(ready.token as usize)
                 && let Err(cause) = self.on_readable(peer, sink)
             {
                 sink.failed(peer, cause);
@@ -97,8 +93,8 @@ impl SmModule {
         if is_client && !self.config.allow_other_users && !is_own_user(&socket) {
             return Err(SmError::OtherUser.into());
         }
-        let token = EventData::new_u64(peer.index() as u64);
-        epoll::add(&self.epoll, &socket, token, EventFlags::IN)
+        self.epoll
+            .add(&socket, peer.index() as u64, Interest::Read)
             .map_err(system("watch the peer's socket"))?;
         self.greetings.insert(peer, Greeting::new(socket));
         self.unsent.peers.push_back(peer);
@@ -198,7 +194,7 @@ impl SmModule {
 
     /// Closes a peer's socket for the peer too, even if a forked child has a copy of it.
     fn hang_up(&self, socket: &OwnedFd) {
-        let _ = epoll::delete(&self.epoll, socket);
+        self.epoll.remove(socket);
         let _ = rustix::net::shutdown(socket, Shutdown::Write);
     }
 

@@ -1,30 +1,25 @@
 //! The node's one descriptor: an epoll set of its transports' descriptors, a timer, the waker,
 //! the signal of dropped regions and the sockets of services.
 
-use std::mem::MaybeUninit;
+use std::io::Result;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
-use rustix::io::Result;
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Waker;
 use crate::protocol::TransportId;
 use crate::region::Dropped;
-use crate::transport::RegionId;
+use crate::transport::{Epoll, EventFd, Interest, ReadyList, RegionId, timespec};
 
 const TIMER: u64 = u64::MAX;
 const WAKER: u64 = u64::MAX - 1;
 const REGIONS: u64 = u64::MAX - 2;
 const SERVICES: u64 = u64::MAX - 3;
 
-/// Longer than this and `epoll_wait`'s milliseconds overflow.
-const LONGEST_SLEEP: Duration = Duration::from_secs(86_400);
-
 pub(super) struct Poller {
-    epoll: OwnedFd,
+    epoll: Epoll,
     timer: OwnedFd,
     timer_set_for: Option<Instant>,
     /// Made when the program first asks for it.
@@ -35,17 +30,12 @@ pub(super) struct Poller {
 
 impl Poller {
     pub(super) fn new<'a>(descriptors: impl Iterator<Item = BorrowedFd<'a>>) -> Result<Self> {
-        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        let epoll = Epoll::new()?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        epoll::add(&epoll, &timer, EventData::new_u64(TIMER), EventFlags::IN)?;
+        epoll.add(&timer, TIMER, Interest::Read)?;
         for (id, descriptor) in descriptors.enumerate() {
-            epoll::add(
-                &epoll,
-                descriptor,
-                EventData::new_u64(id as u64),
-                EventFlags::IN,
-            )?;
+            epoll.add(descriptor, id as u64, Interest::Read)?;
         }
         Ok(Self {
             epoll,
@@ -57,11 +47,10 @@ impl Poller {
     }
 
     fn watch(&self, descriptor: impl AsFd, token: u64) -> Result<()> {
-        let token = EventData::new_u64(token);
-        epoll::add(&self.epoll, descriptor, token, EventFlags::IN)
+        self.epoll.add(descriptor, token, Interest::Read)
     }
 
-    pub(super) fn watch_waker(&self, descriptor: &OwnedFd) -> Result<()> {
+    pub(super) fn watch_waker(&self, descriptor: &EventFd) -> Result<()> {
         self.watch(descriptor, WAKER)
     }
 
@@ -97,14 +86,9 @@ impl Poller {
         timeout: Option<Duration>,
         mut readable: impl FnMut(TransportId),
     ) -> bool {
-        let mut events = [MaybeUninit::uninit(); 16];
-        let timeout = timeout.map(timespec);
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else {
-            return false;
-        };
         let mut has_services = false;
-        for event in events {
-            match event.data.u64() {
+        for ready in self.epoll.wait(&mut ReadyList::<16>::default(), timeout) {
+            match ready.token {
                 TIMER => self.set_timer(None, Instant::now()),
                 WAKER => self.waker.iter().for_each(Waker::clear_descriptor),
                 REGIONS => self.dropped.iter().for_each(|it| it.clear_descriptor()),
@@ -135,13 +119,5 @@ impl Poller {
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.epoll.as_fd()
-    }
-}
-
-fn timespec(duration: Duration) -> Timespec {
-    let duration = duration.min(LONGEST_SLEEP);
-    Timespec {
-        tv_sec: duration.as_secs() as _,
-        tv_nsec: duration.subsec_nanos() as _,
     }
 }

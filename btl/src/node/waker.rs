@@ -1,13 +1,11 @@
 //! Ending a node's wait from another thread or a signal handler.
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustix::event::{EventfdFlags, eventfd};
-
 use super::Node;
+use crate::transport::EventFd;
 use crate::{Error, Result};
 
 /// Gives a node an [`Event::Woken`](crate::Event::Woken). Clones wake the same node.
@@ -19,7 +17,7 @@ pub struct Waker(Arc<Shared>);
 struct Shared {
     is_due: AtomicBool,
     /// In the node's epoll set. A forked child shares it, but not the flag.
-    descriptor: OwnedFd,
+    descriptor: EventFd,
 }
 
 impl Waker {
@@ -28,8 +26,7 @@ impl Waker {
     /// It is safe in a signal handler: it sets a flag and makes one `write`.
     pub fn wake(&self) {
         self.0.is_due.store(true, Ordering::Release);
-        // It fails only if the counter is full, and then the descriptor is readable anyway.
-        let _ = rustix::io::write(&self.0.descriptor, &1u64.to_ne_bytes());
+        self.0.descriptor.set();
     }
 
     #[inline]
@@ -39,7 +36,7 @@ impl Waker {
 
     /// Makes the descriptor unreadable. [`Waker::take`] must follow.
     pub(super) fn clear_descriptor(&self) {
-        let _ = rustix::io::read(&self.0.descriptor, &mut [0; 8]);
+        self.0.descriptor.clear();
     }
 
     /// Whether `wake` has been called since the last time.
@@ -66,9 +63,9 @@ impl Node {
         if let Some(waker) = &self.poller.waker {
             return Ok(waker.clone());
         }
-        let descriptor = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)
+        let descriptor = EventFd::new()
             .and_then(|descriptor| self.poller.watch_waker(&descriptor).map(|()| descriptor))
-            .map_err(|errno| Error::system("make a waker", errno))?;
+            .map_err(|error| Error::system("make a waker", error))?;
         let is_due = AtomicBool::new(false);
         let waker = Waker(Arc::new(Shared { is_due, descriptor }));
         Ok(self.poller.waker.insert(waker).clone())

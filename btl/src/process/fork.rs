@@ -1,12 +1,13 @@
 //! What a forked child inherits: objects that it may not use, and none of the connections.
 
 use std::cell::Cell;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{FileType, fstat};
+
+use super::EventFd;
 
 /// How many forks lie between the process that loaded the library and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
@@ -135,14 +136,14 @@ unsafe fn replace(number: RawFd, placeholder: &mut Option<RawFd>) {
     // Closing first leaves room even in a process that is at its limit on open files.
     // SAFETY: the caller's promise.
     unsafe { libc::close(number) };
-    let Ok(new) = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK) else {
+    let Ok(new) = EventFd::new() else {
         return;
     };
-    if new.as_raw_fd() == number {
+    if new.as_fd().as_raw_fd() == number {
         std::mem::forget(new);
     } else {
         // SAFETY: `number` has just been closed.
-        unsafe { libc::dup3(new.as_raw_fd(), number, libc::O_CLOEXEC) };
+        unsafe { libc::dup3(new.as_fd().as_raw_fd(), number, libc::O_CLOEXEC) };
     }
     *placeholder = Some(number);
 }

@@ -1,10 +1,12 @@
 //! What the library asks of the process that it lives in: forks, threads, cores and random bytes.
 
 mod crowding;
+mod event_fd;
 mod fork;
 mod threads;
 
 pub(crate) use crowding::Crowding;
+pub use event_fd::EventFd;
 pub(crate) use fork::{Process, close_on_fork, forks};
 pub(crate) use threads::{spawn, with_signals_blocked};
 

@@ -1,40 +1,38 @@
 //! How a region that is dropped, on any thread, tells its node.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use parking_lot::Mutex;
-use rustix::event::{EventfdFlags, eventfd};
 
-use crate::transport::RegionId;
+use crate::transport::{EventFd, RegionId};
 
 /// The regions that have been dropped and not yet revoked.
 #[derive(Debug)]
 pub(crate) struct Dropped {
     regions: Mutex<Vec<RegionId>>,
     /// Readable once there are some, so that a node that sleeps releases them too.
-    descriptor: OwnedFd,
+    descriptor: EventFd,
 }
 
 impl Dropped {
-    pub(crate) fn new() -> rustix::io::Result<Self> {
+    pub(crate) fn new() -> std::io::Result<Self> {
         Ok(Self {
             regions: Mutex::default(),
-            descriptor: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            descriptor: EventFd::new()?,
         })
     }
 
     pub(super) fn push(&self, region: RegionId) {
         let mut regions = self.regions.lock();
         if regions.is_empty() {
-            // It fails only if the counter is full, and then the descriptor is readable anyway.
-            let _ = rustix::io::write(&self.descriptor, &1u64.to_ne_bytes());
+            self.descriptor.set();
         }
         regions.push(region);
     }
 
     /// Makes the descriptor unreadable. [`Dropped::take`] must follow.
     pub(crate) fn clear_descriptor(&self) {
-        let _ = rustix::io::read(&self.descriptor, &mut [0; 8]);
+        self.descriptor.clear();
     }
 
     pub(crate) fn take(&self) -> Vec<RegionId> {

@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
 use super::socket::Broken;
@@ -16,6 +15,7 @@ use crate::config::LONGEST_CLOSE_TIMEOUT;
 use crate::help::{Help, show};
 use crate::params::Params;
 use crate::process::{random, spawn};
+use crate::transport::Interest;
 use crate::transport::Secret;
 use crate::transport::connect::proof::{Key, Mask, Nonce, OPENING_LEN, Unproved};
 use crate::transport::connect::{
@@ -236,7 +236,7 @@ impl Call {
             let _ = answer.send(place.resolve());
             drop(theirs);
         };
-        let socket = watcher.watch(ours, self.token, EventFlags::IN)?;
+        let socket = watcher.watch(ours, self.token, Interest::Read)?;
         spawn("btl-resolver", look_up).map_err(|error| {
             Stop::Final(Error::system("start a thread to resolve a name", error))
         })?;
@@ -256,7 +256,7 @@ impl Call {
             }
             _ => Stop::Passing(error),
         })?;
-        let socket = watcher.watch(fd, self.token, EventFlags::OUT)?;
+        let socket = watcher.watch(fd, self.token, Interest::Write)?;
         Ok(Stage::Connecting(
             socket,
             address,
@@ -278,7 +278,7 @@ impl Call {
             Err(errno) => Err(errno.into()),
             Ok(()) => {
                 connect::check_not_own_echo(socket.fd(), to)?;
-                socket.set_interest(EventFlags::IN);
+                socket.set_interest(Interest::Read);
                 Ok(Stage::Greeted(socket, nonce))
             }
         }

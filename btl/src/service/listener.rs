@@ -6,7 +6,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 
 use super::{Message, Newcomer, Service, ServiceError, Socket, Token, Watcher};
@@ -14,6 +13,7 @@ use crate::Address;
 use crate::help::{Help, show};
 use crate::params::Params;
 use crate::process::random;
+use crate::transport::Interest;
 use crate::transport::connect::proof::{Key, Mask, Nonce, Nonces, OPENING_LEN, TAG_LEN};
 use crate::transport::connect::{
     self, ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, ConnectError, GREETING_TIMEOUT, HELP, HostPort,
@@ -72,7 +72,7 @@ impl Listener {
         let mut listen = |address| {
             let fd = connect::listen_at(address, backlog as i32, sizes)?;
             let (address, token) = (connect::local_address(&fd)?, watcher.issue());
-            io::Result::Ok((watcher.watch(fd, token, EventFlags::IN)?, address))
+            io::Result::Ok((watcher.watch(fd, token, Interest::Read)?, address))
         };
         let none = Err(io::ErrorKind::AddrNotAvailable.into());
         let first =
@@ -167,7 +167,7 @@ impl Listener {
             self.take_challenged(token);
         }
         if self.paused_until.take_if(|due| *due <= now).is_some() {
-            self.socket.set_interest(EventFlags::IN);
+            self.socket.set_interest(Interest::Read);
         }
     }
 
@@ -175,7 +175,7 @@ impl Listener {
         for _ in 0..ACCEPTS_PER_SERVICE {
             let token = watcher.issue();
             let accepted = connect::accept(self.socket.fd());
-            let socket = match accepted.and_then(|fd| watcher.watch(fd, token, EventFlags::IN)) {
+            let socket = match accepted.and_then(|fd| watcher.watch(fd, token, Interest::Read)) {
                 Ok(socket) => socket,
                 Err(Errno::AGAIN) => return,
                 Err(Errno::CONNABORTED | Errno::INTR) => continue,
@@ -204,7 +204,7 @@ impl Listener {
         let limit = ConnectError::system("accept", errno);
         show!(self.help, HELP, "cannot accept", limit);
         self.evict_stranger();
-        self.socket.set_interest(EventFlags::empty());
+        self.socket.set_interest(Interest::None);
         self.paused_until = Some(now + ACCEPT_PAUSE);
     }
 

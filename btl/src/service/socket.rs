@@ -1,15 +1,13 @@
 //! The sockets of services, and the epoll set that watches them.
 
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::wire::{Malformed, Message};
-use crate::transport::connect::{keep_files_free, receive, send};
+use crate::transport::connect::{errno_of, keep_files_free, receive, send};
+use crate::transport::{Epoll, Interest, ReadyList};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;
 
@@ -18,13 +16,13 @@ type Result<T, E = Errno> = std::result::Result<T, E>;
 pub(crate) struct Token(u64);
 
 pub(crate) struct Watcher {
-    epoll: Arc<OwnedFd>,
+    epoll: Arc<Epoll>,
     issued: u64,
 }
 
 impl Watcher {
-    pub(crate) fn new() -> Result<Self> {
-        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+    pub(crate) fn new() -> std::io::Result<Self> {
+        let epoll = Arc::new(Epoll::new()?);
         Ok(Self { epoll, issued: 0 })
     }
 
@@ -33,9 +31,9 @@ impl Watcher {
         Token(self.issued)
     }
 
-    pub(super) fn watch(&self, fd: OwnedFd, token: Token, interest: EventFlags) -> Result<Socket> {
+    pub(super) fn watch(&self, fd: OwnedFd, token: Token, interest: Interest) -> Result<Socket> {
         keep_files_free(&fd);
-        epoll::add(&self.epoll, &fd, EventData::new_u64(token.0), interest)?;
+        self.epoll.add(&fd, token.0, interest).map_err(errno_of)?;
         Ok(Socket {
             fd: Some(fd),
             token,
@@ -46,10 +44,11 @@ impl Watcher {
 
     /// Some of the sockets that are ready. Epoll takes turns among them.
     pub(crate) fn ready(&self) -> Vec<Token> {
-        let mut events = [MaybeUninit::uninit(); 256];
-        let ready = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()));
-        let events = ready.iter().flat_map(|(events, _)| events.iter());
-        events.map(|it| Token({ it.data }.u64())).collect()
+        let mut list = ReadyList::<256>::default();
+        self.epoll
+            .poll(&mut list)
+            .map(|it| Token(it.token))
+            .collect()
     }
 }
 
@@ -64,7 +63,7 @@ pub(crate) struct Socket {
     /// `None` only once it has been handed on.
     fd: Option<OwnedFd>,
     token: Token,
-    epoll: Arc<OwnedFd>,
+    epoll: Arc<Epoll>,
     inbox: Vec<u8>,
 }
 
@@ -85,10 +84,9 @@ impl Socket {
         self.fd.as_ref().expect("only `into_fd` takes it")
     }
 
-    pub(super) fn set_interest(&self, interest: EventFlags) {
-        let token = EventData::new_u64(self.token.0);
+    pub(super) fn set_interest(&self, interest: Interest) {
         // Changing an existing watch needs no resources.
-        let _ = epoll::modify(&self.epoll, self.fd(), token, interest);
+        let _ = self.epoll.modify(self.fd(), self.token.0, interest);
     }
 
     /// What has come of a field of `len` bytes.
@@ -127,8 +125,7 @@ impl Socket {
 
     fn unwatch(&mut self) -> Option<OwnedFd> {
         let fd = self.fd.take()?;
-        // Closing is not enough while a spawned child holds a copy.
-        let _ = epoll::delete(&self.epoll, &fd);
+        self.epoll.remove(&fd);
         Some(fd)
     }
 }

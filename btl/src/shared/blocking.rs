@@ -164,7 +164,7 @@ impl<'a> Waiting<'a> {
                 return;
             }
             Step::Watch => {
-                signal.watch(self.core.descriptor(), self.core.bell(), self.deadline);
+                signal.watch(self.core.descriptor(), self.core.interrupt(), self.deadline);
                 self.has_watched = true;
             }
         }

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::duty::Turn;
-use super::signal::{Bell, Signal};
+use super::signal::{Signal, new_interrupt};
 use super::state::{Core, Phase, State};
 use crate::process::spawn;
+use crate::transport::EventFd;
 use crate::{Error, Node, Result};
 
 /// The driver thread takes over once no caller has polled for a whole one of these.
@@ -49,13 +50,13 @@ impl Driver {
     }
 
     pub(super) fn spawn_thread(self) -> Result<JoinHandle<()>> {
-        let bell = Bell::new()?;
-        spawn("btl-driver", move || self.run(&bell))
+        let interrupt = new_interrupt()?;
+        spawn("btl-driver", move || self.run(&interrupt))
             .map_err(|error| Error::system("start the driver thread", error))
     }
 
     /// The thread never spins, since the application may be computing on its core.
-    fn run(self, bell: &Arc<Bell>) {
+    fn run(self, interrupt: &Arc<EventFd>) {
         let signal = Arc::<Signal>::default();
         let (waker, mut last) = (Arc::clone(&signal).into(), Turn::Again);
         while let Some(turn) = self.turn(&waker, last, |_| None) {
@@ -63,7 +64,7 @@ impl Driver {
                 Turn::Again => self.core.give_way(),
                 Turn::Nap => signal.park(Some(Instant::now() + NAP)),
                 Turn::Park => signal.park(None),
-                Turn::Watch => signal.watch(self.core.descriptor(), bell, None),
+                Turn::Watch => signal.watch(self.core.descriptor(), interrupt, None),
             }
             signal.take();
             last = turn;

@@ -1,32 +1,28 @@
 //! A thread's waker. It makes a system call only if the thread sleeps.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Wake;
 use std::time::Instant;
 
 use parking_lot::{Condvar, Mutex};
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
+use crate::transport::EventFd;
 use crate::{Error, Result};
 
-/// An eventfd, which ends a sleep on the node's descriptor.
-pub(super) struct Bell(OwnedFd);
-
-impl Bell {
-    pub(super) fn new() -> Result<Arc<Self>> {
-        let made = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let made = made.map_err(|error| Error::system("make an eventfd", error))?;
-        Ok(Arc::new(Self(made)))
-    }
+/// An eventfd that ends a thread's sleep on the node's descriptor.
+pub(super) fn new_interrupt() -> Result<Arc<EventFd>> {
+    let made = EventFd::new().map_err(|error| Error::system("make an eventfd", error))?;
+    Ok(Arc::new(made))
 }
 
 #[derive(Default)]
 pub(super) struct Signal {
     is_set: AtomicBool,
     /// `Some` while the thread sleeps on a descriptor.
-    bell: Mutex<Option<Arc<Bell>>>,
+    interrupt: Mutex<Option<Arc<EventFd>>>,
     parked: Condvar,
 }
 
@@ -44,27 +40,33 @@ impl Signal {
 
     /// Sleeps until it is set. It may return sooner.
     pub(super) fn park(&self, deadline: Option<Instant>) {
-        let mut bell = self.bell.lock();
+        let mut interrupt = self.interrupt.lock();
         match deadline {
             _ if self.is_set() => {}
-            Some(deadline) => drop(self.parked.wait_until(&mut bell, deadline)),
-            None => self.parked.wait(&mut bell),
+            Some(deadline) => drop(self.parked.wait_until(&mut interrupt, deadline)),
+            None => self.parked.wait(&mut interrupt),
         }
     }
 
     /// [`Signal::park`] that also ends when `descriptor` is readable. No other thread may be
-    /// sleeping with this `bell`.
-    pub(super) fn watch(&self, descriptor: &OwnedFd, bell: &Arc<Bell>, deadline: Option<Instant>) {
-        *self.bell.lock() = Some(Arc::clone(bell));
+    /// sleeping with this `interrupt`.
+    pub(super) fn watch(
+        &self,
+        descriptor: &OwnedFd,
+        interrupt: &Arc<EventFd>,
+        deadline: Option<Instant>,
+    ) {
+        *self.interrupt.lock() = Some(Arc::clone(interrupt));
         if !self.is_set() {
             let left = deadline.map(|it| it.saturating_duration_since(Instant::now()));
             let left = left.and_then(|left| Timespec::try_from(left).ok());
-            let mut watched = [descriptor, &bell.0].map(|fd| PollFd::new(fd, PollFlags::IN));
+            let mut watched = [descriptor.as_fd(), interrupt.as_fd()]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             // An interruption only brings the next step forward.
             let _ = rustix::event::poll(&mut watched, left.as_ref());
         }
-        if self.bell.lock().take().is_none() {
-            let _ = rustix::io::read(&bell.0, &mut [0; 8]);
+        if self.interrupt.lock().take().is_none() {
+            interrupt.clear();
         }
     }
 }
@@ -73,10 +75,9 @@ impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         self.is_set.store(true, Ordering::Release);
         // The write is under the lock, so that the sleeper's read comes after it.
-        let mut bell = self.bell.lock();
-        match bell.take() {
-            // It fails only if the counter is full, and then it is readable anyway.
-            Some(bell) => drop(rustix::io::write(&bell.0, &1u64.to_ne_bytes())),
+        let mut interrupt = self.interrupt.lock();
+        match interrupt.take() {
+            Some(interrupt) => interrupt.set(),
             None => drop(self.parked.notify_one()),
         }
     }

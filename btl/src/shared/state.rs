@@ -11,11 +11,12 @@ use parking_lot::{Mutex, MutexGuard};
 use super::duty::{Driven, Duty};
 use super::mail::{Mail, Wakes};
 use super::panics::PanicWatch;
-use super::signal::Bell;
+use super::signal::new_interrupt;
 use super::unread::Reader;
 use super::wait::FirstSpin;
 use crate::config::SPIN_TIME;
 use crate::process::Process;
+use crate::transport::EventFd;
 use crate::{Error, Node, Peer, Result};
 
 /// How long the node is polled under one hold of the lock, unless somebody else wants that.
@@ -34,7 +35,7 @@ struct Inner {
     /// A copy of the node's descriptor, which can be slept on without the lock.
     descriptor: OwnedFd,
     /// For the thread that sleeps on it. `None` in an async node.
-    bell: Option<Arc<Bell>>,
+    interrupt: Option<Arc<EventFd>>,
     wakes: Arc<Wakes>,
     process: Process,
 }
@@ -85,7 +86,7 @@ impl Core {
         Ok(Self(Arc::new(Inner {
             contenders: AtomicUsize::new(0),
             descriptor,
-            bell: (!is_async).then(Bell::new).transpose()?,
+            interrupt: (!is_async).then(new_interrupt).transpose()?,
             wakes: Arc::clone(&mail.wakes),
             process: Process::current(),
             state: Mutex::new(State {
@@ -117,12 +118,15 @@ impl Core {
         &self.0.descriptor
     }
 
-    pub(super) fn bell(&self) -> &Arc<Bell> {
-        self.0.bell.as_ref().expect("threads wait on a shared node")
+    pub(super) fn interrupt(&self) -> &Arc<EventFd> {
+        self.0
+            .interrupt
+            .as_ref()
+            .expect("threads wait on a shared node")
     }
 
     pub(super) fn is_async(&self) -> bool {
-        self.0.bell.is_none()
+        self.0.interrupt.is_none()
     }
 
     pub(super) fn wakes(&self) -> &Wakes {

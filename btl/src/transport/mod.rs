@@ -10,6 +10,7 @@
 mod cause;
 mod component;
 pub mod connect;
+mod epoll;
 mod identity;
 mod module;
 mod peer_map;
@@ -19,8 +20,11 @@ mod work;
 
 pub use crate::buffer::{Allocation, Stable, Volatile};
 pub use crate::clock::Clock;
+pub use crate::process::EventFd;
 pub use cause::Cause;
 pub use component::{Component, Context, Exclusivity, Finding, OpenError, Severity};
+pub(crate) use epoll::timespec;
+pub use epoll::{Epoll, Interest, Ready, ReadyList};
 pub use identity::{Identity, NodeId, Secret};
 pub use module::{Import, Label, Limits, Module, Proc, Reach, ServiceRoute};
 pub use peer_map::PeerMap;

@@ -1,16 +1,15 @@
 //! A transport whose frames in transit can be changed, dropped, repeated and made up.
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use btl::transport::{
-    Atomics, Cause, Component, Context, Done, Exclusivity, Export, Import, Label, Limits, Module,
-    OpenError, Proc, Reach, RegionId, Sink, Ticket, Volatile, Work,
+    Atomics, Cause, Component, Context, Done, EventFd, Exclusivity, Export, Import, Label, Limits,
+    Module, OpenError, Proc, Reach, RegionId, Sink, Ticket, Volatile, Work,
 };
 use btl::{Access, Buffer, Node, OpId, Peer};
-use rustix::event::{EventfdFlags, eventfd};
 
 use super::play::{Choices, play};
 
@@ -87,7 +86,7 @@ impl Component for Wire {
             peer: None,
             connected: false,
             work: Vec::new(),
-            silent: eventfd(0, EventfdFlags::CLOEXEC).unwrap(),
+            silent: EventFd::new().unwrap(),
         }))
     }
 }
@@ -99,7 +98,7 @@ struct End {
     peer: Option<Peer>,
     connected: bool,
     work: Vec<(OpId, Work)>,
-    silent: OwnedFd,
+    silent: EventFd,
 }
 
 impl End {

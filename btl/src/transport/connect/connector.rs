@@ -1,13 +1,10 @@
 //! The connector: its peers, its sockets and what it yields.
 
 use std::collections::{BTreeSet, HashMap};
-use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use slab::Slab;
 
 use super::dial::RouteId;
@@ -20,7 +17,10 @@ use super::{
     ConnectError, Interfaces, RetryPolicy, SocketSizes, keep_files_free, settings, socket,
 };
 use crate::help::Help;
-use crate::transport::{Cause, Clock, Context, Identity, NodeId, PeerMap, Reach, Round, Sink};
+use crate::transport::{
+    Cause, Clock, Context, Epoll, EventFd, Identity, Interest, NodeId, PeerMap, Reach, ReadyList,
+    Round, Sink,
+};
 use crate::{Address, Peer};
 
 /// Tells the connections to one peer apart.
@@ -87,7 +87,7 @@ pub(super) type LinkId = (Peer, Lane);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct SocketId(pub(super) usize);
 
-pub(super) const LISTENER: EventData = EventData::new_u64(u64::MAX);
+pub(super) const LISTENER: u64 = u64::MAX;
 
 #[derive(Debug)]
 pub(super) struct Known {
@@ -148,7 +148,7 @@ pub struct Connector {
     pub(super) help: Help,
     pub(super) clock: Clock,
     pub(super) seeds: fastrand::Rng,
-    pub(super) epoll: OwnedFd,
+    pub(super) epoll: Epoll,
     pub(super) door: Door,
     pub(super) peers: PeerMap<Known>,
     pub(super) by_node: HashMap<NodeId, Peer>,
@@ -206,10 +206,12 @@ impl Connector {
         listing: Listing,
         sizes: SocketSizes,
     ) -> Result<Self, ConnectError> {
-        let failed = |errno| ConnectError::system("watch a listener", errno);
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).map_err(failed)?;
-        epoll::add(&epoll, &listener, LISTENER, EventFlags::IN).map_err(failed)?;
-        let spare = socket::placeholder().map_err(failed)?;
+        let failed = |error| ConnectError::system("watch a listener", error);
+        let epoll = Epoll::new().map_err(failed)?;
+        epoll
+            .add(&listener, LISTENER, Interest::Read)
+            .map_err(failed)?;
+        let spare = EventFd::new().map_err(failed)?;
         let max_strangers = context.params.get(&settings::PENDING) as usize;
         let node = u128::from_le_bytes(context.identity.node().to_bytes());
         Ok(Self {
@@ -369,15 +371,13 @@ impl Connector {
 
     fn poll_sockets(&mut self, now: Instant) {
         const BATCH: usize = 256;
-        let mut events = [MaybeUninit::uninit(); BATCH];
+        let mut list = ReadyList::<BATCH>::default();
         // Epoll takes turns among the ready sockets, so these batches cover them all.
         for _ in 0..=self.sockets.len() / BATCH {
-            let Ok((ready, _)) = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
-            else {
-                return;
-            };
-            for token in ready.iter().map(|event| event.data) {
-                let id = SocketId(token.u64() as usize);
+            let ready = self.epoll.poll(&mut list);
+            let is_last = ready.len() < BATCH;
+            for token in ready.map(|it| it.token) {
+                let id = SocketId(token as usize);
                 // An earlier event may have given the id to another socket, which is harmless:
                 // every step just tries its system call.
                 match self.sockets.get(id.0).map(|socket| socket.role) {
@@ -394,7 +394,7 @@ impl Connector {
                     None => {}
                 }
             }
-            if ready.len() < BATCH {
+            if is_last {
                 return;
             }
         }
@@ -450,11 +450,13 @@ impl Connector {
         &mut self,
         fd: OwnedFd,
         role: Role,
-        interest: EventFlags,
+        interest: Interest,
     ) -> rustix::io::Result<SocketId> {
         keep_files_free(&fd);
-        let token = EventData::new_u64(self.sockets.vacant_key() as u64);
-        epoll::add(&self.epoll, &fd, token, interest)?;
+        let token = self.sockets.vacant_key() as u64;
+        self.epoll
+            .add(&fd, token, interest)
+            .map_err(socket::errno_of)?;
         Ok(SocketId(self.sockets.insert(Socket {
             fd,
             role,
@@ -471,8 +473,7 @@ impl Connector {
             self.door.strike_off(id, caller);
             self.door.lift_deadline(id);
         }
-        // Closing is not enough while a forked child holds a copy.
-        let _ = epoll::delete(&self.epoll, &socket.fd);
+        self.epoll.remove(&socket.fd);
         Some(socket.fd)
     }
 }

@@ -4,7 +4,6 @@ use std::collections::{HashSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventFlags};
 use rustix::io::Errno;
 
 use super::connector::{LISTENER, LinkId, Role, SocketId};
@@ -16,7 +15,7 @@ use super::{ConnectError, Connector, Exhausted, HELP, Lane, socket};
 use crate::Address;
 use crate::help::show;
 use crate::process::random;
-use crate::transport::{Admission, Identity, NodeId, Round, Sink};
+use crate::transport::{Admission, EventFd, Identity, Interest, NodeId, Round, Sink};
 
 /// How long a caller has to greet. A peer that was slower calls again.
 pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -45,7 +44,7 @@ pub(super) struct Door {
     listener: OwnedFd,
     key: Key,
     /// Given up when descriptors run out, so that a caller can be told so and need not hang.
-    spare: Option<OwnedFd>,
+    spare: Option<EventFd>,
     paused_until: Option<Instant>,
     /// With the time at which each is dropped, oldest first. A service's client stays here until
     /// it has connected, so that it cannot hold sockets by stalling.
@@ -62,7 +61,7 @@ pub(super) struct Door {
 impl Door {
     pub(super) fn new(
         listener: OwnedFd,
-        spare: OwnedFd,
+        spare: EventFd,
         own: &Identity,
         max_strangers: usize,
     ) -> Self {
@@ -104,7 +103,7 @@ impl Door {
 
     /// Whether the process has a descriptor beyond those in use.
     fn regain_spare(&mut self) -> bool {
-        self.spare = self.spare.take().or_else(|| socket::placeholder().ok());
+        self.spare = self.spare.take().or_else(|| EventFd::new().ok());
         self.spare.is_some()
     }
 }
@@ -143,13 +142,13 @@ impl Connector {
     fn pause_listener(&mut self, errno: Errno, now: Instant) {
         let limit = ConnectError::system("accept", errno);
         show!(self.help, HELP, "cannot accept", limit);
-        self.watch_listener(EventFlags::empty());
+        self.watch_listener(Interest::None);
         self.door.paused_until = Some(now + ACCEPT_PAUSE);
     }
 
-    fn watch_listener(&self, interest: EventFlags) {
+    fn watch_listener(&self, interest: Interest) {
         // Changing an existing watch needs no resources.
-        let _ = epoll::modify(&self.epoll, &self.door.listener, LISTENER, interest);
+        let _ = self.epoll.modify(&self.door.listener, LISTENER, interest);
     }
 
     fn take_in(&mut self, fd: OwnedFd, now: Instant) {
@@ -159,7 +158,7 @@ impl Connector {
                 return;
             }
         }
-        let id = match self.register(fd, Role::Incoming(Caller::Stranger), EventFlags::IN) {
+        let id = match self.register(fd, Role::Incoming(Caller::Stranger), Interest::Read) {
             Ok(id) => id,
             Err(errno) => return self.pause_listener(errno, now),
         };
@@ -193,7 +192,7 @@ impl Connector {
             self.evict_oldest();
         }
         if self.door.paused_until.take_if(|due| *due <= now).is_some() {
-            self.watch_listener(EventFlags::IN);
+            self.watch_listener(Interest::Read);
         }
     }
 

@@ -56,7 +56,7 @@ pub use retry::{Backoff, RetryPolicy, Setback};
 pub use settings::PEER_TIMEOUT;
 pub(crate) use settings::{BACKLOG, PARAMS, PENDING};
 pub use socket::{SocketSizes, is_own_user, peer_pid};
-pub(crate) use socket::{accept, check_not_own_echo, dial_tcp, listen_at, local_address};
+pub(crate) use socket::{accept, check_not_own_echo, dial_tcp, errno_of, listen_at, local_address};
 pub(crate) use socket::{receive, send, tune, unix_pair};
 
 use crate::help::Catalog;

@@ -2,7 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 
 use super::connector::{LinkId, Role, SocketId};
@@ -17,6 +16,7 @@ use crate::Peer;
 use crate::help::show;
 use crate::process::random;
 use crate::transport::Cause;
+use crate::transport::Interest;
 
 /// On one host an attempt succeeds at once or was dropped, and a death must be noticed soon.
 const LOCAL_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);
@@ -160,7 +160,7 @@ impl Connector {
         }
         self.retries += u64::from(failures > 0);
         let opened = socket::dial(target, self.peer_timeout, self.sizes)
-            .and_then(|fd| self.register(fd, Role::Connecting(id, route), EventFlags::OUT));
+            .and_then(|fd| self.register(fd, Role::Connecting(id, route), Interest::Write));
         match (opened, self.call(id)) {
             (Ok(socket), Some(call)) => {
                 call.sockets[route.0] = Some(socket);
@@ -207,8 +207,9 @@ impl Connector {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             sent => sent?,
         }
-        let token = EventData::new_u64(id.0 as u64);
-        epoll::modify(&self.epoll, &socket.fd, token, EventFlags::IN)?;
+        self.epoll
+            .modify(&socket.fd, id.0 as u64, Interest::Read)
+            .map_err(socket::errno_of)?;
         socket.role = Role::Greeted(link, route, nonce);
         Ok(Some(Event::Greeted))
     }

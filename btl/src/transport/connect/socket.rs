@@ -217,9 +217,9 @@ fn credentials(socket: impl AsFd) -> io::Result<libc::ucred> {
     }
 }
 
-/// A descriptor that only holds a place in the process's table.
-pub(super) fn placeholder() -> Result<OwnedFd> {
-    rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC)
+/// The number of an error that came from a system call.
+pub(crate) fn errno_of(error: io::Error) -> Errno {
+    Errno::from_io_error(&error).unwrap_or(Errno::IO)
 }
 
 /// Sends a handshake message, which always fits in a new socket's buffer.
