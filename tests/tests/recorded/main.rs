@@ -2,6 +2,7 @@
 //!
 //! `BTL_TEST_RECORD=1 cargo test -p btl-tests --test recorded` writes those anew.
 
+mod imports;
 mod layers;
 mod public_api;
 mod reference;
