@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use btl::Event;
 
 use crate::state::{STATE, Tables};
-use crate::transfer::ASK;
+use crate::transfer::GET_REQUEST;
 
 /// Returns how many callbacks it has run.
 #[unsafe(no_mangle)]
@@ -54,7 +54,7 @@ impl Tables {
         };
         match u8::try_from(message.tag().get()) {
             Ok(tag) => self.inbox.push(message.peer(), tag, message.data()),
-            Err(_) if message.tag() == ASK => self.on_ask(message.peer(), message.data()),
+            Err(_) if message.tag() == GET_REQUEST => self.on_ask(message.peer(), message.data()),
             Err(_) => self.on_answer(message.header(), message.data()),
         }
     }

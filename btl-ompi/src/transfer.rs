@@ -15,9 +15,9 @@ use crate::rdma::Completion;
 use crate::state::{Callback, State, Tables, Work};
 
 /// Three words: the asker's serial, an address and a length. Open MPI's own tags are below these.
-pub(crate) const ASK: Tag = Tag::new(256);
+pub(crate) const GET_REQUEST: Tag = Tag::new(256);
 /// The bytes, with that serial as their header.
-const ANSWER: Tag = Tag::new(257);
+const GET_REPLY: Tag = Tag::new(257);
 
 /// With this much waiting for a peer, a put is refused, and its caller polls and tries again. A get
 /// is not, since ob1 would soon give up on it.
@@ -77,8 +77,8 @@ impl Transfers {
 pub(crate) enum Operation {
     At(Serial, Box<(RegionKey, u64)>, Action),
     /// An address and a length.
-    Ask(Serial, u64, u64),
-    Answer(Serial, Buffer),
+    GetRequest(Serial, u64, u64),
+    GetReply(Serial, Buffer),
 }
 
 pub(crate) enum Action {
@@ -105,7 +105,7 @@ impl State {
             Action::Put(_) if is_full => return Code::OUT_OF_RESOURCE,
             Action::Get(landing) if !remote.has_key() => {
                 let len = landing.len() as u64;
-                Operation::Ask(transfers.insert(completion, Some(landing)), address, len)
+                Operation::GetRequest(transfers.insert(completion, Some(landing)), address, len)
             }
             action => match remote.locate(address) {
                 Some(place) => {
@@ -130,7 +130,7 @@ impl State {
             }
             Err((error, operation)) => {
                 self.tables.fail(peer, &error);
-                if let Operation::At(serial, ..) | Operation::Ask(serial, ..) = operation {
+                if let Operation::At(serial, ..) | Operation::GetRequest(serial, ..) = operation {
                     self.tables.end(serial, Code::ERROR);
                 }
             }
@@ -157,15 +157,17 @@ impl State {
                 let again = |(error, action)| (error, Operation::At(serial, place, action));
                 started.map(drop).map_err(again)
             }
-            Operation::Ask(serial, address, len) => {
+            Operation::GetRequest(serial, address, len) => {
                 let request = [serial.0, address, len];
-                let sent = self.node.send(peer, ASK, bytemuck::bytes_of(&request));
+                let sent = self
+                    .node
+                    .send(peer, GET_REQUEST, bytemuck::bytes_of(&request));
                 sent.map_err(|error| (error, operation))
             }
-            Operation::Answer(serial, data) => {
+            Operation::GetReply(serial, data) => {
                 let header = serial.0.to_ne_bytes();
-                let sent = self.node.send_with_header(peer, ANSWER, &header, data);
-                (sent.map(drop)).map_err(|it| (it.error, Operation::Answer(serial, it.buffer)))
+                let sent = self.node.send_with_header(peer, GET_REPLY, &header, data);
+                (sent.map(drop)).map_err(|it| (it.error, Operation::GetReply(serial, it.buffer)))
             }
         }
     }
@@ -194,7 +196,7 @@ impl Tables {
         let data = unsafe { Buffer::from_raw_parts(start, len as usize, Access::READ, ()) };
         self.enqueue(
             from,
-            Work::Transfer(Operation::Answer(Serial(serial), data)),
+            Work::Transfer(Operation::GetReply(Serial(serial), data)),
         );
     }
 

@@ -64,7 +64,7 @@ impl<V: crate::verbs::Verbs> Component for OpenIbOver<V> {
 
     fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
         let control = || match &self.switchboard {
-            Some(switchboard) => switchboard.plug_in(context.identity.node()),
+            Some(switchboard) => switchboard.attach(context.identity.node()),
             None => Ok(Box::new(Sockets::open(context)?) as _),
         };
         Ok(Box::new(OpenIbModule::open(&self.verbs, context, control)?))

@@ -10,7 +10,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::ports::PATH_SETTINGS;
 use crate::setup::Methods;
-use crate::setup::rdmacm::Trouble;
+use crate::setup::rdmacm::CmFailure;
 use crate::verbs::{self, Status};
 
 #[derive(Debug, thiserror::Error)]
@@ -93,7 +93,7 @@ pub(crate) enum Failure {
         local: IpAddr,
         remote: SocketAddr,
         attempts: u32,
-        last: Trouble,
+        last: CmFailure,
     },
     #[error(
         "rdma_cm routes through {found}, not through {rail}; put each port in an IP subnet of its \
@@ -111,7 +111,7 @@ pub(crate) enum Failure {
     #[error("nothing sent was acknowledged for {0:?}")]
     SpareSilent(Duration),
     #[error("a first RDMA write was not acknowledged within {0:?}; check the link")]
-    Unproved(Duration),
+    NotValidated(Duration),
     #[error("{0}; a firewall must pass RoCE's UDP port 4791 in both directions")]
     MaybeFirewalled(Cause),
     #[error(
@@ -168,10 +168,10 @@ impl Failure {
             self,
             Self::Silent(_)
                 | Self::SpareSilent(_)
-                | Self::Unproved(_)
+                | Self::NotValidated(_)
                 | Self::Completion(Status::RetryExceeded)
                 | Self::RdmaCm {
-                    last: Trouble::Silence | Trouble::Unreachable,
+                    last: CmFailure::Silence | CmFailure::Unreachable,
                     ..
                 }
         )

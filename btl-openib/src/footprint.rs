@@ -1,6 +1,6 @@
 //! What the transport pins, and how it is cut down to a locked-memory limit.
 
-use crate::connection::mailbox;
+use crate::connection::ring_memory;
 use crate::device::stride;
 use crate::driver::{Driver, pages};
 use crate::params::Config;
@@ -8,7 +8,7 @@ use crate::receive_queues::Class;
 use crate::sizing::{FEWEST_SENDS, Layout, Scale};
 use crate::verbs::QpCaps;
 
-const LANE_DEPTH: u32 = 128;
+const CLASS_DEPTH: u32 = 128;
 const BULK_DEPTH: u32 = 64;
 /// Inline data for all but the first class. It fits the smallest send entry of most drivers.
 const SHORT_INLINE: u32 = 56;
@@ -55,12 +55,12 @@ impl Footprint {
     }
 
     /// The queue pair of a class, for a connection with `entries` send entries.
-    pub(crate) fn lane(&self, class: usize, entries: u32, receives: u32) -> QpCaps {
+    pub(crate) fn class_qp(&self, class: usize, entries: u32, receives: u32) -> QpCaps {
         let (inline, ring) = match class {
             0 => (self.inline, self.send_ring_size.saturating_mul(2)),
             _ => (self.inline.min(SHORT_INLINE), self.send_ring_size),
         };
-        self.caps(entries.min(LANE_DEPTH), receives, inline, ring)
+        self.caps(entries.min(CLASS_DEPTH), receives, inline, ring)
     }
 
     /// The queue pair of a rail.
@@ -109,11 +109,13 @@ impl Footprint {
         };
         let entries = Some(sends(false)).filter(|&own| own > 0);
         let entries = entries.unwrap_or_else(|| FEWEST_SENDS + sends(true));
-        let mut bytes = pages(mailbox::size(self.ring_slots) as u64);
+        let mut bytes = pages(ring_memory::size(self.ring_slots) as u64);
         for (index, class, window) in windows.clone() {
             let receives = (window.buffers + window.reserve) * u32::from(!class.is_shared());
             bytes += buffers(class, receives);
-            bytes += self.driver.qp_bytes(self.lane(index, entries, receives));
+            bytes += self
+                .driver
+                .qp_bytes(self.class_qp(index, entries, receives));
         }
         bytes + self.driver.qp_bytes(self.bulk(entries))
     }

@@ -14,7 +14,7 @@ use crate::sizing::Scale;
 use crate::verbs::{ForkSafety, Verbs};
 
 /// A local port in use.
-pub(crate) struct Rail {
+pub(crate) struct LocalPort {
     pub(crate) port: Port,
     /// Such as `mlx5_0:1`.
     pub(crate) name: String,
@@ -25,7 +25,7 @@ pub(crate) struct Rail {
 pub(crate) struct Host<V: Verbs> {
     pub(crate) verbs: V,
     pub(crate) devices: Vec<Device<V>>,
-    pub(crate) rails: Vec<Rail>,
+    pub(crate) ports: Vec<LocalPort>,
     pub(crate) config: Config,
     pub(crate) fork_safety: ForkSafety,
     pub(crate) clock: Clock,

@@ -7,8 +7,8 @@ use std::time::Duration;
 use btl::params::{Declaration, Origin, Param, Params};
 use btl::transport::connect::{PEER_TIMEOUT, RetryPolicy};
 
-use crate::connection::mailbox::MAX_SLOTS;
-use crate::connection::watch::TICKS_PER_TIMEOUT;
+use crate::connection::keepalive::TICKS_PER_TIMEOUT;
+use crate::connection::ring_memory::MAX_SLOTS;
 use crate::receive_queues::ReceiveQueues;
 use crate::setup::{Method, Methods};
 use crate::sizing::Layout;
@@ -280,13 +280,13 @@ impl Config {
 
     /// The ticks in which a packet can be sent twice.
     pub(crate) fn retry_ticks(&self) -> u32 {
-        (self.proof_timeout() / 2)
+        (self.validation_timeout() / 2)
             .div_duration_f64(self.tick())
             .ceil() as u32
     }
 
     /// How long a new rail has to answer: time for a packet to be sent four times.
-    pub(crate) fn proof_timeout(&self) -> Duration {
+    pub(crate) fn validation_timeout(&self) -> Duration {
         let attempts = match self.timeout {
             0 => Duration::MAX,
             power => 4 * Duration::from_nanos(4096 << power),

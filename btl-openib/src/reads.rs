@@ -14,7 +14,7 @@ pub(crate) struct ReadLimit {
     in_flight: u32,
     /// Those of them on links that have fallen silent, which do not count.
     pub(crate) stalled: u32,
-    line: VecDeque<Peer>,
+    waiters: VecDeque<Peer>,
     pub(crate) stalls: u64,
 }
 
@@ -24,7 +24,7 @@ impl ReadLimit {
             limit,
             in_flight: 0,
             stalled: 0,
-            line: VecDeque::new(),
+            waiters: VecDeque::new(),
             stalls: 0,
         }
     }
@@ -33,15 +33,15 @@ impl ReadLimit {
     /// leave the line.
     pub(crate) fn may_start(&mut self, peer: Peer, own: u32) -> bool {
         if own > 0 && SHARES * own >= self.limit.min(self.free() + own) {
-            self.leave_line(peer);
+            self.remove_waiter(peer);
             return false;
         }
-        let first = self.line.front().is_none_or(|&first| first == peer);
+        let first = self.waiters.front().is_none_or(|&first| first == peer);
         if first && self.free() > 0 {
             return true;
         }
-        if !self.line.contains(&peer) {
-            self.line.push_back(peer);
+        if !self.waiters.contains(&peer) {
+            self.waiters.push_back(peer);
             self.stalls += 1;
         }
         false
@@ -49,20 +49,20 @@ impl ReadLimit {
 
     pub(crate) fn start(&mut self, peer: Peer) {
         self.in_flight += 1;
-        self.leave_line(peer);
+        self.remove_waiter(peer);
     }
 
     pub(crate) fn finish(&mut self, count: u32) {
         self.in_flight -= count;
     }
 
-    pub(crate) fn leave_line(&mut self, peer: Peer) {
-        self.line.retain(|&waiter| waiter != peer);
+    pub(crate) fn remove_waiter(&mut self, peer: Peer) {
+        self.waiters.retain(|&waiter| waiter != peer);
     }
 
     /// Whether the first in line could go now.
     pub(crate) fn has_turn(&self) -> bool {
-        !self.line.is_empty() && self.free() > 0
+        !self.waiters.is_empty() && self.free() > 0
     }
 
     fn free(&self) -> u32 {

@@ -7,7 +7,7 @@ use btl::transport::connect::Lane;
 use btl::{Buffer, OpId};
 use bytes::{Buf, Bytes};
 
-use crate::Nonsense;
+use crate::Violation;
 use crate::outbox::Part;
 use crate::record::{Chunk, FetchId, OfferId, Request};
 
@@ -124,9 +124,9 @@ impl Bulk {
         requested.map(|offer| offer.source.clone()).collect()
     }
 
-    pub(crate) fn requested(&mut self, request: Request) -> Result<(), Nonsense> {
+    pub(crate) fn requested(&mut self, request: Request) -> Result<(), Violation> {
         if self.serving.len() >= MAX_REQUESTS {
-            return Err(Nonsense::TooManyRequests);
+            return Err(Violation::TooManyRequests);
         }
         // One request for each offer bounds what is remembered of its chunks.
         let is_open = |offer: &&mut Offer| offer.id == request.offer && !offer.requested;
@@ -136,9 +136,9 @@ impl Bulk {
             requested,
             is_borrowed,
             ..
-        } = offer.ok_or(Nonsense::NotOffered)?;
+        } = offer.ok_or(Violation::NotOffered)?;
         *requested = true;
-        let range = span(request.offset, request.len, source.len()).ok_or(Nonsense::NotOffered)?;
+        let range = span(request.offset, request.len, source.len()).ok_or(Violation::NotOffered)?;
         self.serving.push_back(Piece {
             offer: request.offer,
             fetch: request.fetch,
@@ -240,18 +240,18 @@ impl Bulk {
         })
     }
 
-    fn place(&self, id: FetchId) -> Result<usize, Nonsense> {
+    fn index(&self, id: FetchId) -> Result<usize, Violation> {
         let mut asked = self.fetches.iter().take(self.requested);
-        (asked.position(|fetch| fetch.request.fetch == id)).ok_or(Nonsense::NotRequested)
+        (asked.position(|fetch| fetch.request.fetch == id)).ok_or(Violation::NotRequested)
     }
 
-    pub(crate) fn announced(&mut self, chunk: Chunk) -> Result<Arrival, Nonsense> {
-        let place = self.place(chunk.fetch)?;
-        let fetch = &mut self.fetches[place];
+    pub(crate) fn announced(&mut self, chunk: Chunk) -> Result<Arrival, Violation> {
+        let index = self.index(chunk.fetch)?;
+        let fetch = &mut self.fetches[index];
         // Counting at the start of a chunk keeps a fetch from ending while another rail fills it.
         let range = span(chunk.offset, chunk.len.into(), fetch.landing.len())
             .filter(|range| range.len() <= fetch.landing.len() - fetch.announced)
-            .ok_or(Nonsense::NotRequested)?;
+            .ok_or(Violation::NotRequested)?;
         fetch.announced += range.len();
         Ok(Arrival {
             fetch: chunk.fetch,
@@ -261,27 +261,27 @@ impl Bulk {
 
     /// Lets the bytes that an arrival still lacks be announced again.
     pub(crate) fn abandon(&mut self, arrival: Arrival) {
-        if let Ok(place) = self.place(arrival.fetch) {
-            self.fetches[place].announced -= arrival.range.len();
+        if let Ok(index) = self.index(arrival.fetch) {
+            self.fetches[index].announced -= arrival.range.len();
         }
     }
 
-    pub(crate) fn room(&mut self, arrival: &Arrival) -> Result<&mut [u8], Nonsense> {
-        let place = self.place(arrival.fetch)?;
-        Ok(&mut self.fetches[place].landing[arrival.range.clone()])
+    pub(crate) fn room(&mut self, arrival: &Arrival) -> Result<&mut [u8], Violation> {
+        let index = self.index(arrival.fetch)?;
+        Ok(&mut self.fetches[index].landing[arrival.range.clone()])
     }
 
     /// Books `len` bytes at the start of the arrival's room. Answers the fetch if that ends it.
     pub(crate) fn landed(&mut self, arrival: &mut Arrival, len: usize) -> Option<(OpId, Buffer)> {
         arrival.range.start += len;
-        let place = self.place(arrival.fetch).ok()?;
-        let fetch = &mut self.fetches[place];
+        let index = self.index(arrival.fetch).ok()?;
+        let fetch = &mut self.fetches[index];
         fetch.landed += len;
         if fetch.landed < fetch.landing.len() {
             return None;
         }
         self.requested -= 1;
-        let fetch = self.fetches.remove(place)?;
+        let fetch = self.fetches.remove(index)?;
         Some((fetch.id, fetch.landing))
     }
 

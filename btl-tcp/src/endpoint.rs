@@ -15,15 +15,15 @@ pub(crate) use self::failover::Loss;
 use crate::TcpError;
 use crate::black_hole::{BlackHole, Verdict};
 use crate::bulk::{Bulk, Position};
+use crate::connection::{Connection, Shared};
 use crate::inbox::Delivery;
-use crate::link::{Link, Shared};
 use crate::record::{CHUNK_RECORD, HEADER};
 use crate::socket::{self, Info};
 use crate::stripe::{self, Load};
-use crate::zero_copy::Remains;
+use crate::zero_copy::SplicedMessages;
 
 /// The most reads of one socket in one `progress`.
-const READS_PER_TURN: usize = 4;
+const READS_PER_POLL: usize = 4;
 /// Chunks on several rails are smaller by this factor, so that short messages are shared too.
 const STRIPES_PER_CHUNK: usize = 4;
 
@@ -31,76 +31,78 @@ const STRIPES_PER_CHUNK: usize = 4;
 pub(crate) struct Endpoint {
     peer: Peer,
     /// The first is the main link, which alone carries frames and so keeps them in order.
-    pub(crate) links: Vec<Link>,
+    pub(crate) connections: Vec<Connection>,
     pub(crate) bulk: Bulk,
     failover: Failover,
     pub(crate) black_hole: BlackHole,
     /// It is on the module's list of those with work.
-    listed: bool,
+    pending: bool,
     /// The last look found a rail that has room for the next chunk and should take it.
     can_serve: bool,
 }
 
 impl Endpoint {
-    pub(crate) fn new(peer: Peer, main: Link) -> Self {
+    pub(crate) fn new(peer: Peer, main: Connection) -> Self {
         Self {
             peer,
-            links: vec![main],
+            connections: vec![main],
             bulk: Bulk::default(),
             failover: Failover::default(),
             black_hole: BlackHole::default(),
-            listed: false,
+            pending: false,
             can_serve: false,
         }
     }
 
     #[inline]
-    pub(crate) fn main(&mut self) -> &mut Link {
-        &mut self.links[0]
+    pub(crate) fn main(&mut self) -> &mut Connection {
+        &mut self.connections[0]
     }
 
     #[inline]
-    pub(crate) fn place(&self, lane: Lane) -> Option<usize> {
-        self.links.iter().position(|link| link.watch.lane() == lane)
+    pub(crate) fn index_of(&self, lane: Lane) -> Option<usize> {
+        self.connections
+            .iter()
+            .position(|connection| connection.poll_state.lane() == lane)
     }
 
     /// Puts the peer on `list` if it has work that no event on a socket will announce.
     #[inline]
-    pub(crate) fn enlist(&mut self, list: &mut Vec<Peer>) {
-        if !self.listed
+    pub(crate) fn mark_pending(&mut self, list: &mut Vec<Peer>) {
+        if !self.pending
             && (self.can_serve
                 || !self.failover.notices.is_empty()
-                || self.links.iter().any(Link::has_work))
+                || self.connections.iter().any(Connection::has_work))
         {
-            self.listed = true;
+            self.pending = true;
             list.push(self.peer);
         }
     }
 
-    pub(crate) fn delist(&mut self) {
-        self.listed = false;
+    pub(crate) fn clear_pending(&mut self) {
+        self.pending = false;
     }
 
     /// Reads one link and, if it may have room again, writes to it. Answers whether bytes moved.
     #[inline]
-    pub(crate) fn attend(
+    pub(crate) fn handle_io(
         &mut self,
-        place: usize,
+        index: usize,
         writable: bool,
         shared: &mut Shared,
         sink: &mut dyn Sink,
     ) -> bool {
         let mut moved = false;
-        for _ in 0..READS_PER_TURN {
-            let (len, more) = self.read(place, shared, sink);
+        for _ in 0..READS_PER_POLL {
+            let (len, more) = self.read(index, shared, sink);
             moved |= len > 0;
             if !more || sink.has_enough() {
                 break;
             }
         }
-        let link = &mut self.links[place];
-        if writable && link.blocked {
-            moved |= link.flush(shared);
+        let connection = &mut self.connections[index];
+        if writable && connection.blocked {
+            moved |= connection.flush(shared);
         }
         if moved {
             self.request(shared);
@@ -111,28 +113,28 @@ impl Endpoint {
 
     /// Answers how much it read, and whether more is likely to be there.
     #[inline]
-    fn read(&mut self, place: usize, shared: &mut Shared, sink: &mut dyn Sink) -> (usize, bool) {
-        let link = &mut self.links[place];
-        if matches!(link.broken, Some(TcpError::Nonsense(_))) {
+    fn read(&mut self, index: usize, shared: &mut Shared, sink: &mut dyn Sink) -> (usize, bool) {
+        let connection = &mut self.connections[index];
+        if matches!(connection.broken, Some(TcpError::Violation(_))) {
             return (0, false);
         }
         let mut to = Delivery {
             peer: self.peer,
-            lane: link.watch.lane(),
+            lane: connection.poll_state.lane(),
             bulk: &mut self.bulk,
             notices: &mut self.failover.notices,
             sink,
         };
-        match link.read(&mut to, shared) {
+        match connection.read(&mut to, shared) {
             Ok(read) => return (read.len, read.full),
-            Err(error @ TcpError::Nonsense(_)) => link.broken = Some(error),
+            Err(error @ TcpError::Violation(_)) => connection.broken = Some(error),
             // A socket tells its error once, and after that only that it has ended.
-            Err(error) => drop(link.broken.get_or_insert(error)),
+            Err(error) => drop(connection.broken.get_or_insert(error)),
         }
         (0, false)
     }
 
-    /// Writes a record to the main link, like [`Link::send`].
+    /// Writes a record to the main link, like [`Connection::send`].
     #[inline]
     pub(crate) fn send(
         &mut self,
@@ -141,11 +143,11 @@ impl Endpoint {
         more: bool,
         shared: &mut Shared,
     ) {
-        let link = &mut self.links[0];
-        let was_blocked = link.blocked;
-        link.send(header, payload, more, shared);
+        let connection = &mut self.connections[0];
+        let was_blocked = connection.blocked;
+        connection.send(header, payload, more, shared);
         // The write has taken a waiting chunk along, so no event will ask for the next.
-        if was_blocked && !link.blocked {
+        if was_blocked && !connection.blocked {
             self.can_serve = self.bulk.is_serving();
         }
     }
@@ -160,10 +162,13 @@ impl Endpoint {
     }
 
     /// Writes what was held back, and one more chunk on each rail. Answers whether bytes moved.
-    pub(crate) fn pump(&mut self, shared: &mut Shared) -> bool {
+    pub(crate) fn write_pending(&mut self, shared: &mut Shared) -> bool {
         let served = std::mem::take(&mut self.can_serve) && self.load_chunks(shared);
-        let open = self.links.iter_mut().filter(|link| !link.blocked);
-        let moved = open.fold(false, |moved, link| link.flush(shared) | moved);
+        let open = self
+            .connections
+            .iter_mut()
+            .filter(|connection| !connection.blocked);
+        let moved = open.fold(false, |moved, connection| connection.flush(shared) | moved);
         self.can_serve = served && self.bulk.is_serving();
         moved
     }
@@ -196,24 +201,27 @@ impl Endpoint {
 
     /// Answers whether any rail took one. If none did, one that is blocked is the one to wait for.
     fn load_chunks(&mut self, shared: &mut Shared) -> bool {
-        let is_free = |link: &Link| !link.blocked && !link.outbox.has_chunk();
-        if !self.links.iter().any(is_free) {
+        let is_free =
+            |connection: &Connection| !connection.blocked && !connection.outbox.has_chunk();
+        if !self.connections.iter().any(is_free) {
             return false;
         }
         let size = shared.settings.chunk_size;
-        let spares: Vec<usize> = (1..self.links.len())
-            .filter(|&place| self.links[place].broken.is_none() && self.links[place].is_proved())
+        let spares: Vec<usize> = (1..self.connections.len())
+            .filter(|&index| {
+                self.connections[index].broken.is_none() && self.connections[index].is_validated()
+            })
             .collect();
         if spares.is_empty() {
             return is_free(self.main()) && self.load_chunk(0, size, shared);
         }
-        let (size, places) = (size / STRIPES_PER_CHUNK, [&[0], &spares[..]].concat());
-        let takers = stripe::takers(&self.loads(&places), size, self.bulk.backlog());
+        let (size, indices) = (size / STRIPES_PER_CHUNK, [&[0], &spares[..]].concat());
+        let chosen = stripe::choose_rails(&self.loads(&indices), size, self.bulk.backlog());
         let mut loaded = false;
-        for (&place, takes) in places.iter().zip(takers) {
-            if takes && is_free(&self.links[place]) && self.load_chunk(place, size, shared) {
-                for &other in &places {
-                    self.links[other].standing.note(other == place);
+        for (&index, takes) in indices.iter().zip(chosen) {
+            if takes && is_free(&self.connections[index]) && self.load_chunk(index, size, shared) {
+                for &other in &indices {
+                    self.connections[other].rate_estimate.note(other == index);
                 }
                 loaded = true;
             }
@@ -222,35 +230,35 @@ impl Endpoint {
     }
 
     /// Answers whether there was a chunk to give the link.
-    fn load_chunk(&mut self, place: usize, size: usize, shared: &mut Shared) -> bool {
-        let link = &mut self.links[place];
-        let start = (place > 0).then(|| Position {
-            lane: link.watch.lane(),
-            offset: link.bytes_taken() + CHUNK_RECORD as u64,
+    fn load_chunk(&mut self, index: usize, size: usize, shared: &mut Shared) -> bool {
+        let connection = &mut self.connections[index];
+        let start = (index > 0).then(|| Position {
+            lane: connection.poll_state.lane(),
+            offset: connection.bytes_taken() + CHUNK_RECORD as u64,
         });
         let Some((chunk, bytes)) = self.bulk.next_chunk(size, start) else {
             return false;
         };
         let (header, fields) = chunk.encode();
-        link.outbox.push(&header);
-        link.outbox.push(&fields);
-        link.outbox.push_chunk(bytes);
+        connection.outbox.push(&header);
+        connection.outbox.push(&fields);
+        connection.outbox.push_chunk(bytes);
         if start.is_some() {
             shared.schedule_report();
         }
         true
     }
 
-    fn loads(&self, places: &[usize]) -> Vec<Load> {
-        let links = places.iter().map(|&place| &self.links[place]);
-        let measure = |link: &Link| Info::of(&link.socket).delivery_rate();
-        let measured: Vec<_> = links.clone().map(measure).collect();
+    fn loads(&self, indices: &[usize]) -> Vec<Load> {
+        let connections = indices.iter().map(|&index| &self.connections[index]);
+        let measure = |connection: &Connection| Info::of(&connection.socket).delivery_rate();
+        let measured: Vec<_> = connections.clone().map(measure).collect();
         let fastest = measured.iter().copied().max().unwrap_or(0);
-        let load = |(link, rate): (&Link, u64)| Load {
-            queued: link.outbox.len() + socket::unacknowledged(&link.socket),
-            rate: link.standing.rate(rate, fastest),
+        let load = |(connection, rate): (&Connection, u64)| Load {
+            queued: connection.outbox.len() + socket::unacknowledged(&connection.socket),
+            rate: connection.rate_estimate.rate(rate, fastest),
         };
-        links.zip(measured).map(load).collect()
+        connections.zip(measured).map(load).collect()
     }
 
     /// Deals with broken links and the peer's notices. `warn` hears of each spare rail that both
@@ -261,12 +269,16 @@ impl Endpoint {
         sink: &mut dyn Sink,
         warn: impl FnMut(&Loss),
     ) -> Result<(), TcpError> {
-        while let Some(place) = self.links.iter().position(|link| link.broken.is_some()) {
+        while let Some(index) = self
+            .connections
+            .iter()
+            .position(|connection| connection.broken.is_some())
+        {
             self.read_all(shared, sink);
-            let link = &mut self.links[place];
-            let lane = link.watch.lane();
-            match link.broken.take() {
-                Some(error) if place == 0 || matches!(error, TcpError::Nonsense(_)) => {
+            let connection = &mut self.connections[index];
+            let lane = connection.poll_state.lane();
+            match connection.broken.take() {
+                Some(error) if index == 0 || matches!(error, TcpError::Violation(_)) => {
                     return Err(self.explain(error, shared));
                 }
                 Some(error) => self.drop_rail(lane, error.into(), shared),
@@ -281,7 +293,7 @@ impl Endpoint {
 
     /// Puts the likely cause in place of the main link's end or silence.
     fn explain(&self, error: TcpError, shared: &Shared) -> TcpError {
-        let main = &self.links[0];
+        let main = &self.connections[0];
         let is_reported = self.black_hole.reported_at == Some(main.bytes_read);
         match error {
             TcpError::Closed | TcpError::Silent { .. }
@@ -289,7 +301,7 @@ impl Endpoint {
             {
                 socket::reset_on_close(&main.socket);
                 let mtu = Info::of(&main.socket).path_mtu();
-                let interface = shared.traffic.interface(main.rail).into();
+                let interface = shared.traffic.interface(main.interface).into();
                 TcpError::LongPacketsLost { mtu, interface }
             }
             error => error,
@@ -298,7 +310,7 @@ impl Endpoint {
 
     /// A call that tests the path has connected.
     pub(crate) fn path_tested(&mut self, by_peer: bool) {
-        let main = &self.links[0];
+        let main = &self.connections[0];
         let sample = Info::of(&main.socket).sample(&main.socket);
         self.black_hole.short_packets_pass(sample.retransmits);
         if by_peer {
@@ -309,39 +321,43 @@ impl Endpoint {
 
     /// Closes every link.
     pub(crate) fn hang_up(&mut self, shared: &mut Shared) {
-        let lent = self.links.iter().any(|link| link.lends);
+        let lent = self.connections.iter().any(|connection| connection.splices);
         let sockets = self
-            .links
+            .connections
             .drain(..)
-            .map(|link| link.close(shared))
+            .map(|connection| connection.close(shared))
             .chain(self.failover.take_sockets())
             .collect();
         let sources = self.bulk.sources_in_use();
         if lent && !sources.is_empty() {
-            let mut remains = Remains { sources, sockets };
+            let mut spliced = SplicedMessages { sources, sockets };
             shared
-                .remains
-                .extend(remains.is_in_use().then_some(remains));
+                .spliced
+                .extend(spliced.is_in_use().then_some(spliced));
         }
-        shared.splicer.rest();
+        shared.splicer.close_pipe();
     }
 
     /// Marks the links whose other host has been silent for most of `timeout`. Answers whether
     /// to test the main link's path.
-    pub(crate) fn take_pulse(&mut self, timeout: Duration, now: Instant) -> bool {
+    pub(crate) fn check_liveness(&mut self, timeout: Duration, now: Instant) -> bool {
         let mut verdict = Verdict::Wait;
-        for link in &mut self.links {
-            let info = Info::of(&link.socket);
+        for connection in &mut self.connections {
+            let info = Info::of(&connection.socket);
             let segments = info.segments_in();
-            if link.watch.lane() == Lane::MAIN {
-                verdict = (self.black_hole).judge(info.sample(&link.socket), timeout, now);
+            if connection.poll_state.lane() == Lane::MAIN {
+                verdict = (self.black_hole).judge(info.sample(&connection.socket), timeout, now);
             }
             // With input left unread, it may be this side's shut window that keeps the peer quiet.
-            if link.pulse.has_stopped(segments, timeout, now) && socket::unread(&link.socket) == 0 {
-                link.broken.get_or_insert(TcpError::Silent { timeout });
+            if connection.liveness.is_lost(segments, timeout, now)
+                && socket::unread(&connection.socket) == 0
+            {
+                connection
+                    .broken
+                    .get_or_insert(TcpError::Silent { timeout });
             }
-            if !link.watch.is_hot() {
-                link.outbox.shrink();
+            if !connection.poll_state.is_hot() {
+                connection.outbox.shrink();
             }
         }
         if verdict == Verdict::Lost {

@@ -42,7 +42,7 @@ pub enum TcpError {
     Broken(io::Error),
     /// The peer does not keep to the protocol.
     #[error("the peer sent {0}")]
-    Nonsense(#[from] Nonsense),
+    Violation(#[from] Violation),
     /// The peer's address is from another version of the transport.
     #[error("the peer speaks version {found} of the tcp transport, and this node {expected}")]
     #[non_exhaustive]
@@ -68,7 +68,7 @@ impl TcpError {
 /// What a peer sent that no correct one would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Nonsense {
+pub enum Violation {
     /// A record whose kind is unknown, or whose length does not suit its kind.
     #[error("a record of kind {kind} and length {len}")]
     #[non_exhaustive]

@@ -13,12 +13,12 @@ use crate::record::{MAX_FRAME, OfferId};
 const FETCHES: [usize; 3] = [1, 100, 3000];
 
 #[derive(Debug, Default, PartialEq)]
-struct Heard {
+struct Received {
     frames: Vec<(Label, Vec<u8>)>,
     fetched: Vec<Vec<u8>>,
 }
 
-impl Sink for Heard {
+impl Sink for Received {
     fn frame(&mut self, _: Peer, label: Label, payload: &[u8]) {
         self.frames.push((label, payload.to_vec()));
     }
@@ -50,8 +50,8 @@ pub fn records(input: &[u8]) {
     }
 }
 
-fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Heard {
-    let (mut bulk, mut heard) = (Bulk::default(), Heard::default());
+fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Received {
+    let (mut bulk, mut received) = (Bulk::default(), Received::default());
     for len in FETCHES {
         let id = OpId::for_tests(len as u64);
         bulk.offer(id, vec![0; len].into());
@@ -64,7 +64,7 @@ fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Heard {
         lane,
         bulk: &mut bulk,
         notices: &mut Vec::new(),
-        sink: &mut heard,
+        sink: &mut received,
     };
     while !wire.is_empty() {
         let read = inbox.receive(&mut buffers, &mut to, |first, second| {
@@ -79,8 +79,8 @@ fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Heard {
     }
     while bulk.next_chunk(1000, None).is_some() {}
     assert_eq!(
-        heard.fetched.len() + bulk.into_landings().count(),
+        received.fetched.len() + bulk.into_landings().count(),
         FETCHES.len()
     );
-    heard
+    received
 }

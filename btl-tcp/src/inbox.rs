@@ -5,7 +5,7 @@ use btl::{Peer, transport::connect::Lane};
 
 use crate::bulk::{Arrival, Bulk};
 use crate::record::{Notice, Record};
-use crate::{Nonsense, TcpError};
+use crate::{TcpError, Violation};
 
 /// How much is read when it is not known what comes.
 const READ_AHEAD: usize = (64 << 10) + PEEK;
@@ -118,7 +118,7 @@ impl Inbox {
 
     /// Delivers the complete records in `bytes`, and answers how long they are.
     #[inline]
-    fn deliver(&mut self, bytes: &[u8], to: &mut Delivery<'_>) -> Result<usize, Nonsense> {
+    fn deliver(&mut self, bytes: &[u8], to: &mut Delivery<'_>) -> Result<usize, Violation> {
         let mut rest = bytes;
         loop {
             let (size, record) = Record::decode(rest)?;
@@ -143,7 +143,7 @@ impl Inbox {
                     self.arrival = Some(arrival);
                     self.landed(here.len(), to);
                 }
-                _ => return Err(Nonsense::WrongRail),
+                _ => return Err(Violation::WrongRail),
             }
         }
     }

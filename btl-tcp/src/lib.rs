@@ -4,13 +4,13 @@
 
 mod black_hole;
 mod bulk;
+mod connection;
 mod diagnose;
 mod endpoint;
 mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod inbox;
-mod link;
 mod liveness;
 mod module;
 mod outbox;
@@ -30,7 +30,7 @@ use btl::help::Catalog;
 use btl::params::{Declaration, Params};
 use btl::transport::{Component, Context, Exclusivity, Finding, Module, OpenError};
 
-pub use error::{Nonsense, TcpError};
+pub use error::{TcpError, Violation};
 
 /// The transport's help topics.
 pub static HELP: Catalog = Catalog::new("tcp", include_str!("help.txt"));

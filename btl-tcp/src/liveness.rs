@@ -15,27 +15,27 @@ pub(crate) fn period(timeout: Duration) -> Duration {
 
 /// When a socket last showed that the other host is there.
 #[derive(Debug)]
-pub(crate) struct Pulse {
+pub(crate) struct Liveness {
     segments: u32,
-    heard: Instant,
+    last_segment_at: Instant,
 }
 
-impl Pulse {
+impl Liveness {
     pub(crate) fn new(now: Instant) -> Self {
         Self {
             segments: 0,
-            heard: now,
+            last_segment_at: now,
         }
     }
 
     /// Takes the socket's count of incoming segments, and answers whether the host is lost.
-    pub(crate) fn has_stopped(&mut self, segments: u32, timeout: Duration, now: Instant) -> bool {
+    pub(crate) fn is_lost(&mut self, segments: u32, timeout: Duration, now: Instant) -> bool {
         // A kernel that does not count reports 0, which proves nothing.
         if segments != self.segments || segments == 0 {
-            (self.segments, self.heard) = (segments, now);
+            (self.segments, self.last_segment_at) = (segments, now);
         }
         // One period may pass before the last segment is seen and one before the silence is.
-        now.duration_since(self.heard) >= timeout - 3 * period(timeout)
+        now.duration_since(self.last_segment_at) >= timeout - 3 * period(timeout)
     }
 }
 
@@ -48,9 +48,9 @@ mod tests {
     /// The second at which a host is given up that has sent `segments(second)` by each.
     fn lost_at(segments: impl Fn(u64) -> u32) -> Option<u64> {
         let start = Instant::now();
-        let mut pulse = Pulse::new(start);
+        let mut liveness = Liveness::new(start);
         let mut looks = (0..3600).step_by(period(TIMEOUT).as_secs() as usize);
-        looks.find(|&at| pulse.has_stopped(segments(at), TIMEOUT, start + Duration::from_secs(at)))
+        looks.find(|&at| liveness.is_lost(segments(at), TIMEOUT, start + Duration::from_secs(at)))
     }
 
     #[test]
@@ -74,8 +74,8 @@ mod tests {
     #[test]
     fn a_node_that_was_busy_for_an_hour_blames_nobody_for_it() {
         let start = Instant::now();
-        let mut pulse = Pulse::new(start);
-        assert!(!pulse.has_stopped(5, TIMEOUT, start));
-        assert!(!pulse.has_stopped(400, TIMEOUT, start + Duration::from_secs(3600)));
+        let mut liveness = Liveness::new(start);
+        assert!(!liveness.is_lost(5, TIMEOUT, start));
+        assert!(!liveness.is_lost(400, TIMEOUT, start + Duration::from_secs(3600)));
     }
 }

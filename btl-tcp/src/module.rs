@@ -1,10 +1,10 @@
 //! The open transport, as the node sees it.
 
 mod connections;
+mod progress;
 mod rails;
 #[cfg(test)]
 mod tests;
-mod turns;
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -19,8 +19,8 @@ use btl::transport::{
 use btl::{Buffer, OpId, Peer, Rail};
 use bytes::{Buf, BufMut};
 
+use crate::connection::Shared;
 use crate::endpoint::Endpoint;
-use crate::link::Shared;
 use crate::poller::Poller;
 use crate::record::{self, MAX_FRAME, OfferId};
 use crate::settings::{self, Settings};
@@ -31,13 +31,13 @@ const VERSION: u8 = 3;
 
 /// What is kept of a peer, connected or not.
 #[derive(Debug)]
-struct Held {
+struct PeerEntry {
     /// The longer of the two nodes' `btl.peer_timeout`, since a paused peer probes at its own pace.
     timeout: Duration,
     /// Whether this node has the lower id.
     is_lower: bool,
     /// It is for this side to open the further rails, and it has not yet.
-    owes_rails: bool,
+    must_open_rails: bool,
     /// Chunks for it may go by reference.
     zero_copy: bool,
     /// The peer is lost, and its endpoint is kept only for the landings in it.
@@ -46,13 +46,13 @@ struct Held {
 }
 
 #[derive(Debug, Default)]
-struct Peers(PeerMap<Held>);
+struct Peers(PeerMap<PeerEntry>);
 
 impl Peers {
     #[inline]
     fn connected(&mut self, peer: Peer) -> Option<&mut Endpoint> {
-        let held = self.0.get_mut(peer).filter(|held| !held.lost)?;
-        held.endpoint.as_deref_mut()
+        let entry = self.0.get_mut(peer).filter(|entry| !entry.lost)?;
+        entry.endpoint.as_deref_mut()
     }
 }
 
@@ -65,8 +65,8 @@ pub(crate) struct TcpModule {
     peers: Peers,
     shared: Shared,
     /// The peers with work that no event on a socket will announce.
-    listed: Vec<Peer>,
-    next_pulse: Option<Instant>,
+    pending: Vec<Peer>,
+    next_liveness_check: Option<Instant>,
 }
 
 impl TcpModule {
@@ -103,8 +103,8 @@ impl TcpModule {
                 poller,
                 context.clock.clone(),
             ),
-            listed: Vec::new(),
-            next_pulse: None,
+            pending: Vec::new(),
+            next_liveness_check: None,
         })
     }
 
@@ -122,18 +122,18 @@ impl TcpModule {
             (self.connector).add(proc.peer, proc.identity, from, proc.round)?;
         }
         let is_lower = self.identity.node() < proc.identity.node();
-        let held = Held {
+        let entry = PeerEntry {
             timeout: timeout.max(self.shared.peer_timeout),
             is_lower,
-            owes_rails: is_member && is_lower,
+            must_open_rails: is_member && is_lower,
             // A client that answered before it read would see what the pages hold later.
             zero_copy: self.shared.settings.zero_copy
                 && !proc.identity.node().is_client()
-                && zero_copy::suits(&self.identity, proc.identity),
+                && zero_copy::is_safe_between(&self.identity, proc.identity),
             lost: false,
             endpoint: None,
         };
-        self.peers.0.insert(proc.peer, held);
+        self.peers.0.insert(proc.peer, entry);
         Ok(())
     }
 
@@ -153,7 +153,7 @@ impl TcpModule {
         } else {
             self.shared.traffic.stalls += 1;
         }
-        endpoint.enlist(&mut self.listed);
+        endpoint.mark_pending(&mut self.pending);
         fits
     }
 }
@@ -174,7 +174,7 @@ impl Module for TcpModule {
         let mut landings = Vec::new();
         for &peer in peers {
             self.connector.forget(peer);
-            if let Some(mut endpoint) = self.peers.0.remove(peer).and_then(|held| held.endpoint) {
+            if let Some(mut endpoint) = self.peers.0.remove(peer).and_then(|entry| entry.endpoint) {
                 endpoint.hang_up(&mut self.shared);
                 landings.extend(endpoint.bulk.into_landings());
             }
@@ -197,7 +197,7 @@ impl Module for TcpModule {
     fn flush(&mut self, peer: Peer) -> bool {
         self.peers.connected(peer).is_some_and(|endpoint| {
             let flushed = endpoint.flush(&mut self.shared);
-            endpoint.enlist(&mut self.listed);
+            endpoint.mark_pending(&mut self.pending);
             flushed
         })
     }
@@ -209,24 +209,28 @@ impl Module for TcpModule {
     fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
         if let Some(endpoint) = self.peers.connected(peer) {
             endpoint.read_all(&mut self.shared, sink);
-            endpoint.enlist(&mut self.listed);
+            endpoint.mark_pending(&mut self.pending);
             self.check_peer(peer, sink);
         }
     }
 
     fn progress(&mut self, sink: &mut dyn Sink) -> bool {
         let due = self.shared.poller.is_due();
-        if !due && self.listed.is_empty() && self.shared.poller.hot_count() == 0 {
+        if !due && self.pending.is_empty() && self.shared.poller.hot_count() == 0 {
             return false;
         }
-        self.take_turn(due, sink)
+        self.poll_once(due, sink)
     }
 
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.poll(sink);
         self.service_connector(now, sink);
-        if self.next_pulse.take_if(|due| *due <= now).is_some() {
-            self.take_pulses(now);
+        if self
+            .next_liveness_check
+            .take_if(|due| *due <= now)
+            .is_some()
+        {
+            self.check_liveness(now);
         }
         if self.shared.next_report.take_if(|due| *due <= now).is_some() {
             self.report_rails();
@@ -241,20 +245,20 @@ impl Module for TcpModule {
     fn deadline(&self) -> Option<Instant> {
         let timers = [
             self.connector.deadline(),
-            self.next_pulse,
+            self.next_liveness_check,
             self.shared.next_report,
         ];
         timers.into_iter().flatten().min()
     }
 
     fn arm(&mut self) -> bool {
-        self.pump();
-        self.for_each_hot(|link, shared| {
-            link.watch.end_streak();
-            link.rewatch(shared);
+        self.write_pending();
+        self.for_each_hot(|connection, shared| {
+            connection.poll_state.end_streak();
+            connection.update_interest(shared);
         });
         // Epoll is level-triggered, so whatever came before this makes the descriptor readable too.
-        !std::mem::take(&mut self.shared.made_room) && self.listed.is_empty()
+        !std::mem::take(&mut self.shared.made_room) && self.pending.is_empty()
     }
 
     fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
@@ -297,7 +301,7 @@ impl Module for TcpModule {
         endpoint.bulk.fetch(id, offer, offset, landing);
         if let Some(endpoint) = self.peers.connected(peer) {
             endpoint.request(&mut self.shared);
-            endpoint.enlist(&mut self.listed);
+            endpoint.mark_pending(&mut self.pending);
             self.open_rails(peer);
         }
         Ok(())
@@ -339,9 +343,9 @@ impl Drop for TcpModule {
     fn drop(&mut self) {
         let peers: Vec<Peer> = self.peers.0.iter().map(|(peer, _)| peer).collect();
         self.del_procs(&peers);
-        for mut remains in self.shared.remains.drain(..) {
-            if remains.is_in_use() {
-                drop_after_close(remains.sockets, remains.sources);
+        for mut spliced in self.shared.spliced.drain(..) {
+            if spliced.is_in_use() {
+                drop_after_close(spliced.sockets, spliced.sources);
             }
         }
     }

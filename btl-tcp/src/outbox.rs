@@ -57,7 +57,7 @@ impl Outbox {
 
     /// Which of the parts that [`Outbox::write`] offers is the chunk, if it has `len` bytes left
     /// and may go by reference.
-    pub(crate) fn place_of_chunk(&self, len: usize) -> Option<usize> {
+    pub(crate) fn index_of_chunk(&self, len: usize) -> Option<usize> {
         (self.chunk.len() >= len && !self.chunk_is_borrowed)
             .then_some(usize::from(self.written < self.chunk_at))
     }

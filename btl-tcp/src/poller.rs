@@ -16,9 +16,9 @@ use rustix::io::Result;
 
 pub(crate) const MAX_HOT: usize = 4;
 /// How long a socket stays hot without traffic.
-const HEAT: Duration = Duration::from_micros(500);
+const HOT_TIMEOUT: Duration = Duration::from_micros(500);
 /// The time between two polls while the hot set has room.
-const PACE: Duration = Duration::from_micros(40);
+const EPOLL_INTERVAL: Duration = Duration::from_micros(40);
 /// The most calls of `progress` between two polls.
 const MAX_STRIDE: u32 = 4096;
 
@@ -31,14 +31,14 @@ const CONNECTOR: u64 = u64::MAX;
 /// What an epoll event is about.
 pub(crate) enum Source {
     Connector,
-    Link { peer_index: usize, lane: Lane },
+    Connection { peer_index: usize, lane: Lane },
 }
 
 impl Source {
     pub(crate) fn of(event: &Event) -> Self {
         match { event.data }.u64() {
             CONNECTOR => Self::Connector,
-            token => Self::Link {
+            token => Self::Connection {
                 peer_index: (token >> 8) as usize,
                 lane: Lane(token as u8),
             },
@@ -48,7 +48,7 @@ impl Source {
 
 /// How one socket is being looked after.
 #[derive(Debug)]
-pub(crate) struct Watch {
+pub(crate) struct PollState {
     peer: Peer,
     lane: Lane,
     /// Empty while it is not in epoll.
@@ -56,11 +56,11 @@ pub(crate) struct Watch {
     hot: bool,
     streak: u32,
     /// Whether it has had traffic since the last poll, and else when it last had.
-    stirred: bool,
-    stirred_at: Instant,
+    had_traffic: bool,
+    last_traffic: Instant,
 }
 
-impl Watch {
+impl PollState {
     pub(crate) fn new(peer: Peer, lane: Lane, now: Instant) -> Self {
         Self {
             peer,
@@ -68,8 +68,8 @@ impl Watch {
             interest: EventFlags::empty(),
             hot: false,
             streak: 0,
-            stirred: false,
-            stirred_at: now,
+            had_traffic: false,
+            last_traffic: now,
         }
     }
 
@@ -92,8 +92,8 @@ pub(crate) struct Poller {
     epoll: OwnedFd,
     hot: Vec<(Peer, Lane)>,
     /// A socket has had traffic since the last poll and found the hot set full.
-    turned_away: bool,
-    crowded_until: Instant,
+    hot_set_overflowed: bool,
+    overflow_until: Instant,
     /// Calls of `progress` stand in for the clock, which costs too much to read in each.
     stride: u32,
     countdown: u32,
@@ -108,8 +108,8 @@ impl Poller {
         Ok(Self {
             epoll,
             hot: Vec::with_capacity(MAX_HOT),
-            turned_away: false,
-            crowded_until: now,
+            hot_set_overflowed: false,
+            overflow_until: now,
             stride: 1,
             countdown: 1,
             polled_at: now,
@@ -121,8 +121,8 @@ impl Poller {
     }
 
     #[inline]
-    pub(crate) fn hot(&self, place: usize) -> Option<(Peer, Lane)> {
-        self.hot.get(place).copied()
+    pub(crate) fn hot(&self, index: usize) -> Option<(Peer, Lane)> {
+        self.hot.get(index).copied()
     }
 
     #[inline]
@@ -132,57 +132,68 @@ impl Poller {
 
     /// Notes traffic on a socket.
     #[inline]
-    pub(crate) fn stir(&mut self, watch: &mut Watch) {
-        watch.stirred = true;
-        watch.streak = watch.streak.saturating_add(1);
-        if watch.hot {
+    pub(crate) fn note_traffic(&mut self, poll_state: &mut PollState) {
+        poll_state.had_traffic = true;
+        poll_state.streak = poll_state.streak.saturating_add(1);
+        if poll_state.hot {
             return;
         }
         // The stride was measured on calls that were far cheaper than they are about to be.
         (self.stride, self.countdown) = (1, 1);
         if self.hot.len() < MAX_HOT {
-            watch.hot = true;
-            self.hot.push((watch.peer, watch.lane));
+            poll_state.hot = true;
+            self.hot.push((poll_state.peer, poll_state.lane));
         } else {
-            self.turned_away = true;
+            self.hot_set_overflowed = true;
         }
     }
 
     /// Takes a socket out of the hot set if it has been quiet for long.
-    pub(crate) fn cool(&mut self, watch: &mut Watch, now: Instant) {
-        if std::mem::take(&mut watch.stirred) {
-            watch.stirred_at = now;
-        } else if now.duration_since(watch.stirred_at) >= HEAT {
-            self.drop_from_hot(watch);
+    pub(crate) fn expire_if_idle(&mut self, poll_state: &mut PollState, now: Instant) {
+        if std::mem::take(&mut poll_state.had_traffic) {
+            poll_state.last_traffic = now;
+        } else if now.duration_since(poll_state.last_traffic) >= HOT_TIMEOUT {
+            self.drop_from_hot(poll_state);
         }
     }
 
-    fn drop_from_hot(&mut self, watch: &mut Watch) {
-        (watch.hot, watch.streak) = (false, 0);
-        self.hot.retain(|&link| link != (watch.peer, watch.lane));
+    fn drop_from_hot(&mut self, poll_state: &mut PollState) {
+        (poll_state.hot, poll_state.streak) = (false, 0);
+        self.hot
+            .retain(|&connection| connection != (poll_state.peer, poll_state.lane));
     }
 
     /// Brings a socket's place in epoll up to date.
-    pub(crate) fn update(&self, watch: &mut Watch, socket: &OwnedFd, blocked: bool) -> Result<()> {
-        let interest = match (watch.hot && watch.streak >= STREAK_TO_LEAVE, blocked) {
+    pub(crate) fn update(
+        &self,
+        poll_state: &mut PollState,
+        socket: &OwnedFd,
+        blocked: bool,
+    ) -> Result<()> {
+        let interest = match (
+            poll_state.hot && poll_state.streak >= STREAK_TO_LEAVE,
+            blocked,
+        ) {
             (true, _) => EventFlags::empty(),
             (false, true) => EventFlags::IN | EventFlags::OUT,
             (false, false) => EventFlags::IN,
         };
-        let token = EventData::new_u64((watch.peer.index() as u64) << 8 | u64::from(watch.lane.0));
-        match (watch.interest.is_empty(), interest.is_empty()) {
-            _ if interest == watch.interest => {}
+        let token = EventData::new_u64(
+            (poll_state.peer.index() as u64) << 8 | u64::from(poll_state.lane.0),
+        );
+        match (poll_state.interest.is_empty(), interest.is_empty()) {
+            _ if interest == poll_state.interest => {}
             (true, _) => epoll::add(&self.epoll, socket, token, interest)?,
             (_, true) => epoll::delete(&self.epoll, socket)?,
             _ => epoll::modify(&self.epoll, socket, token, interest)?,
         }
-        watch.interest = interest;
+        poll_state.interest = interest;
         Ok(())
     }
 
-    pub(crate) fn remove(&mut self, watch: &mut Watch, socket: &OwnedFd) {
-        self.drop_from_hot(watch);
-        if !std::mem::replace(&mut watch.interest, EventFlags::empty()).is_empty() {
+    pub(crate) fn remove(&mut self, poll_state: &mut PollState, socket: &OwnedFd) {
+        self.drop_from_hot(poll_state);
+        if !std::mem::replace(&mut poll_state.interest, EventFlags::empty()).is_empty() {
             // Closing is not enough while a forked child holds a copy.
             let _ = epoll::delete(&self.epoll, socket);
         }
@@ -201,13 +212,13 @@ impl Poller {
         events: &'a mut [MaybeUninit<Event>],
         now: Instant,
     ) -> &'a [Event] {
-        if std::mem::take(&mut self.turned_away) {
-            self.crowded_until = now + HEAT;
+        if std::mem::take(&mut self.hot_set_overflowed) {
+            self.overflow_until = now + HOT_TIMEOUT;
         }
         let calls = u128::from(self.stride - self.countdown).max(1);
         let took = now.duration_since(self.polled_at).as_nanos().max(1);
-        let fitting = (calls * PACE.as_nanos() / took).min(MAX_STRIDE.into()) as u32;
-        self.stride = match now < self.crowded_until {
+        let fitting = (calls * EPOLL_INTERVAL.as_nanos() / took).min(MAX_STRIDE.into()) as u32;
+        self.stride = match now < self.overflow_until {
             true => 1,
             false => fitting.clamp(1, 2 * self.stride),
         };

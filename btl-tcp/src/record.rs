@@ -18,7 +18,7 @@ use btl::transport::Label;
 use btl::transport::connect::Lane;
 use bytes::{Buf, BufMut, TryGetError};
 
-use crate::Nonsense;
+use crate::Violation;
 
 /// The longest payload of any frame, whatever the sender's parameters.
 pub(crate) const MAX_FRAME: usize = 1 << 20;
@@ -131,7 +131,7 @@ impl<'a> Record<'a> {
     /// The size of the record that `bytes` start with, as far as is known, and the record if it is
     /// all there.
     #[inline]
-    pub(crate) fn decode(bytes: &'a [u8]) -> Result<(usize, Option<Self>), Nonsense> {
+    pub(crate) fn decode(bytes: &'a [u8]) -> Result<(usize, Option<Self>), Violation> {
         let mut from = bytes;
         let Ok(head) = from.try_get_u64_le() else {
             return Ok((HEADER, None));
@@ -146,7 +146,7 @@ impl<'a> Record<'a> {
             (SENT | DROPPED, NOTICE_FIELDS) if (1..=u8::MAX.into()).contains(&word) => {
                 Self::notice(from, kind, Lane(word as u8)).ok()
             }
-            _ => return Err(Nonsense::Record { kind, len }),
+            _ => return Err(Violation::Record { kind, len }),
         };
         Ok((HEADER + len, record))
     }

@@ -18,21 +18,21 @@ pub(crate) struct Load {
 /// The kernel measures only what is sent, so a rail that passes because it once looked slow would
 /// look slow for ever.
 #[derive(Debug, Default)]
-pub(crate) struct Standing {
+pub(crate) struct RateEstimate {
     taken: u64,
     /// How many chunks other rails have taken since this one last did.
     passed: u64,
 }
 
-impl Standing {
+impl RateEstimate {
     /// The chunks that it takes to get past the handshake's rate and slow start.
     const TRIAL: u64 = 8;
     /// A rail that really is slow costs about one part in this many by being tried again.
-    const PATIENCE: u64 = 32;
+    const RETRY_RATIO: u64 = 32;
 
     /// The rate to go by, given this rail's and the best among all; 0 if it is to be tried.
     pub(crate) fn rate(&self, measured: u64, fastest: u64) -> u64 {
-        let wait = (fastest / measured.max(1)).min(256) * Self::PATIENCE;
+        let wait = (fastest / measured.max(1)).min(256) * Self::RETRY_RATIO;
         let trusted = self.taken >= Self::TRIAL && self.passed < wait;
         if trusted { measured } else { 0 }
     }
@@ -46,7 +46,7 @@ impl Standing {
 
 /// For each rail, whether it should take one of the chunks that `backlog` is cut into. At least
 /// one should.
-pub(crate) fn takers(rails: &[Load], chunk: usize, backlog: usize) -> Vec<bool> {
+pub(crate) fn choose_rails(rails: &[Load], chunk: usize, backlog: usize) -> Vec<bool> {
     // A rail of unknown speed is tried as if it were the fastest.
     let fastest = rails.iter().map(|rail| rail.rate).max().unwrap_or(0).max(1);
     let rate = |rail: &Load| if rail.rate == 0 { fastest } else { rail.rate } as f64;
@@ -74,34 +74,34 @@ mod tests {
     #[test]
     fn a_slow_rail_helps_with_a_long_backlog_and_not_with_its_end() {
         let rails = [load(0, 10_000_000), load(0, 1_000_000)];
-        assert_eq!(takers(&rails, CHUNK, 20 * CHUNK), [true, true]);
-        assert_eq!(takers(&rails, CHUNK, 5 * CHUNK), [true, false]);
+        assert_eq!(choose_rails(&rails, CHUNK, 20 * CHUNK), [true, true]);
+        assert_eq!(choose_rails(&rails, CHUNK, 5 * CHUNK), [true, false]);
     }
 
     #[test]
     fn a_jammed_rail_leaves_the_rest_to_a_slower_one() {
         let rails = [load(100 * CHUNK, 10_000_000), load(0, 1_000_000)];
-        assert_eq!(takers(&rails, CHUNK, CHUNK), [false, true]);
+        assert_eq!(choose_rails(&rails, CHUNK, CHUNK), [false, true]);
     }
 
     #[test]
     fn a_rail_of_unknown_speed_is_tried() {
         let rails = [load(0, 10_000_000), load(0, 0)];
-        assert_eq!(takers(&rails, CHUNK, 2 * CHUNK), [true, true]);
+        assert_eq!(choose_rails(&rails, CHUNK, 2 * CHUNK), [true, true]);
     }
 
     #[test]
     fn a_rail_that_looks_slow_gets_a_trial_and_now_and_then_another() {
-        let mut standing = Standing::default();
-        let turns: Vec<bool> = std::iter::repeat_with(|| {
-            let tried = standing.rate(1000, 10_000) == 0;
-            standing.note(tried);
+        let mut rate_estimate = RateEstimate::default();
+        let progress: Vec<bool> = std::iter::repeat_with(|| {
+            let tried = rate_estimate.rate(1000, 10_000) == 0;
+            rate_estimate.note(tried);
             tried
         })
         .take(1000)
         .collect();
-        assert!(!turns[..8].contains(&false));
-        assert_eq!(turns[8..].iter().filter(|&&tried| tried).count(), 3);
+        assert!(!progress[..8].contains(&false));
+        assert_eq!(progress[8..].iter().filter(|&&tried| tried).count(), 3);
     }
 
     #[test]
@@ -111,7 +111,7 @@ mod tests {
             (rates.into_iter()).flat_map(|rate| [0, 1, 1 << 40].map(|queued| load(queued, rate)))
         };
         for (one, other) in loads().flat_map(|one| loads().map(move |other| (one, other))) {
-            assert!(takers(&[one, other], CHUNK, 1).contains(&true));
+            assert!(choose_rails(&[one, other], CHUNK, 1).contains(&true));
         }
     }
 }

@@ -14,17 +14,17 @@ use crate::outbox::Outbox;
 use crate::record::{
     self, CHUNK_RECORD, Chunk, FetchId, MAX_FRAME, Notice, OfferId, Request, frame_header,
 };
-use crate::{Nonsense, TcpError};
+use crate::{TcpError, Violation};
 
 const OP: OpId = OpId::for_tests(1);
 
 #[derive(Debug, Default, PartialEq)]
-struct Heard {
+struct Received {
     frames: Vec<(Label, Vec<u8>)>,
     fetched: Vec<Vec<u8>>,
 }
 
-impl Sink for Heard {
+impl Sink for Received {
     fn frame(&mut self, _: Peer, label: Label, payload: &[u8]) {
         self.frames.push((label, payload.to_vec()));
     }
@@ -66,15 +66,15 @@ fn receive(
     lane: Lane,
     bulk: &mut Bulk,
     random: &mut Rng,
-) -> Result<Heard, Nonsense> {
-    let (mut inbox, mut buffers, mut heard) =
-        (Inbox::default(), Buffers::default(), Heard::default());
+) -> Result<Received, Violation> {
+    let (mut inbox, mut buffers, mut received) =
+        (Inbox::default(), Buffers::default(), Received::default());
     let mut to = Delivery {
         peer: Peer::for_tests(0),
         lane,
         bulk,
         notices: &mut Vec::new(),
-        sink: &mut heard,
+        sink: &mut received,
     };
     while !wire.is_empty() {
         let read = inbox.receive(&mut buffers, &mut to, |first, second| {
@@ -85,18 +85,19 @@ fn receive(
         });
         match read {
             Ok(read) => wire = &wire[read.len..],
-            Err(TcpError::Nonsense(nonsense)) => return Err(nonsense),
+            Err(TcpError::Violation(violation)) => return Err(violation),
             Err(error) => panic!("{error}"),
         }
     }
     inbox.abandon(bulk);
-    Ok(heard)
+    Ok(received)
 }
 
 /// Frames and chunks mixed, as a socket that takes any number of bytes would carry them. Also
 /// answers the receiver's state, and what it should hear.
-fn transmit(random: &mut Rng) -> (Vec<u8>, Bulk, Heard) {
-    let (mut sender, mut receiver, mut due) = (Bulk::default(), Bulk::default(), Heard::default());
+fn transmit(random: &mut Rng) -> (Vec<u8>, Bulk, Received) {
+    let (mut sender, mut receiver, mut due) =
+        (Bulk::default(), Bulk::default(), Received::default());
     let mut sources = Vec::new();
     for _ in 0..3 {
         let len = 1 + any_len(random, 18);
@@ -175,14 +176,14 @@ fn rails_that_are_cut_at_any_byte_lose_and_double_nothing() {
         let mut fetched = Vec::new();
         for last in (0..wires.len()).rev() {
             while sender.is_serving() {
-                let place = random.usize(..=last);
-                let start = (place > 0).then_some(Position {
-                    lane: Lane(place as u8),
-                    offset: (wires[place].len() + CHUNK_RECORD) as u64,
+                let index = random.usize(..=last);
+                let start = (index > 0).then_some(Position {
+                    lane: Lane(index as u8),
+                    offset: (wires[index].len() + CHUNK_RECORD) as u64,
                 });
                 let (chunk, part) = sender.next_chunk(random.usize(1..50), start).unwrap();
                 let (header, fields) = chunk.encode();
-                wires[place].extend([&header[..], &fields, &part.bytes].concat());
+                wires[index].extend([&header[..], &fields, &part.bytes].concat());
             }
             let (lane, wire) = (Lane(last as u8), &wires[last]);
             let cut = match lane {
@@ -245,46 +246,50 @@ fn each_kind_of_nonsense_is_named() {
     let (probe, padding) = record::probe();
     let len = MAX_FRAME + 1;
     let cases = [
-        (frame(len), Lane::MAIN, Nonsense::Record { kind: 0, len }),
+        (frame(len), Lane::MAIN, Violation::Record { kind: 0, len }),
         (
             vec![0, 0, 0, 3, 0, 0, 0, 0],
             Lane::MAIN,
-            Nonsense::Record { kind: 3, len: 0 },
+            Violation::Record { kind: 3, len: 0 },
         ),
-        (frame(0), Lane(1), Nonsense::WrongRail),
+        (frame(0), Lane(1), Violation::WrongRail),
         (
             [&probe[..], &padding, &dropped(Lane(1))].concat(),
             Lane(1),
-            Nonsense::WrongRail,
+            Violation::WrongRail,
         ),
         (
             dropped(Lane::MAIN),
             Lane::MAIN,
-            Nonsense::Record { kind: 5, len: 8 },
+            Violation::Record { kind: 5, len: 8 },
         ),
-        (request(1, 0, 1).repeat(2), Lane::MAIN, Nonsense::NotOffered),
-        (request(99, 0, 1), Lane::MAIN, Nonsense::NotOffered),
-        (request(1, 1, 100), Lane::MAIN, Nonsense::NotOffered),
-        (request(1, u64::MAX, 2), Lane::MAIN, Nonsense::NotOffered),
-        (request(1, 0, 0), Lane::MAIN, Nonsense::NotOffered),
+        (
+            request(1, 0, 1).repeat(2),
+            Lane::MAIN,
+            Violation::NotOffered,
+        ),
+        (request(99, 0, 1), Lane::MAIN, Violation::NotOffered),
+        (request(1, 1, 100), Lane::MAIN, Violation::NotOffered),
+        (request(1, u64::MAX, 2), Lane::MAIN, Violation::NotOffered),
+        (request(1, 0, 0), Lane::MAIN, Violation::NotOffered),
         (
             (3..)
                 .take(MAX_REQUESTS + 1)
                 .flat_map(|offer| request(offer, 0, 1))
                 .collect(),
             Lane::MAIN,
-            Nonsense::TooManyRequests,
+            Violation::TooManyRequests,
         ),
-        (chunk(7, 0, 1), Lane::MAIN, Nonsense::NotRequested),
-        (chunk(2, 1, 100), Lane::MAIN, Nonsense::NotRequested),
-        (chunk(2, u64::MAX, 2), Lane::MAIN, Nonsense::NotRequested),
+        (chunk(7, 0, 1), Lane::MAIN, Violation::NotRequested),
+        (chunk(2, 1, 100), Lane::MAIN, Violation::NotRequested),
+        (chunk(2, u64::MAX, 2), Lane::MAIN, Violation::NotRequested),
         (
             chunk(2, 0, 60).repeat(2),
             Lane::MAIN,
-            Nonsense::NotRequested,
+            Violation::NotRequested,
         ),
     ];
-    for (wire, lane, nonsense) in cases {
+    for (wire, lane, violation) in cases {
         let mut bulk = Bulk::default();
         bulk.offer(OP, vec![0; 100].into());
         bulk.fetch(OP, OfferId(1), 0, vec![0; 100].into());
@@ -292,8 +297,8 @@ fn each_kind_of_nonsense_is_named() {
         for _ in 0..=MAX_REQUESTS {
             bulk.offer(OP, vec![0].into());
         }
-        let heard = receive(&wire, lane, &mut bulk, &mut Rng::with_seed(0));
-        assert_eq!(heard, Err(nonsense));
+        let received = receive(&wire, lane, &mut bulk, &mut Rng::with_seed(0));
+        assert_eq!(received, Err(violation));
         assert_eq!(bulk.into_landings().count(), 1);
     }
 }

@@ -2,10 +2,10 @@
 
 /// An interface's place in [`Traffic`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct RailId(usize);
+pub(crate) struct InterfaceId(usize);
 
 #[derive(Debug)]
-struct Rail {
+struct InterfaceTotals {
     interface: String,
     sent: u64,
     received: u64,
@@ -13,7 +13,7 @@ struct Rail {
 
 #[derive(Debug, Default)]
 pub(crate) struct Traffic {
-    rails: Vec<Rail>,
+    interfaces: Vec<InterfaceTotals>,
     writes: u64,
     reads: u64,
     pub(crate) polls: u64,
@@ -21,32 +21,35 @@ pub(crate) struct Traffic {
 }
 
 impl Traffic {
-    pub(crate) fn rail(&mut self, interface: &str) -> RailId {
-        let known = self.rails.iter().position(|it| it.interface == interface);
-        RailId(known.unwrap_or_else(|| {
-            self.rails.push(Rail {
+    pub(crate) fn id_of(&mut self, interface: &str) -> InterfaceId {
+        let known = self
+            .interfaces
+            .iter()
+            .position(|it| it.interface == interface);
+        InterfaceId(known.unwrap_or_else(|| {
+            self.interfaces.push(InterfaceTotals {
                 interface: interface.to_owned(),
                 sent: 0,
                 received: 0,
             });
-            self.rails.len() - 1
+            self.interfaces.len() - 1
         }))
     }
 
-    pub(crate) fn interface(&self, rail: RailId) -> &str {
-        &self.rails[rail.0].interface
+    pub(crate) fn interface(&self, id: InterfaceId) -> &str {
+        &self.interfaces[id.0].interface
     }
 
     #[inline]
-    pub(crate) fn wrote(&mut self, rail: RailId, len: usize) {
+    pub(crate) fn wrote(&mut self, id: InterfaceId, len: usize) {
         self.writes += 1;
-        self.rails[rail.0].sent += len as u64;
+        self.interfaces[id.0].sent += len as u64;
     }
 
     #[inline]
-    pub(crate) fn read(&mut self, rail: RailId, len: usize) {
+    pub(crate) fn read(&mut self, id: InterfaceId, len: usize) {
         self.reads += 1;
-        self.rails[rail.0].received += len as u64;
+        self.interfaces[id.0].received += len as u64;
     }
 
     pub(crate) fn counters(&self) -> impl Iterator<Item = (String, u64)> {
@@ -56,10 +59,13 @@ impl Traffic {
             ("polls", self.polls),
             ("stalls", self.stalls),
         ];
-        let bytes = self.rails.iter().flat_map(|rail| {
+        let bytes = self.interfaces.iter().flat_map(|totals| {
             [
-                (format!("bytes_sent.{}", rail.interface), rail.sent),
-                (format!("bytes_received.{}", rail.interface), rail.received),
+                (format!("bytes_sent.{}", totals.interface), totals.sent),
+                (
+                    format!("bytes_received.{}", totals.interface),
+                    totals.received,
+                ),
             ]
         });
         (calls.into_iter().map(|(name, n)| (name.to_owned(), n))).chain(bytes)

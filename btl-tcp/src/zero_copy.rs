@@ -2,7 +2,7 @@
 //!
 //! The kernel reads those pages when it sends them or, within one host, when the peer receives
 //! them. They must not change before then. An offer sees to that, since it lasts until the peer
-//! has fetched it; if the connection is given up first, [`Remains`] do.
+//! has fetched it; if the connection is given up first, [`SplicedMessages`] do.
 
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
@@ -16,7 +16,7 @@ use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
 use crate::socket;
 
 /// Less than this is quicker to copy.
-pub(crate) const WORTHWHILE: usize = 32 << 10;
+pub(crate) const MIN_SPLICE: usize = 32 << 10;
 /// A larger one is hardly faster. By default a user's pipes may add up to 256 of these.
 const PIPE_SIZE: usize = 256 << 10;
 
@@ -24,7 +24,7 @@ const PIPE_SIZE: usize = 256 << 10;
 ///
 /// Between network namespaces of one kernel it does not: the link can be cut, and the socket time
 /// out, while the pages still wait in the queue of a paused peer.
-pub(crate) fn suits(one: &Identity, other: &Identity) -> bool {
+pub(crate) fn is_safe_between(one: &Identity, other: &Identity) -> bool {
     one.same_network(other) || !one.same_host(other)
 }
 
@@ -103,7 +103,7 @@ impl Splicer {
     }
 
     /// Closes the pipe, whose size counts against a limit for all of the user's processes.
-    pub(crate) fn rest(&mut self) {
+    pub(crate) fn close_pipe(&mut self) {
         self.pipe = None;
     }
 }
@@ -136,13 +136,13 @@ fn splice_quietly(pipe: &OwnedFd, socket: &OwnedFd, len: usize) -> Result<usize>
 
 /// Messages that a peer may still receive although its connection has been given up.
 #[derive(Debug)]
-pub(crate) struct Remains {
+pub(crate) struct SplicedMessages {
     pub(crate) sources: Vec<Bytes>,
     /// Shut for writing. Each is kept until the peer has closed it too, or it has failed.
     pub(crate) sockets: Vec<OwnedFd>,
 }
 
-impl Remains {
+impl SplicedMessages {
     pub(crate) fn is_in_use(&mut self) -> bool {
         self.sockets
             .retain(|socket| socket::discard(socket).is_ok());

@@ -53,7 +53,7 @@ impl Echo {
     }
 
     /// Has `caller` delete all its peers.
-    pub(crate) fn dismiss(&mut self, caller: &mut Node) -> Result<()> {
+    pub(crate) fn delete_peers(&mut self, caller: &mut Node) -> Result<()> {
         let peers: Vec<_> = caller.peers().collect();
         caller.begin_del_procs(&peers)?;
         let mut left = peers.len();

@@ -7,7 +7,7 @@ use btl::bootstrap::BootstrapError;
 use btl::service::ServiceError;
 
 use crate::commands::Verdict;
-use crate::launch::Casualties;
+use crate::launch::JobFailure;
 use crate::pattern::Mismatch;
 
 pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -34,7 +34,7 @@ pub(crate) enum Failure {
         cause: Box<BootstrapError>,
     },
     #[error(transparent)]
-    Ranks(#[from] Casualties),
+    Ranks(#[from] JobFailure),
     #[error("rank {rank}: {failure}")]
     AtRank { rank: usize, failure: Box<Failure> },
     #[error("rank {rank} left in the middle of the run")]
@@ -103,7 +103,7 @@ impl Failure {
     pub(crate) fn exit_code(&self) -> u8 {
         match self {
             // As a shell reports a command that the signal has killed.
-            Self::Ranks(Casualties {
+            Self::Ranks(JobFailure {
                 signal: Some(number),
                 ..
             }) => 128 + *number as u8,

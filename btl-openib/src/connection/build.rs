@@ -5,20 +5,20 @@ use std::collections::{HashMap, VecDeque};
 use btl::Peer;
 use btl::transport::{Cause, Limits, NodeId};
 
-use super::credit::{Account, MAX_WINDOW, SHARED_RESERVE};
-use super::link::{Flush, Proof, SendEntries};
-use super::mailbox::{self, Mailbox, RemoteMailbox};
+use super::credit::{CreditAccount, MAX_WINDOW, SHARED_RESERVE};
 use super::packet::{HEADER, OVERHEAD};
+use super::rail_qp::{Flush, SendEntries, Validation};
 use super::ring::{RingReader, RingWriter};
+use super::ring_memory::{self, RemoteRing, RingMemory};
 use super::send_queue::SendQueue;
 use super::tag::{Posted, WorkTag};
 use super::transfer::Transfers;
-use super::{Connection, Isolation, Lane, Link, OwnReceives, RailSet};
+use super::{ClassQp, Connection, Isolation, OwnReceives, RailQp, RailSet};
 use crate::device::{Pages, ReceiveBuffers, stride};
 use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
-use crate::setup::message::{Hello, LaneOffer, RailOffer};
-use crate::sizing::{PairId, Queue, Scale, Window};
+use crate::setup::message::{ClassOffer, Hello, RailOffer};
+use crate::sizing::{CqPairId, Queue, Scale, Window};
 use crate::verbs::{
     Access, Atomics, Operation, Path, Psn, QpCaps, QueuePair, Remote, Transition, Verbs,
 };
@@ -33,8 +33,8 @@ const RING_ENTRIES: u32 = 16;
 pub(crate) struct RailPlan {
     pub(crate) position: usize,
     /// The module's number for the local port.
-    pub(crate) rail: usize,
-    pub(crate) pair: PairId,
+    pub(crate) local_port: usize,
+    pub(crate) pair: CqPairId,
 }
 
 impl<V: Verbs> Connection<V> {
@@ -44,7 +44,7 @@ impl<V: Verbs> Connection<V> {
         (peer, node): (Peer, NodeId),
         rails: &[RailPlan],
     ) -> Result<Self, Cause> {
-        let device = &host.devices[host.rails[rails[0].rail].port.device];
+        let device = &host.devices[host.ports[rails[0].local_port].port.device];
         let (layout, slots) = (device.layout(), host.config.ring_slots);
         let classes = layout.classes().iter().enumerate();
         let receives = classes
@@ -53,17 +53,17 @@ impl<V: Verbs> Connection<V> {
                 let window = layout.window_at(index, Scale::FULL);
                 stride(class.size) * (window.buffers.min(MAX_WINDOW) + window.reserve) as usize
             });
-        let mut pages = Pages::map(receives.chain([mailbox::size(slots)]), "a connection")?;
+        let mut pages = Pages::map(receives.chain([ring_memory::size(slots)]), "a connection")?;
         let mut connection = Self {
-            lanes: Vec::new(),
-            links: Vec::new(),
-            mailbox: Mailbox::new(&device.domain, &mut pages, slots)?,
+            class_qps: Vec::new(),
+            rail_qps: Vec::new(),
+            ring_memory: RingMemory::new(&device.domain, &mut pages, slots)?,
             transfers: Transfers::new(),
             offers: HashMap::new(),
             peer,
             node,
             psn: Psn(host.random.u32(..1 << 24)),
-            peer_mailbox: RemoteMailbox::default(),
+            peer_ring: RemoteRing::default(),
             activated: false,
             one_sided: false,
             peer_has_atomics: false,
@@ -72,7 +72,7 @@ impl<V: Verbs> Connection<V> {
             batch_limit: 0,
             unflushed: false,
             stalled: false,
-            lane_watch: Default::default(),
+            stall_detector: Default::default(),
             writer: RingWriter::default(),
             expected_sequence: host.random.u32(..),
             early: Vec::new(),
@@ -98,17 +98,17 @@ impl<V: Verbs> Connection<V> {
         pages: &mut Pages,
     ) -> Result<(), Cause> {
         for &plan in rails {
-            let added = self.add_link(host, plan);
+            let added = self.add_rail_qp(host, plan);
             added.map_err(|cause| RailFailure::at(plan.position, cause))?;
         }
         let classes = host.config.receive_queues.classes().len();
-        (0..classes).try_for_each(|class| self.add_lane(host, class, pages))?;
+        (0..classes).try_for_each(|class| self.add_class_qp(host, class, pages))?;
         self.early.resize_with(classes + 1, VecDeque::new);
         // A ring is written through a lane, which a service's client may only send on.
         self.has_ring = host.config.ring_slots > 0
             && self.node.is_member()
-            && self.lanes[0].own.is_some()
-            && self.links[0].entries.most() >= RING_ENTRIES;
+            && self.class_qps[0].own.is_some()
+            && self.rail_qps[0].entries.most() >= RING_ENTRIES;
         Ok(())
     }
 
@@ -118,14 +118,14 @@ impl<V: Verbs> Connection<V> {
 
     /// What this connection may post in a class.
     fn window(&self, host: &Host<V>, class: usize) -> Window {
-        let SendEntries { pair, share, .. } = &self.links[0].entries;
+        let SendEntries { pair, share, .. } = &self.rail_qps[0].entries;
         host.devices[self.device()].queues[*pair].window(share, class)
     }
 
-    fn add_link(&mut self, host: &mut Host<V>, plan: RailPlan) -> Result<(), Cause> {
-        let port = &host.rails[plan.rail].port;
+    fn add_rail_qp(&mut self, host: &mut Host<V>, plan: RailPlan) -> Result<(), Cause> {
+        let port = &host.ports[plan.local_port].port;
         let device = &mut host.devices[port.device];
-        let is_first = self.links.is_empty();
+        let is_first = self.rail_qps.is_empty();
         let isolation = (self.node.is_client()).then(|| Isolation::new(device, is_first));
         let mut isolation = isolation.transpose()?.map(Box::new);
         let flush = (!is_first).then(|| match &mut isolation {
@@ -148,32 +148,32 @@ impl<V: Verbs> Connection<V> {
             }
         };
         let tag = WorkTag::new(Posted::Bulk, self.slot(), plan.position);
-        self.links.push(Link {
+        self.rail_qps.push(RailQp {
             inline: inline_of(&qp, caps),
             queue: SendQueue::new(qp, tag, caps.send_depth),
             position: plan.position,
-            rail: plan.rail,
+            local_port: plan.local_port,
             device: port.device,
             entries,
             max_message: port.info.max_message as usize,
             megabits: 1,
             load: 0,
             flush,
-            proof: Proof::Due,
+            validation: Validation::Due,
             broken: false,
-            watch: Default::default(),
+            keepalive: Default::default(),
             isolation,
         });
         Ok(())
     }
 
-    fn add_lane(
+    fn add_class_qp(
         &mut self,
         host: &mut Host<V>,
         class: usize,
         pages: &mut Pages,
     ) -> Result<(), Cause> {
-        let (window, entries) = (self.window(host, class), &self.links[0].entries);
+        let (window, entries) = (self.window(host, class), &self.rail_qps[0].entries);
         let device = &mut host.devices[self.device()];
         let size = device.layout().classes()[class].size;
         let shared = device.shared.receives[class].is_some().then_some(class);
@@ -188,13 +188,13 @@ impl<V: Verbs> Connection<V> {
                 (Some(OwnReceives { buffers, low }), receives)
             }
         };
-        let caps = device.footprint.lane(class, entries.most(), receives);
+        let caps = device.footprint.class_qp(class, entries.most(), receives);
         let queue = device.layout().receive_queue(class);
         let qp = device.create_qp(entries.pair, caps, queue, shared, None)?;
         let shared = device.shared.receives[class].as_mut();
         let credits = shared.map_or(credits, |queue| queue.credits.promise());
         let tag = WorkTag::new(Posted::Packet, self.slot(), class);
-        self.lanes.push(Lane {
+        self.class_qps.push(ClassQp {
             inline: inline_of(&qp, caps),
             queue: SendQueue::new(qp, tag, caps.send_depth),
             own,
@@ -202,96 +202,101 @@ impl<V: Verbs> Connection<V> {
             max_packet: size as usize + OVERHEAD,
             credits: 0,
             buffers: 0,
-            account: Account::new(credits, 0, 1),
+            account: CreditAccount::new(credits, 0, 1),
         });
         Ok(())
     }
 
     /// What the peer needs in order to join its queue pairs to these.
     pub(crate) fn hello(&self, host: &Host<V>) -> Hello {
-        let lanes = self
-            .lanes
+        let class_qps = self
+            .class_qps
             .iter()
             .enumerate()
-            .map(|(class, lane)| LaneOffer {
-                qp: lane.queue.qp.number(),
-                max_packet: lane.max_packet as u32,
-                shared: lane.own.is_none(),
-                credits: lane.account.window(),
-                reserve: match lane.own {
+            .map(|(class, class_qp)| ClassOffer {
+                qp: class_qp.queue.qp.number(),
+                max_packet: class_qp.max_packet as u32,
+                shared: class_qp.own.is_none(),
+                credits: class_qp.account.window(),
+                reserve: match class_qp.own {
                     Some(_) => self.window(host, class).reserve,
                     None => SHARED_RESERVE,
                 },
             });
-        let rails = self.links.iter().map(|link| RailOffer {
-            qp: link.queue.qp.number(),
-            max_message: link.max_message as u32,
-            megabits: host.rails[link.rail].port.info.megabits,
-            reads_in: host.reads_in(link.device),
-            flush: link.flush.map(|flush| flush.ours).unwrap_or_default(),
+        let rails = self.rail_qps.iter().map(|rail_qp| RailOffer {
+            qp: rail_qp.queue.qp.number(),
+            max_message: rail_qp.max_message as u32,
+            megabits: host.ports[rail_qp.local_port].port.info.megabits,
+            reads_in: host.reads_in(rail_qp.device),
+            flush: rail_qp.flush.map(|flush| flush.ours).unwrap_or_default(),
             listener: None,
         });
         let has_atomics = |(_, d): (usize, usize)| host.devices[d].limits.atomics != Atomics::None;
         Hello {
             slot: self.slot(),
-            positions: RailSet::of(self.links.iter().map(|link| link.position)),
+            positions: RailSet::of(self.rail_qps.iter().map(|rail_qp| rail_qp.position)),
             psn: self.psn,
             first_sequence: self.expected_sequence,
             nonce: 0,
-            mailbox: self.mailbox.remote(),
+            ring_memory: self.ring_memory.remote(),
             ring_slots: host.config.ring_slots * u32::from(self.has_ring),
             atomics: self.devices().all(has_atomics),
-            lanes: lanes.collect(),
+            class_qps: class_qps.collect(),
             rails: rails.collect(),
         }
     }
 
     /// Settles on what both ends can do.
     pub(crate) fn agree(&mut self, host: &Host<V>, hello: &Hello) -> Result<(), Cause> {
-        if hello.lanes.len() != self.lanes.len() || hello.rails.len() != self.links.len() {
+        if hello.class_qps.len() != self.class_qps.len() || hello.rails.len() != self.rail_qps.len()
+        {
             return Err(Violation::Field("number of queue pairs").into());
         }
-        for (link, theirs) in self.links.iter_mut().zip(&hello.rails) {
-            let megabits = host.rails[link.rail].port.info.megabits;
-            link.megabits = megabits.min(theirs.megabits).max(1).into();
-            link.max_message = link.max_message.min(theirs.max_message as usize);
-            if let Some(flush) = &mut link.flush {
+        for (rail_qp, theirs) in self.rail_qps.iter_mut().zip(&hello.rails) {
+            let megabits = host.ports[rail_qp.local_port].port.info.megabits;
+            rail_qp.megabits = megabits.min(theirs.megabits).max(1).into();
+            rail_qp.max_message = rail_qp.max_message.min(theirs.max_message as usize);
+            if let Some(flush) = &mut rail_qp.flush {
                 flush.theirs = theirs.flush;
             }
         }
-        for (class, theirs) in hello.lanes.iter().enumerate() {
+        for (class, theirs) in hello.class_qps.iter().enumerate() {
             let batch = self.window(host, class).credit_batch;
-            let lane = &mut self.lanes[class];
-            lane.account = Account::new(lane.account.window(), batch, theirs.reserve);
-            lane.credits = theirs.credits;
-            lane.max_packet = (lane.max_packet)
+            let class_qp = &mut self.class_qps[class];
+            class_qp.account = CreditAccount::new(class_qp.account.window(), batch, theirs.reserve);
+            class_qp.credits = theirs.credits;
+            class_qp.max_packet = (class_qp.max_packet)
                 .min(theirs.max_packet as usize)
-                .min(self.links[0].max_message);
+                .min(self.rail_qps[0].max_message);
             if theirs.shared {
-                lane.send = Operation::SendWithImmediate(hello.slot);
+                class_qp.send = Operation::SendWithImmediate(hello.slot);
             }
         }
         let max_frame = self.limits(host).max_frame;
-        let smallest_message = self.links.iter().map(|link| link.max_message).min();
+        let smallest_message = self
+            .rail_qps
+            .iter()
+            .map(|rail_qp| rail_qp.max_message)
+            .min();
         if max_frame.min(smallest_message.unwrap_or(0)) < Limits::MIN_FRAME {
             return Err(Failure::FramesTooSmall { max_frame }.into());
         }
         if host.config.coalesce {
-            let sizes = self.lanes.iter().map(|lane| lane.max_packet);
+            let sizes = self.class_qps.iter().map(|class_qp| class_qp.max_packet);
             let fitting = sizes.filter(|&size| size <= BATCH_SIZE + OVERHEAD).max();
             self.batch_limit = fitting.unwrap_or(BATCH_SIZE).saturating_sub(HEADER);
             self.batch_limit = self.batch_limit.min(max_frame);
             self.batch.reserve_exact(self.batch_limit);
         }
         self.one_sided = self
-            .links
+            .rail_qps
             .iter()
             .zip(&hello.rails)
-            .all(|(link, theirs)| theirs.reads_in.min(host.reads_in(link.device)) > 0);
+            .all(|(rail_qp, theirs)| theirs.reads_in.min(host.reads_in(rail_qp.device)) > 0);
         self.has_ring &= self.one_sided;
         self.peer_has_atomics = hello.atomics;
         self.next_sequence = hello.first_sequence;
-        self.peer_mailbox = RemoteMailbox(hello.mailbox);
+        self.peer_ring = RemoteRing(hello.ring_memory);
         self.writer = RingWriter::new(hello.ring_slots * u32::from(self.node.is_member()));
         Ok(())
     }
@@ -305,10 +310,10 @@ impl<V: Verbs> Connection<V> {
     ) -> Result<(), Cause> {
         for (place, (rail, qp)) in self.queue_pairs().enumerate() {
             let mut access = Access::REMOTE_WRITE | Access::REMOTE_READ;
-            if host.devices[self.links[rail].device].limits.atomics != Atomics::None {
+            if host.devices[self.rail_qps[rail].device].limits.atomics != Atomics::None {
                 access = access | Access::REMOTE_ATOMIC;
             }
-            if place < self.lanes.len() && self.node.is_client() {
+            if place < self.class_qps.len() && self.node.is_client() {
                 access = Access::NONE;
             }
             let (path, pkey_index) = routes[rail];
@@ -319,11 +324,11 @@ impl<V: Verbs> Connection<V> {
             };
             self.modify(host, rail, qp, &init)?;
         }
-        (0..self.lanes.len()).try_for_each(|class| self.repost(host, class))?;
-        let lanes = hello.lanes.iter().map(|lane| lane.qp);
-        let remotes = lanes.chain(hello.rails.iter().map(|rail| rail.qp));
+        (0..self.class_qps.len()).try_for_each(|class| self.repost(host, class))?;
+        let class_qps = hello.class_qps.iter().map(|class_qp| class_qp.qp);
+        let remotes = class_qps.chain(hello.rails.iter().map(|rail| rail.qp));
         for ((rail, qp), remote) in self.queue_pairs().zip(remotes) {
-            let (device, config) = (self.links[rail].device, &host.config);
+            let (device, config) = (self.rail_qps[rail].device, &host.config);
             let receive = Transition::ReadyToReceive {
                 path: routes[rail].0,
                 remote,
@@ -345,7 +350,7 @@ impl<V: Verbs> Connection<V> {
         // The hello has offered the ring, which the peer leaves alone unless this end opens it.
         self.has_ring = self.has_ring
             && (host.config.assume_write_order
-                || host.verbs.writes_in_order(&self.lanes[0].queue.qp));
+                || host.verbs.writes_in_order(&self.class_qps[0].queue.qp));
         self.activated = true;
         Ok(())
     }
@@ -354,12 +359,12 @@ impl<V: Verbs> Connection<V> {
     fn modify(
         &self,
         host: &Host<V>,
-        link: usize,
+        rail_qp: usize,
         qp: &V::Qp,
         to: &Transition,
     ) -> Result<(), Cause> {
         let modified = host.verbs.modify_qp(qp, to);
-        modified.map_err(|error| RailFailure::at(self.links[link].position, error))
+        modified.map_err(|error| RailFailure::at(self.rail_qps[rail_qp].position, error))
     }
 }
 

@@ -54,7 +54,7 @@ impl SharedCredits {
 
     /// Counts a delivered packet, and moves its sender's window toward what is due to it now.
     #[inline]
-    pub(crate) fn delivered(&mut self, account: &mut Account) {
+    pub(crate) fn delivered(&mut self, account: &mut CreditAccount) {
         let others = self.promised - account.window - SHARED_RESERVE;
         account.delivered(self.window_beside(others));
         self.promised = others + account.window + SHARED_RESERVE;
@@ -68,7 +68,7 @@ impl SharedCredits {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Account {
+pub(crate) struct CreditAccount {
     /// All credits: with the sender, on their way, or owed.
     window: u32,
     owed: u32,
@@ -78,7 +78,7 @@ pub(crate) struct Account {
     peer_reserve: u32,
 }
 
-impl Account {
+impl CreditAccount {
     pub(crate) fn new(window: u32, preferred_batch: u32, peer_reserve: u32) -> Self {
         let mut account = Self {
             window,
@@ -114,7 +114,7 @@ impl Account {
     }
 
     #[inline]
-    pub(crate) fn needs_note(&self) -> bool {
+    pub(crate) fn needs_credit_update(&self) -> bool {
         self.owed >= self.batch
     }
 
@@ -122,7 +122,7 @@ impl Account {
     ///
     /// Half a batch lets buffers be reposted in chains, and still comes before a note is due.
     #[inline]
-    pub(crate) fn is_worth_a_ride(&self, kept: u32) -> bool {
+    pub(crate) fn is_worth_piggybacking(&self, kept: u32) -> bool {
         self.owed.saturating_sub(kept) >= self.batch.div_ceil(2)
     }
 
@@ -152,11 +152,11 @@ mod tests {
         fn notes_fit_the_reserve_and_a_sender_without_credits_gets_one(
             window in 1..300u32, batch in 0..400u32, reserve in 1..10u32,
         ) {
-            let mut account = Account::new(window, batch, reserve);
+            let mut account = CreditAccount::new(window, batch, reserve);
             let mut notes = 0;
             for _ in 0..window {
                 account.delivered(window);
-                if account.needs_note() {
+                if account.needs_credit_update() {
                     account.refund();
                     notes += 1;
                 }
@@ -166,13 +166,13 @@ mod tests {
 
         #[test]
         fn a_window_reaches_its_target_without_stalling(from in 1..65u32, target in 1..65u32) {
-            let mut account = Account::new(from, 0, SHARED_RESERVE);
+            let mut account = CreditAccount::new(from, 0, SHARED_RESERVE);
             let mut credits = from;
             for _ in 0..200 {
                 prop_assert!(credits > 0);
                 credits -= 1;
                 account.delivered(target);
-                if account.needs_note() {
+                if account.needs_credit_update() {
                     credits += u32::from(account.refund());
                 }
             }
@@ -196,7 +196,7 @@ mod tests {
             let mut credits = SharedCredits::new(buffers);
             for (peers, packets) in (1..).zip(packets) {
                 credits.divide_among(peers);
-                let mut account = Account::new(credits.promise(), 0, SHARED_RESERVE);
+                let mut account = CreditAccount::new(credits.promise(), 0, SHARED_RESERVE);
                 (0..packets).for_each(|_| credits.delivered(&mut account));
                 prop_assert!(account.window == 2 || credits.promised <= buffers);
                 prop_assert!(account.window <= 2.max(buffers / 4));

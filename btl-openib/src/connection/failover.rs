@@ -20,7 +20,7 @@ pub(super) struct Timewait {
 impl<V: Verbs> Connection<V> {
     /// Gives up the spare rail at `position`, if the connection still has it.
     pub(crate) fn lose_spare(&mut self, host: &mut Host<V>, position: usize) {
-        let Some(index) = self.link_at(position).filter(|&index| index > 0) else {
+        let Some(index) = self.index_of_rail(position).filter(|&index| index > 0) else {
             return;
         };
         let spans = self.remove_spare(host, index).into_iter();
@@ -36,13 +36,13 @@ impl<V: Verbs> Connection<V> {
 
     /// Destroys a link, and gives what it had not finished.
     pub(super) fn remove_spare(&mut self, host: &mut Host<V>, index: usize) -> Vec<Span> {
-        let link = self.links.remove(index);
-        let chunks = link.queue.destroy().into_iter().flatten();
+        let rail_qp = self.rail_qps.remove(index);
+        let chunks = rail_qp.queue.destroy().into_iter().flatten();
         let spans: Vec<_> = chunks.map(|chunk| chunk.span).collect();
         let reads = spans.iter().filter(|it| self.transfers.is_read(it)).count() as u32;
         self.transfers.reads -= reads;
         host.reads.finish(reads);
-        link.entries.give_back(&mut host.devices[link.device]);
+        rail_qp.entries.give_back(&mut host.devices[rail_qp.device]);
         spans
     }
 

@@ -8,19 +8,19 @@ mod build;
 pub(crate) mod credit;
 mod failover;
 mod isolation;
-mod link;
-pub(crate) mod mailbox;
+pub(crate) mod keepalive;
 pub(crate) mod packet;
+mod rail_qp;
 mod rail_set;
 mod receive;
 mod retire;
 mod ring;
+pub(crate) mod ring_memory;
 mod send;
 mod send_queue;
 pub(crate) mod tag;
 pub(crate) mod ticket;
 mod transfer;
-pub(crate) mod watch;
 
 use std::collections::{HashMap, VecDeque};
 
@@ -28,14 +28,14 @@ use btl::transport::{Limits, NodeId};
 use btl::{OpId, Peer};
 
 pub(crate) use self::build::RailPlan;
-use self::credit::Account;
+use self::credit::CreditAccount;
 pub(crate) use self::isolation::Isolation;
-use self::link::Link;
-use self::mailbox::{Mailbox, RemoteMailbox};
+use self::rail_qp::RailQp;
 pub(crate) use self::rail_set::{MAX_RAILS, RailSet};
 use self::receive::Early;
 pub(crate) use self::retire::Draining;
 use self::ring::{RingReader, RingWriter};
+use self::ring_memory::{RemoteRing, RingMemory};
 use self::send::Holds;
 use self::send_queue::SendQueue;
 use self::tag::{Posted, WorkTag};
@@ -47,16 +47,16 @@ use crate::verbs::{Operation, Psn, QpNumber, QueuePair, Verbs};
 
 pub(crate) struct Connection<V: Verbs> {
     // The queue pairs come first, so that they are destroyed before any memory they may touch.
-    lanes: Vec<Lane<V>>,
-    links: Vec<Link<V>>,
-    mailbox: Mailbox<V>,
+    class_qps: Vec<ClassQp<V>>,
+    rail_qps: Vec<RailQp<V>>,
+    ring_memory: RingMemory<V>,
     transfers: Transfers<V>,
     pub(crate) offers: HashMap<OpId, Offer<V>>,
 
     peer: Peer,
     node: NodeId,
     psn: Psn,
-    peer_mailbox: RemoteMailbox,
+    peer_ring: RemoteRing,
     /// Whether the peer may have been told to send.
     pub(crate) activated: bool,
     /// Whether both devices can read on every rail.
@@ -70,7 +70,7 @@ pub(crate) struct Connection<V: Verbs> {
     /// Whether [`Connection::flush`] has work.
     pub(crate) unflushed: bool,
     stalled: bool,
-    lane_watch: watch::LaneWatch,
+    stall_detector: keepalive::StallDetector,
     writer: RingWriter,
 
     /// It starts at random, so that a packet's header tells its connection.
@@ -82,7 +82,7 @@ pub(crate) struct Connection<V: Verbs> {
     reader: RingReader,
 }
 
-struct Lane<V: Verbs> {
+struct ClassQp<V: Verbs> {
     queue: SendQueue<V, Holds>,
     /// `None` in a shared class.
     own: Option<OwnReceives<V>>,
@@ -94,7 +94,7 @@ struct Lane<V: Verbs> {
     credits: u32,
     /// Send buffers in flight.
     buffers: u32,
-    account: Account,
+    account: CreditAccount,
 }
 
 struct OwnReceives<V: Verbs> {
@@ -106,65 +106,84 @@ impl<V: Verbs> Connection<V> {
     /// The device of the first rail.
     #[inline]
     pub(crate) fn device(&self) -> usize {
-        self.links[0].device
+        self.rail_qps[0].device
     }
 
     /// The position and the device of each rail.
     pub(crate) fn devices(&self) -> impl Iterator<Item = (usize, usize)> + Clone {
-        self.links.iter().map(|link| (link.position, link.device))
+        self.rail_qps
+            .iter()
+            .map(|rail_qp| (rail_qp.position, rail_qp.device))
     }
 
     /// One for each rail, if the peer is a service's client.
     pub(crate) fn isolations(&mut self) -> impl Iterator<Item = &mut Isolation<V>> {
-        (self.links.iter_mut()).filter_map(|link| link.isolation.as_deref_mut())
+        (self.rail_qps.iter_mut()).filter_map(|rail_qp| rail_qp.isolation.as_deref_mut())
     }
 
     /// Where memory is to be registered for each rail.
     pub(crate) fn domains(&self) -> impl Iterator<Item = RailDomain<'_, V>> + Clone {
-        self.links.iter().map(Link::domain)
+        self.rail_qps.iter().map(RailQp::domain)
     }
 
     /// The position of the rail on which a request was posted.
     pub(crate) fn position_of(&self, tag: WorkTag) -> usize {
         match tag.posted {
             Posted::Bulk => tag.queue,
-            _ => self.links[0].position,
+            _ => self.rail_qps[0].position,
         }
     }
 
-    /// Where in `links` a rail is.
+    /// Where in `rail_qps` a rail is.
     #[inline]
-    fn link_at(&self, position: usize) -> Option<usize> {
-        self.links.iter().position(|link| link.position == position)
+    fn index_of_rail(&self, position: usize) -> Option<usize> {
+        self.rail_qps
+            .iter()
+            .position(|rail_qp| rail_qp.position == position)
     }
 
     /// Whether a completion is this connection's, and not a late one of an earlier connection.
     #[inline]
     pub(crate) fn posted(&self, device: usize, tag: WorkTag, qp: QpNumber) -> bool {
         if tag.posted == Posted::Bulk {
-            let link = self.link_at(tag.queue).map(|index| &self.links[index]);
-            return link.is_some_and(|link| link.device == device && link.queue.qp.number() == qp);
+            let rail_qp = self
+                .index_of_rail(tag.queue)
+                .map(|index| &self.rail_qps[index]);
+            return rail_qp.is_some_and(|rail_qp| {
+                rail_qp.device == device && rail_qp.queue.qp.number() == qp
+            });
         }
-        let lane = self.lanes.get(tag.queue);
-        self.device() == device && lane.is_some_and(|lane| lane.queue.qp.number() == qp)
+        let class_qp = self.class_qps.get(tag.queue);
+        self.device() == device && class_qp.is_some_and(|class_qp| class_qp.queue.qp.number() == qp)
     }
 
     /// Every queue pair, with the index of its link.
     fn queue_pairs(&self) -> impl Iterator<Item = (usize, &V::Qp)> {
-        let links = self.links.iter().map(|link| &link.queue.qp).enumerate();
-        let lanes = self.lanes.iter().map(|lane| (0, &lane.queue.qp));
-        lanes.chain(links)
+        let rail_qps = self
+            .rail_qps
+            .iter()
+            .map(|rail_qp| &rail_qp.queue.qp)
+            .enumerate();
+        let class_qps = self
+            .class_qps
+            .iter()
+            .map(|class_qp| (0, &class_qp.queue.qp));
+        class_qps.chain(rail_qps)
     }
 
     /// The position of the rail that has this queue pair.
     pub(crate) fn rail_with(&self, device: usize, number: QpNumber) -> Option<usize> {
-        let mut links = self.queue_pairs().map(|(at, qp)| (&self.links[at], qp));
-        let (link, _) = links.find(|(link, qp)| link.device == device && qp.number() == number)?;
-        Some(link.position)
+        let mut rail_qps = self.queue_pairs().map(|(at, qp)| (&self.rail_qps[at], qp));
+        let (rail_qp, _) =
+            rail_qps.find(|(rail_qp, qp)| rail_qp.device == device && qp.number() == number)?;
+        Some(rail_qp.position)
     }
 
     pub(crate) fn limits(&self, host: &Host<V>) -> Limits {
-        let largest = self.lanes.last().map_or(0, |lane| lane.max_packet);
+        let largest = self
+            .class_qps
+            .last()
+            .map_or(0, |class_qp| class_qp.max_packet);
         let mut limits = Limits::new(largest.saturating_sub(packet::OVERHEAD));
         limits.eager_limit = host.config.eager_limit.min(limits.max_frame);
         if self.one_sided {

@@ -6,7 +6,7 @@
 use btl::transport::{Cause, Sink};
 
 use super::Connection;
-use super::credit::Account;
+use super::credit::CreditAccount;
 use super::packet::{self, Header, Refund, Source};
 use crate::error::Violation;
 use crate::host::Host;
@@ -32,15 +32,16 @@ impl<V: Verbs> Connection<V> {
         len: u32,
         sink: &mut dyn Sink,
     ) -> Result<(), Cause> {
-        let Some(own) = &mut self.lanes[class].own else {
+        let Some(own) = &mut self.class_qps[class].own else {
             return Ok(());
         };
         let packet = own.buffers.spend(buffer, len);
         let low = own.buffers.posted() <= own.low;
         // SAFETY: the device is done with the buffer, and `accept` neither reposts nor frees it.
-        let was_note = self.accept(host, Source::class(class), unsafe { &*packet }, sink)?;
+        let was_credit_update =
+            self.accept(host, Source::class(class), unsafe { &*packet }, sink)?;
         // The credits that a note brings let the peer send the next one.
-        if was_note || low {
+        if was_credit_update || low {
             self.repost(host, class)?;
         }
         Ok(())
@@ -48,12 +49,12 @@ impl<V: Verbs> Connection<V> {
 
     /// Posts a class's used buffers again. It must come before their credits leave.
     pub(super) fn repost(&mut self, host: &Host<V>, class: usize) -> Result<(), Cause> {
-        let lane = &mut self.lanes[class];
-        let Some(own) = &mut lane.own else {
+        let class_qp = &mut self.class_qps[class];
+        let Some(own) = &mut class_qp.own else {
             return Ok(());
         };
         // SAFETY: a lane destroys its queue pair before its buffers, and lends none once posted.
-        let post = |requests: &_| unsafe { host.verbs.post_recv(&lane.queue.qp, requests) };
+        let post = |requests: &_| unsafe { host.verbs.post_recv(&class_qp.queue.qp, requests) };
         own.buffers.repost(post)
     }
 
@@ -66,19 +67,19 @@ impl<V: Verbs> Connection<V> {
         packet: &[u8],
         sink: &mut dyn Sink,
     ) -> Result<bool, Cause> {
-        self.links[0].watch.heard();
+        self.rail_qps[0].keepalive.heard();
         let (header, frames) = Header::read(packet)?;
         self.credit(header.refund)?;
         let Some(sequence) = header.sequence else {
             return Ok(true);
         };
         if sequence != self.expected_sequence {
-            self.set_aside(host, source, sequence, frames)?;
+            self.hold_early(host, source, sequence, frames)?;
             return Ok(false);
         }
         self.deliver(host, source, frames, sink)?;
         if self.early_count > 0 {
-            self.catch_up(host, sink)?;
+            self.deliver_early(host, sink)?;
         }
         Ok(false)
     }
@@ -88,8 +89,8 @@ impl<V: Verbs> Connection<V> {
         let credits = match refund.source.as_class() {
             None => &mut self.writer.credits,
             Some(class) => {
-                let lane = self.lanes.get_mut(class);
-                &mut lane.ok_or(Violation::Field("class"))?.credits
+                let class_qp = self.class_qps.get_mut(class);
+                &mut class_qp.ok_or(Violation::Field("class"))?.credits
             }
         };
         *credits = credits.saturating_add(refund.credits.into());
@@ -110,9 +111,9 @@ impl<V: Verbs> Connection<V> {
             Some(shared) => shared.credits.delivered(account),
             None => account.delivered(account.window()),
         }
-        self.unflushed |= account.needs_note();
+        self.unflushed |= account.needs_credit_update();
         if source == Source::class(0) {
-            self.reader.warm(host.sleeps);
+            self.reader.count_packet(host.sleeps);
         }
         self.expected_sequence = self.expected_sequence.wrapping_add(1);
         packet::for_each_frame(frames, |label, payload| {
@@ -121,15 +122,15 @@ impl<V: Verbs> Connection<V> {
     }
 
     #[inline]
-    fn account(&mut self, source: Source) -> &mut Account {
+    fn account(&mut self, source: Source) -> &mut CreditAccount {
         match source.as_class() {
-            Some(class) => &mut self.lanes[class].account,
+            Some(class) => &mut self.class_qps[class].account,
             None => &mut self.reader.account,
         }
     }
 
     #[inline(never)]
-    fn set_aside(
+    fn hold_early(
         &mut self,
         host: &mut Host<V>,
         source: Source,
@@ -137,7 +138,7 @@ impl<V: Verbs> Connection<V> {
         frames: &[u8],
     ) -> Result<(), Violation> {
         let window = self.account(source).window() as usize;
-        let early = &mut self.early[source.as_class().unwrap_or(self.lanes.len())];
+        let early = &mut self.early[source.as_class().unwrap_or(self.class_qps.len())];
         if early.len() >= window {
             return Err(Violation::NoCredit);
         }
@@ -154,7 +155,7 @@ impl<V: Verbs> Connection<V> {
     }
 
     #[inline(never)]
-    fn catch_up(&mut self, host: &mut Host<V>, sink: &mut dyn Sink) -> Result<(), Violation> {
+    fn deliver_early(&mut self, host: &mut Host<V>, sink: &mut dyn Sink) -> Result<(), Violation> {
         while let Some((source, packet)) = self.take_due() {
             self.deliver(host, source, &packet.frames, sink)?;
             if host.spare_copies.len() < SPARE_COPIES {
@@ -169,7 +170,7 @@ impl<V: Verbs> Connection<V> {
         let mut queues = self.early.iter();
         let index = queues.position(|queue| queue.front().is_some_and(is_due))?;
         self.early_count -= 1;
-        let source = match index < self.lanes.len() {
+        let source = match index < self.class_qps.len() {
             true => Source::class(index),
             false => Source::RING,
         };

@@ -3,7 +3,7 @@
 use btl::{Buffer, OpId};
 
 use super::Connection;
-use super::link::SendEntries;
+use super::rail_qp::SendEntries;
 use super::send::Holds;
 use super::send_queue::SendQueue;
 use super::transfer::Stage;
@@ -37,7 +37,10 @@ pub(crate) struct Draining<V: Verbs> {
 
 impl<V: Verbs> Connection<V> {
     pub(crate) fn undelivered(&self) -> Sequences {
-        let windows = self.lanes.iter().map(|lane| lane.account.window());
+        let windows = self
+            .class_qps
+            .iter()
+            .map(|class_qp| class_qp.account.window());
         Sequences {
             first: self.expected_sequence,
             count: windows.sum::<u32>() + self.reader.account.window(),
@@ -50,38 +53,38 @@ impl<V: Verbs> Connection<V> {
         mut self,
         host: &mut Host<V>,
     ) -> (Vec<(OpId, Buffer)>, Option<Draining<V>>) {
-        if self.links.is_empty() {
+        if self.rail_qps.is_empty() {
             return (Vec::new(), None);
         }
         let undelivered = self.undelivered();
-        while self.links.len() > 1 {
+        while self.rail_qps.len() > 1 {
             self.remove_spare(host, 1);
         }
-        let link = self.links.remove(0);
-        let device = &mut host.devices[link.device];
-        for chunk in link.queue.destroy().into_iter().flatten() {
+        let rail_qp = self.rail_qps.remove(0);
+        let device = &mut host.devices[rail_qp.device];
+        for chunk in rail_qp.queue.destroy().into_iter().flatten() {
             if let Some(Stage::Buffer(buffer)) = chunk.stage {
                 device.shared.take_back(buffer);
             }
         }
         let mut queues = Vec::new();
-        for (class, lane) in self.lanes.into_iter().enumerate() {
+        for (class, class_qp) in self.class_qps.into_iter().enumerate() {
             if let Some(shared) = &mut device.shared.receives[class] {
-                shared.credits.release(lane.account.window());
+                shared.credits.release(class_qp.account.window());
             }
-            let flush = || host.verbs.modify_qp(&lane.queue.qp, &Transition::Error);
-            match lane.own.is_none() && self.activated && flush().is_ok() {
-                true => queues.push(lane.queue),
-                false => destroy_lane(lane.queue, device),
+            let flush = || host.verbs.modify_qp(&class_qp.queue.qp, &Transition::Error);
+            match class_qp.own.is_none() && self.activated && flush().is_ok() {
+                true => queues.push(class_qp.queue),
+                false => destroy_class_qp(class_qp.queue, device),
             }
         }
         host.reads.finish(self.transfers.reads);
-        host.reads.leave_line(self.peer);
+        host.reads.remove_waiter(self.peer);
         let draining = Draining {
             undelivered: self.activated.then_some(undelivered),
             queues,
-            device: link.device,
-            entries: link.entries,
+            device: rail_qp.device,
+            entries: rail_qp.entries,
         };
         (self.transfers.into_landings().collect(), Some(draining))
     }
@@ -97,13 +100,13 @@ impl<V: Verbs> Draining<V> {
     pub(crate) fn destroy(self, host: &mut Host<V>) {
         let device = &mut host.devices[self.device];
         for queue in self.queues {
-            destroy_lane(queue, device);
+            destroy_class_qp(queue, device);
         }
         self.entries.give_back(device);
     }
 }
 
-fn destroy_lane<V: Verbs>(queue: SendQueue<V, Holds>, device: &mut Device<V>) {
+fn destroy_class_qp<V: Verbs>(queue: SendQueue<V, Holds>, device: &mut Device<V>) {
     device.flushed.remove(&queue.qp.number());
     for holds in queue.destroy() {
         if let Holds::Buffer(buffer) = holds {

@@ -17,9 +17,9 @@ use std::sync::atomic::Ordering;
 use btl::transport::{Cause, Sink};
 
 use super::Connection;
-use super::credit::Account;
-use super::mailbox::{SLOT, Signal};
+use super::credit::CreditAccount;
 use super::packet::Source;
+use super::ring_memory::{ControlByte, SLOT};
 use super::send::Holds;
 use crate::host::Host;
 use crate::verbs::{Operation, Piece, Remote, Verbs};
@@ -28,7 +28,7 @@ use crate::verbs::{Operation, Piece, Remote, Verbs};
 enum State {
     /// This many small packets have come by sends since the node last slept.
     Closed {
-        heat: u32,
+        packets: u32,
     },
     Open,
     /// The read of `Written` is under way.
@@ -46,28 +46,28 @@ pub(super) struct RingReader {
     taken: u8,
     taken_since_tick: bool,
     refunded: u8,
-    pub(super) account: Account,
+    pub(super) account: CreditAccount,
 }
 
 impl RingReader {
     pub(super) fn new(slots: u32) -> Self {
         Self {
-            state: State::Closed { heat: 0 },
+            state: State::Closed { packets: 0 },
             sleeps: 0,
             next: 0,
             taken: 0,
             taken_since_tick: false,
             refunded: 0,
-            account: Account::new(slots, 0, 2),
+            account: CreditAccount::new(slots, 0, 2),
         }
     }
 
     #[inline]
-    pub(super) fn warm(&mut self, sleeps: u64) {
-        if let State::Closed { heat } = &mut self.state {
+    pub(super) fn count_packet(&mut self, sleeps: u64) {
+        if let State::Closed { packets } = &mut self.state {
             // A ring costs a node that keeps sleeping more than it saves.
             let slept = std::mem::replace(&mut self.sleeps, sleeps) != sleeps;
-            *heat = if slept { 1 } else { heat.saturating_add(1) };
+            *packets = if slept { 1 } else { packets.saturating_add(1) };
         }
     }
 
@@ -100,20 +100,23 @@ impl<V: Verbs> Connection<V> {
     /// Claims the next slot of the peer's ring for `len` bytes, if it is open and has room.
     #[inline]
     pub(super) fn claim_slot(&mut self, len: usize) -> Option<Remote> {
-        let (writer, polls) = (&mut self.writer, self.mailbox.signal(Signal::PeerPolls));
+        let (writer, polls) = (
+            &mut self.writer,
+            self.ring_memory.control_byte(ControlByte::PeerPolls),
+        );
         if polls.load(Ordering::Relaxed) == 0 || writer.slots == 0 {
             return None;
         }
         let refunded = self
-            .mailbox
-            .signal(Signal::Refunded)
+            .ring_memory
+            .control_byte(ControlByte::Refunded)
             .load(Ordering::Acquire);
         let news = refunded.wrapping_sub(std::mem::replace(&mut writer.refunded, refunded));
         writer.credits = writer.credits.saturating_add(news.into());
         if writer.credits == 0 {
             return None;
         }
-        let written = self.mailbox.signal(Signal::Written);
+        let written = self.ring_memory.control_byte(ControlByte::Written);
         written.store(writer.written.wrapping_add(1), Ordering::SeqCst);
         if polls.load(Ordering::SeqCst) == 0 {
             written.store(writer.written, Ordering::SeqCst);
@@ -127,7 +130,7 @@ impl<V: Verbs> Connection<V> {
         };
         writer.written = writer.written.wrapping_add(1);
         writer.credits -= 1;
-        Some(self.peer_mailbox.end_of_slot(slot, len))
+        Some(self.peer_ring.end_of_slot(slot, len))
     }
 
     pub(crate) fn polls_ring(&self) -> bool {
@@ -137,7 +140,8 @@ impl<V: Verbs> Connection<V> {
     /// Whether the ring is closed, and the peer has earned it.
     #[inline]
     pub(crate) fn is_hot(&self, threshold: u32) -> bool {
-        self.has_ring && matches!(self.reader.state, State::Closed { heat } if heat >= threshold)
+        self.has_ring
+            && matches!(self.reader.state, State::Closed { packets } if packets >= threshold)
     }
 
     /// Opens the ring if there is room to tell the peer, and says whether there was.
@@ -145,7 +149,7 @@ impl<V: Verbs> Connection<V> {
         if !self.has_room(host, 0, 1) {
             return Ok(false);
         }
-        self.write_signal(host, Signal::PeerPolls, 1);
+        self.write_control_byte(host, ControlByte::PeerPolls, 1);
         self.reader.state = State::Open;
         self.reader.taken_since_tick = true;
         self.doorbell(host, 0).map(|()| true)
@@ -158,11 +162,11 @@ impl<V: Verbs> Connection<V> {
         host: &mut Host<V>,
         sink: &mut dyn Sink,
     ) -> Result<bool, Cause> {
-        let slots = self.mailbox.slots();
+        let slots = self.ring_memory.slots();
         let mut count = 0;
-        while count < slots && self.mailbox.is_filled(self.reader.next) {
+        while count < slots && self.ring_memory.is_filled(self.reader.next) {
             let mut copy = [0; SLOT];
-            let packet = self.mailbox.take(self.reader.next, &mut copy);
+            let packet = self.ring_memory.take(self.reader.next, &mut copy);
             self.reader.next = (self.reader.next + 1) % slots;
             self.reader.taken = self.reader.taken.wrapping_add(1);
             self.reader.taken_since_tick = true;
@@ -175,11 +179,11 @@ impl<V: Verbs> Connection<V> {
 
     #[inline]
     fn finish_closing(&mut self) {
-        let written = self.mailbox.signal(Signal::PeerWritten);
+        let written = self.ring_memory.control_byte(ControlByte::PeerWritten);
         if self.reader.state == State::Draining
             && written.load(Ordering::Acquire) == self.reader.taken
         {
-            self.reader.state = State::Closed { heat: 0 };
+            self.reader.state = State::Closed { packets: 0 };
         }
     }
 
@@ -190,20 +194,20 @@ impl<V: Verbs> Connection<V> {
             if !self.has_room(host, 0, 2) {
                 return Ok(false);
             }
-            self.write_signal(host, Signal::PeerPolls, 0);
-            let read = Operation::Read(self.peer_mailbox.signal(Signal::Written));
-            let landing = self.mailbox.landing(Signal::PeerWritten);
+            self.write_control_byte(host, ControlByte::PeerPolls, 0);
+            let read = Operation::Read(self.peer_ring.control_byte(ControlByte::Written));
+            let landing = self.ring_memory.landing(ControlByte::PeerWritten);
             // SAFETY: the mailbox outlives the queue pairs, and is only ever read as atomics.
             unsafe { self.push(host, 0, read, landing, Holds::RingRead) };
-            self.lanes[0].queue.signal_last();
+            self.class_qps[0].queue.signal_last();
             self.doorbell(host, 0)?;
             self.reader.state = State::Closing;
         }
-        Ok(!self.polls_ring() || !self.mailbox.is_filled(self.reader.next))
+        Ok(!self.polls_ring() || !self.ring_memory.is_filled(self.reader.next))
     }
 
     /// Closes a ring that has gone unused, so that another peer can have its place.
-    pub(super) fn close_ring_if_cold(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
+    pub(super) fn close_ring_if_idle(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
         if !std::mem::take(&mut self.reader.taken_since_tick) {
             self.close_ring(host)?;
         }
@@ -213,16 +217,16 @@ impl<V: Verbs> Connection<V> {
     /// Refunds slots when no packet has come along to carry them. It need not wake the sender,
     /// which uses sends while the ring is full.
     pub(super) fn refund_slots(&mut self, host: &mut Host<V>) {
-        if self.has_ring && self.reader.account.needs_note() && self.has_room(host, 0, 1) {
+        if self.has_ring && self.reader.account.needs_credit_update() && self.has_room(host, 0, 1) {
             let slots = self.reader.account.refund() as u8;
             self.reader.refunded = self.reader.refunded.wrapping_add(slots);
-            self.write_signal(host, Signal::Refunded, self.reader.refunded);
+            self.write_control_byte(host, ControlByte::Refunded, self.reader.refunded);
         }
     }
 
-    fn write_signal(&mut self, host: &mut Host<V>, signal: Signal, value: u8) {
-        let write = Operation::Write(self.peer_mailbox.signal(signal));
-        let source: Piece = self.mailbox.source_of(value);
+    fn write_control_byte(&mut self, host: &mut Host<V>, control_byte: ControlByte, value: u8) {
+        let write = Operation::Write(self.peer_ring.control_byte(control_byte));
+        let source: Piece = self.ring_memory.source_of(value);
         // SAFETY: the mailbox outlives the queue pairs, and this process never changes that byte.
         unsafe { self.push(host, 0, write, source, Holds::Nothing) };
     }

@@ -2,12 +2,12 @@
 
 use btl::transport::{Cause, Label};
 
-use super::mailbox::{SLOT, Signal};
 use super::packet::{self, FRAME_HEADER, HEADER, Header, Refund, Source};
-use super::{Connection, Lane};
+use super::ring_memory::{ControlByte, SLOT};
+use super::{ClassQp, Connection};
 use crate::device::SendBuffer;
 use crate::host::Host;
-use crate::sizing::PairId;
+use crate::sizing::CqPairId;
 use crate::verbs::{LocalKey, Operation, Piece, SendRequest, Verbs};
 
 /// A chain is posted when it is this long, or at once for a packet this large, so that the device
@@ -111,8 +111,8 @@ impl<V: Verbs> Connection<V> {
         }
         self.refund_slots(host);
         let mut owes_credits = false;
-        for class in 0..self.lanes.len() {
-            if self.lanes[class].account.needs_note() {
+        for class in 0..self.class_qps.len() {
+            if self.class_qps[class].account.needs_credit_update() {
                 owes_credits |= !self.send_credit_update(host, class)?;
             }
             self.doorbell(host, class)?;
@@ -131,7 +131,11 @@ impl<V: Verbs> Connection<V> {
         urgency: Urgency,
     ) -> Result<bool, Cause> {
         let len = HEADER + frames[0].len() + frames[1].len() + frames[2].len();
-        let Some(class) = self.lanes.iter().position(|lane| len <= lane.max_packet) else {
+        let Some(class) = self
+            .class_qps
+            .iter()
+            .position(|class_qp| len <= class_qp.max_packet)
+        else {
             return Ok(false);
         };
         // One byte more, which the ring needs for the length.
@@ -147,9 +151,9 @@ impl<V: Verbs> Connection<V> {
                 host.counters.ring_packets += 1;
                 (Operation::Write(slot), &length_byte[..])
             }
-            None if self.lanes[class].credits > 0 => {
-                self.lanes[class].credits -= 1;
-                (self.lanes[class].send, &[][..])
+            None if self.class_qps[class].credits > 0 => {
+                self.class_qps[class].credits -= 1;
+                (self.class_qps[class].send, &[][..])
             }
             None => return Ok(false),
         };
@@ -163,8 +167,8 @@ impl<V: Verbs> Connection<V> {
         let parts = [&header.to_bytes(), frames[0], frames[1], frames[2], trailer];
         self.post(host, class, operation, parts, urgency)?;
         // Only now that the packet is on its way, so that their credits can ride on the next.
-        for class in 0..self.lanes.len() {
-            if self.lanes[class].account.is_worth_a_ride(0) {
+        for class in 0..self.class_qps.len() {
+            if self.class_qps[class].account.is_worth_piggybacking(0) {
                 self.repost(host, class)?;
             }
         }
@@ -174,12 +178,15 @@ impl<V: Verbs> Connection<V> {
     /// The credits that ride on the next packet: only those whose buffers are posted again.
     #[inline]
     fn piggyback_credits(&mut self) -> Refund {
-        for (class, lane) in self.lanes.iter_mut().enumerate() {
-            let unposted = lane.own.as_ref().map_or(0, |own| own.buffers.unposted());
-            if lane.account.is_worth_a_ride(unposted) {
+        for (class, class_qp) in self.class_qps.iter_mut().enumerate() {
+            let unposted = class_qp
+                .own
+                .as_ref()
+                .map_or(0, |own| own.buffers.unposted());
+            if class_qp.account.is_worth_piggybacking(unposted) {
                 return Refund {
                     source: Source::class(class),
-                    credits: lane.account.refund_all_but(unposted),
+                    credits: class_qp.account.refund_all_but(unposted),
                 };
             }
         }
@@ -198,30 +205,30 @@ impl<V: Verbs> Connection<V> {
             sequence: None,
             refund: Refund {
                 source: Source::class(class),
-                credits: self.lanes[class].account.refund(),
+                credits: self.class_qps[class].account.refund(),
             },
         };
         host.counters.notes += 1;
         let parts = [&header.to_bytes()[..], &[], &[], &[], &[]];
-        self.post(host, class, self.lanes[class].send, parts, Urgency::Now)?;
+        self.post(host, class, self.class_qps[class].send, parts, Urgency::Now)?;
         Ok(true)
     }
 
     #[inline(always)]
     fn can_post(&self, host: &Host<V>, class: usize, len: usize, urgency: Urgency) -> bool {
-        let lane = &self.lanes[class];
+        let class_qp = &self.class_qps[class];
         let buffers = &host.devices[self.device()].shared.sends[class];
         self.has_room(host, class, 1)
-            && (lane.inlines(len, urgency)
-                || buffers.can_lend(lane.buffers, lane.queue.unsignalled()))
+            && (class_qp.inlines(len, urgency)
+                || buffers.can_lend(class_qp.buffers, class_qp.queue.unsignalled()))
     }
 
     /// Whether a class's queue pair can take `count` more requests. One entry is left for the
     /// probe that tells a busy peer from a cut link.
     #[inline]
     pub(super) fn has_room(&self, host: &Host<V>, class: usize, count: u32) -> bool {
-        let link = &self.links[0];
-        self.lanes[class].queue.room() >= count && link.entries_for_data(host) > count
+        let rail_qp = &self.rail_qps[0];
+        self.class_qps[class].queue.room() >= count && rail_qp.entries_for_data(host) > count
     }
 
     /// Posts a packet, which [`can_post`](Self::can_post) has allowed. Its last part is the ring's
@@ -236,8 +243,8 @@ impl<V: Verbs> Connection<V> {
         urgency: Urgency,
     ) -> Result<(), Cause> {
         let len = parts.iter().map(|part| part.len()).sum();
-        host.rails[self.links[0].rail].bytes += len as u64;
-        let (piece, holds) = if self.lanes[class].inlines(len, urgency) {
+        host.ports[self.rail_qps[0].local_port].bytes += len as u64;
+        let (piece, holds) = if self.class_qps[class].inlines(len, urgency) {
             host.scratch.clear();
             // Part by part, so that those of a known length are copied without a call.
             let [header, head, payload, rest, trailer] = parts;
@@ -254,7 +261,7 @@ impl<V: Verbs> Connection<V> {
             let shared = &mut host.devices[self.device()].shared;
             let mut buffer = shared.lend(class)?;
             let piece = shared.fill(&mut buffer, &parts);
-            self.lanes[class].buffers += 1;
+            self.class_qps[class].buffers += 1;
             (piece, Holds::Buffer(buffer))
         };
         // SAFETY: a send buffer is the request's own until it is retired. Inline data is posted
@@ -264,7 +271,7 @@ impl<V: Verbs> Connection<V> {
             // What announces it must not wait in a chain, or the receiver would have to copy it aside.
             (0..class).try_for_each(|smaller| self.doorbell(host, smaller))?;
         }
-        let chained = self.lanes[class].queue.chained();
+        let chained = self.class_qps[class].queue.chained();
         if urgency == Urgency::Now || chained >= CHAIN_REQUESTS || len >= CHAIN_BYTES {
             self.doorbell(host, class)?;
         }
@@ -288,14 +295,14 @@ impl<V: Verbs> Connection<V> {
         local: Piece,
         holds: Holds,
     ) {
-        let unsignalled: u32 = self.lanes.iter().map(|l| l.queue.unsignalled()).sum();
-        let (link, queue) = (&mut self.links[0], &mut self.lanes[class].queue);
-        let buffers = &host.devices[link.device].shared.sends[class];
-        // A server's lanes take no writes, not even the empty one of `chase_completions`.
+        let unsignalled: u32 = self.class_qps.iter().map(|l| l.queue.unsignalled()).sum();
+        let (rail_qp, queue) = (&mut self.rail_qps[0], &mut self.class_qps[class].queue);
+        let buffers = &host.devices[rail_qp.device].shared.sends[class];
+        // A server's lanes take no writes, not even the empty one of `force_completions`.
         let signalled = self.node.is_server()
             || queue.is_due_a_signal()
-            || link.entries.may_borrow()
-            || 2 * (unsignalled + 2) > link.entries.most()
+            || rail_qp.entries.may_borrow()
+            || 2 * (unsignalled + 2) > rail_qp.entries.most()
             || matches!(holds, Holds::Buffer(_)) && buffers.wants_back(queue.unsignalled() + 1);
         let request = SendRequest {
             operation,
@@ -304,29 +311,31 @@ impl<V: Verbs> Connection<V> {
             inline: matches!(holds, Holds::Inlined),
             ..SendRequest::default()
         };
-        link.take_entry(host);
+        rail_qp.take_entry(host);
         // SAFETY: passed on to the caller.
         unsafe { queue.push(request, holds) };
     }
 
     #[inline(always)]
     pub(super) fn doorbell(&mut self, host: &mut Host<V>, class: usize) -> Result<(), Cause> {
-        let queue = &mut self.lanes[class].queue;
+        let queue = &mut self.class_qps[class].queue;
         queue.doorbell(&host.verbs, &mut host.counters)
     }
 
     /// Takes in the completion of a class's request, and with it those before.
     pub(crate) fn packets_sent(&mut self, host: &mut Host<V>, class: usize, completed: u32) {
-        self.links[0].watch.heard();
-        let lane = &mut self.lanes[class];
-        while let Some(holds) = lane.queue.retire(completed) {
-            self.links[0].return_entry(host);
+        self.rail_qps[0].keepalive.heard();
+        let class_qp = &mut self.class_qps[class];
+        while let Some(holds) = class_qp.queue.retire(completed) {
+            self.rail_qps[0].return_entry(host);
             match holds {
                 Holds::Nothing | Holds::Inlined => {}
                 Holds::RingRead => self.reader.read_finished(),
                 Holds::Buffer(buffer) => {
-                    lane.buffers -= 1;
-                    host.devices[self.links[0].device].shared.take_back(buffer);
+                    class_qp.buffers -= 1;
+                    host.devices[self.rail_qps[0].device]
+                        .shared
+                        .take_back(buffer);
                 }
             }
         }
@@ -334,21 +343,21 @@ impl<V: Verbs> Connection<V> {
 
     /// Where the completion will come, if a class has credits but no free slot in its send queue.
     /// It answers only once for each request, so a link that is cut is not waited for again.
-    pub(crate) fn awaits_slots(&mut self) -> Option<(usize, PairId)> {
-        let mut lanes = self.lanes.iter_mut();
-        let link = &self.links[0];
-        (lanes.any(|lane| lane.credits > 0 && lane.queue.is_newly_full()))
-            .then_some((link.device, link.entries.pair))
+    pub(crate) fn awaits_slots(&mut self) -> Option<(usize, CqPairId)> {
+        let mut class_qps = self.class_qps.iter_mut();
+        let rail_qp = &self.rail_qps[0];
+        (class_qps.any(|class_qp| class_qp.credits > 0 && class_qp.queue.is_newly_full()))
+            .then_some((rail_qp.device, rail_qp.entries.pair))
     }
 
     /// Follows unsignalled requests with an empty write, so that they complete.
-    pub(crate) fn chase_completions(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
-        for class in 0..self.lanes.len() {
-            if self.lanes[class].queue.unsignalled() > 0 && self.has_room(host, class, 1) {
-                let write = Operation::Write(self.peer_mailbox.signal(Signal::PeerPolls));
+    pub(crate) fn force_completions(&mut self, host: &mut Host<V>) -> Result<(), Cause> {
+        for class in 0..self.class_qps.len() {
+            if self.class_qps[class].queue.unsignalled() > 0 && self.has_room(host, class, 1) {
+                let write = Operation::Write(self.peer_ring.control_byte(ControlByte::PeerPolls));
                 // SAFETY: it names no local memory.
                 unsafe { self.push(host, class, write, Piece::EMPTY, Holds::Nothing) };
-                self.lanes[class].queue.signal_last();
+                self.class_qps[class].queue.signal_last();
                 self.doorbell(host, class)?;
             }
         }
@@ -362,11 +371,11 @@ impl<V: Verbs> Connection<V> {
 
     /// Whether the peer's device has acknowledged every frame taken.
     pub(crate) fn is_drained(&self) -> bool {
-        self.batch.is_empty() && self.lanes.iter().all(|l| l.queue.outstanding() == 0)
+        self.batch.is_empty() && self.class_qps.iter().all(|l| l.queue.outstanding() == 0)
     }
 }
 
-impl<V: Verbs> Lane<V> {
+impl<V: Verbs> ClassQp<V> {
     #[inline]
     fn inlines(&self, len: usize, urgency: Urgency) -> bool {
         urgency == Urgency::Now && len <= self.inline

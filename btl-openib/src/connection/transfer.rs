@@ -9,7 +9,7 @@ use slab::Slab;
 use super::Connection;
 use super::failover::Timewait;
 use super::isolation::{OwnStage, STAGE_LEN};
-use super::link::{Link, Proof};
+use super::rail_qp::{RailQp, Validation};
 use super::ticket::{Keys, Pins};
 use crate::device::SendBuffer;
 use crate::host::Host;
@@ -112,11 +112,11 @@ impl<V: Verbs> Transfer<V> {
     }
 
     /// Copies and atomics go on the first rail, and so do puts too short to be worth a flush.
-    fn may_use(&self, link: &Link<V>) -> bool {
-        let can_flush = self.len >= REGISTER_FROM && link.queue.depth() >= 2;
-        link.flush.is_none()
-            || link.proof == Proof::Done
-                && !link.broken
+    fn may_use(&self, rail_qp: &RailQp<V>) -> bool {
+        let can_flush = self.len >= REGISTER_FROM && rail_qp.queue.depth() >= 2;
+        rail_qp.flush.is_none()
+            || rail_qp.validation == Validation::Done
+                && !rail_qp.broken
                 && !matches!(self.local, Some(Local::Staged))
                 && (self.is_read() || can_flush)
     }
@@ -191,9 +191,9 @@ impl<V: Verbs> Connection<V> {
             }
         }
         // One rail's failure must not keep the others' chains back.
-        let posted = self.links.iter_mut().map(|link| {
-            link.queue.signal_last();
-            link.doorbell(host)
+        let posted = self.rail_qps.iter_mut().map(|rail_qp| {
+            rail_qp.queue.signal_last();
+            rail_qp.doorbell(host)
         });
         posted.reduce(Result::and).unwrap_or(Ok(()))
     }
@@ -208,20 +208,20 @@ impl<V: Verbs> Connection<V> {
         let staged = matches!(transfer.local, Some(Local::Staged));
         let (rail, stripe) = self.next_stripe(transfer);
         let (mut len, is_read) = (stripe.min(span.len), transfer.is_read());
-        let link = &self.links[rail];
-        let flush = link.flush.filter(|_| !is_read);
-        if link.queue.room().min(link.entries_for_data(host)) <= u32::from(flush.is_some()) {
-            host.reads.leave_line(self.peer);
+        let rail_qp = &self.rail_qps[rail];
+        let flush = rail_qp.flush.filter(|_| !is_read);
+        if rail_qp.queue.room().min(rail_qp.entries_for_data(host)) <= u32::from(flush.is_some()) {
+            host.reads.remove_waiter(self.peer);
             return Ok(None);
         }
         if is_read && !host.reads.may_start(self.peer, self.transfers.reads) {
             return Ok(None);
         }
-        let inline = !is_read && transfer.len <= self.links[rail].inline;
+        let inline = !is_read && transfer.len <= self.rail_qps[rail].inline;
         let mut stage = None;
         if staged && !inline {
             let Some(found) = self.find_stage(host, len)? else {
-                host.reads.leave_line(self.peer);
+                host.reads.remove_waiter(self.peer);
                 return Ok(None);
             };
             (stage, len) = (Some(found.0), found.1);
@@ -231,8 +231,8 @@ impl<V: Verbs> Connection<V> {
             self.transfers.reads += 1;
         }
 
-        let (transfer, link) = (&mut self.transfers.all[key], &mut self.links[rail]);
-        let device = &mut host.devices[link.device];
+        let (transfer, rail_qp) = (&mut self.transfers.all[key], &mut self.rail_qps[rail]);
+        let device = &mut host.devices[rail_qp.device];
         let source = match &transfer.work {
             Work::Put(bytes) => &bytes[offset..offset + len],
             _ => &[],
@@ -244,14 +244,14 @@ impl<V: Verbs> Connection<V> {
                 Piece::new(block.as_mut_ptr(), 0, device.pool_key())
             }
             Some(Stage::Own(stage)) => {
-                let isolation = link.isolation.as_mut().expect("it has lent the stage");
+                let isolation = rail_qp.isolation.as_mut().expect("it has lent the stage");
                 let (bytes, piece) = isolation.bytes(stage);
                 bytes[..source.len()].copy_from_slice(source);
                 piece
             }
             None => {
                 let key = match &transfer.local {
-                    Some(Local::Pinned(pins)) => pins.local_key(link.position),
+                    Some(Local::Pinned(pins)) => pins.local_key(rail_qp.position),
                     Some(Local::InPool) => device.pool_key(),
                     _ => LocalKey::default(),
                 };
@@ -259,12 +259,12 @@ impl<V: Verbs> Connection<V> {
             }
         };
         let mut request = SendRequest {
-            operation: transfer.operation(transfer.remote.at(link.position, offset)),
+            operation: transfer.operation(transfer.remote.at(rail_qp.position, offset)),
             local: Piece {
                 len: len as u32,
                 ..local
             },
-            signalled: link.queue.is_due_a_signal() || len >= REGISTER_FROM,
+            signalled: rail_qp.queue.is_due_a_signal() || len >= REGISTER_FROM,
             inline,
             ..SendRequest::default()
         };
@@ -273,14 +273,14 @@ impl<V: Verbs> Connection<V> {
                 signalled: false,
                 ..request
             };
-            link.take_entry(host);
+            rail_qp.take_entry(host);
             // SAFETY: as below, since the read that holds the chunk is retired after the write.
-            unsafe { link.queue.push(write, None) };
+            unsafe { rail_qp.queue.push(write, None) };
             (request.operation, request.local) = (Operation::Read(flush.theirs), flush.landing);
         }
-        link.take_entry(host);
-        link.load += ((len as u64) << 10) / link.megabits;
-        host.rails[link.rail].bytes += len as u64;
+        rail_qp.take_entry(host);
+        rail_qp.load += ((len as u64) << 10) / rail_qp.megabits;
+        host.ports[rail_qp.local_port].bytes += len as u64;
         host.counters.staged_bytes += if stage.is_some() { len as u64 } else { 0 };
         let chunk = Chunk {
             span: Span { len, ..span },
@@ -289,24 +289,31 @@ impl<V: Verbs> Connection<V> {
         // SAFETY: the chunk owns its stage. Other memory belongs to the transfer, does not move
         // with it, and is left alone until all its chunks are retired or their queue pairs are gone.
         // A flush lands in a byte that the device keeps and nobody reads.
-        unsafe { link.queue.push(request, Some(chunk)) };
+        unsafe { rail_qp.queue.push(request, Some(chunk)) };
         Ok(Some(len))
     }
 
     /// The rail that will be free soonest, and how much of the transfer it gets next.
     fn next_stripe(&self, transfer: &Transfer<V>) -> (usize, usize) {
-        let usable = (0..self.links.len()).filter(|&rail| transfer.may_use(&self.links[rail]));
-        let total: u64 = usable.clone().map(|rail| self.links[rail].megabits).sum();
+        let usable =
+            (0..self.rail_qps.len()).filter(|&rail| transfer.may_use(&self.rail_qps[rail]));
+        let total: u64 = usable
+            .clone()
+            .map(|rail| self.rail_qps[rail].megabits)
+            .sum();
         let rail = usable
-            .min_by_key(|&rail| self.links[rail].load)
+            .min_by_key(|&rail| self.rail_qps[rail].load)
             .unwrap_or(0);
-        let part = transfer.len as u128 * u128::from(self.links[rail].megabits);
+        let part = transfer.len as u128 * u128::from(self.rail_qps[rail].megabits);
         let stripe = (part.div_ceil(total.into()) as usize).clamp(MIN_STRIPE, MAX_CHUNK);
-        (rail, stripe.min(self.links[rail].max_message))
+        (rail, stripe.min(self.rail_qps[rail].max_message))
     }
 
     fn prepare(&mut self, host: &mut Host<V>, key: usize) -> Local<V> {
-        let (rails, is_shared) = (self.links.iter().map(Link::domain), !self.node.is_client());
+        let (rails, is_shared) = (
+            self.rail_qps.iter().map(RailQp::domain),
+            !self.node.is_client(),
+        );
         let transfer = &mut self.transfers.all[key];
         let pins = match &mut transfer.work {
             Work::Get(landing)
@@ -334,7 +341,7 @@ impl<V: Verbs> Connection<V> {
         host: &mut Host<V>,
         len: usize,
     ) -> Result<Option<(Stage, usize)>, Cause> {
-        if let Some(isolation) = &mut self.links[0].isolation {
+        if let Some(isolation) = &mut self.rail_qps[0].isolation {
             return Ok((isolation.lend()).map(|stage| (Stage::Own(stage), len.min(STAGE_LEN))));
         }
         let device = self.device();
@@ -363,17 +370,17 @@ impl<V: Verbs> Connection<V> {
         completed: u32,
         sink: &mut dyn Sink,
     ) {
-        let Some(rail) = self.link_at(position) else {
+        let Some(rail) = self.index_of_rail(position) else {
             return;
         };
-        let load = self.links[0].load;
-        let link = &mut self.links[rail];
-        link.watch.heard();
-        if std::mem::replace(&mut link.proof, Proof::Done) != Proof::Done {
-            link.load = load;
+        let load = self.rail_qps[0].load;
+        let rail_qp = &mut self.rail_qps[rail];
+        rail_qp.keepalive.heard();
+        if std::mem::replace(&mut rail_qp.validation, Validation::Done) != Validation::Done {
+            rail_qp.load = load;
         }
-        while let Some(chunk) = self.links[rail].queue.retire(completed) {
-            self.links[rail].return_entry(host);
+        while let Some(chunk) = self.rail_qps[rail].queue.retire(completed) {
+            self.rail_qps[rail].return_entry(host);
             if let Some((id, done)) = chunk.and_then(|chunk| self.finish_chunk(host, chunk)) {
                 sink.finished(self.peer, id, done);
             }
@@ -381,7 +388,7 @@ impl<V: Verbs> Connection<V> {
     }
 
     fn finish_chunk(&mut self, host: &mut Host<V>, chunk: Chunk) -> Option<(OpId, Done)> {
-        let shared = &mut host.devices[self.links[0].device].shared;
+        let shared = &mut host.devices[self.rail_qps[0].device].shared;
         let span = chunk.span;
         let transfer = &mut self.transfers.all[span.transfer];
         let mut word = [0; size_of::<u64>()];
@@ -390,7 +397,7 @@ impl<V: Verbs> Connection<V> {
             self.transfers.reads -= 1;
         }
         if let Some(stage) = chunk.stage {
-            let mut isolation = self.links[0].isolation.as_deref_mut();
+            let mut isolation = self.rail_qps[0].isolation.as_deref_mut();
             let arrived = match (&stage, &mut isolation) {
                 (Stage::Buffer(buffer), _) => shared.read(buffer, span.len),
                 (Stage::Block(block), _) => &block[..span.len],

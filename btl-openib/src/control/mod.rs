@@ -3,9 +3,9 @@
 //! It stays open for the connection's life. The kernel closes it when a process dies, which is
 //! how a killed peer is noticed at once, and keeps it open while a process is merely busy.
 
-mod socket;
 #[cfg(feature = "sim")]
-mod switchboard;
+mod sim;
+mod socket;
 
 use std::os::fd::BorrowedFd;
 use std::time::Instant;
@@ -13,15 +13,15 @@ use std::time::Instant;
 use btl::Peer;
 use btl::transport::{Cause, Proc, Reach, Sink};
 
-pub(crate) use self::socket::Sockets;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
-pub use self::switchboard::Switchboard;
+pub use self::sim::Switchboard;
+pub(crate) use self::socket::Sockets;
 
 /// The longest message.
 pub(crate) const MAX_MESSAGE: usize = 1024;
 
-pub(crate) enum Signal {
+pub(crate) enum ControlEvent {
     /// Both ends have admitted each other. It comes once, whoever called.
     Opened,
     Message(Vec<u8>),
@@ -38,7 +38,7 @@ pub(crate) trait Control: Send {
     fn send(&mut self, peer: Peer, message: &[u8]);
     /// Whether the other end is there now. If not, `service` will say so.
     fn is_open(&self, peer: Peer) -> bool;
-    fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, Signal)>;
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, ControlEvent)>;
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 
     fn deadline(&self) -> Option<Instant> {

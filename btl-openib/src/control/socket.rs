@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
-use super::{Control, MAX_MESSAGE, Signal};
+use super::{Control, ControlEvent, MAX_MESSAGE};
 use crate::error::{Failure, Violation};
 use crate::params::{CONTROL_IF_EXCLUDE, CONTROL_IF_INCLUDE};
 use crate::poller::Poller;
@@ -37,13 +37,13 @@ impl Sockets {
         })
     }
 
-    fn keep(&mut self, peer: Peer, socket: OwnedFd) -> Signal {
+    fn keep(&mut self, peer: Peer, socket: OwnedFd) -> ControlEvent {
         if let Err(error) = self.poller.watch(socket.as_fd(), peer.index() as u64) {
-            return Signal::Closed(error.into());
+            return ControlEvent::Closed(error.into());
         }
         let unread = Vec::new();
         self.streams.insert(peer, Stream { socket, unread });
-        Signal::Opened
+        ControlEvent::Opened
     }
 
     fn close(&mut self, peer: Peer) {
@@ -120,19 +120,19 @@ impl Control for Sockets {
         })
     }
 
-    fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, Signal)> {
-        let mut signals = Vec::new();
+    fn service(&mut self, now: Instant, sink: &mut dyn Sink) -> Vec<(Peer, ControlEvent)> {
+        let mut events = Vec::new();
         for outcome in self.connector.service(now, sink) {
             match outcome {
                 Outcome::Connected { peer, socket, .. } => {
-                    signals.push((peer, self.keep(peer, socket)));
+                    events.push((peer, self.keep(peer, socket)));
                 }
-                Outcome::Failed { peer, cause } => signals.push((peer, Signal::Closed(cause))),
+                Outcome::Failed { peer, cause } => events.push((peer, ControlEvent::Closed(cause))),
                 _ => {}
             }
         }
         if self.streams.is_empty() {
-            return signals;
+            return events;
         }
         self.poller.refresh();
         let ready = self.poller.ready();
@@ -140,13 +140,13 @@ impl Control for Sockets {
             .filter_map(|i| self.streams.peer_at(i as usize))
             .collect();
         for peer in ready {
-            let each = |message| signals.push((peer, Signal::Message(message)));
+            let each = |message| events.push((peer, ControlEvent::Message(message)));
             if let Some(Err(cause)) = self.streams.get_mut(peer).map(|stream| stream.read(each)) {
                 self.close(peer);
-                signals.push((peer, Signal::Closed(cause)));
+                events.push((peer, ControlEvent::Closed(cause)));
             }
         }
-        signals
+        events
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

@@ -22,7 +22,7 @@ use crate::error::Failure;
 use crate::footprint::Footprint;
 use crate::params::Config;
 use crate::sizing::{
-    CompletionQueues, Layout, PairId, Pairs, Queue, Scale, Share, largest_accepted,
+    CompletionQueues, CqPairId, CqPairs, Layout, Queue, Scale, Share, largest_accepted,
 };
 use crate::verbs::{
     Access, DeviceLimits, LocalKey, MemoryRegion, Piece, QpCaps, QpNumber, QpSpec, Remote, Verbs,
@@ -52,7 +52,7 @@ pub(crate) struct Device<V: Verbs> {
     /// Registrations in use, by address, length and whether peers may read.
     pinned: HashMap<(usize, usize, bool), Weak<Pinned<V>>>,
     buffers: PinnedBuffers<V>,
-    pub(crate) queues: Pairs<V>,
+    pub(crate) queues: CqPairs<V>,
     pub(crate) domain: Domain<V>,
     pub(crate) context: V::Context,
     pub(crate) limits: DeviceLimits,
@@ -88,7 +88,7 @@ impl<V: Verbs> Device<V> {
             flush_bytes: None,
             pinned: HashMap::new(),
             buffers: Default::default(),
-            queues: Pairs::new(first.with_driver(limits.driver)),
+            queues: CqPairs::new(first.with_driver(limits.driver)),
             domain: Domain {
                 verbs: verbs.clone(),
                 pd: verbs.alloc_pd(&context)?,
@@ -155,7 +155,7 @@ impl<V: Verbs> Device<V> {
     }
 
     /// A connection's share of a pair, with windows that the locked-memory limit has room for.
-    pub(crate) fn take_share(&mut self, pair: PairId) -> Result<Share, Cause> {
+    pub(crate) fn take_share(&mut self, pair: CqPairId) -> Result<Share, Cause> {
         if let Some(fault) = &self.fault {
             return Err(fault.clone());
         }
@@ -184,7 +184,7 @@ impl<V: Verbs> Device<V> {
     /// domain unless another is named.
     pub(crate) fn create_qp(
         &mut self,
-        pair: PairId,
+        pair: CqPairId,
         caps: QpCaps,
         receive_on: Queue,
         shared_class: Option<usize>,

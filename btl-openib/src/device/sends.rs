@@ -76,7 +76,11 @@ impl<V: Verbs> SendBuffers<V> {
     }
 
     /// Adds a slab if `stalled` buffers leave the other peers less than half of the first.
-    pub(super) fn make_up_for(&mut self, domain: &Domain<V>, stalled: u32) -> Result<(), Cause> {
+    pub(super) fn replace_stalled(
+        &mut self,
+        domain: &Domain<V>,
+        stalled: u32,
+    ) -> Result<(), Cause> {
         let half = self.count / 2;
         let total = self.count + half * (self.slabs.len() as u32 - 1);
         match total - stalled < half && self.slabs.len() <= u16::MAX.into() {

@@ -65,9 +65,13 @@ impl<V: Verbs> SharedBuffers<V> {
     }
 
     /// Replaces the send buffers that stalled peers hold, given their number in each class.
-    pub(crate) fn make_up_for(&mut self, domain: &Domain<V>, stalled: &[u32]) -> Result<(), Cause> {
+    pub(crate) fn replace_stalled(
+        &mut self,
+        domain: &Domain<V>,
+        stalled: &[u32],
+    ) -> Result<(), Cause> {
         let mut classes = self.sends.iter_mut().zip(stalled);
-        classes.try_for_each(|(class, &stalled)| class.make_up_for(domain, stalled))
+        classes.try_for_each(|(class, &stalled)| class.replace_stalled(domain, stalled))
     }
 
     pub(crate) fn shrink(&mut self) {

@@ -8,11 +8,11 @@ use btl::transport::{Cause, HungUp, Sink};
 
 use super::{Endpoint, OpenIbModule};
 use crate::connection::{Connection, RailPlan, RailSet};
-use crate::control::Signal;
+use crate::control::ControlEvent;
 use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
 use crate::setup::message::{Hello, Message};
-use crate::setup::rdmacm::{Input, Owner, Resolver, Terms};
+use crate::setup::rdmacm::{Input, Resolver, ResolverConfig, ResolverId};
 use crate::setup::{Action, Event, Method, State};
 use crate::verbs::{Path, Verbs};
 
@@ -25,7 +25,7 @@ pub(super) struct Handshake<V: Verbs> {
 }
 
 impl<V: Verbs> OpenIbModule<V> {
-    pub(super) fn want(&mut self, peer: Peer) {
+    pub(super) fn start_connecting(&mut self, peer: Peer) {
         if self.step(peer, Event::Wanted) == [Action::Call] {
             self.control.connect(peer);
         }
@@ -63,7 +63,9 @@ impl<V: Verbs> OpenIbModule<V> {
         };
         let abort = (!is_peers_doing).then(|| message(cause.to_string()));
         if self.step(peer, Event::Broke(cause)) == [Action::ReportFailed] {
-            abort.iter().for_each(|abort| self.say(peer, abort));
+            abort
+                .iter()
+                .for_each(|abort| self.send_control(peer, abort));
             self.failures.push(peer);
         }
     }
@@ -81,7 +83,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    pub(super) fn say(&mut self, peer: Peer, message: &Message) {
+    pub(super) fn send_control(&mut self, peer: Peer, message: &Message) {
         self.control.send(peer, &message.to_bytes());
     }
 
@@ -91,9 +93,9 @@ impl<V: Verbs> OpenIbModule<V> {
             Action::Offer => self.make_offer(peer)?,
             Action::Route => self.find_routes(peer, sink)?,
             Action::Activate => self.activate(peer)?,
-            Action::Prove => {
-                self.proving.push(peer);
-                self.next_proof = Some(self.host.clock.now());
+            Action::Validate => {
+                self.validating.push(peer);
+                self.next_validation = Some(self.host.clock.now());
             }
             Action::ReportConnected => self.report_connected(peer, sink),
             Action::ReportFailed => self.failures.push(peer),
@@ -102,12 +104,12 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     pub(super) fn serve_control(&mut self, now: Instant, sink: &mut dyn Sink) {
-        for (peer, signal) in self.control.service(now, sink) {
-            match signal {
-                Signal::Opened => self.advance(peer, Event::Opened, sink),
-                Signal::Closed(cause) => self.control_closed(peer, cause),
-                Signal::Message(bytes) => match Message::read(&bytes) {
-                    Ok(message) => self.hear(peer, message, now, sink),
+        for (peer, event) in self.control.service(now, sink) {
+            match event {
+                ControlEvent::Opened => self.advance(peer, Event::Opened, sink),
+                ControlEvent::Closed(cause) => self.control_closed(peer, cause),
+                ControlEvent::Message(bytes) => match Message::read(&bytes) {
+                    Ok(message) => self.on_control_message(peer, message, now, sink),
                     Err(violation) => self.fail(peer, violation.into()),
                 },
             }
@@ -122,18 +124,24 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    fn hear(&mut self, peer: Peer, message: Message, now: Instant, sink: &mut dyn Sink) {
+    fn on_control_message(
+        &mut self,
+        peer: Peer,
+        message: Message,
+        now: Instant,
+        sink: &mut dyn Sink,
+    ) {
         match message {
-            Message::Hello(hello) => self.hear_hello(peer, hello, sink),
+            Message::Hello(hello) => self.on_hello(peer, hello, sink),
             // It may be about an offer that this end has since replaced.
             Message::Ready(rails) if self.offered(peer).is_some_and(|ours| ours != rails) => {}
             Message::Ready(_) => self.advance(peer, Event::PeerReady, sink),
             Message::RailLost(position) => self.peer_lost_rail(peer, position.into(), sink),
-            Message::Probe => self.say(peer, &Message::Echo),
+            Message::Probe => self.send_control(peer, &Message::Echo),
             Message::Echo => {
                 let connection = self.endpoints.get_mut(peer).and_then(|it| it.activated());
                 connection.into_iter().for_each(Connection::peer_polls);
-                self.feed_all(peer, || Input::Echo, now, sink);
+                self.drive_resolvers(peer, || Input::Echo, now, sink);
             }
             Message::Broke(_) if self.handshake(peer).is_some() => self.fail(peer, HungUp.into()),
             Message::Abort(why) | Message::Broke(why) => {
@@ -143,7 +151,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// Both ends settle on the rails that are in both their hellos.
-    fn hear_hello(&mut self, peer: Peer, hello: Hello, sink: &mut dyn Sink) {
+    fn on_hello(&mut self, peer: Peer, hello: Hello, sink: &mut dyn Sink) {
         let endpoint = self.endpoints.get(peer);
         let Some(endpoint) = endpoint.filter(|it| !matches!(it.state, State::Failed(_))) else {
             return;
@@ -185,7 +193,7 @@ impl<V: Verbs> OpenIbModule<V> {
             }
             rails.push(RailPlan {
                 position,
-                rail: endpoint.rails[position].local(),
+                local_port: endpoint.rails[position].local(),
                 pair: endpoint.cq_pairs[position],
             });
         }
@@ -204,9 +212,11 @@ impl<V: Verbs> OpenIbModule<V> {
         {
             ours.nonce = nonce()?;
             for (index, position) in ours.positions.iter().enumerate() {
-                let terms = endpoint.terms(&self.host, peer, index, &ours, ours.nonce)?;
-                let (resolver, address) = Resolver::listen(&self.host.verbs, channel, terms)
-                    .map_err(|cause| RailFailure::at(position, cause))?;
+                let resolver_config =
+                    endpoint.resolver_config(&self.host, peer, index, &ours, ours.nonce)?;
+                let (resolver, address) =
+                    Resolver::listen(&self.host.verbs, channel, resolver_config)
+                        .map_err(|cause| RailFailure::at(position, cause))?;
                 ours.rails[index].listener = Some(address);
                 resolvers.push(resolver);
             }
@@ -217,7 +227,7 @@ impl<V: Verbs> OpenIbModule<V> {
             theirs: None,
             resolvers,
         }));
-        self.say(peer, &message);
+        self.send_control(peer, &message);
         Ok(())
     }
 
@@ -233,11 +243,12 @@ impl<V: Verbs> OpenIbModule<V> {
             for (index, rail) in theirs.rails.iter().enumerate() {
                 let remote = rail.listener.ok_or(Violation::Field("rdma_cm address"))?;
                 let ours = &handshake.ours;
-                let terms = endpoint.terms(&self.host, peer, index, ours, theirs.nonce)?;
+                let resolver_config =
+                    endpoint.resolver_config(&self.host, peer, index, ours, theirs.nonce)?;
                 let backoff = Backoff::new(self.host.config.retry, self.host.random.u64(..));
-                (handshake.resolvers).push(Resolver::call(terms, remote, backoff, now));
+                (handshake.resolvers).push(Resolver::call(resolver_config, remote, backoff, now));
             }
-            self.dialling.push(peer);
+            self.resolving.push(peer);
         }
         endpoint.handshake = Some(handshake);
         self.advance_if_routed(peer, sink);
@@ -266,13 +277,13 @@ impl<V: Verbs> OpenIbModule<V> {
         };
         connection.activate(&self.host, theirs, &routes)?;
         let ready = Message::Ready(endpoint.usable);
-        self.say(peer, &ready);
+        self.send_control(peer, &ready);
         Ok(())
     }
 
     fn report_connected(&mut self, peer: Peer, sink: &mut dyn Sink) {
         self.start_ticking();
-        self.dialling.retain(|&dialling| dialling != peer);
+        self.resolving.retain(|&resolving| resolving != peer);
         if let Some(endpoint) = self.endpoints.get_mut(peer)
             && let Some(connection) = &mut endpoint.connection
         {
@@ -285,30 +296,36 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    pub(super) fn serve_dialling(&mut self, now: Instant, sink: &mut dyn Sink) {
-        for peer in self.dialling.clone() {
-            self.feed_all(peer, || Input::Time, now, sink);
+    pub(super) fn serve_resolvers(&mut self, now: Instant, sink: &mut dyn Sink) {
+        for peer in self.resolving.clone() {
+            self.drive_resolvers(peer, || Input::Time, now, sink);
         }
     }
 
-    pub(super) fn dial_deadline(&self) -> Option<Instant> {
-        let endpoints = self.dialling.iter().filter_map(|&p| self.endpoints.get(p));
+    pub(super) fn resolver_deadline(&self) -> Option<Instant> {
+        let endpoints = self.resolving.iter().filter_map(|&p| self.endpoints.get(p));
         let handshakes = endpoints.filter_map(|endpoint| endpoint.handshake.as_ref());
         let resolvers = handshakes.flat_map(|handshake| &handshake.resolvers);
         resolvers.filter_map(Resolver::deadline).min()
     }
 
-    fn feed_all(&mut self, peer: Peer, input: fn() -> Input<V>, now: Instant, sink: &mut dyn Sink) {
+    fn drive_resolvers(
+        &mut self,
+        peer: Peer,
+        input: fn() -> Input<V>,
+        now: Instant,
+        sink: &mut dyn Sink,
+    ) {
         let slot = peer.index();
         for rail in 0..self.handshake(peer).map_or(0, |h| h.resolvers.len()) {
-            self.feed(Owner { slot, rail }, input(), now, sink);
+            self.drive_resolver(ResolverId { slot, rail }, input(), now, sink);
         }
     }
 
     /// Moves one rail's rdma_cm exchange on.
-    pub(super) fn feed(
+    pub(super) fn drive_resolver(
         &mut self,
-        owner: Owner,
+        owner: ResolverId,
         input: Input<V>,
         now: Instant,
         sink: &mut dyn Sink,
@@ -329,7 +346,7 @@ impl<V: Verbs> OpenIbModule<V> {
             Ok(output) => {
                 self.cm_retries += u64::from(output.retried);
                 if output.probe_peer {
-                    self.say(peer, &Message::Probe);
+                    self.send_control(peer, &Message::Probe);
                 }
                 self.advance_if_routed(peer, sink);
             }
@@ -339,23 +356,23 @@ impl<V: Verbs> OpenIbModule<V> {
 }
 
 impl<V: Verbs> Endpoint<V> {
-    fn terms(
+    fn resolver_config(
         &self,
         host: &Host<V>,
         peer: Peer,
         index: usize,
         ours: &Hello,
         nonce: u128,
-    ) -> Result<Terms, Cause> {
+    ) -> Result<ResolverConfig, Cause> {
         let position = ours.positions.iter().nth(index).unwrap_or(0);
         let pair = &self.rails[position];
-        let rail = &host.rails[pair.local()];
+        let rail = &host.ports[pair.local()];
         let no_address = || {
             let rail = rail.name.clone();
             RailFailure::at(position, Failure::NoIpAddress { rail })
         };
-        Ok(Terms {
-            owner: Owner {
+        Ok(ResolverConfig {
+            owner: ResolverId {
                 slot: peer.index(),
                 rail: index,
             },
@@ -368,7 +385,7 @@ impl<V: Verbs> Endpoint<V> {
     /// A rail's path and partition.
     fn route(&self, host: &Host<V>, index: usize, position: usize) -> Result<(Path, u16), Failure> {
         let pair = &self.rails[position];
-        let (rail, config) = (&host.rails[pair.local()], &host.config);
+        let (rail, config) = (&host.ports[pair.local()], &host.config);
         let own = pair.path(&rail.port, config.service_level, config.traffic_class);
         let resolver = self.handshake.as_ref().and_then(|h| h.resolvers.get(index));
         let Some(route) = resolver.and_then(|resolver| resolver.route.as_ref()) else {

@@ -7,9 +7,9 @@ use super::connecting::Handshake;
 use crate::connection::{Connection, Draining, MAX_RAILS, RailSet};
 use crate::error::Failure;
 use crate::host::Host;
-use crate::ports::Pair;
+use crate::ports::PortPair;
 use crate::setup::{Method, State};
-use crate::sizing::PairId;
+use crate::sizing::CqPairId;
 use crate::verbs::{GidKind, Verbs};
 
 pub(super) struct Endpoint<V: Verbs> {
@@ -17,13 +17,13 @@ pub(super) struct Endpoint<V: Verbs> {
     pub(super) method: Method,
     pub(super) node: NodeId,
     /// The rails that reach the peer, best first. An index here is a rail's *position*.
-    pub(super) rails: Box<[Pair]>,
+    pub(super) rails: Box<[PortPair]>,
     /// Those that have not failed. Never empty.
     pub(super) usable: RailSet,
     /// The others, by position.
     pub(super) failed: Vec<(usize, Cause)>,
     /// The completion queues that count the peer on each usable rail.
-    pub(super) cq_pairs: [PairId; MAX_RAILS],
+    pub(super) cq_pairs: [CqPairId; MAX_RAILS],
     pub(super) connection: Option<Box<Connection<V>>>,
     pub(super) handshake: Option<Box<Handshake<V>>>,
     /// From the report that it is connected to the report that it has failed.
@@ -34,7 +34,7 @@ pub(super) struct Endpoint<V: Verbs> {
 
 impl<V: Verbs> Endpoint<V> {
     pub(super) fn device(&self, host: &Host<V>, position: usize) -> usize {
-        host.rails[self.rails[position].local()].port.device
+        host.ports[self.rails[position].local()].port.device
     }
 
     /// The device that the peer's packets go through.
@@ -45,13 +45,13 @@ impl<V: Verbs> Endpoint<V> {
     /// Both ends of a rail, for errors and warnings.
     pub(super) fn describe(&self, host: &Host<V>, position: usize) -> String {
         let pair = &self.rails[position];
-        pair.describe(&host.rails[pair.local()].port)
+        pair.describe(&host.ports[pair.local()].port)
     }
 
     /// Whether a RoCE rail's GID has left its entry of the port's table, to which queue pairs are tied.
     pub(super) fn has_lost_address(&self, host: &Host<V>, position: usize) -> bool {
         let pair = &self.rails[position];
-        let port = &host.rails[pair.local()].port;
+        let port = &host.ports[pair.local()].port;
         let table = || (host.verbs).query_gids(&host.devices[port.device].context, port.number);
         let used = pair.gid(port);
         used.kind != GidKind::InfiniBand && table().is_ok_and(|now| !now.contains(&used))
@@ -63,7 +63,7 @@ impl<V: Verbs> Endpoint<V> {
         if self.has_lost_address(host, position) {
             return Failure::AddressLost.into();
         }
-        let kind = pair.gid(&host.rails[pair.local()].port).kind;
+        let kind = pair.gid(&host.ports[pair.local()].port).kind;
         if kind == GidKind::InfiniBand || !cause.downcast_ref().is_some_and(Failure::is_silence) {
             return cause;
         }
@@ -80,7 +80,7 @@ impl<V: Verbs> Endpoint<V> {
     pub(super) fn report_rails(&self, host: &Host<V>) -> Vec<Rail> {
         let connection = self.connection.as_ref();
         let usable = self.usable.iter().map(|position| {
-            match connection.is_some_and(|it| it.is_rail_proved(position)) {
+            match connection.is_some_and(|it| it.is_rail_validated(position)) {
                 true => (position, RailState::Working),
                 false => (position, RailState::Testing),
             }

@@ -13,8 +13,8 @@ use crate::error::{Failure, RailFailure};
 use crate::ports::Port;
 use crate::setup::State;
 use crate::setup::message::Message;
-use crate::setup::rdmacm::{Input, Owner};
-use crate::sizing::{PairId, Queue};
+use crate::setup::rdmacm::{Input, ResolverId};
+use crate::sizing::{CqPairId, Queue};
 use crate::verbs::{AsyncEvent, Pollable, QpNumber, SrqTag, Verbs};
 
 /// The most events taken from one source in one call. The rest keep its descriptor readable.
@@ -65,7 +65,7 @@ impl<V: Verbs> OpenIbModule<V> {
         let device = &mut self.host.devices[index];
         while device.fault.is_none() {
             match (self.host.verbs).next_notification(device.queues.first().channel()) {
-                Ok(Some(tag)) => device.queues.notified(PairId::from_tag(tag)),
+                Ok(Some(tag)) => device.queues.notified(CqPairId::from_tag(tag)),
                 Ok(None) => return,
                 Err(error) => return self.fail_device(index, error.into()),
             }
@@ -91,7 +91,12 @@ impl<V: Verbs> OpenIbModule<V> {
         for _ in 0..EVENT_BATCH {
             match self.cm.as_ref().map(|cm| self.host.verbs.cm_next_event(cm)) {
                 Some(Ok(Some(event))) => {
-                    self.feed(Owner::of(event.token), Input::Event(event.kind), now, sink);
+                    self.drive_resolver(
+                        ResolverId::of(event.token),
+                        Input::Event(event.kind),
+                        now,
+                        sink,
+                    );
                 }
                 Some(Err(error)) => {
                     // An event may be lost, so no exchange under way can be trusted to end.
@@ -107,7 +112,7 @@ impl<V: Verbs> OpenIbModule<V> {
     fn device_event(&mut self, index: usize, event: AsyncEvent) -> Result<(), Failure> {
         let (help, device) = (&self.host.help, &self.host.devices[index].domain.name);
         tracing::debug!(device, ?event, "asynchronous event");
-        let mut in_use = self.host.rails.iter().map(|rail| &rail.port);
+        let mut in_use = self.host.ports.iter().map(|rail| &rail.port);
         let mut uses = |port| in_use.any(|p| p.device == index && p.number == port);
         let fatal = |what| {
             let device = device.clone();
@@ -137,7 +142,7 @@ impl<V: Verbs> OpenIbModule<V> {
             AsyncEvent::QpAccessError(qp) => {
                 self.queue_pair_broke(index, qp, "an access violation")
             }
-            AsyncEvent::SrqLimit(tag) => self.shared_queue_ran_dry(index, tag),
+            AsyncEvent::SrqLimit(tag) => self.on_srq_limit(index, tag),
             AsyncEvent::LastReceiveReached(qp) => {
                 let device = &mut self.host.devices[index];
                 device.flushed.insert(qp);
@@ -154,12 +159,12 @@ impl<V: Verbs> OpenIbModule<V> {
     /// Most such events, such as a container getting an address, leave this node's address alone.
     fn port_changed(&mut self, index: usize, number: crate::verbs::PortNumber) {
         let is_it = |port: &Port| port.device == index && port.number == number;
-        let Some(rail) = self.host.rails.iter().position(|it| is_it(&it.port)) else {
+        let Some(rail) = self.host.ports.iter().position(|it| is_it(&it.port)) else {
             return;
         };
         let (verbs, device) = (&self.host.verbs, &self.host.devices[index]);
         let (port, table) = (
-            &self.host.rails[rail].port,
+            &self.host.ports[rail].port,
             verbs.query_gids(&device.context, number),
         );
         let table = table.unwrap_or_default();
@@ -173,18 +178,18 @@ impl<V: Verbs> OpenIbModule<V> {
 
         let mut lost = Vec::new();
         for (peer, endpoint) in self.endpoints.iter() {
-            let links = endpoint.connection.iter().flat_map(|it| it.devices());
-            let links = links.filter(|&(position, _)| {
+            let devices = endpoint.connection.iter().flat_map(|it| it.devices());
+            let affected = devices.filter(|&(position, _)| {
                 endpoint.rails[position].local() == rail
                     && endpoint.has_lost_address(&self.host, position)
             });
-            lost.extend(links.map(|(position, _)| (peer, position)));
+            lost.extend(affected.map(|(position, _)| (peer, position)));
         }
         for (peer, position) in lost {
             self.fail(peer, RailFailure::at(position, Failure::AddressLost));
         }
         // An address that comes back may get another entry, which later connections must use.
-        for old in &mut self.host.rails[rail].port.gids {
+        for old in &mut self.host.ports[rail].port.gids {
             let new = table
                 .iter()
                 .find(|it| (it.gid, it.kind) == (old.gid, old.kind));
@@ -208,7 +213,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// It is reported once, so the queue is not armed again.
-    fn shared_queue_ran_dry(&self, index: usize, tag: SrqTag) {
+    fn on_srq_limit(&self, index: usize, tag: SrqTag) {
         let (device, class) = (&self.host.devices[index], tag.0 as usize);
         if let Some(Some(queue)) = device.shared.receives.get(class) {
             let size = device.layout().classes()[class].size;
@@ -231,8 +236,8 @@ impl<V: Verbs> OpenIbModule<V> {
         (descriptors.into_iter().flatten()).for_each(|fd| self.poller.unwatch(fd));
         let mut rails = Vec::new();
         for (peer, endpoint) in self.endpoints.iter() {
-            let links = endpoint.connection.iter().flat_map(|it| it.devices());
-            rails.extend(links.filter(|it| it.1 == index).map(|it| (peer, it.0)));
+            let devices = endpoint.connection.iter().flat_map(|it| it.devices());
+            rails.extend(devices.filter(|it| it.1 == index).map(|it| (peer, it.0)));
         }
         for (peer, position) in rails {
             self.fail(peer, RailFailure::at(position, cause.clone()));
@@ -261,7 +266,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
         for peer in connected {
             if self.with_connection(peer, Connection::tick) == Some(true) {
-                self.say(peer, &Message::Probe);
+                self.send_control(peer, &Message::Probe);
             }
         }
         let connections = self.endpoints.iter().flat_map(|(_, it)| &it.connection);

@@ -60,9 +60,9 @@ pub struct OpenIbModule<V: Verbs = Real> {
     /// Peers whose rings are polled.
     hot: Vec<Peer>,
     /// Peers with an rdma_cm request to make.
-    dialling: Vec<Peer>,
+    resolving: Vec<Peer>,
     /// Peers with a rail that has yet to be proved.
-    proving: Vec<Peer>,
+    validating: Vec<Peer>,
     /// Rails that failed while completions were being taken in.
     rail_failures: Vec<(Peer, RailFailure)>,
     /// Peers whose failure the node has yet to hear of.
@@ -71,7 +71,7 @@ pub struct OpenIbModule<V: Verbs = Real> {
     backlog: Vec<(usize, Completion)>,
     polled: Box<[Completion; POLL_BATCH]>,
     next_tick: Option<Instant>,
-    next_proof: Option<Instant>,
+    next_validation: Option<Instant>,
     next_stall_check: Instant,
     cm_retries: u64,
 }
@@ -120,7 +120,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
     }
 
     fn connect(&mut self, peer: Peer) {
-        self.want(peer);
+        self.start_connecting(peer);
     }
 
     #[inline]
@@ -150,7 +150,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
 
     fn is_drained(&mut self, peer: Peer) -> bool {
         self.with_connection(peer, |connection, host| {
-            connection.chase_completions(host)?;
+            connection.force_completions(host)?;
             Ok(connection.is_drained())
         })
         .unwrap_or(false)
@@ -173,8 +173,8 @@ impl<V: Verbs> Module for OpenIbModule<V> {
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.read_events(now, sink);
         self.serve_control(now, sink);
-        self.serve_dialling(now, sink);
-        self.serve_proofs(now, sink);
+        self.serve_resolvers(now, sink);
+        self.serve_validations(now, sink);
         self.finish_draining(now);
         let is_due = |deadline: Option<Instant>| deadline.is_some_and(|at| at <= now);
         let checks_stalls = is_due(self.stall_check_deadline());
@@ -183,7 +183,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
             self.poll_into_backlog();
         }
         // A node with no connection left calls no `progress`.
-        self.work_off_backlog(sink);
+        self.process_backlog(sink);
         if checks_stalls {
             self.replace_stalled_buffers(now);
         }
@@ -199,10 +199,10 @@ impl<V: Verbs> Module for OpenIbModule<V> {
         let timers = [
             self.has_failures().then(|| self.host.clock.now()),
             self.next_tick,
-            self.next_proof,
+            self.next_validation,
             self.draining.first().map(|&(_, until)| until),
             self.stall_check_deadline(),
-            self.dial_deadline(),
+            self.resolver_deadline(),
             self.control.deadline(),
         ];
         timers.into_iter().flatten().min()
@@ -288,7 +288,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
             ("retries", self.control.retries() + self.cm_retries),
         ];
         let totals = host.counters.named().chain(others);
-        let rails = host.rails.iter();
+        let rails = host.ports.iter();
         totals
             .map(|(name, total)| (name.to_owned(), total))
             .chain(rails.map(|rail| (format!("bytes.{}", rail.name), rail.bytes)))

@@ -70,7 +70,7 @@ impl<V: Verbs> OpenIbModule<V> {
         self.endpoints.iter().find(|(_, it)| it.node.is_member())?;
         let devices = self
             .host
-            .rails
+            .ports
             .iter()
             .map(|rail| rail.port.device)
             .collect();

@@ -10,7 +10,7 @@ use crate::address::Address;
 use crate::control::Control;
 use crate::device::Device;
 use crate::error::Failure;
-use crate::host::{Host, Rail};
+use crate::host::{Host, LocalPort};
 use crate::params::Config;
 use crate::poller::Poller;
 use crate::ports::{self, Chosen};
@@ -47,7 +47,7 @@ impl<V: Verbs> OpenIbModule<V> {
         fork_safety: ForkSafety,
     ) -> Host<V> {
         let devices = chosen.devices;
-        let rails = chosen.ports.into_iter().map(|port| Rail {
+        let ports = chosen.ports.into_iter().map(|port| LocalPort {
             name: format!("{}:{}", devices[port.device].domain.name, port.number),
             port,
             bytes: 0,
@@ -55,7 +55,7 @@ impl<V: Verbs> OpenIbModule<V> {
         let seed = u128::from_le_bytes(context.identity.node().to_bytes()) as u64;
         Host {
             verbs: verbs.clone(),
-            rails: rails.collect(),
+            ports: ports.collect(),
             devices,
             fork_safety,
             clock: context.clock.clone(),
@@ -78,7 +78,7 @@ impl<V: Verbs> OpenIbModule<V> {
         let without_cm = wanted.filter(|method| method != Method::RdmaCm);
         let problem = if !wanted.contains(Method::RdmaCm) {
             Failure::NoMethod
-        } else if let Some(rail) = host.rails.iter().find(|rail| rail.port.ip().is_none()) {
+        } else if let Some(rail) = host.ports.iter().find(|rail| rail.port.ip().is_none()) {
             let rail = rail.name.clone();
             Failure::NoIpAddress { rail }
         } else {
@@ -123,7 +123,7 @@ impl<V: Verbs> OpenIbModule<V> {
             address: Address {
                 methods,
                 queues: host.config.receive_queues.to_string(),
-                ports: host.rails.iter().map(|r| r.port.address.clone()).collect(),
+                ports: host.ports.iter().map(|r| r.port.address.clone()).collect(),
                 control: control.address(),
             },
             host,
@@ -134,14 +134,14 @@ impl<V: Verbs> OpenIbModule<V> {
             facts,
             unflushed: Vec::new(),
             hot: Vec::new(),
-            dialling: Vec::new(),
-            proving: Vec::new(),
+            resolving: Vec::new(),
+            validating: Vec::new(),
             rail_failures: Vec::new(),
             failures: Vec::new(),
             backlog: Vec::new(),
             polled: Box::default(),
             next_tick: None,
-            next_proof: None,
+            next_validation: None,
             next_stall_check: context.clock.now(),
             cm_retries: 0,
         })

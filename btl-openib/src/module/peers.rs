@@ -9,14 +9,14 @@ use crate::connection::{MAX_RAILS, RailSet};
 use crate::error::Failure;
 use crate::ports;
 use crate::setup::State;
-use crate::sizing::PairId;
+use crate::sizing::CqPairId;
 use crate::verbs::Verbs;
 
 impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn add_peers(&mut self, procs: &[Proc<'_>]) -> Result<Vec<Reach>, Cause> {
         let devices = self.host.devices.iter();
         let checkpoints: Vec<_> = devices.map(|device| device.queues.checkpoint()).collect();
-        let reach: Vec<_> = procs.iter().map(|proc| self.take_on(proc)).collect();
+        let reach: Vec<_> = procs.iter().map(|proc| self.add_endpoint(proc)).collect();
         let taken = procs.iter().zip(&reach).filter(|(_, reach)| reach.is_ok());
         let taken: Vec<_> = taken.map(|(proc, _)| proc.peer).collect();
         let mut devices = 0..checkpoints.len();
@@ -33,7 +33,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// Makes an endpoint for a peer that can be reached.
-    fn take_on(&mut self, proc: &Proc<'_>) -> Reach {
+    fn add_endpoint(&mut self, proc: &Proc<'_>) -> Reach {
         if proc.identity.node() == self.node {
             return Err(Failure::OwnNode.into());
         }
@@ -47,10 +47,10 @@ impl<V: Verbs> OpenIbModule<V> {
             ours: ours.methods,
             theirs: theirs.methods,
         })?;
-        let local = self.host.rails.iter().map(|rail| &rail.port);
+        let local = self.host.ports.iter().map(|rail| &rail.port);
         let pairs = ports::pair(local, &theirs.ports)?.into_iter();
         let rails: Box<[_]> = pairs.take(MAX_RAILS).collect();
-        let device = |position: usize| self.host.rails[rails[position].local()].port.device;
+        let device = |position: usize| self.host.ports[rails[position].local()].port.device;
         let fault = |position| &self.host.devices[device(position)].fault;
         let usable = RailSet::of((0..rails.len()).filter(|&position| fault(position).is_none()));
         if let (None, Some(fault)) = (usable.first(), fault(0)) {
@@ -64,7 +64,7 @@ impl<V: Verbs> OpenIbModule<V> {
             rails,
             failed: Vec::new(),
             usable,
-            cq_pairs: [PairId::FIRST; MAX_RAILS],
+            cq_pairs: [CqPairId::FIRST; MAX_RAILS],
             connection: None,
             handshake: None,
             delivering: false,
@@ -78,18 +78,18 @@ impl<V: Verbs> OpenIbModule<V> {
 
     /// Gives each rail that the new peers have on a device its place in a pair of completion queues.
     fn make_room(&mut self, index: usize, peers: &[Peer]) -> Result<(), Cause> {
-        let mut links = Vec::new();
+        let mut rails = Vec::new();
         for (&peer, endpoint) in peers
             .iter()
             .filter_map(|p| Some((p, self.endpoints.get(*p)?)))
         {
             let here = |&position: &usize| endpoint.device(&self.host, position) == index;
-            links.extend(endpoint.usable.iter().filter(here).map(|at| (peer, at)));
+            rails.extend(endpoint.usable.iter().filter(here).map(|at| (peer, at)));
         }
         let (device, help) = (&mut self.host.devices[index], &self.host.help);
-        let placed = device.queues.add_peers(links.len(), help)?.into_iter();
+        let placed = device.queues.add_peers(rails.len(), help)?.into_iter();
         let pairs = placed.flat_map(|(pair, count)| std::iter::repeat_n(pair, count));
-        for ((peer, position), pair) in links.into_iter().zip(pairs) {
+        for ((peer, position), pair) in rails.into_iter().zip(pairs) {
             if let Some(endpoint) = self.endpoints.get_mut(peer) {
                 endpoint.cq_pairs[position] = pair;
             }

@@ -10,7 +10,7 @@ use crate::connection::tag::{Posted, WorkTag};
 use crate::error::{Failure, RailFailure, Violation};
 use crate::host::Host;
 use crate::setup::{Event, State};
-use crate::sizing::{PairId, Queue};
+use crate::sizing::{CqPairId, Queue};
 use crate::verbs::{Completion, POLL_BATCH, Status, Verbs};
 
 impl<V: Verbs> OpenIbModule<V> {
@@ -18,13 +18,13 @@ impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut worked = self.flush_all();
         if !self.backlog.is_empty() {
-            self.work_off_backlog(sink);
+            self.process_backlog(sink);
             worked = true;
         }
         worked |= !self.hot.is_empty() && self.poll_rings(sink);
         for device in 0..self.host.devices.len() {
             worked |= match self.host.devices[device].queues.len() {
-                1 => self.poll_pair(device, PairId::FIRST, sink),
+                1 => self.poll_pair(device, CqPairId::FIRST, sink),
                 _ => self.poll_pairs(device, sink),
             };
         }
@@ -109,7 +109,7 @@ impl<V: Verbs> OpenIbModule<V> {
         idle.is_some_and(|pair| self.poll_and_note(device, pair, sink)) || worked
     }
 
-    fn poll_and_note(&mut self, device: usize, pair: PairId, sink: &mut dyn Sink) -> bool {
+    fn poll_and_note(&mut self, device: usize, pair: CqPairId, sink: &mut dyn Sink) -> bool {
         let found = self.poll_pair(device, pair, sink);
         if let Err(error) = self.host.devices[device].queues.polled(pair, found) {
             self.fail_device(device, error.into());
@@ -118,7 +118,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     #[inline(always)]
-    fn poll_pair(&mut self, device: usize, pair: PairId, sink: &mut dyn Sink) -> bool {
+    fn poll_pair(&mut self, device: usize, pair: CqPairId, sink: &mut dyn Sink) -> bool {
         let urgent = self.poll_queue(device, pair, Queue::Hp, sink);
         let (queues, ratio) = (
             &mut self.host.devices[device].queues,
@@ -133,7 +133,7 @@ impl<V: Verbs> OpenIbModule<V> {
     fn poll_queue(
         &mut self,
         device: usize,
-        pair: PairId,
+        pair: CqPairId,
         queue: Queue,
         sink: &mut dyn Sink,
     ) -> bool {
@@ -154,7 +154,7 @@ impl<V: Verbs> OpenIbModule<V> {
 
     /// Polls one batch into `self.polled`.
     #[inline(always)]
-    fn fetch(&mut self, index: usize, pair: PairId, queue: Queue) -> usize {
+    fn fetch(&mut self, index: usize, pair: CqPairId, queue: Queue) -> usize {
         let device = &mut self.host.devices[index];
         if device.fault.is_some() {
             return 0;
@@ -175,7 +175,7 @@ impl<V: Verbs> OpenIbModule<V> {
 
     pub(super) fn poll_into_backlog(&mut self) {
         for device in 0..self.host.devices.len() {
-            let mut next = Some(PairId::FIRST);
+            let mut next = Some(CqPairId::FIRST);
             while let Some(pair) = next {
                 self.empty_pair(device, pair);
                 next = self.host.devices[device].queues.after(pair);
@@ -184,7 +184,7 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// Moves a pair's completions to the backlog. That ends, since nothing is posted meanwhile.
-    pub(super) fn empty_pair(&mut self, device: usize, pair: PairId) {
+    pub(super) fn empty_pair(&mut self, device: usize, pair: CqPairId) {
         for queue in Queue::BOTH {
             let mut count = POLL_BATCH;
             while count == POLL_BATCH {
@@ -209,7 +209,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    pub(super) fn work_off_backlog(&mut self, sink: &mut dyn Sink) {
+    pub(super) fn process_backlog(&mut self, sink: &mut dyn Sink) {
         let mut index = 0;
         while let Some(&(device, completion)) = self.backlog.get(index) {
             self.complete(device, completion, sink);
@@ -312,7 +312,7 @@ impl<V: Verbs> OpenIbModule<V> {
             return;
         };
         let first = endpoint.usable.first();
-        let is_setting_up = matches!(endpoint.state, State::Confirming | State::Proving);
+        let is_setting_up = matches!(endpoint.state, State::Confirming | State::Validating);
         match endpoint.activated().filter(|_| is_setting_up) {
             Some(connection) if Some(connection.position_of(tag)) != first => {
                 connection.chunks_done(&mut self.host, tag.queue, tag.item, sink);
@@ -320,7 +320,7 @@ impl<V: Verbs> OpenIbModule<V> {
             // A packet shows that the peer is ready, even if its message is still on the way.
             Some(_) => {
                 self.advance(peer, Event::PeerReady, sink);
-                self.advance(peer, Event::Proved, sink);
+                self.advance(peer, Event::Validated, sink);
             }
             None => {}
         }
@@ -371,7 +371,7 @@ impl<V: Verbs> OpenIbModule<V> {
             return;
         }
         self.poll_into_backlog();
-        self.work_off_backlog(sink);
+        self.process_backlog(sink);
         self.poll_rings(sink);
         for peer in self.failures.drain(..count) {
             if let Some(endpoint) = self.endpoints.get_mut(peer)

@@ -22,30 +22,34 @@ use crate::verbs::Verbs;
 
 impl<V: Verbs> OpenIbModule<V> {
     /// Takes in the answers to proofs, and starts or fails those that are due.
-    pub(super) fn serve_proofs(&mut self, now: Instant, sink: &mut dyn Sink) {
-        if self.proving.is_empty() {
-            self.next_proof = None;
+    pub(super) fn serve_validations(&mut self, now: Instant, sink: &mut dyn Sink) {
+        if self.validating.is_empty() {
+            self.next_validation = None;
             return;
         }
         // The node does not poll for a peer that it has yet to hear of.
         self.arm_and_poll();
-        self.work_off_backlog(sink);
-        for peer in self.proving.clone() {
+        self.process_backlog(sink);
+        for peer in self.validating.clone() {
             let connection = self.endpoints.get_mut(peer).and_then(|it| it.activated());
-            if let Some(Err(cause)) = connection.map(|it| it.prove(&mut self.host, now)) {
+            if let Some(Err(cause)) = connection.map(|it| it.validate(&mut self.host, now)) {
                 self.abort(peer, cause, sink);
             }
         }
         self.arm_and_poll();
-        self.work_off_backlog(sink);
+        self.process_backlog(sink);
         let mut deadlines = Vec::new();
-        self.proving.retain(|&peer| {
+        self.validating.retain(|&peer| {
             let connection = self.endpoints.get_mut(peer).and_then(|it| it.activated());
-            let unproved = connection.filter(|it| !it.is_proved());
-            deadlines.extend(unproved.as_ref().and_then(|it| it.proof_deadline(now)));
-            unproved.is_some()
+            let unvalidated = connection.filter(|it| !it.is_validated());
+            deadlines.extend(
+                unvalidated
+                    .as_ref()
+                    .and_then(|it| it.validation_deadline(now)),
+            );
+            unvalidated.is_some()
         });
-        self.next_proof = deadlines.into_iter().min();
+        self.next_validation = deadlines.into_iter().min();
     }
 
     /// Gives the rail failure that the peer can outlive, or else the cause of its end.
@@ -88,7 +92,7 @@ impl<V: Verbs> OpenIbModule<V> {
             return self.start_again(peer, kept, &cause, sink);
         };
         connection.lose_spare(&mut self.host, position);
-        self.say(peer, &Message::RailLost(position as u8));
+        self.send_control(peer, &Message::RailLost(position as u8));
         self.keep_rails(peer, kept, &cause);
         // The queue pair's number is free again, and may still be on completions.
         self.poll_into_backlog();
@@ -121,7 +125,7 @@ impl<V: Verbs> OpenIbModule<V> {
         };
         let (_, rest) = endpoint.retire(&mut self.host);
         self.destroy(rest.into_iter().collect());
-        self.proving.retain(|&other| other != peer);
+        self.validating.retain(|&other| other != peer);
         self.keep_rails(peer, kept, cause);
         self.finish_draining(self.host.clock.now());
         self.trim();

@@ -29,7 +29,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
         self.next_stall_check = now + INTERVAL;
         for (device, stalled) in self.host.devices.iter_mut().zip(stalled) {
-            if let Err(cause) = device.shared.make_up_for(&device.domain, &stalled) {
+            if let Err(cause) = device.shared.replace_stalled(&device.domain, &stalled) {
                 tracing::debug!(%cause, "could not replace stalled send buffers");
                 self.next_stall_check = now + PAUSE_AFTER_REFUSAL;
             }

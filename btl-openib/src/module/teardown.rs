@@ -34,8 +34,8 @@ impl<V: Verbs> OpenIbModule<V> {
         self.trim();
         for list in [
             &mut self.hot,
-            &mut self.dialling,
-            &mut self.proving,
+            &mut self.resolving,
+            &mut self.validating,
             &mut self.failures,
         ] {
             list.retain(|&peer| self.endpoints.get(peer).is_some());

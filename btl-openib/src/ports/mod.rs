@@ -23,7 +23,7 @@ use filter::PortFilter;
 pub(crate) use filter::parse_traffic_class;
 pub use filter::{PARAMS, PortPattern};
 use listing::listing;
-pub use pair::{PATH_SETTINGS, Pair, pair};
+pub use pair::{PATH_SETTINGS, PortPair, pair};
 pub use port::Port;
 pub use unusable::Unusable;
 pub use wire::{read_ports, write_ports};

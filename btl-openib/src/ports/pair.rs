@@ -11,15 +11,15 @@ use crate::verbs::{Gid, GidEntry, GidKind, GlobalRoute, Lid, Mtu, Path, Pkey};
 /// What IP stacks use, and ample for InfiniBand.
 const HOP_LIMIT: u8 = 64;
 
-/// The remedy for an error that describes a [`Pair`].
+/// The remedy for an error that describes a [`PortPair`].
 pub const PATH_SETTINGS: &str =
     "openib.if_include, openib.if_exclude, openib.gid_index and openib.pkey change the choice";
 
 /// A local port and a peer's, with the GIDs and the partition that join them.
 ///
-/// Methods that take a [`Port`] want the one at [`Pair::local`].
+/// Methods that take a [`Port`] want the one at [`PortPair::local`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Pair {
+pub struct PortPair {
     local: u8,
     remote: u8,
     /// A position in [`Port::gids`].
@@ -51,11 +51,11 @@ pub struct Mismatch {
 pub fn pair<'a>(
     local: impl IntoIterator<Item = &'a Port>,
     remote: &[PortAddress],
-) -> Result<Vec<Pair>, Mismatch> {
+) -> Result<Vec<PortPair>, Mismatch> {
     let local: Vec<_> = local.into_iter().collect();
     let ours: Vec<_> = local.iter().map(|port| &port.address).collect();
     let matches = match_ports(&ours, &remote.iter().collect::<Vec<_>>());
-    let pairs = (matches.iter()).filter_map(|it| Pair::new(it, &local, remote));
+    let pairs = (matches.iter()).filter_map(|it| PortPair::new(it, &local, remote));
     let pairs: Vec<_> = pairs.collect();
     if pairs.is_empty() {
         let named = |port: &&Port| format!("{}: {}", port.name, port.describe_address());
@@ -67,7 +67,7 @@ pub fn pair<'a>(
     Ok(pairs)
 }
 
-impl Pair {
+impl PortPair {
     fn new(found: &Match, local: &[&Port], remote: &[PortAddress]) -> Option<Self> {
         let [near, far] = found.ends;
         let (ours, theirs) = (local[near.port as usize], &remote[far.port as usize]);

@@ -6,7 +6,7 @@ use btl::help::printable;
 use bytes::{Buf, BufMut};
 
 use crate::connection::RailSet;
-use crate::connection::mailbox::MAX_SLOTS;
+use crate::connection::ring_memory::MAX_SLOTS;
 use crate::control::MAX_MESSAGE;
 use crate::error::Violation;
 use crate::verbs::{Gid, Psn, QpNumber, Remote, RemoteKey};
@@ -40,15 +40,15 @@ pub(crate) struct Hello {
     pub(crate) first_sequence: u32,
     /// What an rdma_cm request must present.
     pub(crate) nonce: u128,
-    pub(crate) mailbox: Remote,
+    pub(crate) ring_memory: Remote,
     pub(crate) ring_slots: u32,
     pub(crate) atomics: bool,
-    pub(crate) lanes: Vec<LaneOffer>,
+    pub(crate) class_qps: Vec<ClassOffer>,
     pub(crate) rails: Vec<RailOffer>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct LaneOffer {
+pub(crate) struct ClassOffer {
     pub(crate) qp: QpNumber,
     pub(crate) max_packet: u32,
     pub(crate) shared: bool,
@@ -110,16 +110,16 @@ impl Hello {
         out.put_u32_le(self.psn.0);
         out.put_u32_le(self.first_sequence);
         out.put_u128_le(self.nonce);
-        write_remote(self.mailbox, &mut out);
+        write_remote(self.ring_memory, &mut out);
         out.put_u32_le(self.ring_slots);
         out.put_u8(self.atomics.into());
-        out.put_u8(self.lanes.len() as u8);
-        for lane in &self.lanes {
-            out.put_u32_le(lane.qp.0);
-            out.put_u32_le(lane.max_packet);
-            out.put_u8(lane.shared.into());
-            out.put_u32_le(lane.credits);
-            out.put_u32_le(lane.reserve);
+        out.put_u8(self.class_qps.len() as u8);
+        for class_qp in &self.class_qps {
+            out.put_u32_le(class_qp.qp.0);
+            out.put_u32_le(class_qp.max_packet);
+            out.put_u8(class_qp.shared.into());
+            out.put_u32_le(class_qp.credits);
+            out.put_u32_le(class_qp.reserve);
         }
         out.put_u8(self.rails.len() as u8);
         for rail in &self.rails {
@@ -143,11 +143,11 @@ impl Hello {
             psn: Psn(from.try_get_u32_le()? & 0xff_ffff),
             first_sequence: from.try_get_u32_le()?,
             nonce: from.try_get_u128_le()?,
-            mailbox: read_remote(from)?,
+            ring_memory: read_remote(from)?,
             ring_slots: from.try_get_u32_le()?,
             atomics: from.try_get_u8()? != 0,
-            lanes: (0..from.try_get_u8()?)
-                .map(|_| LaneOffer::read(from))
+            class_qps: (0..from.try_get_u8()?)
+                .map(|_| ClassOffer::read(from))
                 .collect::<Result<_, _>>()?,
             rails: (0..from.try_get_u8()?)
                 .map(|_| RailOffer::read(from))
@@ -172,19 +172,19 @@ fn read_remote(from: &mut &[u8]) -> Result<Remote, Violation> {
     })
 }
 
-impl LaneOffer {
+impl ClassOffer {
     fn read(from: &mut &[u8]) -> Result<Self, Violation> {
-        let lane = Self {
+        let class_qp = Self {
             qp: QpNumber(from.try_get_u32_le()?),
             max_packet: from.try_get_u32_le()?,
             shared: from.try_get_u8()? != 0,
             credits: from.try_get_u32_le()?,
             reserve: from.try_get_u32_le()?,
         };
-        if lane.credits == 0 || lane.reserve == 0 {
+        if class_qp.credits == 0 || class_qp.reserve == 0 {
             return Err(Violation::Field("window"));
         }
-        Ok(lane)
+        Ok(class_qp)
     }
 }
 
@@ -211,7 +211,7 @@ mod tests {
 
     #[test]
     fn a_hello_is_read_only_whole() {
-        let lane = LaneOffer {
+        let class_qp = ClassOffer {
             qp: QpNumber(1),
             max_packet: 2,
             shared: true,
@@ -232,10 +232,10 @@ mod tests {
             psn: Psn(10),
             first_sequence: 13,
             nonce: u128::MAX - 1,
-            mailbox: Remote::default(),
+            ring_memory: Remote::default(),
             ring_slots: 11,
             atomics: true,
-            lanes: vec![lane; 8],
+            class_qps: vec![class_qp; 8],
             rails: vec![rail(None), rail("127.0.0.2:12".parse().ok())],
         });
         let bytes = hello.to_bytes();

@@ -77,7 +77,7 @@ pub(crate) enum State {
     /// This end can receive, and waits to hear that the peer can.
     Confirming,
     /// Both can, and the first rail has yet to carry something.
-    Proving,
+    Validating,
     Connected,
     /// For good, with the first cause.
     Failed(Cause),
@@ -91,7 +91,7 @@ pub(crate) enum Event {
     PeerOffered,
     Routed,
     PeerReady,
-    Proved,
+    Validated,
     /// A rail of this end's offer is left out.
     FewerRails,
     Broke(Cause),
@@ -106,7 +106,7 @@ pub(crate) enum Action {
     /// Ready the queue pairs and tell the peer.
     Activate,
     /// Send an empty write on each rail.
-    Prove,
+    Validate,
     ReportConnected,
     ReportFailed,
 }
@@ -125,17 +125,17 @@ impl State {
             (Self::Routing { peer_ready: false }, Event::PeerReady) => (routing(true), &[]),
             (Self::Routing { peer_ready: false }, Event::Routed) => (Self::Confirming, &[Activate]),
             (Self::Routing { peer_ready: true }, Event::Routed) => {
-                (Self::Proving, &[Activate, Prove])
+                (Self::Validating, &[Activate, Validate])
             }
-            (Self::Confirming, Event::PeerReady) => (Self::Proving, &[Prove]),
-            (Self::Proving, Event::Proved) => (Self::Connected, &[ReportConnected]),
+            (Self::Confirming, Event::PeerReady) => (Self::Validating, &[Validate]),
+            (Self::Validating, Event::Validated) => (Self::Connected, &[ReportConnected]),
             (
-                Self::Offered | Self::Routing { .. } | Self::Confirming | Self::Proving,
+                Self::Offered | Self::Routing { .. } | Self::Confirming | Self::Validating,
                 Event::FewerRails,
             ) => (Self::Offered, &[Offer]),
             // A peer's first packet can overtake its word, and rdma_cm may find a path twice.
-            (Self::Proving | Self::Connected, Event::PeerReady) => return &[],
-            (Self::Confirming | Self::Proving | Self::Connected, Event::Routed) => return &[],
+            (Self::Validating | Self::Connected, Event::PeerReady) => return &[],
+            (Self::Confirming | Self::Validating | Self::Connected, Event::Routed) => return &[],
             _ => (Self::Failed(Violation::OutOfTurn.into()), &[ReportFailed]),
         };
         *self = next;
@@ -156,7 +156,7 @@ mod tests {
                 2 => Event::PeerOffered,
                 3 => Event::Routed,
                 4 => Event::PeerReady,
-                5 => Event::Proved,
+                5 => Event::Validated,
                 _ => Event::Broke(Violation::NoCredit.into()),
             })
         })
@@ -171,7 +171,9 @@ mod tests {
                 for action in state.step(event) {
                     assert!(!done.contains(action) && !done.contains(&Action::ReportFailed));
                     if *action == Action::ReportConnected {
-                        assert!(peer_ready && done.ends_with(&[Action::Activate, Action::Prove]));
+                        assert!(
+                            peer_ready && done.ends_with(&[Action::Activate, Action::Validate])
+                        );
                     }
                     done.push(*action);
                 }

@@ -29,8 +29,8 @@ use libc::{EINVAL, ENOMEM, ENOSYS, EOPNOTSUPP};
 pub(crate) use layout::{FEWEST_SENDS, Layout, Scale, Window};
 use ledger::Ledger;
 pub(crate) use ledger::Share;
-pub(crate) use pairs::Pairs;
-pub(crate) use queue::{PairId, PerQueue, Queue};
+pub(crate) use pairs::CqPairs;
+pub(crate) use queue::{CqPairId, PerQueue, Queue};
 
 use crate::verbs::{self, Completion, CompletionQueue, Driver, POLL_BATCH, Verbs};
 
@@ -97,7 +97,7 @@ pub(crate) struct CompletionQueues<V: Verbs> {
     driver: Driver,
     layout: Layout,
     channel: Arc<V::Channel>,
-    pair: PairId,
+    pair: CqPairId,
     /// What a further pair is made to hold even if its peers ask for less.
     least: PerQueue<u32>,
     /// Created for the first peers, so that a driver that cannot resize still fits most jobs.
@@ -121,7 +121,7 @@ impl<V: Verbs> CompletionQueues<V> {
             driver: Driver::Other,
             layout,
             channel: Arc::new(channel),
-            pair: PairId::FIRST,
+            pair: CqPairId::FIRST,
             least: PerQueue::default(),
             cqs: PerQueue::default(),
             ledger: Ledger::default(),
@@ -138,7 +138,7 @@ impl<V: Verbs> CompletionQueues<V> {
     }
 
     /// Prepares a further pair on the same device, twice the size of this one.
-    fn further(&self, pair: PairId) -> Self {
+    fn further(&self, pair: CqPairId) -> Self {
         Self {
             verbs: self.verbs.clone(),
             device: self.device.clone(),

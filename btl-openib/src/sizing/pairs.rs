@@ -9,7 +9,7 @@ use std::ops::{Index, IndexMut};
 use btl_help_text::Help;
 use slab::Slab;
 
-use super::{Checkpoint, CompletionQueues, Error, PairId, Queue};
+use super::{Checkpoint, CompletionQueues, CqPairId, Error, Queue};
 use crate::verbs::{self, Verbs};
 
 /// The empty polls after which a pair is idle.
@@ -25,14 +25,14 @@ struct Pair<V: Verbs> {
     lp_skipped: u32,
 }
 
-pub(crate) struct Pairs<V: Verbs> {
+pub(crate) struct CqPairs<V: Verbs> {
     all: Slab<Pair<V>>,
-    active: Vec<PairId>,
+    active: Vec<CqPairId>,
     /// The slot of the idle pair that was polled last.
     cursor: usize,
 }
 
-impl<V: Verbs> Pairs<V> {
+impl<V: Verbs> CqPairs<V> {
     pub(crate) fn new(first: CompletionQueues<V>) -> Self {
         let mut pairs = Self {
             all: Slab::new(),
@@ -60,7 +60,7 @@ impl<V: Verbs> Pairs<V> {
         &mut self,
         count: usize,
         help: &Help,
-    ) -> Result<Vec<(PairId, usize)>, Error> {
+    ) -> Result<Vec<(CqPairId, usize)>, Error> {
         let (mut placed, mut left) = (Vec::new(), count);
         let mut existing = Vec::from_iter(self.ids()).into_iter();
         while left > 0 {
@@ -73,7 +73,7 @@ impl<V: Verbs> Pairs<V> {
     }
 
     /// A pair in use takes all the peers or none. An empty one takes a part if it must.
-    fn add_to(&mut self, id: PairId, mut count: usize, help: &Help) -> Result<usize, Error> {
+    fn add_to(&mut self, id: CqPairId, mut count: usize, help: &Help) -> Result<usize, Error> {
         let pair = &mut self.all[id.0 as usize];
         let is_empty = pair.queues.is_unused();
         loop {
@@ -88,23 +88,23 @@ impl<V: Verbs> Pairs<V> {
         Ok(count)
     }
 
-    fn open_further(&mut self) -> PairId {
-        let id = PairId(self.all.vacant_key() as u32);
+    fn open_further(&mut self) -> CqPairId {
+        let id = CqPairId(self.all.vacant_key() as u32);
         let largest = (self
             .ids()
             .max_by_key(|&id| self[id].size(Queue::Lp).granted))
-        .unwrap_or(PairId::FIRST);
+        .unwrap_or(CqPairId::FIRST);
         self.insert(self[largest].further(id));
         id
     }
 
     /// Notes the state before an `add_procs`.
-    pub(crate) fn checkpoint(&self) -> Vec<(PairId, Checkpoint)> {
+    pub(crate) fn checkpoint(&self) -> Vec<(CqPairId, Checkpoint)> {
         self.ids().map(|id| (id, self[id].checkpoint())).collect()
     }
 
     /// Rolls each pair back, and destroys those that were made since.
-    pub(crate) fn roll_back(&mut self, checkpoint: &[(PairId, Checkpoint)]) {
+    pub(crate) fn roll_back(&mut self, checkpoint: &[(CqPairId, Checkpoint)]) {
         for &(id, before) in checkpoint {
             self[id].roll_back(before);
         }
@@ -113,7 +113,7 @@ impl<V: Verbs> Pairs<V> {
 
     /// Destroys the further pairs whose last peer has gone. Their completions must have been polled.
     pub(crate) fn free_unused(&mut self) {
-        self.retain(|queues| queues.pair == PairId::FIRST || !queues.is_unused());
+        self.retain(|queues| queues.pair == CqPairId::FIRST || !queues.is_unused());
     }
 
     fn retain(&mut self, keep: impl Fn(&CompletionQueues<V>) -> bool) {
@@ -122,7 +122,7 @@ impl<V: Verbs> Pairs<V> {
     }
 
     /// The first pair comes first.
-    pub(crate) fn ids(&self) -> impl Iterator<Item = PairId> {
+    pub(crate) fn ids(&self) -> impl Iterator<Item = CqPairId> {
         self.iter().map(|queues| queues.pair)
     }
 
@@ -138,30 +138,30 @@ impl<V: Verbs> Pairs<V> {
     /// The pair that has the channel, the classes and the sizes of the shared classes.
     #[inline]
     pub(crate) fn first(&self) -> &CompletionQueues<V> {
-        &self[PairId::FIRST]
+        &self[CqPairId::FIRST]
     }
 
     /// For going through the pairs from the first without borrowing them.
-    pub(crate) fn after(&self, id: PairId) -> Option<PairId> {
+    pub(crate) fn after(&self, id: CqPairId) -> Option<CqPairId> {
         let mut later = id.0 as usize + 1..self.all.capacity();
-        (later.find(|&slot| self.all.contains(slot))).map(|slot| PairId(slot as u32))
+        (later.find(|&slot| self.all.contains(slot))).map(|slot| CqPairId(slot as u32))
     }
 
-    pub(crate) fn active(&self) -> &[PairId] {
+    pub(crate) fn active(&self) -> &[CqPairId] {
         &self.active
     }
 
     /// The idle pair whose turn it is.
-    pub(crate) fn next_idle(&mut self) -> Option<PairId> {
+    pub(crate) fn next_idle(&mut self) -> Option<CqPairId> {
         let (slots, cursor) = (self.all.capacity(), self.cursor);
         let is_idle = |slot: &usize| self.all.get(*slot).is_some_and(Pair::is_idle);
         self.cursor = (cursor + 1..slots).chain(0..=cursor).find(is_idle)?;
-        Some(PairId(self.cursor as u32))
+        Some(CqPairId(self.cursor as u32))
     }
 
     /// Whether LP is to be polled after a poll of HP, which has found something or not.
     #[inline]
-    pub(crate) fn is_lp_due(&mut self, id: PairId, hp_is_busy: bool, ratio: u32) -> bool {
+    pub(crate) fn is_lp_due(&mut self, id: CqPairId, hp_is_busy: bool, ratio: u32) -> bool {
         let skipped = &mut self.all[id.0 as usize].lp_skipped;
         let due = !hp_is_busy || *skipped + 1 >= ratio;
         *skipped = if due { 0 } else { *skipped + 1 };
@@ -169,7 +169,7 @@ impl<V: Verbs> Pairs<V> {
     }
 
     /// Notes how a poll of a pair ended.
-    pub(crate) fn polled(&mut self, id: PairId, found: bool) -> verbs::Result<()> {
+    pub(crate) fn polled(&mut self, id: CqPairId, found: bool) -> verbs::Result<()> {
         let pair = &mut self.all[id.0 as usize];
         if found {
             self.activate(id);
@@ -186,14 +186,14 @@ impl<V: Verbs> Pairs<V> {
     }
 
     /// Takes in a pair's notification. It may have been freed since.
-    pub(crate) fn notified(&mut self, id: PairId) {
+    pub(crate) fn notified(&mut self, id: CqPairId) {
         if let Some(pair) = self.all.get_mut(id.0 as usize) {
             pair.armed = false;
             self.activate(id);
         }
     }
 
-    fn activate(&mut self, id: PairId) {
+    fn activate(&mut self, id: CqPairId) {
         let pair = &mut self.all[id.0 as usize];
         if pair.is_idle() {
             self.active.push(id);
@@ -227,18 +227,18 @@ impl<V: Verbs> CompletionQueues<V> {
     }
 }
 
-impl<V: Verbs> Index<PairId> for Pairs<V> {
+impl<V: Verbs> Index<CqPairId> for CqPairs<V> {
     type Output = CompletionQueues<V>;
 
     #[inline]
-    fn index(&self, id: PairId) -> &Self::Output {
+    fn index(&self, id: CqPairId) -> &Self::Output {
         &self.all[id.0 as usize].queues
     }
 }
 
-impl<V: Verbs> IndexMut<PairId> for Pairs<V> {
+impl<V: Verbs> IndexMut<CqPairId> for CqPairs<V> {
     #[inline]
-    fn index_mut(&mut self, id: PairId) -> &mut Self::Output {
+    fn index_mut(&mut self, id: CqPairId) -> &mut Self::Output {
         &mut self.all[id.0 as usize].queues
     }
 }

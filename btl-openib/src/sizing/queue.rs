@@ -7,9 +7,9 @@ use crate::verbs::CqTag;
 
 /// One of a device's pairs of completion queues. A number is used again once its pair is freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct PairId(pub(super) u32);
+pub(crate) struct CqPairId(pub(super) u32);
 
-impl PairId {
+impl CqPairId {
     /// The pair that lasts as long as the device.
     pub(crate) const FIRST: Self = Self(0);
 
@@ -41,7 +41,7 @@ impl Queue {
         }
     }
 
-    pub(super) fn tag(self, pair: PairId) -> CqTag {
+    pub(super) fn tag(self, pair: CqPairId) -> CqTag {
         CqTag(pair.0 << 1 | self as u32)
     }
 }

@@ -41,9 +41,9 @@ impl AsRef<[u8]> for Mapping {
 #[test]
 fn memory_mapped_again_at_one_address_is_never_stale() {
     let (mut pair, mut addresses) = (pair(), Vec::new());
-    for round in 0..8 {
+    for iteration in 0..8 {
         let (data, memory) = (
-            pattern(round, 256 << 10),
+            pattern(iteration, 256 << 10),
             Buffer::private(256 << 10).unwrap(),
         );
         // SAFETY: the mapping is new, and as long as the data.

@@ -110,7 +110,8 @@ fn sixteen_ranks_gather_through_a_small_pool_and_few_reads() {
         let job = Job::on(Fabric::new(seed).with_reordering());
         let job = (0..16).fold(job, |job, _| job.with(vec![Profile::infiniband()], &params));
         let mut job = job.introduced();
-        let messages = (0..8).flat_map(|round| (1..16).map(move |rank| (rank, 16 * round + rank)));
+        let messages =
+            (0..8).flat_map(|iteration| (1..16).map(move |rank| (rank, 16 * iteration + rank)));
         for (rank, number) in messages.clone() {
             let (peer, data) = (job[rank].peers[0], pattern(number, 100_000 + number));
             job[rank].node.send_owned(peer, TAG, data).unwrap();

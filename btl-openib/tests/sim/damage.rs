@@ -38,9 +38,9 @@ fn ends_in_a_loss(seed: u64) -> bool {
         offset,
         bytes,
     }]);
-    for round in 0..40 {
+    for iteration in 0..40 {
         let (from, len) = (
-            round % 2,
+            iteration % 2,
             [8, 8, 200, 3000, 20_000, 70_000][random.usize(..6)],
         );
         let peer = job[from].peers[1 - from];

@@ -56,10 +56,10 @@ fn without_coalescing_a_burst_shares_doorbells_and_signals() {
 fn a_message_on_an_idle_connection_leaves_at_once() {
     let mut job = connected(Profile::infiniband(), &[]);
     job[0].busy = true;
-    for round in 0..5 {
+    for iteration in 0..5 {
         job.step(STEP);
-        job.send(0, 1, &[round]);
-        job.expect(1, 0, &[round]);
+        job.send(0, 1, &[iteration]);
+        job.expect(1, 0, &[iteration]);
     }
 }
 

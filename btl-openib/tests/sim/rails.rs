@@ -250,14 +250,14 @@ fn a_striped_put_is_in_memory_when_it_completes() {
     let lengths = [8, 1000, 40_000, 40_000, 1 << 20, 1 << 20];
     let mut sources: Vec<btl::Buffer> = lengths.map(|len| vec![0; len].into()).into();
     sources.push(registered);
-    for (round, mut source) in sources.into_iter().enumerate() {
-        let (data, mut seen) = (pattern(round, source.len()), vec![0; source.len()]);
+    for (iteration, mut source) in sources.into_iter().enumerate() {
+        let (data, mut seen) = (pattern(iteration, source.len()), vec![0; source.len()]);
         source.copy_from_slice(&data);
         let put = job[0].node.put(peer, &key, 0, source).unwrap();
         job.success(0, put);
         job.ping(0, 1);
         region.read(0, &mut seen).unwrap();
-        assert!(seen == data, "round {round}");
+        assert!(seen == data, "iteration {iteration}");
     }
     assert!(job[0].counter("bytes.sim1:1") > 1 << 20);
 }

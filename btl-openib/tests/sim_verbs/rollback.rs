@@ -156,15 +156,15 @@ fn after_a_rollback_the_new_peers_fall_to_the_next_transport() {
 
 #[test]
 fn a_peer_deleted_while_half_connected_can_be_added_again() {
-    for rounds in 0..8 {
+    for polls in 0..8 {
         let mut cluster = Cluster::new(Profile::infiniband());
         let ((sim, mut node), (_, mut other)) = (cluster.station(), cluster.station());
         let (nothing, peers) = (sim.live(), node.meet(&mut other));
-        let run = |a: &mut Station<Sim>, b: &mut Station<Sim>, rounds| {
-            (0..rounds).for_each(|_| [&mut *a, &mut *b].into_iter().for_each(Station::progress));
+        let run = |a: &mut Station<Sim>, b: &mut Station<Sim>, polls| {
+            (0..polls).for_each(|_| [&mut *a, &mut *b].into_iter().for_each(Station::progress));
         };
         other.node.connect(peers.1).unwrap();
-        run(&mut node, &mut other, rounds);
+        run(&mut node, &mut other, polls);
         node.node.begin_del_procs(&[peers.0]).unwrap();
         run(&mut node, &mut other, 50);
         assert_eq!((&node.deleted[..], node.sizes().0), (&[peers.0][..], 0));
@@ -173,18 +173,14 @@ fn a_peer_deleted_while_half_connected_can_be_added_again() {
             btl_openib::verbs::sim::Live { cqs: 2, ..nothing }
         );
 
-        // It calls before the other has got round to adding it again.
+        // It calls before the other has added it again.
         let again = node
             .node
             .add_procs(std::slice::from_ref(other.node.address()))
             .unwrap()[0];
         let messages = node.burst(again);
         run(&mut node, &mut other, 50);
-        assert!(
-            node.lost.is_empty(),
-            "after {rounds} rounds: {:?}",
-            node.lost
-        );
+        assert!(node.lost.is_empty(), "after {polls} polls: {:?}", node.lost);
         other
             .node
             .add_procs(std::slice::from_ref(node.node.address()))

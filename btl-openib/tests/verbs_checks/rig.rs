@@ -86,7 +86,7 @@ impl<V: Verbs> Rig<V> {
         }
     }
 
-    fn loopback(&self) -> ports::Pair {
+    fn loopback(&self) -> ports::PortPair {
         ports::pair([&self.port], std::slice::from_ref(&self.port.address)).unwrap()[0]
     }
 

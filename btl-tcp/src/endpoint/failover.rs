@@ -13,7 +13,7 @@ use btl::{Rail, RailState};
 
 use super::Endpoint;
 use crate::bulk::Position;
-use crate::link::{Link, Shared};
+use crate::connection::{Connection, Shared};
 use crate::record::{self, Notice};
 use crate::{TcpError, socket, stall};
 
@@ -51,7 +51,7 @@ pub(crate) struct Loss {
     lane: Lane,
     pub(crate) interface: String,
     pub(crate) fault: Fault,
-    pub(crate) was_proved: bool,
+    pub(crate) was_validated: bool,
     /// The peer may read lent pages from it until it has dropped the rail too.
     socket: Option<OwnedFd>,
 }
@@ -81,14 +81,20 @@ impl Failover {
 
 impl Endpoint {
     /// Sends a probe over a new spare rail, which takes no chunk until it is proved.
-    pub(crate) fn add_rail(&mut self, mut link: Link, shared: &mut Shared) {
-        self.failover.called.retain(|it| it.0 != link.watch.lane());
-        if self.failover.dropped.contains(&link.watch.lane()) {
-            return socket::abort(link.close(shared));
+    pub(crate) fn add_rail(&mut self, mut connection: Connection, shared: &mut Shared) {
+        self.failover
+            .called
+            .retain(|it| it.0 != connection.poll_state.lane());
+        if self
+            .failover
+            .dropped
+            .contains(&connection.poll_state.lane())
+        {
+            return socket::abort(connection.close(shared));
         }
         let (header, padding) = record::probe();
-        link.send(header, &padding, false, shared);
-        self.links.push(link);
+        connection.send(header, &padding, false, shared);
+        self.connections.push(connection);
         shared.schedule_report();
     }
 
@@ -97,17 +103,21 @@ impl Endpoint {
     }
 
     pub(crate) fn rails(&self, shared: &Shared) -> Vec<Rail> {
-        let links = self.links.iter().enumerate().map(|(place, link)| {
-            let state = match place == 0 || link.has_passed_probe() {
-                true => RailState::Working,
-                false => RailState::Testing,
-            };
-            Rail::new(shared.traffic.interface(link.rail), state)
-        });
+        let connections = self
+            .connections
+            .iter()
+            .enumerate()
+            .map(|(index, connection)| {
+                let state = match index == 0 || connection.has_passed_probe() {
+                    true => RailState::Working,
+                    false => RailState::Testing,
+                };
+                Rail::new(shared.traffic.interface(connection.interface), state)
+            });
         let called = self.failover.called.iter().map(|it| &it.1);
         let open = called.chain(self.failover.unanswered.iter().map(|it| &it.interface));
         let open = open.map(|interface| Rail::new(interface, RailState::Testing));
-        (links
+        (connections
             .chain(open)
             .chain(self.failover.failed.iter().cloned()))
         .collect()
@@ -123,25 +133,25 @@ impl Endpoint {
             lane,
             interface,
             fault: Fault::Unconnected(cause),
-            was_proved: false,
+            was_validated: false,
             socket: None,
         });
         self.announce_drop(lane, 0, shared);
     }
 
     pub(super) fn drop_rail(&mut self, lane: Lane, fault: Fault, shared: &mut Shared) {
-        let Some(place) = self.place(lane) else {
+        let Some(index) = self.index_of(lane) else {
             // It is dropped already, or the handshake has ended only at the peer's side.
             return self.announce_drop(lane, 0, shared);
         };
-        let mut link = self.links.remove(place);
-        self.announce_drop(lane, link.bytes_read, shared);
+        let mut connection = self.connections.remove(index);
+        self.announce_drop(lane, connection.bytes_read, shared);
         self.failover.unanswered.push(Loss {
             lane,
-            interface: shared.traffic.interface(link.rail).to_owned(),
+            interface: shared.traffic.interface(connection.interface).to_owned(),
             fault,
-            was_proved: link.is_proved(),
-            socket: Some(link.abandon(&mut self.bulk, shared)),
+            was_validated: connection.is_validated(),
+            socket: Some(connection.abandon(&mut self.bulk, shared)),
         });
         // The other rails may have left the next chunk to this one.
         self.can_serve = self.bulk.is_serving();
@@ -165,15 +175,15 @@ impl Endpoint {
     /// Reports each spare rail on which bytes wait, and schedules the next report if there is one.
     pub(crate) fn report_rails(&mut self, shared: &mut Shared) {
         // Reports must not pile up for a paused peer.
-        let last_has_left = self.links[0].bytes_written >= self.failover.report_end;
-        for place in 1..self.links.len() {
-            let link = &mut self.links[place];
-            if link.has_delivered(link.bytes_taken()) {
+        let last_has_left = self.connections[0].bytes_written >= self.failover.report_end;
+        for index in 1..self.connections.len() {
+            let connection = &mut self.connections[index];
+            if connection.has_delivered(connection.bytes_taken()) {
                 continue;
             }
             shared.schedule_report();
             if last_has_left {
-                let notice = Notice::Sent(link.watch.lane(), link.bytes_taken());
+                let notice = Notice::Sent(connection.poll_state.lane(), connection.bytes_taken());
                 self.notify(notice, shared);
                 self.failover.report_end = self.main().bytes_taken();
             }
@@ -208,12 +218,14 @@ impl Endpoint {
     }
 
     fn has_stalled(&mut self, lane: Lane, sent: u64) -> bool {
-        self.place(lane).is_some_and(|place| {
-            let link = &mut self.links[place];
+        self.index_of(lane).is_some_and(|index| {
+            let connection = &mut self.connections[index];
             // With input left unread, it may be this side's shut window that holds the rest back.
-            let owes = link.bytes_read < sent && socket::unread(&link.socket) == 0;
+            let owes = connection.bytes_read < sent && socket::unread(&connection.socket) == 0;
             // The kernel retransmits by real time, even if the node's clock is a manual one.
-            link.stall.is_fatal(link.bytes_read, owes, Instant::now())
+            connection
+                .stall
+                .is_fatal(connection.bytes_read, owes, Instant::now())
         })
     }
 }

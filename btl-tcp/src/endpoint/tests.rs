@@ -8,7 +8,7 @@ use btl::{Node, OpId};
 
 use super::*;
 use crate::Tcp;
-use crate::poller::{Poller, Watch};
+use crate::poller::{PollState, Poller};
 use crate::record::{FetchId, Notice, Request};
 use crate::settings::Settings;
 
@@ -28,8 +28,14 @@ fn serving_goes_on_after_a_record_has_unblocked_the_main_link() {
         poller,
         Default::default(),
     );
-    let (rail, watch) = (shared.traffic.rail("lo"), Watch::new(peer, Lane::MAIN, now));
-    let mut endpoint = Endpoint::new(peer, Link::new(socket.into(), rail, watch, shared));
+    let (rail, poll_state) = (
+        shared.traffic.id_of("lo"),
+        PollState::new(peer, Lane::MAIN, now),
+    );
+    let mut endpoint = Endpoint::new(
+        peer,
+        Connection::new(socket.into(), rail, poll_state, shared),
+    );
 
     let len = 64 << 20;
     let request = Request {
@@ -41,7 +47,7 @@ fn serving_goes_on_after_a_record_has_unblocked_the_main_link() {
     endpoint.bulk.requested(request).unwrap();
     endpoint.can_serve = true;
     while endpoint.can_serve {
-        endpoint.pump(shared);
+        endpoint.write_pending(shared);
     }
     assert!(endpoint.main().blocked);
 

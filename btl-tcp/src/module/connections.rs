@@ -8,10 +8,10 @@ use btl::transport::Sink;
 use btl::transport::connect::{Lane, Outcome};
 
 use super::{TcpModule, rails};
+use crate::connection::Connection;
 use crate::endpoint::{Endpoint, Loss};
-use crate::link::Link;
-use crate::poller::Watch;
-use crate::zero_copy::Remains;
+use crate::poller::PollState;
+use crate::zero_copy::SplicedMessages;
 use crate::{TcpError, black_hole, liveness, socket};
 
 impl TcpModule {
@@ -37,59 +37,59 @@ impl TcpModule {
         now: Instant,
         sink: &mut dyn Sink,
     ) {
-        let main = self.link(peer, Lane::MAIN, socket);
-        let Some(held) = self.peers.0.get_mut(peer) else {
+        let main = self.new_connection(peer, Lane::MAIN, socket);
+        let Some(entry) = self.peers.0.get_mut(peer) else {
             return drop(main.close(&mut self.shared));
         };
-        let endpoint = held.endpoint.insert(Box::new(Endpoint::new(peer, main)));
-        endpoint.enlist(&mut self.listed);
+        let endpoint = entry.endpoint.insert(Box::new(Endpoint::new(peer, main)));
+        endpoint.mark_pending(&mut self.pending);
         let period = liveness::period(self.shared.peer_timeout);
-        self.next_pulse.get_or_insert(now + period);
+        self.next_liveness_check.get_or_insert(now + period);
         sink.connected(peer, self.shared.settings.limits);
     }
 
-    pub(super) fn link(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) -> Link {
+    pub(super) fn new_connection(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) -> Connection {
         let remote = socket::remote_address(&socket);
         let interface = match remote.and_then(|remote| self.interfaces.facing(remote)) {
             Some(interface) => interface.name(),
             None if remote.is_some_and(|remote| remote.ip().is_loopback()) => "lo",
             None => "routed",
         };
-        let rail = self.shared.traffic.rail(interface);
-        let watch = Watch::new(peer, lane, Instant::now());
-        let mut link = Link::new(socket, rail, watch, &mut self.shared);
-        link.lends = self.peers.0.get(peer).is_some_and(|held| held.zero_copy);
-        link
+        let interface = self.shared.traffic.id_of(interface);
+        let poll_state = PollState::new(peer, lane, Instant::now());
+        let mut connection = Connection::new(socket, interface, poll_state, &mut self.shared);
+        connection.splices = self.peers.0.get(peer).is_some_and(|entry| entry.zero_copy);
+        connection
     }
 
-    pub(super) fn take_pulses(&mut self, now: Instant) {
+    pub(super) fn check_liveness(&mut self, now: Instant) {
         let next = now + liveness::period(self.shared.peer_timeout);
-        self.shared.splicer.rest();
-        self.shared.remains.retain_mut(Remains::is_in_use);
-        self.next_pulse = (!self.shared.remains.is_empty()).then_some(next);
+        self.shared.splicer.close_pipe();
+        self.shared.spliced.retain_mut(SplicedMessages::is_in_use);
+        self.next_liveness_check = (!self.shared.spliced.is_empty()).then_some(next);
         // The kernel's probes go by real time, even if the node's clock is a manual one.
         let now = Instant::now();
-        for (peer, held) in self.peers.0.iter_mut() {
-            if let Some(endpoint) = held.endpoint.as_mut().filter(|_| !held.lost) {
-                if endpoint.take_pulse(held.timeout, now) {
+        for (peer, entry) in self.peers.0.iter_mut() {
+            if let Some(endpoint) = entry.endpoint.as_mut().filter(|_| !entry.lost) {
+                if endpoint.check_liveness(entry.timeout, now) {
                     // Behind NAT, the main link's remote address is none of the routes.
                     let remote = socket::remote_address(&endpoint.main().socket).map(|it| it.ip());
                     let route =
                         (self.connector.routes(peer)).min_by_key(|it| Some(it.ip()) != remote);
                     if let Some((lane, route)) =
-                        endpoint.black_hole.next_lane(held.is_lower).zip(route)
+                        endpoint.black_hole.next_lane(entry.is_lower).zip(route)
                     {
                         self.connector.connect_lane(peer, lane, route);
                     }
                 }
-                endpoint.enlist(&mut self.listed);
-                self.next_pulse = Some(next);
+                endpoint.mark_pending(&mut self.pending);
+                self.next_liveness_check = Some(next);
             }
         }
     }
 
     fn path_tested(&mut self, peer: Peer, lane: Lane) {
-        let is_lower = self.peers.0.get(peer).is_some_and(|held| held.is_lower);
+        let is_lower = self.peers.0.get(peer).is_some_and(|entry| entry.is_lower);
         if let Some(endpoint) = self.peers.connected(peer) {
             endpoint.path_tested(!black_hole::is_own_test(lane, is_lower));
         }
@@ -99,8 +99,8 @@ impl TcpModule {
     #[inline]
     pub(super) fn check(&mut self, sink: &mut dyn Sink) -> bool {
         let mut any = false;
-        for place in 0..self.listed.len() {
-            any |= self.check_peer(self.listed[place], sink);
+        for index in 0..self.pending.len() {
+            any |= self.check_peer(self.pending[index], sink);
         }
         any
     }
@@ -121,9 +121,9 @@ impl TcpModule {
     fn lose(&mut self, peer: Peer, error: TcpError, sink: &mut dyn Sink) {
         tracing::debug!(%peer, %error, "connection lost");
         self.connector.forget(peer);
-        if let Some(held) = self.peers.0.get_mut(peer) {
-            held.lost = true;
-            if let Some(endpoint) = &mut held.endpoint {
+        if let Some(entry) = self.peers.0.get_mut(peer) {
+            entry.lost = true;
+            if let Some(endpoint) = &mut entry.endpoint {
                 endpoint.hang_up(&mut self.shared);
             }
         }

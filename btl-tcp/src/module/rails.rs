@@ -17,8 +17,8 @@ impl TcpModule {
     /// Calls the peer over each further interface that shares a subnet with it. This waits for the
     /// first long message, since most peers of a large job never need the descriptors.
     pub(super) fn open_rails(&mut self, peer: Peer) {
-        let held = self.peers.0.get_mut(peer);
-        if held.is_some_and(|held| std::mem::take(&mut held.owes_rails)) {
+        let entry = self.peers.0.get_mut(peer);
+        if entry.is_some_and(|entry| std::mem::take(&mut entry.must_open_rails)) {
             for (lane, interface, route) in self.plan_rails(peer) {
                 self.connector.connect_lane(peer, lane, route);
                 if let Some(endpoint) = self.peers.connected(peer) {
@@ -58,27 +58,27 @@ impl TcpModule {
     }
 
     pub(super) fn add_rail(&mut self, peer: Peer, lane: Lane, socket: OwnedFd) {
-        let link = self.link(peer, lane, socket);
+        let connection = self.new_connection(peer, lane, socket);
         let Some(endpoint) = self.peers.connected(peer) else {
-            return drop(link.close(&mut self.shared));
+            return drop(connection.close(&mut self.shared));
         };
-        tracing::debug!(%peer, interface = self.shared.traffic.interface(link.rail), "rail added");
-        endpoint.add_rail(link, &mut self.shared);
-        endpoint.enlist(&mut self.listed);
+        tracing::debug!(%peer, interface = self.shared.traffic.interface(connection.interface), "rail added");
+        endpoint.add_rail(connection, &mut self.shared);
+        endpoint.mark_pending(&mut self.pending);
     }
 
     pub(super) fn leave_out_rail(&mut self, peer: Peer, lane: Lane, cause: Cause) {
         if let Some(endpoint) = self.peers.connected(peer) {
             endpoint.leave_out_rail(lane, cause, &mut self.shared);
-            endpoint.enlist(&mut self.listed);
+            endpoint.mark_pending(&mut self.pending);
         }
     }
 
     pub(super) fn report_rails(&mut self) {
-        for (_, held) in self.peers.0.iter_mut() {
-            if let Some(endpoint) = held.endpoint.as_mut().filter(|_| !held.lost) {
+        for (_, entry) in self.peers.0.iter_mut() {
+            if let Some(endpoint) = entry.endpoint.as_mut().filter(|_| !entry.lost) {
                 endpoint.report_rails(&mut self.shared);
-                endpoint.enlist(&mut self.listed);
+                endpoint.mark_pending(&mut self.pending);
             }
         }
     }
@@ -86,7 +86,7 @@ impl TcpModule {
 
 pub(super) fn warn(help: &Help, peer: Peer, loss: &Loss) {
     let (interface, cause) = (&loss.interface, &loss.fault);
-    if loss.was_proved {
+    if loss.was_validated {
         show!(help, HELP, "rail lost", peer, interface, cause);
     } else {
         show!(help, HELP, "rail left out", peer, interface, cause);

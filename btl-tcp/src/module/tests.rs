@@ -7,9 +7,9 @@ use btl::{Error, Event, Node, Tag};
 
 use super::*;
 use crate::socket::{self, Info};
-use crate::{Nonsense, Tcp};
+use crate::{Tcp, Violation};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_RATIO: Duration = Duration::from_secs(60);
 
 /// Two nodes, the first of which has got one message through to the second.
 fn connected() -> (Node, Node, Peer) {
@@ -24,14 +24,14 @@ fn connected() -> (Node, Node, Peer) {
     let start = Instant::now();
     while b.progress(|_| {}).unwrap() == 0 {
         a.progress(|_| {}).unwrap();
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < RETRY_RATIO);
     }
     (a, b, to_b)
 }
 
 fn socket_of(node: &Node, peer: Peer) -> &std::os::fd::OwnedFd {
-    let held = node.module::<TcpModule>().unwrap().peers.0.get(peer);
-    &held.unwrap().endpoint.as_ref().unwrap().links[0].socket
+    let entry = node.module::<TcpModule>().unwrap().peers.0.get(peer);
+    &entry.unwrap().endpoint.as_ref().unwrap().connections[0].socket
 }
 
 #[test]
@@ -43,7 +43,7 @@ fn nonsense_costs_the_peer_its_connection_after_what_came_before() {
 
     let (mut messages, mut lost) = (Vec::new(), None);
     while lost.is_none() {
-        let events = b.wait(PATIENCE, |event| match event {
+        let events = b.wait(RETRY_RATIO, |event| match event {
             Event::Message(message) => messages.push(message.into_vec()),
             Event::Lost { error, .. } => lost = Some(error),
             _ => {}
@@ -56,10 +56,10 @@ fn nonsense_costs_the_peer_its_connection_after_what_came_before() {
     };
     assert!(matches!(
         cause.downcast_ref(),
-        Some(TcpError::Nonsense(Nonsense::Record { kind: 0xff, .. }))
+        Some(TcpError::Violation(Violation::Record { kind: 0xff, .. }))
     ));
     let told = |event: Event<'_>| assert!(matches!(event, Event::Lost { .. }));
-    assert_eq!(a.wait(PATIENCE, told).unwrap(), 1);
+    assert_eq!(a.wait(RETRY_RATIO, told).unwrap(), 1);
 }
 
 #[test]

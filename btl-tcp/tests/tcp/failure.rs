@@ -126,14 +126,14 @@ fn strangers_go_unnoticed() {
     let (mut a, mut b) = (Rank::on_loopback(&params), Rank::on_loopback(&params));
     let peers = a.meet(&mut b);
     let mut lingering = Vec::new();
-    for round in 0..60 {
+    for iteration in 0..60 {
         let mut stranger = TcpStream::connect((Ipv4Addr::LOCALHOST, b.port("tcp"))).unwrap();
-        match round % 3 {
+        match iteration % 3 {
             0 => drop(stranger),
             1 => lingering.push(stranger),
-            _ => stranger.write_all(&[round; 500]).unwrap(),
+            _ => stranger.write_all(&[iteration; 500]).unwrap(),
         }
-        if round >= 40 {
+        if iteration >= 40 {
             exchange(&mut a, &mut b, peers);
         }
     }

@@ -66,7 +66,7 @@ pub(super) fn run(setup: &Setup, args: &Scale) -> Result<()> {
     }
 
     if let Some((echo, _)) = &mut first {
-        echo.dismiss(&mut node)?;
+        echo.delete_peers(&mut node)?;
     }
     report.text(format_args!(
         "After deleting them all the node holds {} peers.",

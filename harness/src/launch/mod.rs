@@ -1,8 +1,8 @@
 //! Gives a command its ranks: those of a launcher's job, new processes, or threads.
 
 mod binding;
+mod process_group;
 mod supervise;
-mod sweeper;
 
 use std::env;
 use std::io::{self, IsTerminal};
@@ -15,9 +15,9 @@ use btl::transport::connect::Exhausted;
 use rustix::process::Pid;
 
 use self::binding::Binding;
-pub(crate) use self::supervise::Casualties;
+use self::process_group::ProcessGroup;
+pub(crate) use self::supervise::JobFailure;
 use self::supervise::{Interrupts, supervise};
-use self::sweeper::Sweeper;
 use crate::cli::{Bind, Ranks, Run};
 use crate::failure::{Failure, Result};
 use crate::setup::Setup;
@@ -104,8 +104,8 @@ pub(crate) fn once(setup: &Setup, body: impl FnOnce() -> Result<()>) -> Result<(
 
 /// Starts any program as the ranks of a job. Rank 0 gets standard input, unless that is a terminal.
 pub(crate) fn run(args: &Run, prepare: impl Fn(&mut Command)) -> Result<()> {
-    let sweeper = Sweeper::start().map_err(cannot_start("start /bin/sh"))?;
-    let mut interrupts = Interrupts::catch(&sweeper).map_err(Failure::io("catch signals"))?;
+    let process_group = ProcessGroup::start().map_err(cannot_start("start /bin/sh"))?;
+    let mut interrupts = Interrupts::catch(&process_group).map_err(Failure::io("catch signals"))?;
     let mut shape = Shape::new(args.ranks, 1);
     if args.keep_going {
         shape.grace = Duration::MAX;
@@ -117,7 +117,7 @@ pub(crate) fn run(args: &Run, prepare: impl Fn(&mut Command)) -> Result<()> {
             command.stdin(Stdio::null());
         }
         prepare(&mut command);
-        sweeper.adopt(&mut command);
+        process_group.adopt(&mut command);
         command
     })
 }

@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::sweeper::Sweeper;
+use super::process_group::ProcessGroup;
 use crate::failure::{Result, tell};
 use crate::text;
 
@@ -21,7 +21,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// How a job that did not succeed ended.
 #[derive(Debug, thiserror::Error)]
-pub(crate) struct Casualties {
+pub(crate) struct JobFailure {
     /// Likeliest cause first.
     failed: Vec<(usize, ExitStatus)>,
     stopped: Vec<usize>,
@@ -32,11 +32,11 @@ pub(crate) struct Casualties {
 /// The signals that are passed on to the ranks of `run`.
 pub(super) struct Interrupts<'a> {
     signals: Signals,
-    group: &'a Sweeper,
+    group: &'a ProcessGroup,
 }
 
 impl<'a> Interrupts<'a> {
-    pub(super) fn catch(group: &'a Sweeper) -> io::Result<Self> {
+    pub(super) fn catch(group: &'a ProcessGroup) -> io::Result<Self> {
         Signals::new([SIGINT, SIGTERM]).map(|signals| Self { signals, group })
     }
 
@@ -102,7 +102,7 @@ pub(super) fn supervise(
     }
     // A rank that notices a death can end before the dying one does.
     failed.sort_by_key(|(_, status)| status.signal().is_none());
-    Err(Casualties {
+    Err(JobFailure {
         failed,
         stopped,
         signal,
@@ -120,7 +120,7 @@ fn describe(status: ExitStatus) -> String {
     }
 }
 
-impl fmt::Display for Casualties {
+impl fmt::Display for JobFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut parts = Vec::new();
         if let Some((&(rank, status), later)) = self.failed.split_first() {

@@ -6,7 +6,7 @@ use super::*;
 use crate::ports::matching::match_ports;
 
 /// The first host's ports, and its pairs with the second.
-fn join(ours: Vec<PortProfile>, theirs: Vec<PortProfile>) -> (Vec<Port>, Vec<Pair>) {
+fn join(ours: Vec<PortProfile>, theirs: Vec<PortProfile>) -> (Vec<Port>, Vec<PortPair>) {
     let fabric = Fabric::new(1);
     let (ours, theirs) = (host(&fabric, ours), host(&fabric, theirs));
     let pairs = pair(&ours, &addresses(&theirs)).unwrap_or_default();
@@ -22,7 +22,7 @@ fn positions(ours: Vec<PortProfile>, theirs: Vec<PortProfile>) -> Vec<(usize, us
 fn rails(ours: &[&str], theirs: &[&str]) -> Vec<String> {
     let ports = |list: &[&str]| list.iter().map(|it| roce(it)).collect();
     let (ours, pairs) = join(ports(ours), ports(theirs));
-    let describe = |pair: &Pair| {
+    let describe = |pair: &PortPair| {
         let port = &ours[pair.local()];
         let remote = pair.path(port, 0, None).global.unwrap().gid;
         format!("{} > {}", pair.gid(port).gid.ip(), remote.ip())
@@ -162,8 +162,11 @@ fn processes_on_one_host_pair_each_port_with_itself() {
     let mut theirs = addresses(&ours);
     for expected in [[0, 1, 2], [2, 1, 0]] {
         let mut pairs = pair(&ours, &theirs).unwrap();
-        pairs.sort_by_key(Pair::local);
-        assert_eq!(pairs.iter().map(Pair::remote).collect::<Vec<_>>(), expected);
+        pairs.sort_by_key(PortPair::local);
+        assert_eq!(
+            pairs.iter().map(PortPair::remote).collect::<Vec<_>>(),
+            expected
+        );
         theirs.reverse();
     }
 }
@@ -318,7 +321,7 @@ proptest! {
                 for (from, to) in [(x.path(p, 0, None), y.gid(q)), (y.path(q, 0, None), x.gid(p))] {
                     prop_assert!(from.global.is_none_or(|route| route.gid == to.gid));
                 }
-                let key = |pair: &Pair, port: &Port| {
+                let key = |pair: &PortPair, port: &Port| {
                     let mut partitions = port.partitions.iter();
                     partitions.find(|it| it.index == pair.pkey_index(port)).unwrap().key
                 };

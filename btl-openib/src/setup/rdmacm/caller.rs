@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use btl::transport::connect::Backoff;
 
-use super::Trouble;
+use super::CmFailure;
 use crate::verbs::{CmEventKind, Rejection};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub(super) enum Phase {
         heard: bool,
     },
     /// The request is unanswered. That is no failure if the peer is busy, so it is asked.
-    Doubting,
+    ProbingPeer,
     /// The request lapsed while the peer was busy. The next attempt starts when it is back.
     AwaitingPeer,
     Established,
@@ -35,7 +35,7 @@ pub(super) enum Step {
     ProbePeer,
     /// Drop the identifier.
     Release,
-    GiveUp(Trouble),
+    GiveUp(CmFailure),
 }
 
 #[derive(Debug)]
@@ -64,7 +64,7 @@ impl Caller {
     }
 
     /// How long one phase may take. A request has two, before and after asking the peer.
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn phase_timeout(&self) -> Duration {
         self.backoff.allowance() / 2
     }
 
@@ -72,14 +72,14 @@ impl Caller {
         if self.deadline.is_some() && self.phase != Phase::Pausing {
             self.took += now
                 .saturating_duration_since(self.since)
-                .min(self.patience());
+                .min(self.phase_timeout());
         }
         let timed = !matches!(
             phase,
-            Phase::Doubting | Phase::AwaitingPeer | Phase::Established
+            Phase::ProbingPeer | Phase::AwaitingPeer | Phase::Established
         );
         (self.phase, self.since) = (phase, now);
-        self.deadline = timed.then(|| now + self.patience());
+        self.deadline = timed.then(|| now + self.phase_timeout());
         step
     }
 
@@ -89,14 +89,16 @@ impl Caller {
         }
         match self.phase {
             Phase::Pausing => self.enter(Phase::ResolvingAddress, now, Step::ResolveAddress),
-            Phase::Requesting { heard: false } => self.enter(Phase::Doubting, now, Step::ProbePeer),
-            _ => self.on_trouble(Trouble::Silence, now),
+            Phase::Requesting { heard: false } => {
+                self.enter(Phase::ProbingPeer, now, Step::ProbePeer)
+            }
+            _ => self.on_failure(CmFailure::Silence, now),
         }
     }
 
     pub(super) fn on_echo(&mut self, now: Instant) -> Step {
         match self.phase {
-            Phase::Doubting => self.enter(Phase::Requesting { heard: true }, now, Step::Wait),
+            Phase::ProbingPeer => self.enter(Phase::Requesting { heard: true }, now, Step::Wait),
             Phase::AwaitingPeer => self.enter(Phase::ResolvingAddress, now, Step::ResolveAddress),
             _ => Step::Wait,
         }
@@ -104,8 +106,8 @@ impl Caller {
 
     pub(super) fn on_event<Id>(&mut self, event: &CmEventKind<Id>, now: Instant) -> Step {
         use CmEventKind as E;
-        let trouble = match (self.phase, event) {
-            (_, E::DeviceRemoval) => return Step::GiveUp(Trouble::DeviceRemoval),
+        let failure = match (self.phase, event) {
+            (_, E::DeviceRemoval) => return Step::GiveUp(CmFailure::DeviceRemoval),
             (_, E::TimewaitExit | E::Other(_) | E::ConnectRequest { .. }) => return Step::Wait,
             (Phase::Pausing | Phase::AwaitingPeer, _) => return Step::Wait,
             // The path is known. Whether the peer lives is for the control channel to say.
@@ -116,32 +118,32 @@ impl Caller {
             (Phase::ResolvingRoute, E::RouteResolved) => {
                 return self.enter(Phase::Requesting { heard: false }, now, Step::Request);
             }
-            (Phase::Requesting { .. } | Phase::Doubting, E::ConnectResponse { .. }) => {
+            (Phase::Requesting { .. } | Phase::ProbingPeer, E::ConnectResponse { .. }) => {
                 return self.enter(Phase::Established, now, Step::Establish);
             }
-            (_, &E::AddressError { errno }) => Trouble::Address(errno),
-            (_, &E::RouteError { errno }) => Trouble::Route(errno),
-            (_, E::Unreachable { .. }) => Trouble::Unreachable,
-            (_, &E::ConnectError { errno }) => Trouble::Connect(errno),
+            (_, &E::AddressError { errno }) => CmFailure::Address(errno),
+            (_, &E::RouteError { errno }) => CmFailure::Route(errno),
+            (_, E::Unreachable { .. }) => CmFailure::Unreachable,
+            (_, &E::ConnectError { errno }) => CmFailure::Connect(errno),
             (_, &E::Rejected { reason, .. }) => match reason {
-                Rejection::NoListener => Trouble::NoListener,
-                Rejection::ByPeer => Trouble::Rejected,
-                Rejection::Other(code) => Trouble::RejectedWith(code),
+                Rejection::NoListener => CmFailure::NoListener,
+                Rejection::ByPeer => CmFailure::Rejected,
+                Rejection::Other(code) => CmFailure::RejectedWith(code),
             },
-            (_, E::Disconnected | E::AddressChange) => Trouble::Disconnected,
+            (_, E::Disconnected | E::AddressChange) => CmFailure::Disconnected,
             (
                 _,
                 E::AddressResolved | E::RouteResolved | E::ConnectResponse { .. } | E::Established,
-            ) => Trouble::OutOfTurn,
+            ) => CmFailure::OutOfTurn,
         };
-        self.on_trouble(trouble, now)
+        self.on_failure(failure, now)
     }
 
-    pub(super) fn on_trouble(&mut self, trouble: Trouble, now: Instant) -> Step {
-        if !trouble.is_worth_a_retry() {
-            return Step::GiveUp(trouble);
+    pub(super) fn on_failure(&mut self, failure: CmFailure, now: Instant) -> Step {
+        if !failure.is_worth_a_retry() {
+            return Step::GiveUp(failure);
         }
-        if self.phase == Phase::Doubting {
+        if self.phase == Phase::ProbingPeer {
             self.took = Duration::ZERO;
             return self.enter(Phase::AwaitingPeer, now, Step::Release);
         }
@@ -151,7 +153,7 @@ impl Caller {
                 self.deadline = Some(now + pause);
                 Step::Release
             }
-            None => Step::GiveUp(trouble),
+            None => Step::GiveUp(failure),
         }
     }
 }
@@ -204,6 +206,6 @@ mod tests {
             assert_eq!(caller.deadline(), None);
         }
         let removal = caller.on_event(&Event::DeviceRemoval, now);
-        assert_eq!(removal, Step::GiveUp(Trouble::DeviceRemoval));
+        assert_eq!(removal, Step::GiveUp(CmFailure::DeviceRemoval));
     }
 }

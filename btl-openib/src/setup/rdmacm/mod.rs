@@ -19,7 +19,7 @@ use crate::verbs::{self, Call, CmEventKind, CmOffer, CmRoute, CmToken, QpNumber,
 
 /// How an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Trouble {
+pub(crate) enum CmFailure {
     #[error("address error: {}", io::Error::from_raw_os_error(*.0))]
     Address(i32),
     #[error("route error: {}", io::Error::from_raw_os_error(*.0))]
@@ -46,7 +46,7 @@ pub(crate) enum Trouble {
     Call(verbs::Error),
 }
 
-impl Trouble {
+impl CmFailure {
     /// Refusals, timeouts, resets and what a booting network answers are; nothing else is.
     fn is_worth_a_retry(self) -> bool {
         match self {
@@ -68,12 +68,12 @@ impl Trouble {
 
 /// Whose identifier an event concerns.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Owner {
+pub(crate) struct ResolverId {
     pub(crate) slot: usize,
     pub(crate) rail: usize,
 }
 
-impl Owner {
+impl ResolverId {
     fn token(self) -> CmToken {
         CmToken(self.slot << 4 | self.rail)
     }
@@ -88,8 +88,8 @@ impl Owner {
 
 /// What both roles need to know.
 #[derive(Clone, Copy)]
-pub(crate) struct Terms {
-    pub(crate) owner: Owner,
+pub(crate) struct ResolverConfig {
+    pub(crate) owner: ResolverId,
     pub(crate) local: IpAddr,
     pub(crate) qp: QpNumber,
     /// The listener's.
@@ -112,7 +112,7 @@ pub(crate) struct Output {
 pub(crate) struct Resolver<V: Verbs> {
     id: Option<V::CmId>,
     role: Role<V>,
-    terms: Terms,
+    config: ResolverConfig,
     remote: SocketAddr,
     pub(crate) route: Option<CmRoute>,
 }
@@ -126,26 +126,31 @@ impl<V: Verbs> Resolver<V> {
     pub(crate) fn listen(
         verbs: &V,
         channel: &V::CmChannel,
-        terms: Terms,
+        config: ResolverConfig,
     ) -> Result<(Self, SocketAddr), Cause> {
-        let id = verbs.cm_create_id(channel, terms.owner.token())?;
-        let address = verbs.cm_listen(&id, SocketAddr::new(terms.local, 0), 16)?;
+        let id = verbs.cm_create_id(channel, config.owner.token())?;
+        let address = verbs.cm_listen(&id, SocketAddr::new(config.local, 0), 16)?;
         Ok((
-            Self::new(Role::Listener { _id: id }, terms, address),
+            Self::new(Role::Listener { _id: id }, config, address),
             address,
         ))
     }
 
     /// The first attempt starts with the first [`Input::Time`].
-    pub(crate) fn call(terms: Terms, remote: SocketAddr, backoff: Backoff, now: Instant) -> Self {
-        Self::new(Role::Caller(Caller::new(backoff, now)), terms, remote)
+    pub(crate) fn call(
+        config: ResolverConfig,
+        remote: SocketAddr,
+        backoff: Backoff,
+        now: Instant,
+    ) -> Self {
+        Self::new(Role::Caller(Caller::new(backoff, now)), config, remote)
     }
 
-    fn new(role: Role<V>, terms: Terms, remote: SocketAddr) -> Self {
+    fn new(role: Role<V>, config: ResolverConfig, remote: SocketAddr) -> Self {
         Self {
             id: None,
             role,
-            terms,
+            config,
             remote,
             route: None,
         }
@@ -167,7 +172,7 @@ impl<V: Verbs> Resolver<V> {
     ) -> Result<Output, Cause> {
         let Role::Caller(caller) = &mut self.role else {
             if let Input::Event(event) = input {
-                self.hear(verbs, event)?;
+                self.on_listener_event(verbs, event)?;
             }
             return Ok(Output::default());
         };
@@ -181,19 +186,19 @@ impl<V: Verbs> Resolver<V> {
             retried: step == Step::ResolveAddress && caller.backoff.attempts() > 0,
         };
         // Less than the phase has, so that the kernel's reason comes before this end's deadline.
-        let patience = caller.patience() * 3 / 4;
-        let trouble = match (step, self.carry_out(verbs, channel, step, patience)) {
-            (Step::GiveUp(trouble), _) => trouble,
+        let phase_timeout = caller.phase_timeout() * 3 / 4;
+        let failure = match (step, self.carry_out(verbs, channel, step, phase_timeout)) {
+            (Step::GiveUp(failure), _) => failure,
             (_, Ok(())) => return Ok(output),
-            (_, Err(error)) => Trouble::Call(error),
+            (_, Err(error)) => CmFailure::Call(error),
         };
         self.id = None;
-        if let (Trouble::Call(_), Role::Caller(caller)) = (trouble, &mut self.role)
-            && caller.on_trouble(trouble, now) == Step::Release
+        if let (CmFailure::Call(_), Role::Caller(caller)) = (failure, &mut self.role)
+            && caller.on_failure(failure, now) == Step::Release
         {
             return Ok(output);
         }
-        Err(self.failure(trouble))
+        Err(self.failure(failure))
     }
 
     fn carry_out(
@@ -201,22 +206,22 @@ impl<V: Verbs> Resolver<V> {
         verbs: &V,
         channel: &V::CmChannel,
         step: Step,
-        patience: std::time::Duration,
+        phase_timeout: std::time::Duration,
     ) -> verbs::Result<()> {
         match (step, &self.id) {
             (Step::ResolveAddress, _) => {
-                let id = verbs.cm_create_id(channel, self.terms.owner.token())?;
-                let source = SocketAddr::new(self.terms.local, 0);
+                let id = verbs.cm_create_id(channel, self.config.owner.token())?;
+                let source = SocketAddr::new(self.config.local, 0);
                 verbs.cm_resolve_address(
                     self.id.insert(id),
                     Some(source),
                     self.remote,
-                    patience,
+                    phase_timeout,
                 )?;
             }
-            (Step::ResolveRoute, Some(id)) => verbs.cm_resolve_route(id, patience)?,
+            (Step::ResolveRoute, Some(id)) => verbs.cm_resolve_route(id, phase_timeout)?,
             (Step::Request, Some(id)) => {
-                let (qp, data) = (self.terms.qp, &self.terms.nonce.to_le_bytes());
+                let (qp, data) = (self.config.qp, &self.config.nonce.to_le_bytes());
                 verbs.cm_connect(id, &CmOffer { qp, data })?;
             }
             (Step::Establish, Some(id)) => {
@@ -231,15 +236,15 @@ impl<V: Verbs> Resolver<V> {
     }
 
     /// The listener's part. It has no deadline: the caller retries, or closes the control channel.
-    fn hear(&mut self, verbs: &V, event: CmEventKind<V::CmId>) -> Result<(), Cause> {
+    fn on_listener_event(&mut self, verbs: &V, event: CmEventKind<V::CmId>) -> Result<(), Cause> {
         match event {
-            CmEventKind::DeviceRemoval => return Err(self.failure(Trouble::DeviceRemoval)),
+            CmEventKind::DeviceRemoval => return Err(self.failure(CmFailure::DeviceRemoval)),
             // Dropping a stranger's identifier rejects it.
             CmEventKind::ConnectRequest { id, data }
-                if data.starts_with(&self.terms.nonce.to_le_bytes()) =>
+                if data.starts_with(&self.config.nonce.to_le_bytes()) =>
             {
                 self.id = None;
-                let (qp, data) = (self.terms.qp, &[]);
+                let (qp, data) = (self.config.qp, &[]);
                 let accept = |route| verbs.cm_accept(&id, &CmOffer { qp, data }).map(|()| route);
                 match verbs.cm_route(&id).and_then(accept) {
                     Ok(route) => (self.id, self.route) = (Some(id), Some(route)),
@@ -255,12 +260,12 @@ impl<V: Verbs> Resolver<V> {
         Ok(())
     }
 
-    fn failure(&self, last: Trouble) -> Cause {
+    fn failure(&self, last: CmFailure) -> Cause {
         let attempts = match &self.role {
             Role::Caller(caller) => caller.backoff.attempts().max(1),
             Role::Listener { .. } => 1,
         };
-        let (local, remote) = (self.terms.local, self.remote);
+        let (local, remote) = (self.config.local, self.remote);
         Failure::RdmaCm {
             local,
             remote,

@@ -105,8 +105,8 @@ impl Job {
     /// One member calls nothing for two minutes, which must not count against it.
     fn keep_busy(&mut self, rank: usize) {
         trace!("{rank} is busy");
-        for round in 0..600 {
-            if round % 10 == 9 {
+        for pass in 0..600 {
+            if pass % 10 == 9 {
                 self.clock.advance(Duration::from_secs(2));
             }
             let others = self
@@ -128,7 +128,7 @@ impl Job {
         }
         let mut quiet = 0;
         while quiet < 200 {
-            quiet = if self.round() { 0 } else { quiet + 1 };
+            quiet = if self.pass() { 0 } else { quiet + 1 };
         }
         let (Some(stream), Some(_)) = (
             self.members[rank].open_stream(other),
@@ -200,23 +200,23 @@ impl Job {
     /// Drives everyone until `done`. Time passes only when nothing else happens, so that nothing
     /// but a real stall can run into a timeout.
     fn settle(&mut self, what: &str, done: impl Fn(&mut Self) -> Option<String>) {
-        let (start, mut quiet, mut rounds) = (self.clock.now(), 0, 0);
+        let (start, mut quiet, mut passes) = (self.clock.now(), 0, 0);
         while let Some(missing) = done(self) {
-            quiet = if self.round() { 0 } else { quiet + 1 };
+            quiet = if self.pass() { 0 } else { quiet + 1 };
             if quiet > 20 {
                 self.clock
                     .advance(Duration::from_millis(10 * quiet).min(Duration::from_secs(1)));
             }
-            rounds += 1;
+            passes += 1;
             assert!(
-                self.clock.now() - start < Duration::from_secs(1200) && rounds < 1_000_000,
+                self.clock.now() - start < Duration::from_secs(1200) && passes < 1_000_000,
                 "stuck while {what}: {missing}"
             );
         }
     }
 
     /// Gives everyone a turn, and answers whether anything happened.
-    fn round(&mut self) -> bool {
+    fn pass(&mut self) -> bool {
         let before = self.activity();
         for member in &mut self.members {
             member.progress(&mut self.model);

@@ -81,5 +81,5 @@ fn echo_over(setup: &Setup, transport: &str) -> Result<()> {
     SELF_TEST_LENGTHS
         .iter()
         .try_for_each(|&length| echo.ping(&mut node, peer, length))?;
-    echo.dismiss(&mut node)
+    echo.delete_peers(&mut node)
 }

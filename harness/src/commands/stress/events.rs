@@ -3,7 +3,7 @@
 use btl::{Completion, Event, Message, Peer};
 
 use super::Stress;
-use super::link::Phase;
+use super::partner::Phase;
 use super::verdict::Tally;
 use super::wire::{self, ACK, DATA, END, End, PAUSE, PAUSED, TALLY};
 use crate::failure::Failure;
@@ -13,8 +13,8 @@ impl Stress<'_> {
     pub(super) fn handle(&mut self, event: Event<'_>) {
         match event {
             Event::Message(message) if message.tag() == DATA => {
-                let link = &mut self.links[self.places[message.peer().index()]];
-                link.check(message.data(), &mut self.shared.tally);
+                let partner = &mut self.partners[self.positions[message.peer().index()]];
+                partner.check(message.data(), &mut self.shared.tally);
             }
             event => self.handle_other(event),
         }
@@ -23,7 +23,7 @@ impl Stress<'_> {
     #[inline(never)]
     fn handle_other(&mut self, event: Event<'_>) {
         match event {
-            Event::Message(message) => self.obey(&message),
+            Event::Message(message) => self.on_control_message(&message),
             Event::Incoming(incoming) if self.shared.random.bool() => {
                 let buffer = vec![0; incoming.len()];
                 incoming.land_in(buffer);
@@ -32,10 +32,10 @@ impl Stress<'_> {
             Event::Dropped { error, .. } | Event::Refused { error, .. } => {
                 self.shared.note_error(error)
             }
-            Event::Left(peer) => self.part(peer, Phase::Paused),
+            Event::Left(peer) => self.on_deleted(peer, Phase::Paused),
             Event::Deleted { peer, result, .. } => {
                 match result {
-                    Ok(()) => self.part(peer, Phase::Deleting),
+                    Ok(()) => self.on_deleted(peer, Phase::Deleting),
                     Err(error) => self.lose_peer(peer, error.to_string()),
                 };
             }
@@ -45,53 +45,58 @@ impl Stress<'_> {
     }
 
     /// `None` for a handle that has been replaced.
-    fn place(&self, peer: Peer) -> Option<usize> {
-        let place = *self.places.get(peer.index())?;
-        (self.links[place].peer == peer).then_some(place)
+    fn position(&self, peer: Peer) -> Option<usize> {
+        let position = *self.positions.get(peer.index())?;
+        (self.partners[position].peer == peer).then_some(position)
     }
 
     fn lose_peer(&mut self, peer: Peer, cause: String) {
-        if let Some(place) = self.place(peer) {
-            self.lose(place, cause);
+        if let Some(position) = self.position(peer) {
+            self.lose(position, cause);
         }
     }
 
-    fn part(&mut self, peer: Peer, agreed: Phase) {
-        match self.place(peer).map(|place| &mut self.links[place].phase) {
-            Some(phase) if *phase == agreed => *phase = Phase::Parted,
+    fn on_deleted(&mut self, peer: Peer, agreed: Phase) {
+        match self
+            .position(peer)
+            .map(|position| &mut self.partners[position].phase)
+        {
+            Some(phase) if *phase == agreed => *phase = Phase::Deleted,
             _ => self.lose_peer(peer, "it left in the middle of the run".into()),
         }
     }
 
-    fn obey(&mut self, message: &Message<'_>) {
-        let link = &mut self.links[self.places[message.peer().index()]];
-        match (message.tag(), wire::unpack(message.data()), link.phase) {
-            (ACK, Some([count, _]), _) if (link.acknowledged..=link.sent).contains(&count) => {
-                link.acknowledged = count;
+    fn on_control_message(&mut self, message: &Message<'_>) {
+        let partner = &mut self.partners[self.positions[message.peer().index()]];
+        match (message.tag(), wire::unpack(message.data()), partner.phase) {
+            (ACK, Some([count, _]), _)
+                if (partner.acknowledged..=partner.sent).contains(&count) =>
+            {
+                partner.acknowledged = count;
             }
-            (PAUSE, _, Phase::Open) => link.phase = Phase::Pausing,
-            (PAUSED, _, Phase::Asked) => link.phase = Phase::Granted,
+            (PAUSE, _, Phase::Open) => partner.phase = Phase::Pausing,
+            (PAUSED, _, Phase::Asked) => partner.phase = Phase::Granted,
             (END, Some([messages, additions]), _) => {
-                link.their_end = Some(End {
+                partner.their_end = Some(End {
                     messages,
                     additions,
                 })
             }
-            (TALLY, ..) if link.their_tally.is_none() => {
-                link.their_tally = Some(Tally::decode(message.data()));
+            (TALLY, ..) if partner.their_tally.is_none() => {
+                partner.their_tally = Some(Tally::decode(message.data()));
             }
             _ => self.shared.failure = Some(Failure::Unexpected(format!("{message:?}"))),
         }
     }
 
     fn complete(&mut self, completion: Completion) {
-        let Some(place) = completion.peer.and_then(|peer| self.place(peer)) else {
+        let Some(position) = completion.peer.and_then(|peer| self.position(peer)) else {
             self.shared.failure = Some(Failure::Unexpected(format!("{completion:?}")));
             return;
         };
-        let (link, shared) = (&mut self.links[place], &mut self.shared);
-        link.in_flight -= 1;
-        match link
+        let (partner, shared) = (&mut self.partners[position], &mut self.shared);
+        partner.in_flight -= 1;
+        match partner
             .cycle
             .as_mut()
             .and_then(|cycle| cycle.finish(&completion))

@@ -4,8 +4,8 @@
 //! collectives end with the first rank that dies.
 
 mod events;
-mod link;
 mod one_sided;
+mod partner;
 mod traffic;
 mod verdict;
 mod wire;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use btl::{Access, Region, RegionKey};
 
-use self::link::Link;
+use self::partner::Partner;
 pub(crate) use self::verdict::Verdict;
 use self::verdict::{Loss, Tally};
 use crate::cli::{self, Traffic};
@@ -26,7 +26,7 @@ use crate::setup::Setup;
 use crate::text;
 
 /// How long to sleep when there is nothing to do but watch the clock.
-const NAP: Duration = Duration::from_millis(20);
+const IDLE_WAIT: Duration = Duration::from_millis(20);
 /// How long the ranks may take to wind down before something is said about it.
 const WIND_DOWN: Duration = Duration::from_secs(30);
 
@@ -77,9 +77,9 @@ fn share_regions(
 struct Stress<'a> {
     args: &'a cli::Stress,
     id: usize,
-    links: Vec<Link>,
-    /// From a peer's index to its place in `links`.
-    places: Vec<usize>,
+    partners: Vec<Partner>,
+    /// From a peer's index to its place in `partners`.
+    positions: Vec<usize>,
     shared: Shared,
     region: Option<Region>,
     start: Instant,
@@ -108,12 +108,12 @@ impl<'a> Stress<'a> {
         keys: Vec<RegionKey>,
     ) -> Self {
         let (id, size) = (rank.id(), rank.peers.len());
-        let link = |other| Link::new(id, other, rank.peers[other], keys.get(other).copied());
+        let partner = |other| Partner::new(id, other, rank.peers[other], keys.get(other).copied());
         let mut stress = Self {
             args,
             id,
-            links: rank.others().map(link).collect(),
-            places: Vec::new(),
+            partners: rank.others().map(partner).collect(),
+            positions: Vec::new(),
             shared: Shared {
                 random: fastrand::Rng::with_seed(args.seed ^ ((id as u64) << 40)),
                 tally: Tally::default(),
@@ -126,136 +126,139 @@ impl<'a> Stress<'a> {
             start: Instant::now(),
             stop: args.seconds,
         };
-        (0..size - 1).for_each(|place| stress.index(place));
+        (0..size - 1).for_each(|position| stress.index(position));
         stress
     }
 
-    fn index(&mut self, place: usize) {
-        let index = self.links[place].peer.index();
-        self.places.resize(self.places.len().max(index + 1), 0);
-        self.places[index] = place;
+    fn index(&mut self, position: usize) {
+        let index = self.partners[position].peer.index();
+        self.positions
+            .resize(self.positions.len().max(index + 1), 0);
+        self.positions[index] = position;
     }
 
     fn run(&mut self, rank: &mut Rank<'_>) -> Result<()> {
         let progress = Progress::new(rank.report, "stress".into(), self.args.seconds);
         let (mut shown, mut announced) = (Duration::ZERO, false);
-        self.turn(rank, true)?;
+        self.poll_once(rank, true)?;
         while let Some(now) = Some(self.start.elapsed()).filter(|now| *now < self.stop) {
-            self.turn(rank, true)?;
-            if now > shown + NAP {
+            self.poll_once(rank, true)?;
+            if now > shown + IDLE_WAIT {
                 shown = now;
                 progress.show(now);
-                if !announced && self.links.iter().all(|link| link.received > 0) {
+                if !announced && self.partners.iter().all(|partner| partner.received > 0) {
                     announced = true;
                     tracing::info!(rank = self.id, "has heard from every other rank");
                 }
             }
         }
         drop(progress);
-        self.wind_down(rank, Link::is_finished)?;
+        self.wind_down(rank, Partner::is_finished)?;
 
         let tally = &mut self.shared.tally;
         tally.microseconds = self.start.elapsed().as_micros() as u64;
-        tally.lost = self.links.iter().map(Link::missing).sum();
-        tally.transports = rank.transports(self.links.iter().map(|link| link.rank));
+        tally.lost = self.partners.iter().map(Partner::missing).sum();
+        tally.transports = rank.transports(self.partners.iter().map(|partner| partner.rank));
         if let Some(region) = self.region.as_ref().filter(|_| tally.losses.is_empty()) {
             let added: u64 = self
-                .links
+                .partners
                 .iter()
-                .filter_map(|link| Some(link.their_end?.additions))
+                .filter_map(|partner| Some(partner.their_end?.additions))
                 .sum();
             tally.corrupt += u64::from(region.load(one_sided::COUNTER)? != added);
         }
         let encoded = tally.encode();
-        self.links
+        self.partners
             .iter_mut()
-            .for_each(|link| link.owed_tally = Some(encoded.clone()));
-        self.wind_down(rank, Link::has_swapped_tallies)
+            .for_each(|partner| partner.owed_tally = Some(encoded.clone()));
+        self.wind_down(rank, Partner::has_swapped_tallies)
     }
 
     /// A rank that is paused is not lost, so this has no deadline.
-    fn wind_down(&mut self, rank: &mut Rank<'_>, is_over: fn(&Link) -> bool) -> Result<()> {
-        let mut complain = Some(Instant::now() + WIND_DOWN);
+    fn wind_down(&mut self, rank: &mut Rank<'_>, is_over: fn(&Partner) -> bool) -> Result<()> {
+        let mut warn_at = Some(Instant::now() + WIND_DOWN);
         loop {
             let awaited = self
-                .links
+                .partners
                 .iter()
-                .filter(|link| !link.is_lost() && !is_over(link));
-            let awaited: Vec<_> = awaited.map(|link| link.rank).collect();
+                .filter(|partner| !partner.is_lost() && !is_over(partner));
+            let awaited: Vec<_> = awaited.map(|partner| partner.rank).collect();
             if awaited.is_empty() {
                 return Ok(());
             }
-            if complain.take_if(|at| *at < Instant::now()).is_some() {
+            if warn_at.take_if(|at| *at < Instant::now()).is_some() {
                 tell(format_args!(
                     "btl-harness: rank {} still waits for {}",
                     self.id,
                     text::ranks(awaited)
                 ));
             }
-            self.turn(rank, false)?;
+            self.poll_once(rank, false)?;
         }
     }
 
     /// Gives every link a go, then handles what has happened.
-    fn turn(&mut self, rank: &mut Rank<'_>, sending: bool) -> Result<()> {
+    fn poll_once(&mut self, rank: &mut Rank<'_>, sending: bool) -> Result<()> {
         let mut busy = false;
-        for place in 0..self.links.len() {
-            let link = &mut self.links[place];
-            if link.is_due_for_adding() {
-                link.add_again(rank)?;
-                self.index(place);
+        for position in 0..self.partners.len() {
+            let partner = &mut self.partners[position];
+            if partner.is_due_for_adding() {
+                partner.add_again(rank)?;
+                self.index(position);
             }
-            let (link, node) = (&mut self.links[place], &mut rank.node);
-            let acted = link
-                .keep_house(node, &mut self.shared, sending)
-                .and_then(|kept| {
-                    Ok(kept | (sending && link.burst(node, &mut self.shared, &self.args.mix)?))
-                });
+            let (partner, node) = (&mut self.partners[position], &mut rank.node);
+            let acted =
+                partner
+                    .send_control(node, &mut self.shared, sending)
+                    .and_then(|sent| {
+                        Ok(sent
+                            | (sending && partner.burst(node, &mut self.shared, &self.args.mix)?))
+                    });
             match acted {
                 Ok(acted) => busy |= acted,
                 Err(error) => self.shared.note_error(error),
             }
         }
-        let patience = if busy { Duration::ZERO } else { NAP };
-        rank.node.wait(patience, |event| self.handle(event))?;
+        let timeout = if busy { Duration::ZERO } else { IDLE_WAIT };
+        rank.node.wait(timeout, |event| self.handle(event))?;
         self.shared.failure.take().map_or(Ok(()), Err)
     }
 
     /// Whether this is the first of the ranks that are left.
-    fn speaks(&self) -> bool {
-        self.links[..self.id].iter().all(Link::is_lost)
+    fn is_reporter(&self) -> bool {
+        self.partners[..self.id].iter().all(Partner::is_lost)
     }
 
-    fn lose(&mut self, place: usize, cause: String) {
-        let link = &mut self.links[place];
-        if link.is_lost() || link.their_tally.is_some() {
+    fn lose(&mut self, position: usize, cause: String) {
+        let partner = &mut self.partners[position];
+        if partner.is_lost() || partner.their_tally.is_some() {
             // One that has said all it had to say is free to go.
-            link.owed_tally = None;
+            partner.owed_tally = None;
             return;
         }
-        link.lose();
+        partner.lose();
         let after = self.start.elapsed();
         self.stop = self.stop.min(after + self.args.after_loss);
         let loss = Loss {
-            rank: link.rank,
+            rank: partner.rank,
             seen_by: self.id,
             after,
             cause,
         };
-        if self.speaks() {
+        if self.is_reporter() {
             tell(format_args!("btl-harness: {loss}; the others go on"));
         }
         self.shared.tally.losses.push(loss);
     }
 
     fn conclude(mut self, mut rank: Rank<'_>, setup: &Setup) -> Result<()> {
-        let speaks = self.speaks();
+        let is_reporter = self.is_reporter();
         let theirs = self
-            .links
+            .partners
             .iter_mut()
-            .filter_map(|link| link.their_tally.take());
+            .filter_map(|partner| partner.their_tally.take());
         let mut verdict = Verdict::new(self.shared.tally, theirs, rank.peers.len());
-        verdict.print(setup.report.only_if(speaks), self.args)?;
+        verdict.print(setup.report.only_if(is_reporter), self.args)?;
         if verdict.lost_a_rank() {
             drop(rank);
             return Err(Box::new(verdict).into());

@@ -3,7 +3,7 @@
 use btl::{Bytes, Node};
 
 use super::Shared;
-use super::link::{Link, Phase};
+use super::partner::{Partner, Phase};
 use super::wire::{DATA, HEADER};
 use crate::cli::Traffic;
 
@@ -17,7 +17,7 @@ const LONGEST_BURST: u64 = 64;
 /// One burst in this many asks for a deletion.
 const BURSTS_PER_DELETION: u32 = 128;
 
-impl Link {
+impl Partner {
     /// Starts a few operations, and answers whether it could start any.
     pub(super) fn burst(
         &mut self,

@@ -23,11 +23,11 @@ pub(super) enum Phase {
     Pausing,
     Paused,
     // Both:
-    Parted,
+    Deleted,
     Lost,
 }
 
-pub(super) struct Link {
+pub(super) struct Partner {
     pub(super) rank: usize,
     pub(super) peer: Peer,
     pub(super) phase: Phase,
@@ -51,7 +51,7 @@ pub(super) struct Link {
     pub(super) their_tally: Option<Tally>,
 }
 
-impl Link {
+impl Partner {
     pub(super) fn new(id: usize, rank: usize, peer: Peer, key: Option<RegionKey>) -> Self {
         Self {
             rank,
@@ -110,7 +110,7 @@ impl Link {
     }
 
     pub(super) fn is_due_for_adding(&self) -> bool {
-        self.phase == Phase::Parted
+        self.phase == Phase::Deleted
     }
 
     pub(super) fn add_again(&mut self, rank: &mut Rank<'_>) -> Result<()> {
@@ -124,7 +124,7 @@ impl Link {
     }
 
     /// Sends whatever is owed, and answers whether there was any. What would block stays owed.
-    pub(super) fn keep_house(
+    pub(super) fn send_control(
         &mut self,
         node: &mut Node,
         shared: &mut Shared,
@@ -175,7 +175,7 @@ impl Link {
 fn loss_damage_and_disorder_are_each_counted() {
     let mut node = Node::builder().with(btl_loopback::Loopback).open().unwrap();
     let peer = node.add_procs(&[node.address().clone()]).unwrap()[0];
-    let (mut link, mut tally) = (Link::new(0, 1, peer, None), Tally::default());
+    let (mut partner, mut tally) = (Partner::new(0, 1, peer, None), Tally::default());
     let message = |from, number| {
         let mut message = vec![0; 40];
         Direction::new(from, 0).write(number, &mut message);
@@ -188,11 +188,14 @@ fn loss_damage_and_disorder_are_each_counted() {
         message(2, 3),
         message(1, 4)[..39].to_vec(),
     ] {
-        link.check(&message, &mut tally);
+        partner.check(&message, &mut tally);
     }
-    link.their_end = Some(End {
+    partner.their_end = Some(End {
         messages: 6,
         additions: 0,
     });
-    assert_eq!((tally.reordered, tally.corrupt, link.missing()), (1, 2, 1));
+    assert_eq!(
+        (tally.reordered, tally.corrupt, partner.missing()),
+        (1, 2, 1)
+    );
 }

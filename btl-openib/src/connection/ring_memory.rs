@@ -24,7 +24,7 @@ pub(crate) fn size(slots: u32) -> usize {
 
 /// A byte of the mailbox, by its offset.
 #[derive(Clone, Copy)]
-pub(super) enum Signal {
+pub(super) enum ControlByte {
     /// Written by the peer: 1 while it polls its ring.
     PeerPolls = 0,
     /// Written by the peer: how many slots it has refunded this way.
@@ -35,22 +35,22 @@ pub(super) enum Signal {
     PeerWritten = 128,
 }
 
-pub(super) struct Mailbox<V: Verbs> {
+pub(super) struct RingMemory<V: Verbs> {
     memory: Registered<V>,
     slots: usize,
 }
 
-impl<V: Verbs> Mailbox<V> {
+impl<V: Verbs> RingMemory<V> {
     pub(super) fn new(domain: &Domain<V>, pages: &mut Pages, slots: u32) -> Result<Self, Cause> {
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         let memory = domain.register_next(pages, size(slots), access, "a connection's ring")?;
         let slots = slots as usize;
-        let mailbox = Self { memory, slots };
+        let ring_memory = Self { memory, slots };
         for value in 0..=u8::MAX {
-            let byte = mailbox.byte(VALUES + usize::from(value));
+            let byte = ring_memory.byte(VALUES + usize::from(value));
             byte.store(value, Ordering::Relaxed);
         }
-        Ok(mailbox)
+        Ok(ring_memory)
     }
 
     #[inline]
@@ -61,12 +61,12 @@ impl<V: Verbs> Mailbox<V> {
     }
 
     #[inline]
-    pub(super) fn signal(&self, signal: Signal) -> &AtomicU8 {
-        self.byte(signal as usize)
+    pub(super) fn control_byte(&self, control_byte: ControlByte) -> &AtomicU8 {
+        self.byte(control_byte as usize)
     }
 
-    pub(super) fn landing(&self, signal: Signal) -> Piece {
-        self.memory.piece(signal as usize, 1)
+    pub(super) fn landing(&self, control_byte: ControlByte) -> Piece {
+        self.memory.piece(control_byte as usize, 1)
     }
 
     pub(super) fn source_of(&self, value: u8) -> Piece {
@@ -106,9 +106,9 @@ impl<V: Verbs> Mailbox<V> {
 
 /// A peer's mailbox.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct RemoteMailbox(pub(super) Remote);
+pub(super) struct RemoteRing(pub(super) Remote);
 
-impl RemoteMailbox {
+impl RemoteRing {
     fn at(self, offset: usize) -> Remote {
         Remote {
             address: self.0.address.wrapping_add(offset as u64),
@@ -116,8 +116,8 @@ impl RemoteMailbox {
         }
     }
 
-    pub(super) fn signal(self, signal: Signal) -> Remote {
-        self.at(signal as usize)
+    pub(super) fn control_byte(self, control_byte: ControlByte) -> Remote {
+        self.at(control_byte as usize)
     }
 
     /// Where `len` bytes start that end with the slot.

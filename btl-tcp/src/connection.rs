@@ -8,16 +8,16 @@ use btl::transport::Clock;
 use crate::TcpError;
 use crate::bulk::Bulk;
 use crate::inbox::{Buffers, Delivery, Inbox, Read};
-use crate::liveness::Pulse;
+use crate::liveness::Liveness;
 use crate::outbox::Outbox;
-use crate::poller::{Poller, Watch};
+use crate::poller::{PollState, Poller};
 use crate::record::{HEADER, PROBE_LEN};
 use crate::settings::Settings;
 use crate::socket;
 use crate::stall::{self, Stall};
-use crate::stripe::Standing;
-use crate::traffic::{RailId, Traffic};
-use crate::zero_copy::{Remains, Splicer, WORTHWHILE};
+use crate::stripe::RateEstimate;
+use crate::traffic::{InterfaceId, Traffic};
+use crate::zero_copy::{MIN_SPLICE, SplicedMessages, Splicer};
 
 /// Up to this length, joining header and payload is cheaper than a vectored write.
 const JOIN: usize = 2 << 10;
@@ -34,7 +34,7 @@ pub(crate) struct Shared {
     pub(crate) buffers: Buffers,
     pub(crate) traffic: Traffic,
     pub(crate) splicer: Splicer,
-    pub(crate) remains: Vec<Remains>,
+    pub(crate) spliced: Vec<SplicedMessages>,
     /// A blocked link has written something since the last `arm`.
     pub(crate) made_room: bool,
     pub(crate) clock: Clock,
@@ -56,7 +56,7 @@ impl Shared {
             buffers: Buffers::default(),
             traffic: Traffic::default(),
             splicer: Splicer::default(),
-            remains: Vec::new(),
+            spliced: Vec::new(),
             made_room: false,
             clock,
             next_report: None,
@@ -69,13 +69,13 @@ impl Shared {
 }
 
 #[derive(Debug)]
-pub(crate) struct Link {
+pub(crate) struct Connection {
     pub(crate) socket: OwnedFd,
-    pub(crate) rail: RailId,
-    pub(crate) watch: Watch,
-    pub(crate) pulse: Pulse,
+    pub(crate) interface: InterfaceId,
+    pub(crate) poll_state: PollState,
+    pub(crate) liveness: Liveness,
     pub(crate) stall: Stall,
-    pub(crate) standing: Standing,
+    pub(crate) rate_estimate: RateEstimate,
     pub(crate) outbox: Outbox,
     inbox: Inbox,
     pub(crate) bytes_read: u64,
@@ -87,19 +87,24 @@ pub(crate) struct Link {
     /// Why nothing more can be written. What has arrived may still be read.
     pub(crate) broken: Option<TcpError>,
     /// Chunks may go by reference.
-    pub(crate) lends: bool,
+    pub(crate) splices: bool,
 }
 
-impl Link {
-    pub(crate) fn new(socket: OwnedFd, rail: RailId, watch: Watch, shared: &mut Shared) -> Self {
+impl Connection {
+    pub(crate) fn new(
+        socket: OwnedFd,
+        interface: InterfaceId,
+        poll_state: PollState,
+        shared: &mut Shared,
+    ) -> Self {
         let configured = socket::configure(&socket, &shared.settings);
-        let mut link = Self {
+        let mut connection = Self {
             socket,
-            rail,
-            watch,
-            pulse: Pulse::new(Instant::now()),
+            interface,
+            poll_state,
+            liveness: Liveness::new(Instant::now()),
             stall: Stall::default(),
-            standing: Standing::default(),
+            rate_estimate: RateEstimate::default(),
             outbox: Outbox::default(),
             inbox: Inbox::default(),
             bytes_read: 0,
@@ -107,10 +112,10 @@ impl Link {
             bytes_acknowledged: 0,
             blocked: false,
             broken: configured.err().map(|errno| TcpError::Broken(errno.into())),
-            lends: false,
+            splices: false,
         };
-        link.rewatch(shared);
-        link
+        connection.update_interest(shared);
+        connection
     }
 
     /// Whether it needs a call that no event on its socket will ask for.
@@ -142,11 +147,11 @@ impl Link {
     }
 
     /// Whether a spare rail has carried a probe each way.
-    pub(crate) fn is_proved(&mut self) -> bool {
+    pub(crate) fn is_validated(&mut self) -> bool {
         self.bytes_read >= PROBE && self.has_delivered(PROBE)
     }
 
-    /// [`is_proved`](Self::is_proved), asking the kernel every time.
+    /// [`is_validated`](Self::is_validated), asking the kernel every time.
     pub(crate) fn has_passed_probe(&self) -> bool {
         let waiting = socket::unacknowledged(&self.socket) as u64;
         self.bytes_read >= PROBE && self.bytes_written >= PROBE + waiting
@@ -181,7 +186,7 @@ impl Link {
     }
 
     fn write(&mut self, extra: [&[u8]; 2], shared: &mut Shared) -> bool {
-        let lent = (self.outbox.place_of_chunk(WORTHWHILE)).filter(|_| self.lends);
+        let lent = (self.outbox.index_of_chunk(MIN_SPLICE)).filter(|_| self.splices);
         let written = self.outbox.write(extra, |parts| match lent {
             Some(lent) => shared.splicer.write(&self.socket, parts, lent),
             None => socket::write(&self.socket, parts),
@@ -191,14 +196,14 @@ impl Link {
             0
         });
         self.bytes_written += written as u64;
-        shared.traffic.wrote(self.rail, written);
+        shared.traffic.wrote(self.interface, written);
         if written > 0 {
             shared.made_room |= self.blocked;
-            shared.poller.stir(&mut self.watch);
+            shared.poller.note_traffic(&mut self.poll_state);
         }
         self.blocked = !self.outbox.is_empty();
-        if !self.watch.is_hot() {
-            self.rewatch(shared);
+        if !self.poll_state.is_hot() {
+            self.update_interest(shared);
         }
         written > 0
     }
@@ -217,16 +222,16 @@ impl Link {
                     .map_err(|errno| TcpError::of(errno, shared.peer_timeout))
             })?;
         self.bytes_read += read.len as u64;
-        shared.traffic.read(self.rail, read.len);
+        shared.traffic.read(self.interface, read.len);
         if read.len > 0 {
-            shared.poller.stir(&mut self.watch);
+            shared.poller.note_traffic(&mut self.poll_state);
         }
         Ok(read)
     }
 
     /// Tells epoll what the link now waits for.
-    pub(crate) fn rewatch(&mut self, shared: &mut Shared) {
-        let updated = (shared.poller).update(&mut self.watch, &self.socket, self.blocked);
+    pub(crate) fn update_interest(&mut self, shared: &mut Shared) {
+        let updated = (shared.poller).update(&mut self.poll_state, &self.socket, self.blocked);
         if let Err(errno) = updated {
             self.broken.get_or_insert(TcpError::Broken(errno.into()));
         }
@@ -240,7 +245,7 @@ impl Link {
 
     /// Shuts the socket for writing. Dropping it does the rest.
     pub(crate) fn close(mut self, shared: &mut Shared) -> OwnedFd {
-        shared.poller.remove(&mut self.watch, &self.socket);
+        shared.poller.remove(&mut self.poll_state, &self.socket);
         // The peer must hear of it even while a forked child holds a copy of the socket.
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
         self.socket

@@ -8,9 +8,9 @@ use crate::receive_queues::MAX_CLASSES;
 
 /// Ticks in `btl.peer_timeout`: one to fall quiet, one to probe, the strikes, and one to spare.
 pub(crate) const TICKS_PER_TIMEOUT: u32 = 8;
-pub(super) const STRIKES: u32 = 5;
+pub(super) const MISSED_TICKS: u32 = 5;
 /// Giving up a spare rail costs only bandwidth, and a transfer may be waiting for it.
-pub(super) const SPARE_STRIKES: u32 = 2;
+pub(super) const SPARE_MISSED_TICKS: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
@@ -20,12 +20,12 @@ pub(super) enum Verdict {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Watch {
+pub(super) struct Keepalive {
     heard: bool,
-    strikes: u32,
+    missed_ticks: u32,
 }
 
-impl Watch {
+impl Keepalive {
     #[inline]
     pub(super) fn heard(&mut self) {
         self.heard = true;
@@ -33,22 +33,22 @@ impl Watch {
 
     /// Whether a request has gone unanswered for a whole tick.
     pub(super) fn is_silent(&self) -> bool {
-        self.strikes > 0
+        self.missed_ticks > 0
     }
 
     /// `awaiting` is whether a request is outstanding that needs only the peer's device.
-    pub(super) fn tick(&mut self, awaiting: bool, strikes: u32) -> Verdict {
+    pub(super) fn tick(&mut self, awaiting: bool, missed_ticks: u32) -> Verdict {
         let heard = std::mem::take(&mut self.heard);
         if heard || !awaiting {
-            self.strikes = 0;
+            self.missed_ticks = 0;
             return if heard {
                 Verdict::Alive
             } else {
                 Verdict::Probe
             };
         }
-        self.strikes += 1;
-        match self.strikes < strikes {
+        self.missed_ticks += 1;
+        match self.missed_ticks < missed_ticks {
             true => Verdict::Alive,
             false => Verdict::Lost,
         }
@@ -60,15 +60,15 @@ impl Watch {
 /// A busy peer may leave a packet waiting for a buffer, so a tick counts only if the peer's program
 /// has answered on the control socket during it.
 #[derive(Debug, Default)]
-pub(super) struct LaneWatch {
+pub(super) struct StallDetector {
     /// The request that each class waited for at the last tick.
     awaited: [Option<u32>; MAX_CLASSES],
-    strikes: u32,
+    missed_ticks: u32,
     asked: bool,
     answered: bool,
 }
 
-impl LaneWatch {
+impl StallDetector {
     pub(super) fn answered(&mut self) {
         self.answered = std::mem::take(&mut self.asked);
     }
@@ -79,13 +79,13 @@ impl LaneWatch {
         for (last, now) in self.awaited.iter_mut().zip(awaited) {
             is_stalled |= std::mem::replace(last, now) == now && now.is_some();
         }
-        self.strikes = if is_stalled {
-            self.strikes + u32::from(answered)
+        self.missed_ticks = if is_stalled {
+            self.missed_ticks + u32::from(answered)
         } else {
             0
         };
-        match self.strikes {
-            strikes if strikes >= STRIKES - 1 => Verdict::Lost,
+        match self.missed_ticks {
+            missed_ticks if missed_ticks >= MISSED_TICKS - 1 => Verdict::Lost,
             _ if is_stalled && !std::mem::replace(&mut self.asked, true) => Verdict::Probe,
             _ => Verdict::Alive,
         }
@@ -98,17 +98,17 @@ mod tests {
 
     #[test]
     fn a_cut_link_is_lost_within_the_timeout() {
-        let mut watch = Watch::default();
+        let mut watch = Keepalive::default();
         watch.heard();
-        assert_eq!(watch.tick(false, STRIKES), Verdict::Alive);
-        assert_eq!(watch.tick(false, STRIKES), Verdict::Probe);
-        assert!((3..TICKS_PER_TIMEOUT).any(|_| watch.tick(true, STRIKES) == Verdict::Lost));
+        assert_eq!(watch.tick(false, MISSED_TICKS), Verdict::Alive);
+        assert_eq!(watch.tick(false, MISSED_TICKS), Verdict::Probe);
+        assert!((3..TICKS_PER_TIMEOUT).any(|_| watch.tick(true, MISSED_TICKS) == Verdict::Lost));
     }
 
     #[test]
     fn a_stalled_class_ends_only_a_peer_that_is_polling() {
         let lost_at = |polls: bool| {
-            let mut watch = LaneWatch::default();
+            let mut watch = StallDetector::default();
             (1..100).find(|_| {
                 let verdict = watch.tick([None, Some(7)].into_iter());
                 if polls && verdict == Verdict::Probe {
@@ -123,11 +123,11 @@ mod tests {
 
     #[test]
     fn a_slow_answer_clears_the_strikes() {
-        let mut watch = Watch::default();
+        let mut watch = Keepalive::default();
         for _ in 0..10 {
-            assert!((1..STRIKES).all(|_| watch.tick(true, STRIKES) == Verdict::Alive));
+            assert!((1..MISSED_TICKS).all(|_| watch.tick(true, MISSED_TICKS) == Verdict::Alive));
             watch.heard();
-            assert_eq!(watch.tick(true, STRIKES), Verdict::Alive);
+            assert_eq!(watch.tick(true, MISSED_TICKS), Verdict::Alive);
         }
     }
 }

@@ -4,27 +4,27 @@ use std::time::{Duration, Instant};
 
 use btl::transport::Cause;
 
+use super::keepalive::{Keepalive, MISSED_TICKS, SPARE_MISSED_TICKS, Verdict};
 use super::send::Holds;
 use super::send_queue::{LongRequests, SendQueue};
 use super::ticket::RailDomain;
 use super::transfer::{Chunk, Stage};
-use super::watch::{SPARE_STRIKES, STRIKES, Verdict, Watch};
-use super::{Connection, Isolation, mailbox::Signal};
+use super::{Connection, Isolation, ring_memory::ControlByte};
 use crate::device::Device;
 use crate::error::{Failure, RailFailure};
 use crate::host::Host;
-use crate::sizing::{FEWEST_SENDS, PairId, Share};
+use crate::sizing::{CqPairId, FEWEST_SENDS, Share};
 use crate::verbs::{Operation, Piece, Remote, SendRequest, Verbs};
 
 /// How soon a proof that found no send entry is tried again.
-const PROOF_RETRY: Duration = Duration::from_millis(1);
+const VALIDATION_RETRY: Duration = Duration::from_millis(1);
 
-pub(super) struct Link<V: Verbs> {
+pub(super) struct RailQp<V: Verbs> {
     /// Carries reads, writes and atomics, and so never waits for the peer to post a receive.
     pub(super) queue: SendQueue<V, Option<Chunk>>,
     /// Its place among the rails that reach the peer.
     pub(super) position: usize,
-    pub(super) rail: usize,
+    pub(super) local_port: usize,
     pub(super) device: usize,
     pub(super) entries: SendEntries,
     pub(super) inline: usize,
@@ -35,10 +35,10 @@ pub(super) struct Link<V: Verbs> {
     pub(super) load: u64,
     /// `None` on the first rail.
     pub(super) flush: Option<Flush>,
-    pub(super) proof: Proof,
+    pub(super) validation: Validation,
     /// The device has refused a request. A later completion would be taken for that one's too.
     pub(super) broken: bool,
-    pub(super) watch: Watch,
+    pub(super) keepalive: Keepalive,
     /// `Some` for a service's client.
     pub(super) isolation: Option<Box<Isolation<V>>>,
 }
@@ -56,7 +56,7 @@ pub(super) struct Flush {
 
 /// No data goes on a rail until an empty write on it has been acknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Proof {
+pub(super) enum Validation {
     Due,
     Awaited { until: Option<Instant> },
     Done,
@@ -64,7 +64,7 @@ pub(super) enum Proof {
 
 /// The send requests that may be outstanding on all of a rail's queue pairs together.
 pub(crate) struct SendEntries {
-    pub(crate) pair: PairId,
+    pub(crate) pair: CqPairId,
     pub(crate) share: Share,
     own: u32,
     /// The send entries of the shared classes, which a connection with no per-peer class may borrow.
@@ -73,7 +73,7 @@ pub(crate) struct SendEntries {
 }
 
 impl SendEntries {
-    pub(super) fn take<V: Verbs>(device: &mut Device<V>, pair: PairId) -> Result<Self, Cause> {
+    pub(super) fn take<V: Verbs>(device: &mut Device<V>, pair: CqPairId) -> Result<Self, Cause> {
         let share = device.take_share(pair)?;
         let (own, borrowable) = match share.sends() {
             0 => (FEWEST_SENDS, device.shared_entries()),
@@ -110,7 +110,7 @@ impl SendEntries {
     }
 }
 
-impl<V: Verbs> Link<V> {
+impl<V: Verbs> RailQp<V> {
     pub(super) fn domain(&self) -> RailDomain<'_, V> {
         RailDomain {
             position: self.position,
@@ -185,20 +185,23 @@ impl<V: Verbs> Link<V> {
 impl<V: Verbs> Connection<V> {
     /// Starts the proofs that are due, and fails a rail whose time is up. All completions must have
     /// been taken in.
-    pub(crate) fn prove(&mut self, host: &mut Host<V>, now: Instant) -> Result<(), Cause> {
-        let target = self.peer_mailbox.signal(Signal::PeerPolls);
-        let timeout = host.config.proof_timeout();
+    pub(crate) fn validate(&mut self, host: &mut Host<V>, now: Instant) -> Result<(), Cause> {
+        let target = self.peer_ring.control_byte(ControlByte::PeerPolls);
+        let timeout = host.config.validation_timeout();
         // Spares first, so that a dead one is not tried in place of a dead first rail.
-        for link in self.links.iter_mut().rev() {
-            let proof = link.proof;
-            match proof {
-                Proof::Due if link.probe(host, target)? => {
+        for rail_qp in self.rail_qps.iter_mut().rev() {
+            let validation = rail_qp.validation;
+            match validation {
+                Validation::Due if rail_qp.probe(host, target)? => {
                     // Making the connections before this one may have taken seconds.
                     let until = host.clock.now().checked_add(timeout);
-                    link.proof = Proof::Awaited { until };
+                    rail_qp.validation = Validation::Awaited { until };
                 }
-                Proof::Awaited { until: Some(until) } if until <= now => {
-                    return Err(RailFailure::at(link.position, Failure::Unproved(timeout)));
+                Validation::Awaited { until: Some(until) } if until <= now => {
+                    return Err(RailFailure::at(
+                        rail_qp.position,
+                        Failure::NotValidated(timeout),
+                    ));
                 }
                 _ => {}
             }
@@ -206,81 +209,99 @@ impl<V: Verbs> Connection<V> {
         Ok(())
     }
 
-    pub(crate) fn is_proved(&self) -> bool {
-        self.links.iter().all(|link| link.proof == Proof::Done)
+    pub(crate) fn is_validated(&self) -> bool {
+        self.rail_qps
+            .iter()
+            .all(|rail_qp| rail_qp.validation == Validation::Done)
     }
 
-    pub(crate) fn is_rail_proved(&self, position: usize) -> bool {
-        (self.link_at(position)).is_some_and(|index| self.links[index].proof == Proof::Done)
+    pub(crate) fn is_rail_validated(&self, position: usize) -> bool {
+        (self.index_of_rail(position))
+            .is_some_and(|index| self.rail_qps[index].validation == Validation::Done)
     }
 
     /// Whether long packets have been sent on a rail that passed its proof, and none has arrived.
     pub(crate) fn loses_long_packets(&self, position: usize) -> bool {
         let Some(index) = self
-            .link_at(position)
-            .filter(|_| self.is_rail_proved(position))
+            .index_of_rail(position)
+            .filter(|_| self.is_rail_validated(position))
         else {
             return false;
         };
-        let lanes = self
-            .lanes
+        let class_qps = self
+            .class_qps
             .iter()
             .filter(|_| index == 0)
             .map(|it| it.queue.long);
         matches!(
-            lanes.fold(self.links[index].queue.long, Ord::max),
+            class_qps.fold(self.rail_qps[index].queue.long, Ord::max),
             LongRequests::Posted(_)
         )
     }
 
-    /// When [`prove`](Self::prove) is due again.
-    pub(crate) fn proof_deadline(&self, now: Instant) -> Option<Instant> {
-        let deadlines = self.links.iter().filter_map(|link| match link.proof {
-            Proof::Due => Some(now + PROOF_RETRY),
-            Proof::Awaited { until } => until,
-            Proof::Done => None,
-        });
+    /// When [`validate`](Self::validate) is due again.
+    pub(crate) fn validation_deadline(&self, now: Instant) -> Option<Instant> {
+        let deadlines = self
+            .rail_qps
+            .iter()
+            .filter_map(|rail_qp| match rail_qp.validation {
+                Validation::Due => Some(now + VALIDATION_RETRY),
+                Validation::Awaited { until } => until,
+                Validation::Done => None,
+            });
         deadlines.min()
     }
 
     /// A packet from the peer proves the first rail as well as a write to it does.
     pub(crate) fn first_rail_works(&mut self) {
-        self.links[0].proof = Proof::Done;
+        self.rail_qps[0].validation = Validation::Done;
     }
 
     /// The peer's program has answered on the control socket.
     pub(crate) fn peer_polls(&mut self) {
-        self.lane_watch.answered();
+        self.stall_detector.answered();
     }
 
     /// The periodic look at a connection. Answers whether to ask the peer for an echo.
     pub(crate) fn tick(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
         self.tick_timewait();
-        let target = self.peer_mailbox.signal(Signal::PeerPolls);
+        let target = self.peer_ring.control_byte(ControlByte::PeerPolls);
         let timeout = host.config.peer_timeout;
         let mut outcome = Ok(());
-        for (index, link) in self.links.iter_mut().enumerate() {
-            let (strikes, silence) = match index {
-                0 => (STRIKES, Failure::Silent(timeout)),
+        for (index, rail_qp) in self.rail_qps.iter_mut().enumerate() {
+            let (missed_ticks, silence) = match index {
+                0 => (MISSED_TICKS, Failure::Silent(timeout)),
                 _ => {
-                    let strikes = host.config.retry_ticks().clamp(SPARE_STRIKES, STRIKES);
-                    (strikes, Failure::SpareSilent(host.config.tick() * strikes))
+                    let missed_ticks = host
+                        .config
+                        .retry_ticks()
+                        .clamp(SPARE_MISSED_TICKS, MISSED_TICKS);
+                    (
+                        missed_ticks,
+                        Failure::SpareSilent(host.config.tick() * missed_ticks),
+                    )
                 }
             };
-            let ticked = match link.watch.tick(link.queue.outstanding() > 0, strikes) {
-                Verdict::Probe => link.probe(host, target).map(drop),
+            let ticked = match rail_qp
+                .keepalive
+                .tick(rail_qp.queue.outstanding() > 0, missed_ticks)
+            {
+                Verdict::Probe => rail_qp.probe(host, target).map(drop),
                 Verdict::Alive => Ok(()),
-                Verdict::Lost => Err(RailFailure::at(link.position, silence)),
+                Verdict::Lost => Err(RailFailure::at(rail_qp.position, silence)),
             };
             outcome = outcome.and(ticked);
         }
         outcome?;
-        self.close_ring_if_cold(host)?;
-        self.chase_completions(host)?;
-        let awaited = self.lanes.iter().map(|lane| lane.queue.awaited());
-        match self.lane_watch.tick(awaited) {
+        self.close_ring_if_idle(host)?;
+        self.force_completions(host)?;
+        let awaited = self
+            .class_qps
+            .iter()
+            .map(|class_qp| class_qp.queue.awaited());
+        match self.stall_detector.tick(awaited) {
             Verdict::Lost => Err(RailFailure::at(
-                self.links[0].position,
+                self.rail_qps[0].position,
                 Failure::Silent(timeout),
             )),
             verdict => Ok(verdict == Verdict::Probe),
@@ -289,7 +310,11 @@ impl<V: Verbs> Connection<V> {
 
     /// Its reads, if they have gone unanswered for a whole tick.
     pub(crate) fn stalled_reads(&self) -> u32 {
-        match self.links.iter().any(|link| link.watch.is_silent()) {
+        match self
+            .rail_qps
+            .iter()
+            .any(|rail_qp| rail_qp.keepalive.is_silent())
+        {
             true => self.transfers.reads,
             false => 0,
         }
@@ -297,11 +322,11 @@ impl<V: Verbs> Connection<V> {
 
     /// Counts, by class, the send buffers of queues that completed nothing since the last call.
     pub(crate) fn count_stalled_buffers(&mut self, by_class: &mut [u32]) {
-        for (lane, count) in self.lanes.iter_mut().zip(by_class.iter_mut()) {
-            let stalled = lane.queue.stalled();
+        for (class_qp, count) in self.class_qps.iter_mut().zip(by_class.iter_mut()) {
+            let stalled = class_qp.queue.stalled();
             *count += stalled.filter(|it| matches!(it, Holds::Buffer(_))).count() as u32;
         }
-        for chunk in self.links[0].queue.stalled().flatten() {
+        for chunk in self.rail_qps[0].queue.stalled().flatten() {
             if let Some(Stage::Buffer(buffer)) = &chunk.stage {
                 by_class[usize::from(buffer.class)] += 1;
             }

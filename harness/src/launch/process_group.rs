@@ -10,9 +10,9 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-pub(super) struct Sweeper(Child);
+pub(super) struct ProcessGroup(Child);
 
-impl Sweeper {
+impl ProcessGroup {
     pub(super) fn start() -> io::Result<Self> {
         Command::new("/bin/sh")
             .args(["-c", "trap '' HUP INT TERM; read _; kill -s KILL 0"])
@@ -46,7 +46,7 @@ impl Sweeper {
     }
 }
 
-impl Drop for Sweeper {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         // `wait` closes the pipe first.
         let _ = self.0.wait();
