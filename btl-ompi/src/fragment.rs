@@ -93,7 +93,8 @@ impl Fragment {
         }
     }
 
-    /// Ends a send. `code` is `None` if the send's own result says so, which may spare the callback.
+    /// Ends a send. `code` is `None` if `btl_send` itself returns the completion, in which case the
+    /// callback runs only if the descriptor's flags demand it.
     pub(crate) fn complete(self, to: EndpointId, code: Option<Code>) {
         let flags = self.flags();
         let code = code.or((flags & ALWAYS_CALLBACK != 0).then_some(Code::SUCCESS));

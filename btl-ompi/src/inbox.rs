@@ -73,7 +73,7 @@ impl Inbox {
     }
 
     /// Starts handing messages over, unless another thread is at it. Those that come meanwhile wait
-    /// for the next call, so that none lasts for ever.
+    /// for the next call, so that each call ends.
     #[inline(always)]
     pub(crate) fn begin(&mut self) -> bool {
         if !self.is_callers() {
@@ -129,7 +129,7 @@ impl Inbox {
 }
 
 impl Lent {
-    /// Runs the tag's callback. Not under the lock.
+    /// Runs the tag's callback. The lock must not be held, since the callback may send.
     #[inline(always)]
     pub(crate) fn deliver(self) {
         let from = EndpointId::at((self.header as u32 >> 8) as usize);

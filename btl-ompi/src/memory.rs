@@ -215,7 +215,7 @@ unsafe extern "C" fn rs_deregister_mem(_: *mut Module, handle: *mut Handle) -> C
     Code::SUCCESS
 }
 
-/// Makes the handle of a new entry of the cache. With none, the cache evicts its oldest entry and
+/// Makes the handle of a new entry of the cache. On `None` the cache evicts its oldest entry and
 /// asks again, until it has no unused one.
 ///
 /// # Safety

@@ -12,7 +12,7 @@ use crate::host::{self, Proc};
 /// Shows a topic unless a rank of this host has, or the user asks for all.
 ///
 /// Open MPI's own way of gathering help messages garbles some under 4.1 with PMIx 4, and this may be
-/// the last word of the job.
+/// the only explanation of why the job ended.
 pub(crate) fn help() -> Help {
     // It is opened now, since the launcher removes the folder as soon as a rank has died.
     let folder = host::job_folder().filter(|_| !host::is_verbose());
@@ -27,7 +27,7 @@ pub(crate) fn help() -> Help {
     })
 }
 
-/// Appends the line, and answers whether the file had it before.
+/// Appends the line, and returns whether the file had it before.
 fn is_repeat(mut file: &File, line: &str) -> io::Result<bool> {
     file.write_all(line.as_bytes())?;
     let mut earlier = vec![0; (file.stream_position()? as usize).saturating_sub(line.len())];

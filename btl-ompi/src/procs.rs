@@ -128,7 +128,8 @@ impl State {
         }
     }
 
-    /// Hands the node all that waits. A session ends with no barrier, so a peer may still need it.
+    /// Passes all waiting work to the node. An MPI session ends with no barrier, so a peer may still
+    /// need that work.
     pub(crate) fn drain(&mut self) {
         self.serve_busy();
         while !self.tables.busy.is_empty() && self.nap().is_ok() {

@@ -61,7 +61,7 @@ impl Endpoint {
     }
 }
 
-/// What suits a peer's connection.
+/// The size thresholds of a peer's connection.
 #[derive(Clone, Copy)]
 pub(crate) struct Sizes {
     /// The longest message that is one frame.
@@ -159,7 +159,7 @@ impl Tables {
         });
     }
 
-    /// Has Open MPI told, once for each peer, and ahead of the operations that fail with it.
+    /// Queues the error callback, once for each peer, ahead of the operations that fail with it.
     #[cold]
     pub(crate) fn fail(&mut self, peer: Peer, error: &Error) {
         if let Some(endpoint) = self.endpoints.get_mut(peer)
@@ -174,7 +174,7 @@ impl Tables {
 }
 
 impl Callback {
-    /// Not under the lock.
+    /// The lock must not be held, since Open MPI's callbacks call back into the module.
     pub(crate) fn run(self) {
         match self {
             Self::Sent(fragment, to, code) => fragment.complete(to, Some(code)),

@@ -34,7 +34,7 @@ struct Transfer {
     landing: Option<Buffer>,
 }
 
-/// Those whose callbacks have not returned.
+/// The transfers whose callbacks have not returned.
 #[derive(Default)]
 pub(crate) struct Transfers {
     all: BTreeMap<Serial, Transfer>,
@@ -212,7 +212,7 @@ impl Tables {
     }
 
     pub(crate) fn on_completion(&mut self, done: btl::Completion) {
-        // One-sided windows ignore a failure that only their callback hears of.
+        // MPI windows ignore the status that their callback gets, so report the failure separately.
         if let (Some(peer), Err(error)) = (done.peer, &done.result) {
             self.fail(peer, error);
         }

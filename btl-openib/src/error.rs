@@ -203,7 +203,7 @@ impl Failure {
     }
 }
 
-/// The peer sent nonsense, and loses its connection.
+/// The peer broke the protocol, and loses its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub(crate) enum Violation {
     #[error("the peer sent something that is truncated")]

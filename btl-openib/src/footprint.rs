@@ -77,8 +77,8 @@ impl Footprint {
         )
     }
 
-    /// As deep as `most` if the driver's ring for that fits in `ring` bytes, or in the ring that it
-    /// would make anyway.
+    /// The deepest send queue, up to `most` requests, that fits in `ring` bytes or in the driver's
+    /// smallest allocation.
     fn caps(&self, most: u32, recv_depth: u32, inline: u32, ring: u64) -> QpCaps {
         let bytes = |depth| self.driver.send_ring_bytes(depth, inline);
         let ring = ring.max(bytes(4));

@@ -1,4 +1,4 @@
-//! What all of a module's connections work with.
+//! The devices, settings and counters that all of a module's connections share.
 
 use btl::help::{Help, show};
 use btl::transport::{Cause, Clock, Pool};
@@ -38,7 +38,7 @@ pub(crate) struct Host<V: Verbs> {
     pub(crate) sleeps: u64,
     /// Where an inline packet is put together.
     pub(crate) scratch: Vec<u8>,
-    /// For packets that come before their turn.
+    /// Empty buffers, for copies of packets that arrive out of order.
     pub(crate) spare_copies: Vec<Vec<u8>>,
     pub(crate) warned_of_registration: bool,
 }
@@ -59,7 +59,8 @@ impl<V: Verbs> Host<V> {
         self.or_warn(registered).unwrap_or(false)
     }
 
-    /// For registrations that copying can stand in for. The topic `buffers fitted` covers them.
+    /// Warns once of a failed registration that a copy can replace, unless `buffers fitted` has
+    /// already told the user of the limit.
     pub(crate) fn or_warn<T>(&mut self, registered: Result<T, Cause>) -> Option<T> {
         if let Err(cause) = &registered
             && !self.devices.iter().any(|it| it.domain.is_fitted())

@@ -273,7 +273,7 @@ impl Config {
         Layout::new(queues, self.eager_limit as u64, self.cq_size)
     }
 
-    /// How often each connection is looked at.
+    /// The interval between two keepalive checks of a connection.
     pub(crate) fn tick(&self) -> Duration {
         self.peer_timeout / TICKS_PER_TIMEOUT
     }

@@ -32,7 +32,7 @@ impl Poller {
         let _ = epoll::delete(&self.epoll, fd);
     }
 
-    /// Notes which descriptors are readable. Any that are missed stay readable for the next time.
+    /// Records which descriptors are readable. Any that are missed stay readable for the next time.
     pub(crate) fn refresh(&mut self) {
         self.ready.clear();
         let mut events = [MaybeUninit::<epoll::Event>::uninit(); BATCH];

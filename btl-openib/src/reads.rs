@@ -30,7 +30,7 @@ impl ReadLimit {
     }
 
     /// Whether a peer with `own` reads in flight may start another. If not, it must ask again or
-    /// leave the line.
+    /// call [`remove_waiter`](Self::remove_waiter).
     pub(crate) fn may_start(&mut self, peer: Peer, own: u32) -> bool {
         if own > 0 && SHARES * own >= self.limit.min(self.free() + own) {
             self.remove_waiter(peer);
@@ -60,7 +60,7 @@ impl ReadLimit {
         self.waiters.retain(|&waiter| waiter != peer);
     }
 
-    /// Whether the first in line could go now.
+    /// Whether the first waiter could start a read now.
     pub(crate) fn has_turn(&self) -> bool {
         !self.waiters.is_empty() && self.free() > 0
     }

@@ -1,8 +1,8 @@
-//! Noticing a path that passes short packets and drops long ones, with no ICMP message to say so.
+//! Detects an MTU black hole: a path that drops long packets, with no ICMP message to say so.
 //!
 //! The sender retransmits a long segment in vain, while the other host can still be heard. If
-//! nothing is heard, as when both ends are stuck, a further call shows whether short packets pass.
-//! That call also tells the peer, which would otherwise see only a reset.
+//! nothing is heard, as when both ends are stuck, a further connection shows whether short packets
+//! pass. That connection also tells the peer, which would otherwise see only a reset.
 //!
 //! The local device may refuse the segment instead, as a veth does whose other end has a smaller
 //! MTU. The kernel then never counts it as sent, and gives the connection up after about 8 s.
@@ -97,14 +97,14 @@ impl BlackHole {
         }
     }
 
-    /// `None` once they are used up, since a lane connects only once.
+    /// The lane for the next test. `None` once they are used up, since a lane connects only once.
     pub(crate) fn next_lane(&mut self, is_lower: bool) -> Option<Lane> {
         let lane = FIRST_TEST_LANE.checked_add(2 * self.tests + u8::from(!is_lower))?;
         self.tests += 1;
         Some(Lane(lane))
     }
 
-    /// A test of either side has connected, when the oldest segment had been sent again so often.
+    /// Records that either side's test has connected, after `retransmits` of the oldest segment.
     pub(crate) fn short_packets_pass(&mut self, retransmits: u8) {
         if let Some(stuck) = &mut self.stuck {
             stuck
@@ -113,7 +113,8 @@ impl BlackHole {
         }
     }
 
-    /// After a mere outage, the first retransmission since short packets passed gets through too.
+    /// Whether a retransmission has failed since short packets were seen to pass. After a mere
+    /// outage it would have got through.
     pub(crate) fn is_likely(&self) -> bool {
         let failed_since = |it: &Stuck| it.heard_at.is_some_and(|at| it.failures > at);
         self.stuck.as_ref().is_some_and(failed_since)

@@ -271,7 +271,7 @@ impl Bulk {
         Ok(&mut self.fetches[index].landing[arrival.range.clone()])
     }
 
-    /// Books `len` bytes at the start of the arrival's room. Answers the fetch if that ends it.
+    /// Records that the next `len` bytes of a chunk have arrived. Returns the fetch if that ends it.
     pub(crate) fn landed(&mut self, arrival: &mut Arrival, len: usize) -> Option<(OpId, Buffer)> {
         arrival.range.start += len;
         let index = self.index(arrival.fetch).ok()?;

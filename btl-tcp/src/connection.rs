@@ -25,7 +25,7 @@ const JOIN: usize = 2 << 10;
 /// The bytes that each end of a spare rail sends first.
 const PROBE: u64 = (HEADER + PROBE_LEN) as u64;
 
-/// What all links of a module share.
+/// What all connections of a module share.
 #[derive(Debug)]
 pub(crate) struct Shared {
     pub(crate) settings: Settings,
@@ -35,7 +35,7 @@ pub(crate) struct Shared {
     pub(crate) traffic: Traffic,
     pub(crate) splicer: Splicer,
     pub(crate) spliced: Vec<SplicedMessages>,
-    /// A blocked link has written something since the last `arm`.
+    /// A blocked connection has written something since the last `arm`.
     pub(crate) made_room: bool,
     pub(crate) clock: Clock,
     /// When to tell peers of the bytes that wait on spare rails, if any may.
@@ -86,7 +86,7 @@ pub(crate) struct Connection {
     pub(crate) blocked: bool,
     /// Why nothing more can be written. What has arrived may still be read.
     pub(crate) broken: Option<TcpError>,
-    /// Chunks may go by reference.
+    /// Whether chunks may be spliced rather than copied.
     pub(crate) splices: bool,
 }
 
@@ -124,8 +124,8 @@ impl Connection {
         self.broken.is_some() || !(self.blocked || self.outbox.is_empty())
     }
 
-    /// Whether it takes a frame. A blocked link takes one of any length, or a long message's
-    /// chunks, which keep it blocked, would shut frames out.
+    /// Whether it takes a frame. A blocked connection still takes up to a batch, and one frame of
+    /// any length. Otherwise a long message's chunks, which keep it blocked, would starve frames.
     #[inline]
     pub(crate) fn has_room(&self, shared: &Shared) -> bool {
         self.broken.is_none()
@@ -179,7 +179,7 @@ impl Connection {
         }
     }
 
-    /// Writes what waits. Answers whether the socket took anything.
+    /// Writes what waits. Returns whether the socket took anything.
     #[inline]
     pub(crate) fn flush(&mut self, shared: &mut Shared) -> bool {
         self.broken.is_none() && !self.outbox.is_empty() && self.write([&[], &[]], shared)
@@ -229,7 +229,7 @@ impl Connection {
         Ok(read)
     }
 
-    /// Tells epoll what the link now waits for.
+    /// Tells epoll what the connection now waits for.
     pub(crate) fn update_interest(&mut self, shared: &mut Shared) {
         let updated = (shared.poller).update(&mut self.poll_state, &self.socket, self.blocked);
         if let Err(errno) = updated {
@@ -237,7 +237,7 @@ impl Connection {
         }
     }
 
-    /// Closes a link whose peer lives on. Whatever still arrives on it reaches no landing.
+    /// Closes a connection whose peer lives on. Whatever still arrives on it reaches no landing.
     pub(crate) fn abandon(mut self, bulk: &mut Bulk, shared: &mut Shared) -> OwnedFd {
         self.inbox.abandon(bulk);
         self.close(shared)
@@ -246,7 +246,7 @@ impl Connection {
     /// Shuts the socket for writing. Dropping it does the rest.
     pub(crate) fn close(mut self, shared: &mut Shared) -> OwnedFd {
         shared.poller.remove(&mut self.poll_state, &self.socket);
-        // The peer must hear of it even while a forked child holds a copy of the socket.
+        // The peer must see the close even while a forked child holds a copy of the socket.
         let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Write);
         self.socket
     }

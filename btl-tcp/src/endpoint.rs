@@ -1,4 +1,4 @@
-//! One connected peer: its links, and the long messages that cross them.
+//! One connected peer: its connections, and the long messages that cross them.
 
 mod failover;
 #[cfg(test)]
@@ -30,14 +30,14 @@ const STRIPES_PER_CHUNK: usize = 4;
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     peer: Peer,
-    /// The first is the main link, which alone carries frames and so keeps them in order.
+    /// The first is the main connection, which alone carries frames and so keeps them in order.
     pub(crate) connections: Vec<Connection>,
     pub(crate) bulk: Bulk,
     failover: Failover,
     pub(crate) black_hole: BlackHole,
-    /// It is on the module's list of those with work.
+    /// Whether it is in the module's list of pending peers.
     pending: bool,
-    /// The last look found a rail that has room for the next chunk and should take it.
+    /// The last check found a rail that has room for the next chunk and should take it.
     can_serve: bool,
 }
 
@@ -83,7 +83,8 @@ impl Endpoint {
         self.pending = false;
     }
 
-    /// Reads one link and, if it may have room again, writes to it. Answers whether bytes moved.
+    /// Reads one connection and, if it may have room again, writes to it. Returns whether bytes
+    /// moved.
     #[inline]
     pub(crate) fn handle_io(
         &mut self,
@@ -111,7 +112,7 @@ impl Endpoint {
         moved
     }
 
-    /// Answers how much it read, and whether more is likely to be there.
+    /// Returns how much it read, and whether more is likely to be there.
     #[inline]
     fn read(&mut self, index: usize, shared: &mut Shared, sink: &mut dyn Sink) -> (usize, bool) {
         let connection = &mut self.connections[index];
@@ -128,13 +129,13 @@ impl Endpoint {
         match connection.read(&mut to, shared) {
             Ok(read) => return (read.len, read.full),
             Err(error @ TcpError::Violation(_)) => connection.broken = Some(error),
-            // A socket tells its error once, and after that only that it has ended.
+            // A socket reports its error once and end-of-file after that, so keep the first error.
             Err(error) => drop(connection.broken.get_or_insert(error)),
         }
         (0, false)
     }
 
-    /// Writes a record to the main link, like [`Connection::send`].
+    /// Writes a record to the main connection, like [`Connection::send`].
     #[inline]
     pub(crate) fn send(
         &mut self,
@@ -152,7 +153,7 @@ impl Endpoint {
         }
     }
 
-    /// Asks for the fetches whose turn has come. They are few, so they need no room.
+    /// Sends the fetch requests that are due. They are few, so they bypass the check for room.
     #[inline]
     pub(crate) fn request(&mut self, shared: &mut Shared) {
         while let Some(request) = self.bulk.next_request() {
@@ -161,7 +162,7 @@ impl Endpoint {
         }
     }
 
-    /// Writes what was held back, and one more chunk on each rail. Answers whether bytes moved.
+    /// Writes what was held back, and one more chunk on each rail. Returns whether bytes moved.
     pub(crate) fn write_pending(&mut self, shared: &mut Shared) -> bool {
         let served = std::mem::take(&mut self.can_serve) && self.load_chunks(shared);
         let open = self
@@ -173,7 +174,7 @@ impl Endpoint {
         moved
     }
 
-    /// Writes what it can, and answers whether the kernel has every frame.
+    /// Writes what it can, and returns whether the kernel has every frame.
     #[inline]
     pub(crate) fn flush(&mut self, shared: &mut Shared) -> bool {
         if self.main().flush(shared) {
@@ -188,7 +189,7 @@ impl Endpoint {
         self.main().outbox.is_empty() && socket::unacknowledged(&self.main().socket) == 0
     }
 
-    /// Reads all that has arrived on the main link, and once more to meet its end.
+    /// Reads all that has arrived on the main connection, and once more to see end-of-file.
     pub(crate) fn read_all(&mut self, shared: &mut Shared, sink: &mut dyn Sink) {
         let mut waiting = socket::unread(&self.main().socket);
         while let (len @ 1.., _) = self.read(0, shared, sink)
@@ -199,7 +200,8 @@ impl Endpoint {
         self.can_serve = self.bulk.is_serving();
     }
 
-    /// Answers whether any rail took one. If none did, one that is blocked is the one to wait for.
+    /// Gives chunks to the rails, and returns whether any took one. If none did, the best rail is
+    /// blocked, and its `EPOLLOUT` will resume the transfer.
     fn load_chunks(&mut self, shared: &mut Shared) -> bool {
         let is_free =
             |connection: &Connection| !connection.blocked && !connection.outbox.has_chunk();
@@ -229,7 +231,7 @@ impl Endpoint {
         loaded
     }
 
-    /// Answers whether there was a chunk to give the link.
+    /// Returns whether there was a chunk to give the connection.
     fn load_chunk(&mut self, index: usize, size: usize, shared: &mut Shared) -> bool {
         let connection = &mut self.connections[index];
         let start = (index > 0).then(|| Position {
@@ -261,8 +263,8 @@ impl Endpoint {
         connections.zip(measured).map(load).collect()
     }
 
-    /// Deals with broken links and the peer's notices. `warn` hears of each spare rail that both
-    /// ends have dropped. An error ends the peer, after the frames that have arrived.
+    /// Deals with broken connections and the peer's notices. `warn` hears of each spare rail that
+    /// both ends have dropped. An error ends the peer, after the frames that have arrived.
     pub(crate) fn check(
         &mut self,
         shared: &mut Shared,
@@ -291,7 +293,7 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Puts the likely cause in place of the main link's end or silence.
+    /// Replaces `Closed` or `Silent` by `LongPacketsLost` if an MTU black hole is the likely cause.
     fn explain(&self, error: TcpError, shared: &Shared) -> TcpError {
         let main = &self.connections[0];
         let is_reported = self.black_hole.reported_at == Some(main.bytes_read);
@@ -319,7 +321,7 @@ impl Endpoint {
         }
     }
 
-    /// Closes every link.
+    /// Closes every connection.
     pub(crate) fn hang_up(&mut self, shared: &mut Shared) {
         let lent = self.connections.iter().any(|connection| connection.splices);
         let sockets = self
@@ -338,8 +340,8 @@ impl Endpoint {
         shared.splicer.close_pipe();
     }
 
-    /// Marks the links whose other host has been silent for most of `timeout`. Answers whether
-    /// to test the main link's path.
+    /// Marks the connections whose other host has been silent for most of `timeout`. Returns whether
+    /// to test the main connection's path.
     pub(crate) fn check_liveness(&mut self, timeout: Duration, now: Instant) -> bool {
         let mut verdict = Verdict::Wait;
         for connection in &mut self.connections {

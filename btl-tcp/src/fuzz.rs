@@ -1,4 +1,4 @@
-//! The way in for fuzz targets. No other build has it.
+//! The entry point for fuzz targets. No other build has it.
 
 use std::io::{IoSliceMut, Read};
 

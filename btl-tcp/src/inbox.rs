@@ -116,7 +116,7 @@ impl Inbox {
         Ok(Read { len, full })
     }
 
-    /// Delivers the complete records in `bytes`, and answers how long they are.
+    /// Delivers the complete records in `bytes`, and returns how long they are.
     #[inline]
     fn deliver(&mut self, bytes: &[u8], to: &mut Delivery<'_>) -> Result<usize, Violation> {
         let mut rest = bytes;

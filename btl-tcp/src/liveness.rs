@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-/// How often to look, given `btl.peer_timeout`. [`black_hole`](crate::black_hole) needs two looks
+/// The time between checks, given `btl.peer_timeout`. [`black_hole`](crate::black_hole) needs two
 /// before the kernel gives up.
 pub(crate) fn period(timeout: Duration) -> Duration {
     (timeout / 10).min(Duration::from_secs(3))
@@ -28,7 +28,7 @@ impl Liveness {
         }
     }
 
-    /// Takes the socket's count of incoming segments, and answers whether the host is lost.
+    /// Takes the socket's count of incoming segments, and returns whether the host is lost.
     pub(crate) fn is_lost(&mut self, segments: u32, timeout: Duration, now: Instant) -> bool {
         // A kernel that does not count reports 0, which proves nothing.
         if segments != self.segments || segments == 0 {

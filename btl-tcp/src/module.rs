@@ -36,7 +36,7 @@ struct PeerEntry {
     timeout: Duration,
     /// Whether this node has the lower id.
     is_lower: bool,
-    /// It is for this side to open the further rails, and it has not yet.
+    /// This side opens the spare rails, and has not done so yet.
     must_open_rails: bool,
     /// Chunks for it may go by reference.
     zero_copy: bool,
@@ -126,7 +126,8 @@ impl TcpModule {
             timeout: timeout.max(self.shared.peer_timeout),
             is_lower,
             must_open_rails: is_member && is_lower,
-            // A client that answered before it read would see what the pages hold later.
+            // A hostile client could acknowledge spliced pages unread, and read them after their
+            // reuse.
             zero_copy: self.shared.settings.zero_copy
                 && !proc.identity.node().is_client()
                 && zero_copy::is_safe_between(&self.identity, proc.identity),

@@ -1,7 +1,7 @@
-//! Which sockets to look at, and when.
+//! Which sockets to poll, and when.
 //!
 //! The few sockets with recent traffic are *hot*: every `progress` just reads them, which is one
-//! system call where asking first would be two. The rest are found by epoll, at a pace meant to
+//! system call where epoll and a read would be two. The rest are found by epoll, at a pace meant to
 //! cost a node busy on another transport little.
 
 use std::mem::MaybeUninit;
@@ -22,8 +22,8 @@ const EPOLL_INTERVAL: Duration = Duration::from_micros(40);
 /// The most calls of `progress` between two polls.
 const MAX_STRIDE: u32 = 4096;
 
-/// After this many reads and writes with no sleep between, a hot socket leaves epoll, which
-/// otherwise takes its toll on every packet.
+/// After this many reads and writes with no sleep between, a hot socket leaves epoll, since
+/// the kernel otherwise runs epoll's callback for every packet.
 const STREAK_TO_LEAVE: u32 = 32;
 
 const CONNECTOR: u64 = u64::MAX;
@@ -46,7 +46,7 @@ impl Source {
     }
 }
 
-/// How one socket is being looked after.
+/// One socket's place in epoll and in the hot set.
 #[derive(Debug)]
 pub(crate) struct PollState {
     peer: Peer,
@@ -94,7 +94,7 @@ pub(crate) struct Poller {
     /// A socket has had traffic since the last poll and found the hot set full.
     hot_set_overflowed: bool,
     overflow_until: Instant,
-    /// Calls of `progress` stand in for the clock, which costs too much to read in each.
+    /// The calls of `progress` between two polls. Counting them is cheaper than reading the clock.
     stride: u32,
     countdown: u32,
     polled_at: Instant,
@@ -130,7 +130,7 @@ impl Poller {
         self.hot.len()
     }
 
-    /// Notes traffic on a socket.
+    /// Records traffic on a socket.
     #[inline]
     pub(crate) fn note_traffic(&mut self, poll_state: &mut PollState) {
         poll_state.had_traffic = true;
@@ -199,7 +199,7 @@ impl Poller {
         }
     }
 
-    /// Counts a call of `progress`, and answers whether it is to poll.
+    /// Counts a call of `progress`, and returns whether it is to poll.
     #[inline]
     pub(crate) fn is_due(&mut self) -> bool {
         self.countdown = self.countdown.saturating_sub(1);

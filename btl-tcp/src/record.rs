@@ -64,7 +64,7 @@ pub(crate) struct Chunk {
     pub(crate) len: u32,
 }
 
-/// What one end says about a spare rail, over the main link.
+/// What one end says about a spare rail, over the main connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Notice {
     /// It has given the rail this many bytes, written or waiting, and not all are acknowledged.

@@ -117,7 +117,7 @@ impl Settings {
     pub(crate) fn new(params: &Params) -> Self {
         let mut limits = Limits::new(params.get(&EAGER_LIMIT));
         limits.fetch_from = params.get(&FETCH_FROM);
-        // Enough for the next request to be at the sender before it runs dry.
+        // Enough for the next request to be at the sender before it has sent the last.
         limits.fetches = 3;
         let mut sizes = SocketSizes::default();
         sizes.send_buffer = Some(params.get(&SNDBUF)).filter(|&size| size > 0);

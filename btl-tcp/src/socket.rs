@@ -12,7 +12,7 @@ use crate::black_hole::Sample;
 use crate::settings::Settings;
 
 pub(crate) fn configure(socket: &OwnedFd, settings: &Settings) -> Result<()> {
-    // It would take a paused reader for a lost one; `liveness` does its job.
+    // This timeout would take a paused reader for a lost one; `liveness` does its job.
     sockopt::set_tcp_user_timeout(socket, 0)?;
     if remote_address(socket).is_some_and(|address| address.ip().is_loopback()) {
         // There is no congestion to control, and algorithms that pace, such as BBR, only add delay.
@@ -39,7 +39,7 @@ pub(crate) fn abort(socket: OwnedFd) {
     reset_on_close(&socket);
 }
 
-/// A reset also reaches a peer that an orderly end would not, behind bytes that cannot get there.
+/// Makes closing send a reset. A FIN would wait behind bytes that cannot get through.
 pub(crate) fn reset_on_close(socket: &OwnedFd) {
     let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
 }
@@ -60,7 +60,7 @@ pub(crate) fn write(socket: &OwnedFd, parts: &[IoSlice<'_>]) -> Result<usize> {
     send(socket, parts, SendFlags::NOSIGNAL)
 }
 
-/// The same for bytes that others follow at once.
+/// Like [`write()`], with `MSG_MORE`.
 pub(crate) fn write_ahead(socket: &OwnedFd, parts: &[IoSlice<'_>]) -> Result<usize> {
     send(socket, parts, SendFlags::NOSIGNAL | SendFlags::MORE)
 }
@@ -78,8 +78,8 @@ fn send(socket: &OwnedFd, parts: &[IoSlice<'_>], flags: SendFlags) -> Result<usi
     }
 }
 
-/// Reads what has arrived, which may be nothing, into `first` and then `second`. The end of the
-/// stream is a reset.
+/// Reads what has arrived, which may be nothing, into `first` and then `second`. End-of-file
+/// is returned as `ECONNRESET`.
 #[inline]
 pub(crate) fn read(socket: &OwnedFd, first: &mut [u8], second: &mut [u8]) -> Result<usize> {
     let result = if first.is_empty() {
@@ -98,7 +98,7 @@ pub(crate) fn read(socket: &OwnedFd, first: &mut [u8], second: &mut [u8]) -> Res
 /// Throws away what has arrived. It fails if the stream ends there.
 pub(crate) fn discard(socket: &OwnedFd) -> Result<()> {
     let (mut left, scrap) = (unread(socket), &mut [0; 16 << 10]);
-    // One read goes past what was there, to meet the end.
+    // One more read than the queued bytes need, to see end-of-file.
     while let len @ 1.. = read(socket, &mut [], scrap)?
         && len <= left
     {

@@ -1,9 +1,9 @@
 //! Telling a dead spare rail from a slow one, and from a busy peer.
 //!
-//! While bytes wait on a spare rail, their sender reports over the main link how many it has given
-//! that rail, and the receiver judges. A paused sender makes no reports, a paused receiver reads
-//! none, and any one byte that arrives shows that the rail works.
-//! Time counts only as reports come in, so an outage of the main link too is not held against it.
+//! While bytes wait on a spare rail, their sender reports over the main connection how many it has
+//! given that rail, and the receiver judges. A paused sender makes no reports, a paused receiver
+//! reads none, and any one byte that arrives shows that the rail works. Time counts only as reports
+//! come in, so an outage of the main connection too is not held against it.
 
 use std::time::{Duration, Instant};
 

@@ -1,8 +1,8 @@
 //! Which rails take the next chunks of a long message.
 //!
 //! A rail takes a chunk whenever its socket has room, which shares a long stream by bandwidth. That
-//! alone would leave the end of each message waiting in the slowest rail's queue, so a rail passes
-//! if the others would be done with everything before it had delivered that one chunk.
+//! alone would leave the end of each message waiting in the slowest rail's queue, so a rail is
+//! skipped if the others would finish everything before it had delivered that one chunk.
 
 /// What is known of a rail.
 #[derive(Clone, Copy, Debug)]
@@ -15,8 +15,8 @@ pub(crate) struct Load {
 
 /// How far a rail's measured rate can be trusted.
 ///
-/// The kernel measures only what is sent, so a rail that passes because it once looked slow would
-/// look slow for ever.
+/// The kernel measures only what is sent, so a rail that is skipped because it once looked slow
+/// would look slow for ever.
 #[derive(Debug, Default)]
 pub(crate) struct RateEstimate {
     taken: u64,
@@ -37,7 +37,7 @@ impl RateEstimate {
         if trusted { measured } else { 0 }
     }
 
-    /// Notes that this rail or another has taken a chunk.
+    /// Records that this rail or another has taken a chunk.
     pub(crate) fn note(&mut self, by_this_rail: bool) {
         self.taken += u64::from(by_this_rail);
         self.passed = if by_this_rail { 0 } else { self.passed + 1 };

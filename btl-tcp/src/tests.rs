@@ -60,7 +60,7 @@ fn any_bytes(random: &mut Rng, len: usize) -> Vec<u8> {
     bytes
 }
 
-/// Feeds `wire` to an inbox in pieces of any length, and then abandons the link.
+/// Feeds `wire` to an inbox in pieces of any length, and then abandons the connection.
 fn receive(
     mut wire: &[u8],
     lane: Lane,

@@ -1,8 +1,8 @@
 //! Long messages that go into a socket by reference to their pages, with no copy on this side.
 //!
 //! The kernel reads those pages when it sends them or, within one host, when the peer receives
-//! them. They must not change before then. An offer sees to that, since it lasts until the peer
-//! has fetched it; if the connection is given up first, [`SplicedMessages`] do.
+//! them. They must not change before then. An offer keeps them until the peer has fetched
+//! it. If the connection is given up first, [`SplicedMessages`] keeps them.
 
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
@@ -85,7 +85,7 @@ impl Splicer {
         Ok(written + socket::write(socket, after)?)
     }
 
-    /// Offers the socket a pipeful of `bytes`, and answers how much that was and how much it took.
+    /// Offers the socket a pipeful of `bytes`, and returns how much that was and how much it took.
     /// `None` if a sandbox, a limit or the kind of memory forbids it.
     fn lend(&mut self, socket: &OwnedFd, bytes: &[u8]) -> Option<(usize, Result<usize>)> {
         let pipe = self.pipe.take().or_else(|| Pipe::new().ok())?;

@@ -69,7 +69,7 @@ impl Echo {
         })
     }
 
-    /// Drives both nodes until `outcome` makes something of one of the caller's events.
+    /// Drives both nodes until `outcome` returns a value for one of the caller's events.
     fn serve_until<T>(
         &mut self,
         caller: &mut Node,

@@ -25,14 +25,14 @@ use crate::verbs::{
 
 /// Frames are coalesced into packets of the largest class up to this size.
 const BATCH_SIZE: usize = 4096;
-/// With fewer send entries than this, the ring's signals would crowd out packets.
+/// With fewer send entries than this, writes of the ring's control bytes would crowd out packets.
 const RING_ENTRIES: u32 = 16;
 
-/// A rail to make a link on.
+/// A rail on which to create a [`RailQp`].
 #[derive(Clone, Copy)]
 pub(crate) struct RailPlan {
     pub(crate) position: usize,
-    /// The module's number for the local port.
+    /// An index into [`Host::ports`].
     pub(crate) local_port: usize,
     pub(crate) pair: CqPairId,
 }
@@ -104,7 +104,8 @@ impl<V: Verbs> Connection<V> {
         let classes = host.config.receive_queues.classes().len();
         (0..classes).try_for_each(|class| self.add_class_qp(host, class, pages))?;
         self.early.resize_with(classes + 1, VecDeque::new);
-        // A ring is written through a lane, which a service's client may only send on.
+        // A ring is written through the first class's queue pair, on which a service's client has
+        // no remote access.
         self.has_ring = host.config.ring_slots > 0
             && self.node.is_member()
             && self.class_qps[0].own.is_some()
@@ -246,7 +247,7 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    /// Settles on what both ends can do.
+    /// Lowers each size and capability to what both ends support.
     pub(crate) fn agree(&mut self, host: &Host<V>, hello: &Hello) -> Result<(), Cause> {
         if hello.class_qps.len() != self.class_qps.len() || hello.rails.len() != self.rail_qps.len()
         {
@@ -301,7 +302,7 @@ impl<V: Verbs> Connection<V> {
         Ok(())
     }
 
-    /// Posts the receives and readies every queue pair, given each rail's path and partition.
+    /// Posts the receives and moves every queue pair to RTS, given each rail's path and partition.
     pub(crate) fn activate(
         &mut self,
         host: &Host<V>,
@@ -368,7 +369,7 @@ impl<V: Verbs> Connection<V> {
     }
 }
 
-/// A driver may grant more than was asked, which is used unless none was.
+/// The inline size to use. A driver may grant more than was asked, but asking for 0 turns it off.
 fn inline_of(qp: &impl QueuePair, asked: QpCaps) -> usize {
     match asked.inline {
         0 => 0,

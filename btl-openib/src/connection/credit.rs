@@ -1,14 +1,14 @@
 //! The receiver's account of one source's credits.
 //!
-//! A credit is the right to fill one buffer. Credits go back in the header of any packet, or in a
-//! *note* once `batch` of them are owed. A note costs no credit: it lands in one of the `reserve`
-//! buffers that the other end posts beyond its window. With `batch × reserve ≥ window`, the sender
-//! runs out of credits before more notes can be waiting for it than that reserve holds.
+//! A credit is the right to fill one buffer. Credits are piggybacked on the header of any packet, or
+//! sent in a *credit update* once `batch` of them are owed. An update costs no credit: it lands in
+//! one of the `reserve` buffers that the other end posts beyond its window. Since
+//! `batch × reserve ≥ window`, the unread updates can never outnumber those buffers.
 
 /// The most credits that one header can refund.
 pub(crate) const MAX_WINDOW: u32 = u16::MAX as u32;
 
-/// The notes that one connection may have waiting in a shared receive queue.
+/// The credit updates that one connection may have waiting in a shared receive queue.
 pub(crate) const SHARED_RESERVE: u32 = 2;
 
 /// The credits of a shared receive queue.
@@ -100,7 +100,7 @@ impl CreditAccount {
         self.window
     }
 
-    /// A packet has been handed on. The window moves one step toward `target`, since a credit can
+    /// Counts a delivered packet. The window moves one step toward `target`, since a credit can
     /// be withdrawn only while the receiver holds it.
     #[inline]
     pub(crate) fn delivered(&mut self, target: u32) {
@@ -118,9 +118,10 @@ impl CreditAccount {
         self.owed >= self.batch
     }
 
-    /// Whether enough is owed beyond `kept`.
+    /// Whether to piggyback credits, given that `kept` of those owed have no posted buffer yet.
     ///
-    /// Half a batch lets buffers be reposted in chains, and still comes before a note is due.
+    /// Waiting for half a batch lets buffers be reposted in chains, and still avoids a credit
+    /// update.
     #[inline]
     pub(crate) fn is_worth_piggybacking(&self, kept: u32) -> bool {
         self.owed.saturating_sub(kept) >= self.batch.div_ceil(2)

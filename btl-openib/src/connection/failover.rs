@@ -34,7 +34,7 @@ impl<V: Verbs> Connection<V> {
         });
     }
 
-    /// Destroys a link, and gives what it had not finished.
+    /// Destroys a spare rail's queue pair, and returns the spans that it had not finished.
     pub(super) fn remove_spare(&mut self, host: &mut Host<V>, index: usize) -> Vec<Span> {
         let rail_qp = self.rail_qps.remove(index);
         let chunks = rail_qp.queue.destroy().into_iter().flatten();

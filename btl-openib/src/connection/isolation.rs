@@ -2,8 +2,8 @@
 //!
 //! A device checks a remote key only against the protection domain, and keys can be guessed. So the
 //! queue pair that takes a client's reads and writes has a domain of its own, in which memory is
-//! registered byte for byte and only while it is offered or exported. The client's lanes share the
-//! device's domain and buffers, and take nothing but sends.
+//! registered to the exact byte and only while it is offered or exported. The client's class queue
+//! pairs share the device's domain and buffers, and accept nothing but sends.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ use btl::transport::{Cause, RegionId};
 use crate::device::{Device, Domain, Registered};
 use crate::verbs::{Access, Piece, Remote, Verbs};
 
-/// The device's shared buffers are in another domain, so copies go through this many of its own.
+/// The device's shared buffers are in another domain, so each client has this many bounce buffers.
 const STAGES: u8 = 8;
 pub(super) const STAGE_LEN: usize = 4096;
 

@@ -6,7 +6,8 @@
 
 use crate::receive_queues::MAX_CLASSES;
 
-/// Ticks in `btl.peer_timeout`: one to fall quiet, one to probe, the strikes, and one to spare.
+/// Ticks in `btl.peer_timeout`: one to notice silence, one to probe, [`MISSED_TICKS`], and one
+/// spare.
 pub(crate) const TICKS_PER_TIMEOUT: u32 = 8;
 pub(super) const MISSED_TICKS: u32 = 5;
 /// Giving up a spare rail costs only bandwidth, and a transfer may be waiting for it.
@@ -73,7 +74,7 @@ impl StallDetector {
         self.answered = std::mem::take(&mut self.asked);
     }
 
-    /// [`Verdict::Probe`] asks for a question on the control socket.
+    /// [`Verdict::Probe`] asks for a `Probe` message on the control socket.
     pub(super) fn tick(&mut self, awaited: impl Iterator<Item = Option<u32>>) -> Verdict {
         let (mut is_stalled, answered) = (false, std::mem::take(&mut self.answered));
         for (last, now) in self.awaited.iter_mut().zip(awaited) {

@@ -1,8 +1,8 @@
 //! One peer's queue pairs, and the data path through them.
 //!
-//! The first rail has a *lane* for each class of `receive_queues`, which carries packets. Every
-//! rail has a *link*, which carries reads, writes and atomics. The other rails are *spare*: the
-//! connection outlives them.
+//! The first rail has a [`ClassQp`] for each class of `receive_queues`, which carries packets.
+//! Every rail has a [`RailQp`], which carries RDMA reads, writes and atomics. The rails after the
+//! first are *spare*: the connection survives their failure.
 
 mod build;
 pub(crate) mod credit;
@@ -57,7 +57,7 @@ pub(crate) struct Connection<V: Verbs> {
     node: NodeId,
     psn: Psn,
     peer_ring: RemoteRing,
-    /// Whether the peer may have been told to send.
+    /// Whether the queue pairs are in RTS, so that the peer may have been told to send.
     pub(crate) activated: bool,
     /// Whether both devices can read on every rail.
     pub(crate) one_sided: bool,
@@ -73,20 +73,21 @@ pub(crate) struct Connection<V: Verbs> {
     stall_detector: keepalive::StallDetector,
     writer: RingWriter,
 
-    /// It starts at random, so that a packet's header tells its connection.
+    /// It starts at random, so that the header in a lost shared buffer identifies its connection.
     expected_sequence: u32,
-    /// For each class, and then the ring.
+    /// Packets that arrived out of order: a queue for each class, and then one for the ring.
     early: Vec<VecDeque<Early>>,
     early_count: usize,
     has_ring: bool,
     reader: RingReader,
 }
 
+/// The queue pair that carries the packets of one class, and its credits in both directions.
 struct ClassQp<V: Verbs> {
     queue: SendQueue<V, Holds>,
     /// `None` in a shared class.
     own: Option<OwnReceives<V>>,
-    /// A shared queue at the other end needs to be told whom a packet is from.
+    /// A send with immediate data if the peer receives on an SRQ, where that names the sender.
     send: Operation,
     /// The longest packet that both ends have buffers for.
     max_packet: usize,
@@ -116,7 +117,7 @@ impl<V: Verbs> Connection<V> {
             .map(|rail_qp| (rail_qp.position, rail_qp.device))
     }
 
-    /// One for each rail, if the peer is a service's client.
+    /// The protection domain of each rail, if the peer is a service's client.
     pub(crate) fn isolations(&mut self) -> impl Iterator<Item = &mut Isolation<V>> {
         (self.rail_qps.iter_mut()).filter_map(|rail_qp| rail_qp.isolation.as_deref_mut())
     }
@@ -157,7 +158,7 @@ impl<V: Verbs> Connection<V> {
         self.device() == device && class_qp.is_some_and(|class_qp| class_qp.queue.qp.number() == qp)
     }
 
-    /// Every queue pair, with the index of its link.
+    /// Every queue pair, with the index of its rail in `rail_qps`.
     fn queue_pairs(&self) -> impl Iterator<Item = (usize, &V::Qp)> {
         let rail_qps = self
             .rail_qps

@@ -40,7 +40,7 @@ pub(crate) struct Refund {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
-    /// The packet's place among all that hold frames. A *note*, which only refunds, has none.
+    /// The packet's number among those that hold frames. `None` in a credit update.
     pub(crate) sequence: Option<u32>,
     pub(crate) refund: Refund,
 }

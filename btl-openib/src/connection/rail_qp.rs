@@ -1,4 +1,4 @@
-//! A connection's presence on one rail: its bulk queue pair and its completion entries.
+//! A connection's RDMA queue pair on one rail, its completion entries, and the checks that it works.
 
 use std::time::{Duration, Instant};
 
@@ -16,13 +16,13 @@ use crate::host::Host;
 use crate::sizing::{CqPairId, FEWEST_SENDS, Share};
 use crate::verbs::{Operation, Piece, Remote, SendRequest, Verbs};
 
-/// How soon a proof that found no send entry is tried again.
+/// How soon a validation is tried again if it found no free send entry.
 const VALIDATION_RETRY: Duration = Duration::from_millis(1);
 
 pub(super) struct RailQp<V: Verbs> {
     /// Carries reads, writes and atomics, and so never waits for the peer to post a receive.
     pub(super) queue: SendQueue<V, Option<Chunk>>,
-    /// Its place among the rails that reach the peer.
+    /// The rail's index among those that reach the peer, which is the same at both ends.
     pub(super) position: usize,
     pub(super) local_port: usize,
     pub(super) device: usize,
@@ -36,7 +36,8 @@ pub(super) struct RailQp<V: Verbs> {
     /// `None` on the first rail.
     pub(super) flush: Option<Flush>,
     pub(super) validation: Validation,
-    /// The device has refused a request. A later completion would be taken for that one's too.
+    /// `ibv_post_send` has failed. Nothing more is posted, since its completion would also retire
+    /// the request that failed.
     pub(super) broken: bool,
     pub(super) keepalive: Keepalive,
     /// `Some` for a service's client.
@@ -163,8 +164,8 @@ impl<V: Verbs> RailQp<V> {
         posted.map_err(|cause| RailFailure::at(self.position, cause))
     }
 
-    /// Posts an empty write if there is room, and says whether there was. It is not checked
-    /// against its key, so one `target` suits every rail.
+    /// Posts an empty write if there is room, and returns whether there was. A device does not check
+    /// the key of an empty write, so one `target` suits every rail.
     fn probe(&mut self, host: &mut Host<V>, target: Remote) -> Result<bool, Cause> {
         if self.broken || self.queue.room() == 0 || self.free_entries(host) == (0, 0) {
             return Ok(false);
@@ -183,12 +184,12 @@ impl<V: Verbs> RailQp<V> {
 }
 
 impl<V: Verbs> Connection<V> {
-    /// Starts the proofs that are due, and fails a rail whose time is up. All completions must have
-    /// been taken in.
+    /// Starts the validations that are due, and fails a rail whose validation has timed out. All
+    /// completions must have been handled.
     pub(crate) fn validate(&mut self, host: &mut Host<V>, now: Instant) -> Result<(), Cause> {
         let target = self.peer_ring.control_byte(ControlByte::PeerPolls);
         let timeout = host.config.validation_timeout();
-        // Spares first, so that a dead one is not tried in place of a dead first rail.
+        // Spare rails fail first, so that a dead one does not replace a dead first rail.
         for rail_qp in self.rail_qps.iter_mut().rev() {
             let validation = rail_qp.validation;
             match validation {
@@ -220,7 +221,7 @@ impl<V: Verbs> Connection<V> {
             .is_some_and(|index| self.rail_qps[index].validation == Validation::Done)
     }
 
-    /// Whether long packets have been sent on a rail that passed its proof, and none has arrived.
+    /// Whether long packets have been sent on a validated rail, and none has arrived.
     pub(crate) fn loses_long_packets(&self, position: usize) -> bool {
         let Some(index) = self
             .index_of_rail(position)
@@ -252,7 +253,7 @@ impl<V: Verbs> Connection<V> {
         deadlines.min()
     }
 
-    /// A packet from the peer proves the first rail as well as a write to it does.
+    /// A packet from the peer validates the first rail, just as an acknowledged write does.
     pub(crate) fn first_rail_works(&mut self) {
         self.rail_qps[0].validation = Validation::Done;
     }
@@ -262,7 +263,7 @@ impl<V: Verbs> Connection<V> {
         self.stall_detector.answered();
     }
 
-    /// The periodic look at a connection. Answers whether to ask the peer for an echo.
+    /// Runs the periodic checks. Returns whether to send the peer a `Probe` on the control socket.
     pub(crate) fn tick(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
         self.tick_timewait();
         let target = self.peer_ring.control_byte(ControlByte::PeerPolls);

@@ -22,7 +22,7 @@ pub(super) struct Early {
 }
 
 impl<V: Verbs> Connection<V> {
-    /// Takes in a completion of one of the connection's own receive buffers.
+    /// Handles a completion of one of the connection's own receive buffers.
     #[inline]
     pub(crate) fn received(
         &mut self,
@@ -40,7 +40,7 @@ impl<V: Verbs> Connection<V> {
         // SAFETY: the device is done with the buffer, and `accept` neither reposts nor frees it.
         let was_credit_update =
             self.accept(host, Source::class(class), unsafe { &*packet }, sink)?;
-        // The credits that a note brings let the peer send the next one.
+        // The credits that a credit update brings let the peer send the next one.
         if was_credit_update || low {
             self.repost(host, class)?;
         }
@@ -53,12 +53,13 @@ impl<V: Verbs> Connection<V> {
         let Some(own) = &mut class_qp.own else {
             return Ok(());
         };
-        // SAFETY: a lane destroys its queue pair before its buffers, and lends none once posted.
+        // SAFETY: a `ClassQp` destroys its queue pair before its buffers, and lends none once
+        // posted.
         let post = |requests: &_| unsafe { host.verbs.post_recv(&class_qp.queue.qp, requests) };
         own.buffers.repost(post)
     }
 
-    /// Takes in a packet, and says whether it was only a note.
+    /// Handles a packet, and returns whether it was only a credit update.
     #[inline(always)]
     pub(crate) fn accept(
         &mut self,

@@ -24,7 +24,8 @@ impl Sequences {
     }
 }
 
-/// What is left of a connection: stopped queue pairs that may still hold shared receive buffers.
+/// What is left of a connection: queue pairs in the error state that may still hold shared receive
+/// buffers.
 ///
 /// They refer to no memory but the device's own.
 pub(crate) struct Draining<V: Verbs> {
@@ -48,7 +49,8 @@ impl<V: Verbs> Connection<V> {
     }
 
     /// Stops all work, and destroys every queue pair that could touch the peer's or the
-    /// application's memory. Gives the landings of unfinished gets, and the rest.
+    /// application's memory. Returns the buffers of unfinished gets, and the queue pairs that
+    /// remain.
     pub(crate) fn retire(
         mut self,
         host: &mut Host<V>,
@@ -91,7 +93,7 @@ impl<V: Verbs> Connection<V> {
 }
 
 impl<V: Verbs> Draining<V> {
-    /// Whether the device has reported the last shared receive of each queue pair.
+    /// Whether the device has raised `IBV_EVENT_QP_LAST_WQE_REACHED` for each queue pair.
     pub(crate) fn is_flushed(&self, device: &Device<V>) -> bool {
         (self.queues.iter()).all(|queue| device.flushed.contains(&queue.qp.number()))
     }

@@ -1,4 +1,4 @@
-//! Small packets by RDMA write, for peers that are hot.
+//! Eager RDMA: small packets are written into a ring that the receiver polls.
 //!
 //! The receiver decides. It opens its ring to a peer that has sent it many small packets, and polls
 //! it from then on. A write raises no completion, so the ring must be closed before sleeping, and
@@ -26,7 +26,7 @@ use crate::verbs::{Operation, Piece, Remote, Verbs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
-    /// This many small packets have come by sends since the node last slept.
+    /// `packets` counts the small packets that have come by sends since the node last slept.
     Closed {
         packets: u32,
     },
@@ -65,7 +65,8 @@ impl RingReader {
     #[inline]
     pub(super) fn count_packet(&mut self, sleeps: u64) {
         if let State::Closed { packets } = &mut self.state {
-            // A ring costs a node that keeps sleeping more than it saves.
+            // A ring must be closed before each sleep, so it does not pay for a node that sleeps
+            // often.
             let slept = std::mem::replace(&mut self.sleeps, sleeps) != sleeps;
             *packets = if slept { 1 } else { packets.saturating_add(1) };
         }
@@ -137,14 +138,14 @@ impl<V: Verbs> Connection<V> {
         !matches!(self.reader.state, State::Closed { .. })
     }
 
-    /// Whether the ring is closed, and the peer has earned it.
+    /// Whether the ring is closed, and the peer has sent enough small packets to open it.
     #[inline]
     pub(crate) fn is_hot(&self, threshold: u32) -> bool {
         self.has_ring
             && matches!(self.reader.state, State::Closed { packets } if packets >= threshold)
     }
 
-    /// Opens the ring if there is room to tell the peer, and says whether there was.
+    /// Opens the ring if there is room to tell the peer, and returns whether there was.
     pub(crate) fn open_ring(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
         if !self.has_room(host, 0, 1) {
             return Ok(false);
@@ -155,7 +156,7 @@ impl<V: Verbs> Connection<V> {
         self.doorbell(host, 0).map(|()| true)
     }
 
-    /// Delivers what is in the ring, and says whether there was anything.
+    /// Delivers what is in the ring, and returns whether there was anything.
     #[inline]
     pub(crate) fn poll_ring(
         &mut self,
@@ -187,7 +188,7 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    /// Starts to close the ring. Answers whether a completion will come before it needs polling.
+    /// Starts to close the ring. Returns whether the node may sleep without missing a packet in it.
     pub(crate) fn close_ring(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
         self.finish_closing();
         if matches!(self.reader.state, State::Open | State::Draining) {
@@ -197,7 +198,7 @@ impl<V: Verbs> Connection<V> {
             self.write_control_byte(host, ControlByte::PeerPolls, 0);
             let read = Operation::Read(self.peer_ring.control_byte(ControlByte::Written));
             let landing = self.ring_memory.landing(ControlByte::PeerWritten);
-            // SAFETY: the mailbox outlives the queue pairs, and is only ever read as atomics.
+            // SAFETY: the ring memory outlives the queue pairs, and is only ever read as atomics.
             unsafe { self.push(host, 0, read, landing, Holds::RingRead) };
             self.class_qps[0].queue.signal_last();
             self.doorbell(host, 0)?;
@@ -214,7 +215,7 @@ impl<V: Verbs> Connection<V> {
         Ok(())
     }
 
-    /// Refunds slots when no packet has come along to carry them. It need not wake the sender,
+    /// Returns slots by RDMA write if no packet has piggybacked them. It need not wake the sender,
     /// which uses sends while the ring is full.
     pub(super) fn refund_slots(&mut self, host: &mut Host<V>) {
         if self.has_ring && self.reader.account.needs_credit_update() && self.has_room(host, 0, 1) {
@@ -227,7 +228,8 @@ impl<V: Verbs> Connection<V> {
     fn write_control_byte(&mut self, host: &mut Host<V>, control_byte: ControlByte, value: u8) {
         let write = Operation::Write(self.peer_ring.control_byte(control_byte));
         let source: Piece = self.ring_memory.source_of(value);
-        // SAFETY: the mailbox outlives the queue pairs, and this process never changes that byte.
+        // SAFETY: the ring memory outlives the queue pairs, and this process never changes that
+        // byte.
         unsafe { self.push(host, 0, write, source, Holds::Nothing) };
     }
 }

@@ -1,7 +1,8 @@
-//! The memory that a peer writes without a completion: a ring of small packets, and its signals.
+//! The memory that a peer writes without a completion: a ring of packets, and its control bytes.
 //!
 //! A packet ends at the end of its slot, and the slot's last byte is its length. That byte lands
-//! last, on the devices that the ring is used with. Every signal is one byte, which cannot tear.
+//! last, on the devices that the ring is used with. Each control value is one byte, so it cannot
+//! tear.
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -14,7 +15,7 @@ pub(crate) const SLOT: usize = 256;
 /// Fewer than 256, so that counts of slots can be kept in a byte.
 pub(crate) const MAX_SLOTS: u32 = 128;
 
-/// Where each byte holds its own offset, as the source for writing any signal.
+/// The offset of a table of all 256 byte values, from which control bytes are written to the peer.
 const VALUES: usize = 256;
 const SLOTS: usize = 512;
 
@@ -22,7 +23,7 @@ pub(crate) fn size(slots: u32) -> usize {
     SLOTS + slots as usize * SLOT
 }
 
-/// A byte of the mailbox, by its offset.
+/// A control byte. The value is its offset in the ring memory.
 #[derive(Clone, Copy)]
 pub(super) enum ControlByte {
     /// Written by the peer: 1 while it polls its ring.
@@ -104,7 +105,7 @@ impl<V: Verbs> RingMemory<V> {
     }
 }
 
-/// A peer's mailbox.
+/// The address and key of a peer's [`RingMemory`].
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct RemoteRing(pub(super) Remote);
 

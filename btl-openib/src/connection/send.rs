@@ -18,7 +18,7 @@ const CHAIN_BYTES: usize = 16 << 10;
 /// What a request on a class's queue pair holds until it completes.
 pub(super) enum Holds {
     Nothing,
-    /// The packet was copied by the doorbell.
+    /// Inline data, which `ibv_post_send` has copied.
     Inlined,
     Buffer(SendBuffer),
     /// The read that closes the ring.
@@ -103,7 +103,7 @@ impl<V: Verbs> Connection<V> {
         Ok(sent)
     }
 
-    /// Posts all that was held back and can go, and says whether anything did.
+    /// Posts all that was held back and can go, and returns whether anything did.
     pub(crate) fn flush(&mut self, host: &mut Host<V>) -> Result<bool, Cause> {
         let before = host.counters.work_requests;
         if !self.batch.is_empty() {
@@ -166,7 +166,8 @@ impl<V: Verbs> Connection<V> {
         host.counters.packets += 1;
         let parts = [&header.to_bytes(), frames[0], frames[1], frames[2], trailer];
         self.post(host, class, operation, parts, urgency)?;
-        // Only now that the packet is on its way, so that their credits can ride on the next.
+        // Buffers are reposted after the send, so as not to delay it. The next packet returns their
+        // credits.
         for class in 0..self.class_qps.len() {
             if self.class_qps[class].account.is_worth_piggybacking(0) {
                 self.repost(host, class)?;
@@ -175,7 +176,8 @@ impl<V: Verbs> Connection<V> {
         Ok(true)
     }
 
-    /// The credits that ride on the next packet: only those whose buffers are posted again.
+    /// The credits to return in the next packet. Only those whose buffers have been reposted
+    /// qualify.
     #[inline]
     fn piggyback_credits(&mut self) -> Refund {
         for (class, class_qp) in self.class_qps.iter_mut().enumerate() {
@@ -268,7 +270,8 @@ impl<V: Verbs> Connection<V> {
         // by the doorbell just below, before anything else can touch the scratch space.
         unsafe { self.push(host, class, operation, piece, holds) };
         if len >= CHAIN_BYTES {
-            // What announces it must not wait in a chain, or the receiver would have to copy it aside.
+            // Earlier packets of smaller classes go first, or this one would overtake them and be
+            // copied aside.
             (0..class).try_for_each(|smaller| self.doorbell(host, smaller))?;
         }
         let chained = self.class_qps[class].queue.chained();
@@ -280,8 +283,8 @@ impl<V: Verbs> Connection<V> {
 
     /// Chains a request for which there [is room](Self::has_room).
     ///
-    /// It is signalled once the requests that would never complete by themselves hold a fair part
-    /// of anything that others wait for: queue slots, completion entries or send buffers.
+    /// Unsignalled requests keep their queue slots, completion entries and send buffers until a
+    /// later one completes. So it is signalled once they hold a large part of any of those.
     ///
     /// # Safety
     ///
@@ -298,7 +301,8 @@ impl<V: Verbs> Connection<V> {
         let unsignalled: u32 = self.class_qps.iter().map(|l| l.queue.unsignalled()).sum();
         let (rail_qp, queue) = (&mut self.rail_qps[0], &mut self.class_qps[class].queue);
         let buffers = &host.devices[rail_qp.device].shared.sends[class];
-        // A server's lanes take no writes, not even the empty one of `force_completions`.
+        // A server's class queue pairs accept no writes, so `force_completions` cannot be used
+        // there.
         let signalled = self.node.is_server()
             || queue.is_due_a_signal()
             || rail_qp.entries.may_borrow()
@@ -322,7 +326,7 @@ impl<V: Verbs> Connection<V> {
         queue.doorbell(&host.verbs, &mut host.counters)
     }
 
-    /// Takes in the completion of a class's request, and with it those before.
+    /// Handles the completion of a class's request, and with it those before.
     pub(crate) fn packets_sent(&mut self, host: &mut Host<V>, class: usize, completed: u32) {
         self.rail_qps[0].keepalive.heard();
         let class_qp = &mut self.class_qps[class];
@@ -341,8 +345,8 @@ impl<V: Verbs> Connection<V> {
         }
     }
 
-    /// Where the completion will come, if a class has credits but no free slot in its send queue.
-    /// It answers only once for each request, so a link that is cut is not waited for again.
+    /// The device and completion queues to poll, if a class has credits but a full send queue. It
+    /// returns them only once for each request, so that a cut link is not waited for again.
     pub(crate) fn awaits_slots(&mut self) -> Option<(usize, CqPairId)> {
         let mut class_qps = self.class_qps.iter_mut();
         let rail_qp = &self.rail_qps[0];

@@ -35,7 +35,7 @@ impl Keys {
         Ticket::new(&bytes)
     }
 
-    /// The place `offset` bytes into what the ticket stands for.
+    /// The address and keys `offset` bytes into the memory that the ticket describes.
     /// `ports` are the peer's numbers for the far end of each rail.
     pub(crate) fn from_ticket(
         ticket: &Ticket,
@@ -66,7 +66,7 @@ impl Keys {
 pub(crate) fn published(start: *const u8, by_port: &[RemoteKey]) -> Option<Ticket> {
     let mut bytes = (start.expose_provenance() as u64).to_le_bytes().to_vec();
     bytes.extend(by_port.iter().flat_map(|key| key.0.to_le_bytes()));
-    // No other ticket has an odd length.
+    // An odd length marks the ticket as that of a published region.
     bytes.push(0);
     Ticket::new(&bytes)
 }

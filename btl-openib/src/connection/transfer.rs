@@ -45,7 +45,7 @@ struct Transfer<V: Verbs> {
     finished: usize,
 }
 
-/// How the device gets at a transfer's memory.
+/// How the device reaches a transfer's local memory.
 enum Local<V: Verbs> {
     Pinned(Pins<V>),
     /// A landing in the pool, which is registered as a whole.
@@ -198,7 +198,7 @@ impl<V: Verbs> Connection<V> {
         posted.reduce(Result::and).unwrap_or(Ok(()))
     }
 
-    /// Chains the start of `span`, and says how much that is. `None` means wait.
+    /// Chains the start of `span`, and returns how much that is. `None` means wait.
     fn issue_chunk(&mut self, host: &mut Host<V>, span: Span) -> Result<Option<usize>, Cause> {
         let (key, offset) = (span.transfer, span.offset);
         if self.transfers.all[key].local.is_none() {
@@ -362,7 +362,7 @@ impl<V: Verbs> Connection<V> {
         Ok(Some((Stage::Buffer(shared.lend(class)?), len.min(room))))
     }
 
-    /// Takes in the completion of a rail's request, and with it those before.
+    /// Handles the completion of a rail's request, and with it those before.
     pub(crate) fn chunks_done(
         &mut self,
         host: &mut Host<V>,

@@ -1,4 +1,4 @@
-//! The channel beside the fabric, over which two nodes set up a connection.
+//! The out-of-band channel over which two nodes set up a connection.
 //!
 //! It stays open for the connection's life. The kernel closes it when a process dies, which is
 //! how a killed peer is noticed at once, and keeps it open while a process is merely busy.

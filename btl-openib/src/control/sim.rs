@@ -14,7 +14,7 @@ use rustix::event::EventfdFlags;
 use super::{Control, ControlEvent};
 use crate::error::Failure;
 
-/// Joins the nodes of one simulated job. Clones are the same switchboard.
+/// Stands in for the control sockets of one simulated job. Clones share one network.
 #[doc(hidden)]
 #[derive(Clone, Debug, Default)]
 pub struct Switchboard(Arc<Mutex<Network>>);
@@ -31,7 +31,7 @@ struct NodeQueue {
     inbox: VecDeque<(NodeId, ConnectionId, Packet)>,
 }
 
-/// One call, which tells its posts from those of earlier calls between the same nodes.
+/// Tells a connection's packets from those of earlier connections between the same nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct ConnectionId(u64);
 
@@ -65,7 +65,7 @@ struct SimControl {
     event_fd: Arc<OwnedFd>,
     states: PeerMap<PeerState>,
     peers: BTreeMap<NodeId, Peer>,
-    /// Calls that the node has not admitted yet.
+    /// Connection requests that the node has not admitted yet.
     waiting: Vec<(NodeId, ConnectionId, Round)>,
 }
 
@@ -100,7 +100,7 @@ impl NodeQueue {
 }
 
 impl SimControl {
-    /// A node that is gone hangs up on whatever is sent to it.
+    /// A packet to a node that is gone is answered with `Close`.
     fn transmit(&self, to: NodeId, connection: ConnectionId, packet: Packet) {
         let nodes = &mut self.network.0.lock().nodes;
         if let Some(queue) = nodes.get_mut(&to) {
@@ -147,7 +147,7 @@ impl SimControl {
         Some((peer, event))
     }
 
-    /// Of two calls that cross, the one from the higher id is answered.
+    /// If both nodes connect at once, the request from the higher id is accepted.
     fn accept(&mut self, peer: Peer, from: NodeId, connection: ConnectionId) -> bool {
         match self.states.get(peer).map(|entry| entry.state) {
             Some(State::Idle) => {}

@@ -142,7 +142,7 @@ impl<V: Verbs> Domain<V> {
         })
     }
 
-    /// Registers memory that copying can stand in for.
+    /// Registers memory for which a copy is the fallback, and so leaves the headroom unused.
     ///
     /// # Safety
     ///

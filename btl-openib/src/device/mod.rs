@@ -47,7 +47,7 @@ enum PoolState<V: Verbs> {
 pub(crate) struct Device<V: Verbs> {
     pub(crate) shared: SharedBuffers<V>,
     pool: PoolState<V>,
-    /// Two bytes that exist to be read, since a read flushes the writes before it.
+    /// The source and the target of the one-byte RDMA read that flushes earlier writes.
     flush_bytes: Option<Registered<V>>,
     /// Registrations in use, by address, length and whether peers may read.
     pinned: HashMap<(usize, usize, bool), Weak<Pinned<V>>>,
@@ -63,7 +63,7 @@ pub(crate) struct Device<V: Verbs> {
     pub(crate) buffer_users: u32,
     /// The queue pairs for which it has raised `IBV_EVENT_QP_LAST_WQE_REACHED`.
     pub(crate) flushed: HashSet<QpNumber>,
-    /// Whether it raises that event, once that has shown.
+    /// Whether it raises that event at all; `None` until that is known.
     pub(crate) raises_last_wqe: Option<bool>,
     /// Send entries of shared classes that connections hold.
     pub(crate) lent_entries: u32,

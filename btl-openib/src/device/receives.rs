@@ -56,7 +56,7 @@ impl<V: Verbs> ReceiveBuffers<V> {
         self.spent.len() as u32
     }
 
-    /// Notes a buffer's completion. Its packet may be read until the next `repost`.
+    /// Records a buffer's completion. Its packet may be read until the next `repost`.
     #[inline]
     pub(crate) fn spend(&mut self, index: u32, len: u32) -> *const [u8] {
         let offset = index as usize * self.stride;
@@ -140,7 +140,7 @@ impl<V: Verbs> SharedQueue<V> {
         // is not read once it is posted.
         let post = |requests: &_| unsafe { verbs.post_srq_recv(&self.srq, requests) };
         match self.buffers.repost(post) {
-            // They wait until a slot is free.
+            // Reclaimed buffers may not fit in the queue. They are posted once a slot is free.
             Err(_) if self.buffers.unposted() <= self.reclaimed.min(self.buffers.posted()) => {
                 Ok(())
             }

@@ -16,7 +16,7 @@ pub(crate) struct SendBuffer {
 /// A device's send buffers of one class.
 ///
 /// A posted buffer cannot be taken back. So a peer gets fewer as they run low, and those that
-/// stalled peers hold are made up for by further slabs, which are freed once they are unused.
+/// stalled peers hold are replaced from further slabs, which are freed once they are unused.
 pub(crate) struct SendBuffers<V: Verbs> {
     slabs: Vec<Registered<V>>,
     class: u8,

@@ -40,7 +40,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// Like [`fail`](Self::fail), but a rail goes at once, which polls the completion queues.
+    /// Like [`fail`](Self::fail), but drops a rail at once. That polls the completion queues.
     pub(super) fn abort(&mut self, peer: Peer, cause: Cause, sink: &mut dyn Sink) {
         self.host.explain(&cause, self.endpoints.len());
         match self.survivable(peer, cause) {
@@ -49,7 +49,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// The peer is told why, or it would take this node for dead.
+    /// Fails the connection. The peer is told why, or it would take this node for dead.
     fn end(&mut self, peer: Peer, cause: Cause) {
         let is_peers_doing = matches!(
             cause.downcast_ref(),

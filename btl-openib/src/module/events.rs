@@ -1,4 +1,4 @@
-//! What devices and rdma_cm report outside completions, and the periodic look at connections.
+//! What devices and rdma_cm report outside completions, and the periodic checks of connections.
 
 use std::time::Instant;
 
@@ -108,7 +108,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// An error is the end of the device.
+    /// An error means that the device can no longer be used.
     fn device_event(&mut self, index: usize, event: AsyncEvent) -> Result<(), Failure> {
         let (help, device) = (&self.host.help, &self.host.devices[index].domain.name);
         tracing::debug!(device, ?event, "asynchronous event");
@@ -212,7 +212,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// It is reported once, so the queue is not armed again.
+    /// Warns that a shared receive queue ran empty. Once is enough, so its limit is not armed again.
     fn on_srq_limit(&self, index: usize, tag: SrqTag) {
         let (device, class) = (&self.host.devices[index], tag.0 as usize);
         if let Some(Some(queue)) = device.shared.receives.get(class) {

@@ -41,7 +41,7 @@ use crate::verbs::{Completion, POLL_BATCH, Verbs};
 pub struct OpenIbModule<V: Verbs = Real> {
     // Connections come first, so that their queue pairs go before any memory of the others.
     endpoints: PeerMap<Endpoint<V>>,
-    /// What deleted peers have left, and until when it is waited for.
+    /// Deleted peers' queue pairs that wait for the last-WQE event, each with its deadline.
     draining: Vec<(Draining<V>, Instant)>,
     /// Each region's registrations, by device.
     regions: HashMap<RegionId, Vec<Option<Registered<V>>>>,
@@ -61,11 +61,11 @@ pub struct OpenIbModule<V: Verbs = Real> {
     hot: Vec<Peer>,
     /// Peers with an rdma_cm request to make.
     resolving: Vec<Peer>,
-    /// Peers with a rail that has yet to be proved.
+    /// Peers with a rail that has yet to be validated.
     validating: Vec<Peer>,
-    /// Rails that failed while completions were being taken in.
+    /// Rails that failed while completions were being handled.
     rail_failures: Vec<(Peer, RailFailure)>,
-    /// Peers whose failure the node has yet to hear of.
+    /// Peers whose failure has not been reported to the node yet.
     failures: Vec<Peer>,
     /// Completions, with their devices, that were polled when there was no sink for them.
     backlog: Vec<(usize, Completion)>,
@@ -77,7 +77,7 @@ pub struct OpenIbModule<V: Verbs = Real> {
 }
 
 impl<V: Verbs> OpenIbModule<V> {
-    /// Works on a peer's connection if that is up, and sees to what the work leaves behind.
+    /// Works on a peer's connection if that is up, then schedules its flush or records its failure.
     #[inline]
     fn with_connection<T>(
         &mut self,

@@ -1,4 +1,4 @@
-//! Opening memory to peers, and starting work on theirs.
+//! Exporting memory to peers, and starting puts, gets and atomics on theirs.
 
 use btl::transport::{Atomics, Export, Import, RegionId, Ticket, Volatile, Work};
 use btl::{Access, Buffer, OpId, Peer};
@@ -149,7 +149,7 @@ impl<V: Verbs> OpenIbModule<V> {
         survives_fork.then(|| rights(memory, access, self.atomics() != Atomics::None))
     }
 
-    /// Peers may come through different devices, whose atomics know nothing of each other.
+    /// Peers may come through different devices, whose atomics are not atomic with each other.
     fn atomics(&self) -> Atomics {
         let devices = &self.host.devices;
         match devices.iter().map(|device| device.limits.atomics).min() {
@@ -159,7 +159,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// The place `offset` bytes into what the peer's ticket stands for.
+    /// The address and keys `offset` bytes into the memory that the peer's ticket describes.
     fn keys(&self, peer: Peer, ticket: &Ticket, offset: u64) -> Option<Keys> {
         self.one_sided(peer)?;
         let endpoint = self.endpoints.get(peer)?;

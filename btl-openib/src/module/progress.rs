@@ -38,7 +38,7 @@ impl<V: Verbs> OpenIbModule<V> {
         worked
     }
 
-    /// Flushes every connection that holds something back, and says whether anything left.
+    /// Flushes every connection that holds something back, and returns whether anything left.
     #[inline(always)]
     pub(super) fn flush_all(&mut self) -> bool {
         !self.unflushed.is_empty() && self.flush_listed()
@@ -55,7 +55,7 @@ impl<V: Verbs> OpenIbModule<V> {
             worked |= self.with_connection(peer, Connection::flush) == Some(true);
         }
         self.unflushed.drain(..count);
-        // Whoever is first gets the buffers and entries that all share, so that place goes round.
+        // The first peer in the list gets the shared buffers and entries, so rotate it for fairness.
         if worked && self.unflushed.len() > 1 {
             self.unflushed.rotate_left(1);
         }
@@ -252,7 +252,7 @@ impl<V: Verbs> OpenIbModule<V> {
             .then_some(peer)
     }
 
-    /// Notes that a shared buffer is used, if `tag` names one, and gives its packet.
+    /// Records that a shared buffer is used, if `tag` names one, and returns its packet.
     #[inline]
     fn spend_shared(&mut self, device: usize, tag: WorkTag, len: u32) -> Option<*const [u8]> {
         if tag.posted != Posted::SharedReceive {
@@ -305,7 +305,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// Takes in a success on a connection that the node has not heard of.
+    /// Handles a successful completion on a connection that is not yet reported as connected.
     #[cold]
     fn complete_unreported(&mut self, peer: Peer, tag: WorkTag, sink: &mut dyn Sink) {
         let Some(endpoint) = self.endpoints.get_mut(peer) else {
@@ -326,8 +326,8 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// A shared receive that failed, or that does not name its sender, has still lost a packet of
-    /// whoever has the queue pair.
+    /// A shared receive that failed, or that names no sender, is a lost packet. The peer to fail is
+    /// found by the queue pair's number.
     #[cold]
     fn complete_unclaimed(&mut self, device: usize, tag: WorkTag, completion: Completion) {
         if tag.posted == Posted::SharedReceive

@@ -1,8 +1,8 @@
-//! Proving a peer's rails, and going on without one that does not work.
+//! Validating a peer's rails, and going on without one that does not work.
 //!
 //! | The rail that fails | What happens |
 //! |---|---|
-//! | a spare, once this end is ready | its link is destroyed, and the peer told |
+//! | a spare, once this end is ready | its queue pair is destroyed, and the peer told |
 //! | any other, before the connection is reported | both ends set up again without it |
 //! | the first afterwards, or the last | the peer is lost |
 
@@ -21,13 +21,13 @@ use crate::setup::{Event, State};
 use crate::verbs::Verbs;
 
 impl<V: Verbs> OpenIbModule<V> {
-    /// Takes in the answers to proofs, and starts or fails those that are due.
+    /// Handles the completions of validations, and starts or fails those that are due.
     pub(super) fn serve_validations(&mut self, now: Instant, sink: &mut dyn Sink) {
         if self.validating.is_empty() {
             self.next_validation = None;
             return;
         }
-        // The node does not poll for a peer that it has yet to hear of.
+        // The node calls `progress` only once a peer is connected, so poll here.
         self.arm_and_poll();
         self.process_backlog(sink);
         for peer in self.validating.clone() {
@@ -52,7 +52,7 @@ impl<V: Verbs> OpenIbModule<V> {
         self.next_validation = deadlines.into_iter().min();
     }
 
-    /// Gives the rail failure that the peer can outlive, or else the cause of its end.
+    /// Returns the rail failure that the peer can outlive, or else the cause of its end.
     pub(super) fn survivable(&self, peer: Peer, cause: Cause) -> Result<RailFailure, Cause> {
         let (Some(failure), Some(endpoint)) = (
             cause.downcast_ref::<RailFailure>(),
@@ -132,7 +132,7 @@ impl<V: Verbs> OpenIbModule<V> {
         self.advance(peer, Event::FewerRails, sink);
     }
 
-    /// Stops counting the peer on its other rails, which hold no share, and warns of them.
+    /// Drops the rails that are not in `kept`, with a warning for each. They must hold no share.
     fn keep_rails(&mut self, peer: Peer, kept: RailSet, cause: &Cause) {
         let (Some(endpoint), host) = (self.endpoints.get_mut(peer), &mut self.host) else {
             return;

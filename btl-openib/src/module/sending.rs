@@ -17,7 +17,7 @@ use crate::verbs::{Status, Verbs};
 const POLLS_FOR_A_SLOT: u32 = 4096;
 
 impl<V: Verbs> OpenIbModule<V> {
-    /// Answers whether `send` found room.
+    /// Returns whether `send` found room.
     #[inline]
     pub(super) fn try_sending(
         &mut self,
@@ -32,7 +32,7 @@ impl<V: Verbs> OpenIbModule<V> {
         }
     }
 
-    /// Answers whether slots were lacking and some have come free. Other completions stay in the
+    /// Returns whether slots were lacking and some have come free. Other completions stay in the
     /// backlog.
     #[cold]
     fn poll_for_slots(&mut self, peer: Peer) -> bool {

@@ -7,7 +7,8 @@ use crate::verbs::Verbs;
 impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn prepare_to_sleep(&mut self) -> bool {
         self.host.sleeps += 1;
-        // What left may have made room for a frame that was refused.
+        // A flush that sent something may have made room for a refused frame, so the node must
+        // retry.
         let mut quiet = !self.flush_all() && !self.host.reads.has_turn();
         for index in 0..self.hot.len() {
             quiet &= self.with_connection(self.hot[index], Connection::close_ring) == Some(true);

@@ -18,7 +18,7 @@ impl<V: Verbs> OpenIbModule<V> {
         (working.any(|device| device.shared.is_low())).then_some(self.next_stall_check)
     }
 
-    /// Replaces the send buffers that stalled queues hold. Completions must have been taken in.
+    /// Replaces the send buffers that stalled queues hold. Completions must have been handled.
     pub(super) fn replace_stalled_buffers(&mut self, now: Instant) {
         let mut stalled = vec![[0; MAX_CLASSES]; self.host.devices.len()];
         for (_, endpoint) in self.endpoints.iter_mut() {

@@ -1,8 +1,8 @@
 //! `del_procs`: taking connections down so that the device is left with nothing of theirs.
 //!
-//! A stopped queue pair completes the shared receive that it had begun a moment later, and then
-//! raises `IBV_EVENT_QP_LAST_WQE_REACHED`. Destroyed sooner, it takes the buffer with it. So such
-//! queue pairs outlive their peer until that event, and no call waits for it.
+//! In the error state a queue pair completes the shared receive that it had begun a moment later,
+//! and then raises `IBV_EVENT_QP_LAST_WQE_REACHED`. Destroyed sooner, it takes the buffer with it.
+//! So such queue pairs outlive their peer until that event, and no call waits for it.
 
 use std::time::{Duration, Instant};
 
@@ -46,12 +46,12 @@ impl<V: Verbs> OpenIbModule<V> {
     }
 
     /// Some drivers discard a destroyed queue pair's completions, with the shared buffers in them.
-    /// irdma misses those from before a resize, and then follows them to freed memory.
+    /// irdma misses those from before a resize, and polling them later reads freed memory.
     pub(super) fn poll_before_destroying(&mut self) {
         self.poll_into_backlog();
     }
 
-    /// Forgets a peer, and gives the landings of its unfinished gets.
+    /// Forgets a peer, and returns the landings of its unfinished gets.
     pub(super) fn release(&mut self, peer: Peer) -> Vec<(OpId, Buffer)> {
         let Some(mut endpoint) = self.endpoints.remove(peer) else {
             return Vec::new();

@@ -66,7 +66,7 @@ pub struct Chosen<D> {
     limits: Vec<(String, DeviceLimits)>,
 }
 
-/// A choice whose devices are open, and no more.
+/// A choice whose devices are open but not set up.
 pub type Selection<V> = Chosen<Device<V>>;
 
 /// Why there is no port to use.
@@ -269,7 +269,7 @@ impl<D> Chosen<D> {
     }
 
     fn skip(&mut self, filter: &PortFilter, what: PortPattern, reason: Unusable) {
-        // Many adapters have a second port with no cable, which is no news.
+        // Many adapters have a second port with no cable, which deserves no warning.
         let idle = matches!(reason, Unusable::Inactive(_)) && !self.ports.is_empty();
         let expected = !idle || filter.include.contains(&what);
         self.skipped.push(Skipped {

@@ -42,7 +42,8 @@ const fn quota(gids: u8, routes: u8, pkeys: u8) -> Quota {
     }
 }
 
-/// Routes shrink first, since that loses no destination. Any ports fit under the last.
+/// Routes shrink first, since that loses no destination. The last quota is small enough for any
+/// ports.
 const QUOTAS: [Quota; 8] = [
     quota(64, 16, 128),
     quota(64, 4, 128),

@@ -33,7 +33,7 @@ pub(crate) enum Message {
 pub(crate) struct Hello {
     /// What a packet for a shared queue must carry as immediate data.
     pub(crate) slot: u32,
-    /// Those of `rails`.
+    /// The positions of the entries of `rails`.
     pub(crate) positions: RailSet,
     pub(crate) psn: Psn,
     /// The number that the peer is to give its first packet.

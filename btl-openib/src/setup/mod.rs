@@ -1,7 +1,7 @@
 //! The states of a connection.
 //!
 //! ```text
-//! Idle ─▶ Calling ─▶ Offered ─▶ Routing ─▶ Confirming ─▶ Proving ─▶ Connected
+//! Idle ─▶ Calling ─▶ Offered ─▶ Routing ─▶ Confirming ─▶ Validating ─▶ Connected
 //!   └────────────────▶ ▲           any state ─▶ Failed
 //!                      └── again, without a rail that does not work
 //! ```
@@ -103,7 +103,7 @@ pub(crate) enum Action {
     /// Create the queue pairs and describe them to the peer.
     Offer,
     Route,
-    /// Ready the queue pairs and tell the peer.
+    /// Move the queue pairs to RTS and tell the peer.
     Activate,
     /// Send an empty write on each rail.
     Validate,
@@ -133,7 +133,8 @@ impl State {
                 Self::Offered | Self::Routing { .. } | Self::Confirming | Self::Validating,
                 Event::FewerRails,
             ) => (Self::Offered, &[Offer]),
-            // A peer's first packet can overtake its word, and rdma_cm may find a path twice.
+            // A peer's first packet can overtake its `Ready` message, and rdma_cm may find a path
+            // twice.
             (Self::Validating | Self::Connected, Event::PeerReady) => return &[],
             (Self::Confirming | Self::Validating | Self::Connected, Event::Routed) => return &[],
             _ => (Self::Failed(Violation::OutOfTurn.into()), &[ReportFailed]),

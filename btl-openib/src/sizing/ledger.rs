@@ -21,7 +21,7 @@ pub(crate) struct Share {
     scales: PerQueue<Scale>,
     entries: PerQueue<u32>,
     sends: u32,
-    /// Whether it stands for one of the peers counted; not so once that peer is removed.
+    /// Whether its peer is still counted in the ledger. It is false once that peer is removed.
     counted: bool,
 }
 
@@ -60,7 +60,8 @@ pub(super) struct Ledger {
 #[derive(Clone, Copy, Debug, Default)]
 struct Late {
     entries: u64,
-    /// They are out after this many more completions, even if the queue is never seen empty.
+    /// They have all been polled after this many more completions, even if the queue is never seen
+    /// empty.
     within: usize,
 }
 

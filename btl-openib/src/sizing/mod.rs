@@ -251,7 +251,7 @@ impl<V: Verbs> CompletionQueues<V> {
         }
     }
 
-    /// Notes the state before an `add_procs`.
+    /// Records the state before an `add_procs`.
     pub(crate) fn checkpoint(&self) -> Checkpoint {
         Checkpoint(self.ledger)
     }

@@ -53,7 +53,7 @@ impl<V: Verbs> CqPairs<V> {
         });
     }
 
-    /// Makes room for `count` more peers, and says how many of them each pair has taken.
+    /// Makes room for `count` more peers, and returns how many of them each pair has taken.
     ///
     /// After a failure the caller must [roll back](Self::roll_back).
     pub(crate) fn add_peers(
@@ -98,7 +98,7 @@ impl<V: Verbs> CqPairs<V> {
         id
     }
 
-    /// Notes the state before an `add_procs`.
+    /// Records the state before an `add_procs`.
     pub(crate) fn checkpoint(&self) -> Vec<(CqPairId, Checkpoint)> {
         self.ids().map(|id| (id, self[id].checkpoint())).collect()
     }
@@ -168,13 +168,13 @@ impl<V: Verbs> CqPairs<V> {
         due
     }
 
-    /// Notes how a poll of a pair ended.
+    /// Records how a poll of a pair ended.
     pub(crate) fn polled(&mut self, id: CqPairId, found: bool) -> verbs::Result<()> {
         let pair = &mut self.all[id.0 as usize];
         if found {
             self.activate(id);
         } else if !pair.armed && pair.empty_polls + 1 == IDLE_AFTER {
-            // What came just before does not notify, so it stays active for one more poll.
+            // A completion from just before the arming does not notify, so poll the pair once more.
             pair.arm()?;
         } else if !pair.is_idle() {
             pair.empty_polls += 1;
@@ -185,7 +185,7 @@ impl<V: Verbs> CqPairs<V> {
         Ok(())
     }
 
-    /// Takes in a pair's notification. It may have been freed since.
+    /// Handles a pair's notification. It may have been freed since.
     pub(crate) fn notified(&mut self, id: CqPairId) {
         if let Some(pair) = self.all.get_mut(id.0 as usize) {
             pair.armed = false;

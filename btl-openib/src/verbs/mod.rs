@@ -142,7 +142,7 @@ pub trait Verbs: Clone + Send + Sync + 'static {
     ///
     /// Completions already in the queue do not notify: arm, poll again, then sleep.
     fn arm_cq(&self, cq: &Self::Cq) -> Result<()>;
-    /// Moves up to [`POLL_BATCH`] completions to the front of `out` and says how many.
+    /// Moves up to [`POLL_BATCH`] completions to the front of `out` and returns how many.
     fn poll_cq(&self, cq: &Self::Cq, out: &mut [Completion]) -> Result<usize>;
 
     /// Creates a shared receive queue for at least `depth` receives.

@@ -1,8 +1,8 @@
 //! Spare rails that fail while their peer lives on.
 //!
-//! The end that notices stops using the rail, and says over the main link how many bytes it had
-//! read from it. The other end does the same in answer. Each then sends again what it had put on
-//! the rail beyond the other's count, so every byte lands exactly once.
+//! The end that notices stops using the rail, and says over the main connection how many bytes it
+//! had read from it. The other end does the same in answer. Each then sends again what it had put
+//! on the rail beyond the other's count, so every byte lands exactly once.
 
 use std::os::fd::OwnedFd;
 use std::time::Instant;
@@ -52,13 +52,13 @@ pub(crate) struct Loss {
     pub(crate) interface: String,
     pub(crate) fault: Fault,
     pub(crate) was_validated: bool,
-    /// The peer may read lent pages from it until it has dropped the rail too.
+    /// The peer may read spliced pages from it until it has dropped the rail too.
     socket: Option<OwnedFd>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Failover {
-    /// The peer's, read and not yet handled.
+    /// The peer's notices that have been read and not yet handled.
     pub(super) notices: Vec<Notice>,
     /// The lanes that this end has dropped. None is used again.
     dropped: Vec<Lane>,
@@ -69,7 +69,7 @@ pub(super) struct Failover {
     called: Vec<(Lane, String)>,
     /// The rails that both ends have dropped.
     failed: Vec<Rail>,
-    /// Where in the main link's bytes the last report ends.
+    /// Where in the main connection's bytes the last report ends.
     report_end: u64,
 }
 
@@ -80,7 +80,7 @@ impl Failover {
 }
 
 impl Endpoint {
-    /// Sends a probe over a new spare rail, which takes no chunk until it is proved.
+    /// Sends a probe over a new spare rail, which takes no chunk until both probes have arrived.
     pub(crate) fn add_rail(&mut self, mut connection: Connection, shared: &mut Shared) {
         self.failover
             .called
@@ -164,7 +164,7 @@ impl Endpoint {
         }
     }
 
-    /// Notices are few, so they need no room.
+    /// Notices are few, so they bypass the check for room.
     fn notify(&mut self, notice: Notice, shared: &mut Shared) {
         if self.main().broken.is_none() {
             let (header, fields) = notice.encode();

@@ -1,4 +1,4 @@
-//! Links coming and going.
+//! Setting up connections, checking them, and reporting lost peers.
 
 use std::os::fd::OwnedFd;
 use std::time::Instant;
@@ -72,7 +72,7 @@ impl TcpModule {
         for (peer, entry) in self.peers.0.iter_mut() {
             if let Some(endpoint) = entry.endpoint.as_mut().filter(|_| !entry.lost) {
                 if endpoint.check_liveness(entry.timeout, now) {
-                    // Behind NAT, the main link's remote address is none of the routes.
+                    // Behind NAT, the main connection's remote address is none of the routes.
                     let remote = socket::remote_address(&endpoint.main().socket).map(|it| it.ip());
                     let route =
                         (self.connector.routes(peer)).min_by_key(|it| Some(it.ip()) != remote);
@@ -95,7 +95,7 @@ impl TcpModule {
         }
     }
 
-    /// Reports the listed peers that are lost. Answers whether there were any.
+    /// Reports the pending peers that are lost. Returns whether there were any.
     #[inline]
     pub(super) fn check(&mut self, sink: &mut dyn Sink) -> bool {
         let mut any = false;
@@ -105,7 +105,7 @@ impl TcpModule {
         any
     }
 
-    /// Reports the peer if it is lost, and answers whether it is.
+    /// Reports the peer if it is lost, and returns whether it is.
     #[inline]
     pub(super) fn check_peer(&mut self, peer: Peer, sink: &mut dyn Sink) -> bool {
         let Some(endpoint) = self.peers.connected(peer) else {

@@ -1,4 +1,4 @@
-//! One turn of moving bytes: what was held back, the hot sockets, and now and then the rest.
+//! One `progress`: pending writes, then the hot sockets, and periodically epoll for the rest.
 
 use std::mem::MaybeUninit;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use super::TcpModule;
 use crate::connection::{Connection, Shared};
 use crate::poller::Source;
 
-/// The most sockets that one poll attends to. Epoll takes turns among those that are ready.
+/// The most sockets that one poll handles. Epoll takes turns among those that are ready.
 const EVENTS: usize = 64;
 
 impl TcpModule {
@@ -29,7 +29,7 @@ impl TcpModule {
         self.check(sink) | moved
     }
 
-    /// Gives each listed peer a turn at writing.
+    /// Writes once for each pending peer.
     #[inline]
     pub(super) fn write_pending(&mut self) -> bool {
         let mut moved = false;
@@ -56,7 +56,7 @@ impl TcpModule {
         moved
     }
 
-    /// Attends to the sockets that epoll finds ready, and lets quiet ones cool.
+    /// Handles the sockets that epoll finds ready, and takes idle ones out of the hot set.
     pub(super) fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let now = Instant::now();
         self.for_each_hot(|connection, shared| {
@@ -83,7 +83,7 @@ impl TcpModule {
         moved
     }
 
-    /// `visit` may take the link out of the hot set.
+    /// `visit` may take the connection out of the hot set.
     pub(super) fn for_each_hot(&mut self, mut visit: impl FnMut(&mut Connection, &mut Shared)) {
         for index in (0..self.shared.poller.hot_count()).rev() {
             if let Some((peer, lane)) = self.shared.poller.hot(index)

@@ -34,7 +34,7 @@ impl TcpModule {
         let Some(endpoint) = endpoint.filter(|_| self.connector.has_own_links(peer)) else {
             return Vec::new();
         };
-        // A routed link leaves through an interface too, which is then no further rail.
+        // Even a routed main connection uses an interface, which must not become a spare rail too.
         let source = socket::local_address(&endpoint.main().socket);
         let main = source.and_then(|source| self.interfaces.facing(source));
         let main = main.map_or("", |interface| interface.name());

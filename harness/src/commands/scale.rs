@@ -148,7 +148,8 @@ fn show(report: Report, node: &Node, added: usize, ok: bool, ping: bool) -> Resu
     report.json(row.with("device", device.map(|device| device.device.as_str())))
 }
 
-/// Each of the nodes has a few. If the hard limit is too low as well, opening one says so.
+/// Raises the soft limit, since each node takes a few descriptors. If the hard limit is too low as
+/// well, opening one says so.
 fn allow_many_descriptors() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;

@@ -1,4 +1,4 @@
-//! Holds a rank's help messages until the ranks next meet, so that repeats can be folded into one.
+//! Holds a rank's help messages until the next collective, so that repeats can be folded into one.
 
 use std::sync::Arc;
 
@@ -31,7 +31,7 @@ impl Warnings {
         Help::callback(move |message| {
             tracing::warn!(topic = message.topic(), "a help message follows");
             match message.topic() {
-                // The ranks will not meet until that wait is over.
+                // Shown at once, since the next collective cannot start until that peer answers.
                 "peer does not answer" => tell(message),
                 topic => held.lock().push((topic, message.to_string())),
             }
@@ -56,7 +56,7 @@ impl Warnings {
     }
 }
 
-/// A rank that fails meets nobody again.
+/// A rank that fails reaches no further collective, so it prints its own messages.
 impl Drop for Warnings {
     fn drop(&mut self) {
         self.held

@@ -17,7 +17,7 @@ use crate::failure::{Failure, Result};
 pub(crate) enum Report {
     Text,
     Json,
-    /// For the ranks that do not speak for the job.
+    /// For all ranks but the one that prints the results.
     Silent,
 }
 

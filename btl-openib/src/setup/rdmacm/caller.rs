@@ -17,7 +17,7 @@ pub(super) enum Phase {
     Requesting {
         heard: bool,
     },
-    /// The request is unanswered. That is no failure if the peer is busy, so it is asked.
+    /// The request is unanswered. That is no failure if the peer is busy, so it is sent a `Probe`.
     ProbingPeer,
     /// The request lapsed while the peer was busy. The next attempt starts when it is back.
     AwaitingPeer,

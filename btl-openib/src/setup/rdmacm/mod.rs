@@ -47,7 +47,7 @@ pub(crate) enum CmFailure {
 }
 
 impl CmFailure {
-    /// Refusals, timeouts, resets and what a booting network answers are; nothing else is.
+    /// True for refusals, timeouts, resets and the errors of a network that is still coming up.
     fn is_worth_a_retry(self) -> bool {
         match self {
             Self::Address(errno) | Self::Route(errno) => matches!(
@@ -92,11 +92,11 @@ pub(crate) struct ResolverConfig {
     pub(crate) owner: ResolverId,
     pub(crate) local: IpAddr,
     pub(crate) qp: QpNumber,
-    /// The listener's.
+    /// The listener's nonce, which the request must carry.
     pub(crate) nonce: u128,
 }
 
-/// What can move a [`Resolver`] on.
+/// What a [`Resolver`] reacts to.
 pub(crate) enum Input<V: Verbs> {
     Event(CmEventKind<V::CmId>),
     Echo,
@@ -185,7 +185,7 @@ impl<V: Verbs> Resolver<V> {
             probe_peer: step == Step::ProbePeer,
             retried: step == Step::ResolveAddress && caller.backoff.attempts() > 0,
         };
-        // Less than the phase has, so that the kernel's reason comes before this end's deadline.
+        // The kernel's timeout is shorter than the phase's, so that its error comes first.
         let phase_timeout = caller.phase_timeout() * 3 / 4;
         let failure = match (step, self.carry_out(verbs, channel, step, phase_timeout)) {
             (Step::GiveUp(failure), _) => failure,

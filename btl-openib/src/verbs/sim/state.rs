@@ -50,7 +50,7 @@ pub(super) struct Device {
     pub(super) profile: Profile,
     pub(super) ports: Range<usize>,
     pub(super) qps: BTreeMap<QpNumber, Key>,
-    /// Reused at once, the hardest case for code that meets late completions.
+    /// Numbers are reused at once, which is the hardest case for code that meets late completions.
     pub(super) free_numbers: Vec<QpNumber>,
     pub(super) contexts: Vec<Key>,
     pub(super) srqs: u32,
@@ -396,7 +396,7 @@ impl State {
         self.live(home.host).registered_bytes -= len;
     }
 
-    /// Notes that a posted request starts (1) or stops (-1) naming this piece.
+    /// Records that a posted request starts (1) or stops (-1) naming this piece.
     pub(super) fn count_users(&mut self, piece: Piece, change: isize) {
         if piece.len > 0
             && let Some(mr) = self.mrs.get_mut(&Key(piece.key.0))

@@ -1,7 +1,7 @@
 //! Finds the largest message that passes between ranks whose long messages do not.
 //!
 //! A message that is stuck blocks its connection. So sizes are tried in rising order, and each
-//! ladder gets new nodes: a coarse one, and then a fine one within the step that failed.
+//! series gets new nodes: a coarse one, and then a fine one within the step that failed.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,7 +16,7 @@ use crate::setup::Setup;
 const COARSE: usize = 64;
 /// Above any link's MTU, the sizes double.
 const LONGEST_PACKET: usize = 16 << 10;
-/// The messages are short, and each ladder ends in one such wait.
+/// The messages are short, and each series ends in one such wait.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Narrows down, for each of this rank's `suspects`, a size between `short` and `long`. All ranks
@@ -35,20 +35,20 @@ pub(super) fn find(
     let doubling = std::iter::successors(Some(LONGEST_PACKET), |size| Some(2 * size));
     let coarse = (COARSE..LONGEST_PACKET).step_by(COARSE);
     let coarse = Vec::from_iter(coarse.chain(doubling.take_while(|&size| size <= long)));
-    let mut ladders = Vec::from_iter(suspects.iter().map(|&rank| (rank, coarse.clone())));
+    let mut series = Vec::from_iter(suspects.iter().map(|&rank| (rank, coarse.clone())));
     for _ in ["coarse", "fine"] {
         let steps = |(rank, sizes): (usize, Vec<usize>)| {
             (rank, sizes.into_iter().map(Step::Echo).collect())
         };
         let mut rank = Rank::join(job, setup)?;
-        let outcomes = trials::run(&mut rank, ladders.drain(..).map(steps).collect(), TIMEOUT)?;
+        let outcomes = trials::run(&mut rank, series.drain(..).map(steps).collect(), TIMEOUT)?;
         rank.abandon();
         for (rank, outcome) in outcomes {
             let passed = outcome.passed.unwrap_or(0).max(largest[&rank]);
             largest.insert(rank, passed);
             if let Some((Step::Echo(failed), _)) = outcome.failure {
                 let step = (failed.saturating_sub(passed) / COARSE).max(1);
-                ladders.push((rank, (passed..failed).step_by(step).collect()));
+                series.push((rank, (passed..failed).step_by(step).collect()));
             }
         }
     }

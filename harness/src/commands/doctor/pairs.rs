@@ -153,7 +153,7 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// Answers how many pairs have a problem.
+/// Returns how many pairs have a problem.
 fn show_all(report: Report, all: &[Value]) -> Result<usize> {
     let mut problems = 0;
     report.text("\nPairs")?;

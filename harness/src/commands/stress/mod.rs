@@ -78,7 +78,7 @@ struct Stress<'a> {
     args: &'a cli::Stress,
     id: usize,
     partners: Vec<Partner>,
-    /// From a peer's index to its place in `partners`.
+    /// From a peer's index to its position in `partners`.
     positions: Vec<usize>,
     shared: Shared,
     region: Option<Region>,
@@ -87,7 +87,7 @@ struct Stress<'a> {
     stop: Duration,
 }
 
-/// What all of a rank's links draw on.
+/// The state that all of a rank's partners share.
 struct Shared {
     random: fastrand::Rng,
     tally: Tally,
@@ -96,7 +96,7 @@ struct Shared {
     /// The most messages to one peer that it has not acknowledged.
     window: u64,
     scratch: Vec<u8>,
-    /// Something that the layer promises never happens between living ranks.
+    /// The first broken promise: an error that must not occur between living ranks.
     failure: Option<Failure>,
 }
 
@@ -197,7 +197,7 @@ impl<'a> Stress<'a> {
         }
     }
 
-    /// Gives every link a go, then handles what has happened.
+    /// Sends to each partner once, then handles the events.
     fn poll_once(&mut self, rank: &mut Rank<'_>, sending: bool) -> Result<()> {
         let mut busy = false;
         for position in 0..self.partners.len() {
@@ -232,7 +232,7 @@ impl<'a> Stress<'a> {
     fn lose(&mut self, position: usize, cause: String) {
         let partner = &mut self.partners[position];
         if partner.is_lost() || partner.their_tally.is_some() {
-            // One that has said all it had to say is free to go.
+            // A rank that has sent its tally may exit, so this is no loss.
             partner.owed_tally = None;
             return;
         }

@@ -1,7 +1,8 @@
-//! One rank's dealings with another: counting, deleting and adding again, and ending.
+//! One rank's state for another: counting, deleting and adding again, and ending.
 //!
 //! A deletion delivers what the deleting side has sent, and promises nothing to the other side.
-//! So the one asks the other to pause first, and itself goes on sending up to the last moment.
+//! So the deleting side asks the other to pause first, and itself goes on sending up to the last
+//! moment.
 
 use btl::{Node, Peer, RegionKey};
 
@@ -31,7 +32,8 @@ pub(super) struct Partner {
     pub(super) rank: usize,
     pub(super) peer: Peer,
     pub(super) phase: Phase,
-    /// Only one side of a pair does, so that the two never ask at once.
+    /// Whether this side starts deletions. Only one of a pair does, so that the two never ask at
+    /// once.
     pub(super) deletes: bool,
     pub(super) outward: Direction,
     inward: Direction,
@@ -123,7 +125,7 @@ impl Partner {
         Ok(rank.node.connect(self.peer)?)
     }
 
-    /// Sends whatever is owed, and answers whether there was any. What would block stays owed.
+    /// Sends whatever is owed, and returns whether there was any. What would block stays owed.
     pub(super) fn send_control(
         &mut self,
         node: &mut Node,

@@ -18,7 +18,7 @@ const LONGEST_BURST: u64 = 64;
 const BURSTS_PER_DELETION: u32 = 128;
 
 impl Partner {
-    /// Starts a few operations, and answers whether it could start any.
+    /// Starts a few operations, and returns whether it could start any.
     pub(super) fn burst(
         &mut self,
         node: &mut Node,
@@ -71,7 +71,7 @@ impl Partner {
     fn send_long(&mut self, node: &mut Node, shared: &mut Shared) -> btl::Result<()> {
         let random = &mut shared.random;
         let ceiling = LONGEST >> random.u32(..(LONGEST / LONGEST_SMALL).ilog2());
-        // Powers of two, and their neighbours, are where transports change their ways.
+        // Powers of two, and their neighbours, are where transports switch protocol.
         let length = match random.u8(..4) {
             0 => random.usize(ceiling / 2 - 1..=ceiling / 2 + 1),
             _ => random.usize(ceiling / 2..=ceiling),

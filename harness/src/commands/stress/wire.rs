@@ -18,11 +18,11 @@ pub(super) const TALLY: Tag = Tag::new(5);
 
 pub(super) const HEADER: usize = 16;
 
-/// What a rank has done to another in all, once it does no more.
+/// The totals that a rank sends to another once it has stopped sending.
 #[derive(Clone, Copy)]
 pub(super) struct End {
     pub(super) messages: u64,
-    /// To the other's counter.
+    /// The atomic additions to the other's counter.
     pub(super) additions: u64,
 }
 
