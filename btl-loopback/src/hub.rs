@@ -1,22 +1,20 @@
-//! Where the nodes of a process find and wake each other.
+//! Where the nodes of a process find and call each other.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
 use btl::Address;
-use btl::transport::{EventFd, NodeId, Refusal, Round};
+use btl::transport::{NodeId, Refusal, Round};
 use parking_lot::Mutex;
 
+use crate::doorbell::Doorbell;
 use crate::pipe::Pipe;
 
 static HUBS: Mutex<BTreeMap<NodeId, Arc<Hub>>> = Mutex::new(BTreeMap::new());
 
 /// The part of a node that other nodes can reach.
 pub(crate) struct Hub {
-    bell: EventFd,
-    asleep: AtomicBool,
+    pub(crate) doorbell: Arc<Doorbell>,
     /// Calls that the node has not looked at; `None` once it has closed.
     calls: Mutex<Option<Vec<Call>>>,
 }
@@ -41,8 +39,7 @@ pub(crate) enum Answer {
 impl Hub {
     pub(crate) fn open(node: NodeId) -> std::io::Result<Arc<Self>> {
         let hub = Arc::new(Self {
-            bell: EventFd::new()?,
-            asleep: AtomicBool::new(false),
+            doorbell: Arc::new(Doorbell::new()?),
             calls: Mutex::new(Some(Vec::new())),
         });
         HUBS.lock().insert(node, Arc::clone(&hub));
@@ -64,41 +61,16 @@ impl Hub {
         if let Some(calls) = &mut *self.calls.lock() {
             calls.push(call);
         }
-        self.ring();
+        self.doorbell.ring();
     }
 
-    /// Clears the bell, and returns the calls left since the last time.
+    /// Clears the doorbell, and returns the calls left since the last time.
     pub(crate) fn take_calls(&self) -> Vec<Call> {
-        self.bell.clear();
+        self.doorbell.clear();
         self.calls
             .lock()
             .as_mut()
             .map(std::mem::take)
             .unwrap_or_default()
-    }
-
-    /// Has the node serviced, asleep or not.
-    pub(crate) fn ring(&self) {
-        self.bell.set();
-    }
-
-    /// Wakes the node, if it sleeps, after a change to a pipe. This fence and the one in
-    /// `fall_asleep` see to it that the sleeper sees the change or the changer sees the sleeper.
-    pub(crate) fn wake(&self) {
-        fence(Ordering::SeqCst);
-        if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {
-            self.ring();
-        }
-    }
-
-    pub(crate) fn fall_asleep(&self) {
-        self.asleep.store(true, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-    }
-}
-
-impl AsFd for Hub {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
     }
 }

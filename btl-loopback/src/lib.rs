@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod doorbell;
 mod hub;
 mod module;
 mod pipe;

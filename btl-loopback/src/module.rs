@@ -74,7 +74,7 @@ impl LoopbackModule {
             let was_connected = matches!(endpoint.state, State::Connected(_));
             let next = match std::mem::replace(&mut endpoint.state, State::Failed) {
                 State::Wanted if endpoint.node == me => {
-                    Ok(State::Connected(Pipe::to_self(&self.hub)))
+                    Ok(State::Connected(Pipe::to_self(&self.hub.doorbell)))
                 }
                 State::Wanted => call(&self.hub, (me, sink.own_address()), endpoint),
                 State::Calling(pipe, answer) => match (pipe.is_closed(), answer.get()) {
@@ -141,7 +141,7 @@ fn call(
     to: &Endpoint,
 ) -> Result<State, Cause> {
     let hub = Hub::find(to.node).ok_or(LoopbackError::NotOpen)?;
-    let ((near, pipe), answer) = (Pipe::pair(own, &hub), Arc::default());
+    let ((near, pipe), answer) = (Pipe::pair(&own.doorbell, &hub.doorbell), Arc::default());
     hub.call(Call {
         from,
         round: to.round,
@@ -259,11 +259,11 @@ impl Module for LoopbackModule {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.hub.as_fd()
+        self.hub.doorbell.as_fd()
     }
 
     fn arm(&mut self) -> bool {
-        self.hub.fall_asleep();
+        self.hub.doorbell.fall_asleep();
         !(0..self.connected.len())
             .any(|at| self.pipe(self.connected[at]).is_some_and(|p| p.has_work()))
     }

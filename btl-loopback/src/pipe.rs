@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use btl::transport::Label;
 use rtrb::{Consumer, Producer, RingBuffer};
 
-use crate::hub::Hub;
+use crate::doorbell::Doorbell;
 
 pub(crate) const MAX_FRAME: usize = 16 << 10;
 const RING_SIZE: usize = 128 << 10;
@@ -19,7 +19,7 @@ pub(crate) struct Pipe {
     outgoing: Producer<u8>,
     incoming: Consumer<u8>,
     /// The node at the other end.
-    other: Arc<Hub>,
+    other: Arc<Doorbell>,
     closed: Arc<AtomicBool>,
     /// The room that the last frame needed, if it found none.
     wanted: Option<usize>,
@@ -27,7 +27,7 @@ pub(crate) struct Pipe {
 
 impl Pipe {
     /// The ends for nodes `a` and `b`.
-    pub(crate) fn pair(a: &Arc<Hub>, b: &Arc<Hub>) -> (Self, Self) {
+    pub(crate) fn pair(a: &Arc<Doorbell>, b: &Arc<Doorbell>) -> (Self, Self) {
         let ((to_b, from_a), (to_a, from_b)) =
             (RingBuffer::new(RING_SIZE), RingBuffer::new(RING_SIZE));
         let closed = Arc::default();
@@ -38,13 +38,13 @@ impl Pipe {
     }
 
     /// An end that receives what it sends.
-    pub(crate) fn to_self(hub: &Arc<Hub>) -> Self {
-        Self::new(RingBuffer::new(RING_SIZE), hub, &Arc::default())
+    pub(crate) fn to_self(own: &Arc<Doorbell>) -> Self {
+        Self::new(RingBuffer::new(RING_SIZE), own, &Arc::default())
     }
 
     fn new(
         rings: (Producer<u8>, Consumer<u8>),
-        other: &Arc<Hub>,
+        other: &Arc<Doorbell>,
         closed: &Arc<AtomicBool>,
     ) -> Self {
         let (outgoing, incoming) = rings;
@@ -57,7 +57,7 @@ impl Pipe {
         }
     }
 
-    pub(crate) fn other(&self) -> &Hub {
+    pub(crate) fn other(&self) -> &Doorbell {
         &self.other
     }
 

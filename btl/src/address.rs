@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 
-use crate::transport::{Identity, NodeId, Secret};
+use crate::identity::{Identity, NodeId, Secret};
 
 const MAGIC: &[u8; 3] = b"BTL";
 const VERSION: u8 = 1;

@@ -26,6 +26,7 @@
 //! # Ok::<(), btl::Error>(())
 //! ```
 
+mod access;
 mod address;
 pub mod bootstrap;
 mod buffer;
@@ -35,10 +36,13 @@ mod config;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod error;
+mod identity;
 mod node;
 pub mod params;
 mod peer;
+mod peer_map;
 mod process;
+mod proof;
 mod protocol;
 mod region;
 mod report;
@@ -49,15 +53,16 @@ pub mod shared;
 pub mod snapshot;
 pub mod transport;
 
+pub use access::Access;
 pub use address::{Address, AddressError};
 pub use btl_help_text as help;
 pub use buffer::{Buffer, IntoBuffer};
 pub use bytes::Bytes;
 pub use completion::Completion;
-pub use error::{Error, Reasons, Rejected, Result};
+pub use error::{Error, KeyError, Reasons, Rejected, Result};
 pub use node::{Builder, Event, Incoming, Message, Node, Operations, Received, Scope, Waker};
 pub use peer::{OpId, Peer, Tag};
-pub use region::{Access, KeyError, Region, RegionKey};
+pub use region::{Region, RegionKey};
 pub use report::{Rail, RailState, Route, Status, Traffic, TransportReport};
 pub use snapshot::Snapshot;
 

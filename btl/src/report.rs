@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use crate::transport::Cause;
+use crate::error::Cause;
 use crate::{Error, Reasons};
 
 /// Running totals for one peer or one transport.

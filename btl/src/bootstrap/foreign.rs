@@ -4,7 +4,7 @@
 
 use std::env;
 
-use super::detect::{ROOT, number};
+use super::environment::{ROOT, number};
 use super::{BootstrapError, HELP, Launcher, Result};
 use crate::help::{Help, show};
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::detect::{RANK, SIZE, check_place};
-use super::job::{Backend, Gathered};
+use super::environment::{RANK, SIZE};
+use super::job::{Backend, Gathered, check_place};
 use super::{BootstrapError, Job, Launcher, Result};
 
 impl Job {

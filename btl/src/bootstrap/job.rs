@@ -227,6 +227,21 @@ pub(super) fn check_room(held: usize) -> io::Result<()> {
 
 const ASLEEP: Duration = Duration::from_secs(60);
 
+pub(super) fn check_place(
+    (rank_name, rank): (&'static str, usize),
+    (size_name, size): (&'static str, usize),
+) -> Result<()> {
+    if !(1..=Job::MAX_SIZE).contains(&size) {
+        let problem = format!("is {size}; a job has 1 to {} ranks", Job::MAX_SIZE);
+        return Err(BootstrapError::setting(size_name, problem));
+    }
+    if rank >= size {
+        let problem = format!("is {rank}; a job of {size} has ranks 0 to {}", size - 1);
+        return Err(BootstrapError::setting(rank_name, problem));
+    }
+    Ok(())
+}
+
 impl Drop for Job {
     fn drop(&mut self) {
         if !self.process.is_current() {

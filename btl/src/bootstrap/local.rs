@@ -13,10 +13,12 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use super::detect::{KEY, RANK, ROOT, SIZE, check_place};
+use super::environment::{KEY, RANK, ROOT, SIZE};
+use super::job::check_place;
 use super::link::sleep_on;
 use super::{BootstrapError, Result};
-use crate::transport::connect::{ConnectError, LOOPBACK, keep_files_free, lacks_loopback};
+use crate::process::keep_files_free;
+use crate::transport::connect::{ConnectError, LOOPBACK, lacks_loopback};
 
 /// A job of child processes that find each other with [`from_env`](super::from_env).
 ///

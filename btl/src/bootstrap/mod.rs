@@ -22,14 +22,14 @@
 //! A runtime that has a channel of its own between its processes needs none of this: an
 //! [`Address`](crate::Address) is plain bytes.
 
-mod detect;
-mod error;
+mod environment;
 mod exit;
 mod foreign;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod in_process;
 mod job;
+mod join;
 mod link;
 mod local;
 mod patience;
@@ -39,12 +39,11 @@ mod pmix;
 mod rendezvous;
 mod test_ranks;
 
-pub(crate) use detect::PARAMS;
-pub use detect::{Launcher, from_env, from_params};
-pub use error::BootstrapError;
+pub use crate::error::BootstrapError;
+pub use environment::Launcher;
 pub use job::Job;
+pub use join::{from_env, from_params};
 pub use local::LocalJob;
-pub(crate) use patience::QUIET;
 pub use rendezvous::Rendezvous;
 pub use test_ranks::test_ranks;
 

@@ -4,10 +4,8 @@ use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use super::HELP;
+use crate::config::QUIET;
 use crate::help::{Help, show};
-
-/// How long start-up waits in silence.
-pub(crate) const QUIET: Duration = Duration::from_secs(4);
 
 pub(super) struct Patience {
     rank: usize,

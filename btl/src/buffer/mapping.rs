@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
-use crate::transport::connect::keep_files_free;
+use crate::process::keep_files_free;
 
 /// Address space that a new mapping must leave free. A mapping that fails has a fallback or an
 /// error, whereas the heap allocation after one that only just fitted would abort the process.

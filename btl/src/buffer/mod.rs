@@ -3,6 +3,7 @@
 mod allocation;
 mod convert;
 mod mapping;
+mod pool;
 #[cfg(test)]
 mod tests;
 mod volatile;
@@ -17,11 +18,12 @@ pub(crate) use allocation::Loan;
 use bytes::Bytes;
 pub use convert::IntoBuffer;
 pub(crate) use mapping::check_free_memory;
+pub use pool::{Pool, PoolUsage};
 pub use volatile::Volatile;
 
 use self::allocation::Backing;
 use self::mapping::{Mapping, Sharing};
-use crate::transport::Lease;
+use self::pool::Lease;
 use crate::{Access, Error, Result};
 
 /// Bytes that an operation takes, and its completion hands back. In between they are a `[u8]`.
@@ -233,7 +235,7 @@ impl Buffer {
     /// # Safety
     ///
     /// `lease` must keep `len` initialised bytes at `start` for this buffer alone.
-    pub(crate) unsafe fn of_block(start: NonNull<u8>, len: usize, lease: Lease) -> Self {
+    unsafe fn of_block(start: NonNull<u8>, len: usize, lease: Lease) -> Self {
         Self::new(start, len, Owner::Block { _lease: lease })
     }
 

@@ -4,8 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::time::Duration;
 
 use super::Factory;
-use super::cluster::{Cluster, PATIENCE, TAG, pattern};
-use super::one_sided::contents;
+use super::cluster::{Cluster, PATIENCE, TAG, contents, pattern};
 use crate::{Access, Error, Event, Node, Peer, Received, Result, Tag};
 
 const OTHER: Tag = Tag::new(8);

@@ -9,7 +9,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Factory;
 use crate::{
-    Address, Buffer, Builder, Completion, Error, Event, Node, OpId, Peer, Result, Status, Tag,
+    Address, Buffer, Builder, Completion, Error, Event, Node, OpId, Peer, Region, Result, Status,
+    Tag,
 };
 
 /// Only a hang takes this long, also under emulation on a loaded machine.
@@ -454,4 +455,10 @@ impl Drop for Cluster {
             );
         }
     }
+}
+
+pub(super) fn contents(region: &Region) -> Vec<u8> {
+    let mut bytes = vec![0; region.len()];
+    region.read(0, &mut bytes).expect("read");
+    bytes
 }

@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::Factory;
-use super::cluster::{Cluster, PATIENCE, TAG, pattern};
+use super::cluster::{Cluster, PATIENCE, TAG, contents, pattern};
 use super::memory::Kinds;
-use super::one_sided::{all_kinds, contents, get, put};
+use super::one_sided::{all_kinds, get, put};
 use crate::region::Approach;
 use crate::{Access, Buffer, Error, RegionKey};
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Factory;
-use super::cluster::{Cluster, PATIENCE, TAG, pattern};
+use super::cluster::{Cluster, PATIENCE, TAG, contents, pattern};
 use crate::{Access, Buffer, Bytes, Error, Event, Node};
 
 /// Makes buffers of each kind, and checks in the end that the foreign ones were all let go.
@@ -259,7 +259,7 @@ pub fn a_handler_acts_and_completions_return_their_context(factory: Factory<'_>)
     });
     cluster[1].give_node(node);
     cluster.expect(0, 1, &pattern(1, LEN));
-    assert!(super::one_sided::contents(&copy) == pattern(1, LEN));
+    assert!(contents(&copy) == pattern(1, LEN));
 }
 
 pub fn operations_are_waited_for_while_other_events_go_on(factory: Factory<'_>) {

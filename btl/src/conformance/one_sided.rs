@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Factory;
-use super::cluster::{Cluster, PATIENCE, TAG, pattern};
+use super::cluster::{Cluster, PATIENCE, TAG, contents, pattern};
 use super::memory::Kinds;
 use crate::{Access, Bytes, Error, Event, Node, OpId, Region, RegionKey};
 
@@ -36,12 +36,6 @@ pub(super) fn get(cluster: &mut Cluster, key: &RegionKey, offset: usize, len: us
     cluster.insist(0, 1, |node, peer| {
         Ok(node.get(peer, key, offset as u64, vec![0; len])?)
     })
-}
-
-pub(super) fn contents(region: &Region) -> Vec<u8> {
-    let mut bytes = vec![0; region.len()];
-    region.read(0, &mut bytes).expect("read");
-    bytes
 }
 
 pub fn puts_and_gets_of_every_size(factory: Factory<'_>) {

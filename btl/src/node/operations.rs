@@ -229,7 +229,8 @@ impl<'a> Operations<'a> {
             Via::Node(node) => node.begin_call().and_then(|()| check(&mut node.engine)),
             Via::Handler(engine) => {
                 let engine = &mut *engine.engine();
-                engine.process().check().and_then(|()| check(engine))
+                engine.process().check()?;
+                check(engine)
             }
         }
     }

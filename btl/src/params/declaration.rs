@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ValueError;
-use super::value::{self, Rule};
+use super::value::{self, Kind, Rule};
 
 /// A parameter whose value is a `T`. Declare it as a `static`.
 ///
@@ -178,37 +178,6 @@ where
 {
     fn parse(&self, _: &Rule, text: &str) -> Result<T, ValueError> {
         self(text).map_err(|error| ValueError::Custom(Arc::new(error)))
-    }
-}
-
-/// The type of a parameter's value. `Display` gives its name in lower case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kind {
-    /// See [`Param::size`].
-    Size,
-    /// See [`Param::count`].
-    Count,
-    /// See [`Param::flag`].
-    Flag,
-    /// See [`Param::duration`].
-    Duration,
-    /// See [`Param::text`] and [`Param::custom`].
-    Text,
-    /// See [`Param::list`].
-    List,
-}
-
-impl fmt::Display for Kind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Size => "size",
-            Self::Count => "count",
-            Self::Flag => "flag",
-            Self::Duration => "duration",
-            Self::Text => "text",
-            Self::List => "list",
-        })
     }
 }
 

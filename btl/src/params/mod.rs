@@ -36,14 +36,16 @@ pub(crate) mod equivalents;
 mod error;
 mod file;
 mod names;
+mod origin;
 mod resolved;
 mod settings;
 #[cfg(test)]
 mod tests;
 mod value;
 
-pub use declaration::{Declaration, Kind, Param};
+pub use declaration::{Declaration, Param};
 pub use error::{FileError, ParamError, ValueError};
-pub use resolved::{Entry, Origin, Params};
+pub use origin::Origin;
+pub use resolved::{Entry, Params};
 pub use settings::Settings;
-pub use value::parse_size;
+pub use value::{Kind, parse_size};

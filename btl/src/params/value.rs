@@ -1,9 +1,41 @@
 //! Reading sizes, counts, flags, durations and lists from text.
 
+use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Kind, ValueError};
+use super::ValueError;
+
+/// The type of a parameter's value. `Display` gives its name in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// See [`Param::size`](super::Param::size).
+    Size,
+    /// See [`Param::count`](super::Param::count).
+    Count,
+    /// See [`Param::flag`](super::Param::flag).
+    Flag,
+    /// See [`Param::duration`](super::Param::duration).
+    Duration,
+    /// See [`Param::text`](super::Param::text) and [`Param::custom`](super::Param::custom).
+    Text,
+    /// See [`Param::list`](super::Param::list).
+    List,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Size => "size",
+            Self::Count => "count",
+            Self::Flag => "flag",
+            Self::Duration => "duration",
+            Self::Text => "text",
+            Self::List => "list",
+        })
+    }
+}
 
 /// Units with their spellings, smallest first. The first spelling is the one printed.
 type Units = [(&'static [&'static str], u128)];

@@ -30,6 +30,10 @@ thread_local! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Process(u32);
 
+/// An object was used in a child of the process that made it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Forked;
+
 impl Process {
     pub(crate) fn current() -> Self {
         install_handlers();
@@ -49,10 +53,10 @@ impl Process {
 
     /// Fails in a forked child.
     #[inline(always)]
-    pub(crate) fn check(self) -> crate::Result<()> {
+    pub(crate) fn check(self) -> Result<(), Forked> {
         match self.is_current() {
             true => Ok(()),
-            false => Err(crate::Error::Forked),
+            false => Err(Forked),
         }
     }
 }

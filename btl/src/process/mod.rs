@@ -1,13 +1,18 @@
-//! What the library asks of the process that it lives in: forks, threads, cores and random bytes.
+//! What the library asks of the process that it lives in: forks, threads, limits, cores and random bytes.
 
 mod crowding;
 mod event_fd;
+mod exhausted;
+mod file_limit;
 mod fork;
 mod threads;
 
 pub(crate) use crowding::Crowding;
 pub use event_fd::EventFd;
-pub(crate) use fork::{Process, close_on_fork, forks};
+pub use exhausted::Exhausted;
+pub(crate) use file_limit::keep_files_free;
+pub use file_limit::raise_file_limit;
+pub(crate) use fork::{Forked, Process, close_on_fork, forks};
 pub(crate) use threads::{spawn, with_signals_blocked};
 
 /// Bytes from the kernel's generator, fit for secrets.

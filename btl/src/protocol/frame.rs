@@ -453,7 +453,7 @@ mod tests {
             Frame::Attach(region, Narrowing::default()),
             Frame::Attach(
                 region,
-                Narrowing::read(&[1; 17 * Narrowing::MAX_STEPS]).unwrap(),
+                Narrowing::read(&[1; 17 * crate::error::MAX_NARROWINGS]).unwrap(),
             ),
             Frame::Attached(region, Err(Denial::NotRegistered)),
             Frame::Attached(region, Err(Denial::Revoked)),

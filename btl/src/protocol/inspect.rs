@@ -8,31 +8,10 @@ use super::flow::Flow;
 use super::lifecycle::Standing;
 use super::links::Link;
 use super::op::{Op, Stage, Task};
+use super::unfinished::{StallWatch, Unfinished};
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, Operation, OperationKind, PeerSnapshot, PeerState};
 use crate::{Error, Peer, Traffic};
-
-/// One unfinished thing.
-#[derive(Clone, Copy)]
-pub(super) struct Unfinished {
-    pub(super) kind: OperationKind,
-    pub(super) bytes: u64,
-    pub(super) since: Tick,
-    pub(super) waits_for: Awaited,
-    /// Tells it from others of its kind.
-    pub(super) number: u64,
-    /// How many of its bytes have moved.
-    pub(super) moved: usize,
-}
-
-/// The watch on a peer that has, or lately had, unfinished work.
-#[derive(Default)]
-pub(super) struct StallWatch {
-    /// The oldest work at the last check, and how far it had come.
-    seen: Option<(OperationKind, Awaited, Tick, u64, usize)>,
-    /// For how many checks that has not changed.
-    checks: u32,
-}
 
 impl Flow {
     /// How many bytes of an operation have gone out in frames, if it is going out now.

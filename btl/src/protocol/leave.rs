@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::lifecycle::{Action, End, Input, Sending, Turn};
-use super::links::{Ended, TransportId};
+use super::links::Ended;
 use super::report::{Report, Shortfall};
-use super::{Deferred, Engine, Notice, Wire};
+use super::{Deferred, Engine, Notice, TransportId, Wire};
 use crate::config::LONGEST_CLOSE_TIMEOUT;
 use crate::{Buffer, Error, OpId, Peer};
 

@@ -4,16 +4,13 @@ use std::collections::{HashMap, VecDeque};
 
 use slab::Slab;
 
+use super::TransportId;
 use super::flow::Flow;
 use super::lifecycle::{Lifecycle, Standing};
 use super::report::Report;
 use crate::clock::Tick;
 use crate::transport::{NodeId, Refusal, Round};
 use crate::{Error, Peer, Result, Traffic};
-
-/// A place in the node's list of open transports; a lower one is a better transport.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct TransportId(pub(crate) usize);
 
 /// One handle on one peer.
 pub(super) struct Link {

@@ -22,11 +22,13 @@ mod outbound;
 mod peers;
 mod receive;
 mod regions;
+mod remainder;
 mod report;
 mod segments;
 mod serve;
 mod submit;
 mod turn;
+mod unfinished;
 mod window;
 mod wire;
 
@@ -36,12 +38,11 @@ use std::time::Duration;
 pub(crate) use batch::{Batch, unpack};
 pub(crate) use frame::{Atomic, BATCH, MAX_HEADER, message as message_label};
 pub(crate) use inbound::Question;
-pub(crate) use links::TransportId;
 pub(crate) use notice::{Choice, Landed, Notice, Returned};
 pub(crate) use op::{Detail, Extras, Target, Task};
 pub(crate) use receive::Arrived;
 pub(crate) use regions::Revocation;
-pub(crate) use wire::Wire;
+pub(crate) use wire::{TransportId, Wire};
 
 use bytes::TryGetError;
 

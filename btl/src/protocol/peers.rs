@@ -2,8 +2,8 @@
 
 use super::frame::Frame;
 use super::lifecycle::{Action, Failure, Input, Lifecycle, Reroute, Signal, Standing};
-use super::links::{Tombstone, TransportId};
-use super::{Deferred, Engine, Notice, Violation};
+use super::links::Tombstone;
+use super::{Deferred, Engine, Notice, TransportId, Violation};
 use crate::transport::{Admission, Cause, HungUp, Limits, NodeId, Refusal, Round};
 use crate::{Error, Peer, Result, Status, Traffic};
 

@@ -1,12 +1,11 @@
 //! The segments of byte streams. They are in order among themselves, and pass everything else.
 
-use super::frame;
 use super::frame_queue::{self, FrameQueue};
-use super::inspect::Unfinished;
-use super::links::TransportId;
 use super::outbound::Step;
+use super::unfinished::Unfinished;
 use super::wire::Writer;
 use super::{Engine, Wire};
+use super::{TransportId, frame};
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, OperationKind};
 use crate::{Peer, Result, Tag};

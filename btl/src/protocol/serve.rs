@@ -6,6 +6,7 @@ use super::flow::Flow;
 use super::frame::{self, Atomic, AtomicRoute, Denial, Frame, Place, Verdict};
 use super::inbound::Stream;
 use super::regions::Regions;
+use super::remainder::Remainder;
 use super::{Shared, Violation};
 use crate::config::MAX_OPERATIONS;
 use crate::region::Span;
@@ -17,23 +18,6 @@ const MAX_DATA_FRAME: usize = 64 << 10;
 
 /// The peer's gets that are not wholly answered, oldest first.
 pub(super) type Serving = VecDeque<Remainder>;
-
-/// The part of a put or get that has yet to cross.
-pub(super) struct Remainder {
-    pub(super) id: OpId,
-    /// The region, if the peer is not attached and so is not asked before a revocation.
-    pub(super) published: Option<RegionId>,
-    pub(super) memory: Buffer<Volatile>,
-    pub(super) offset: usize,
-    pub(super) len: usize,
-}
-
-impl Remainder {
-    pub(super) fn advance(&mut self, by: usize) {
-        self.offset += by;
-        self.len -= by;
-    }
-}
 
 impl Flow {
     /// Checks an operation. `None` if it has been denied, and the peer is being told so.

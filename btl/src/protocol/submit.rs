@@ -3,9 +3,8 @@
 use super::credit::cost;
 use super::flow::Flow;
 use super::frame::{self, MAX_HEADER};
-use super::links::TransportId;
 use super::op::{Extras, Source, Stage, Task};
-use super::{Batch, Engine, Shared, Wire, batch};
+use super::{Batch, Engine, Shared, TransportId, Wire, batch};
 use crate::clock::Tick;
 use crate::region::Span;
 use crate::{Error, OpId, Peer, RegionKey, Result, Tag};

@@ -6,6 +6,10 @@ use crate::region::Tickets;
 use crate::transport::{Export, Import, Label, RegionId, Ticket, Volatile, Work};
 use crate::{Access, Buffer, OpId};
 
+/// A place in the node's list of open transports; a lower one is a better transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct TransportId(pub(crate) usize);
+
 /// One peer's connection. Each method is the [`Module`](crate::transport::Module)'s of its name.
 pub(crate) trait Wire {
     /// The frame may be held back until the node flushes the peer.

@@ -12,12 +12,12 @@ use std::ops::Range;
 use bytes::{Buf, BufMut};
 
 use super::narrowing::Step;
-use super::{Access, Narrowing, Tickets};
-use crate::Result;
+use super::{Narrowing, Tickets};
+use crate::error::{KEY_VERSION, KeyError};
 use crate::transport::{NodeId, RegionId};
+use crate::{Access, Result};
 
 const MAGIC: &[u8; 3] = b"BTK";
-const VERSION: u8 = 2;
 
 /// Lets whoever has it reach a [`Region`](super::Region), over any transport.
 ///
@@ -49,31 +49,6 @@ pub(crate) enum Approach {
 pub(crate) struct Name {
     pub(crate) region: RegionId,
     pub(crate) secret: u128,
-}
-
-/// Why bytes are not a [`RegionKey`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message says what its fields are")]
-pub enum KeyError {
-    #[error("not a region key: it does not start with \"BTK\"")]
-    NotAKey,
-    #[error(
-        "the region key has format version {found} and this build reads version {VERSION}; \
-         run the same btl release on every node"
-    )]
-    Version { found: u8 },
-    #[error(
-        "the region key has {len} bytes, which is not its own length; pass all of it, and no more"
-    )]
-    Length { len: usize },
-    #[error("the region key was damaged on its way: its checksum does not match")]
-    Checksum,
-    #[error(
-        "the region key has been narrowed {} times, which is the limit; narrow an earlier one",
-        Narrowing::MAX_STEPS
-    )]
-    TooNarrow,
 }
 
 #[allow(
@@ -138,7 +113,7 @@ impl RegionKey {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(Self::MAX_LEN);
         bytes.put_slice(MAGIC);
-        bytes.put_u8(VERSION);
+        bytes.put_u8(KEY_VERSION);
         bytes.put_slice(&self.owner.to_bytes());
         bytes.put_u64_le(self.region.0);
         bytes.put_u128_le(self.secret);
@@ -161,8 +136,8 @@ impl RegionKey {
         match bytes.strip_prefix(MAGIC) {
             None if MAGIC.starts_with(bytes) => return Err(wrong_length),
             None => return Err(KeyError::NotAKey),
-            Some([VERSION, ..]) if len == Some(bytes.len()) => {}
-            Some([] | [VERSION, ..]) => return Err(wrong_length),
+            Some([KEY_VERSION, ..]) if len == Some(bytes.len()) => {}
+            Some([] | [KEY_VERSION, ..]) => return Err(wrong_length),
             Some(&[found, ..]) => return Err(KeyError::Version { found }),
         }
         let (body, checksum) = bytes.split_at(bytes.len() - 4);
@@ -220,7 +195,7 @@ mod tests {
         let tickets = Tickets::from_bytes(&[9; Tickets::MAX_LEN]).unwrap();
         let approach = Approach::Published(tickets);
         let narrow = |key: RegionKey, _| key.narrow(1..key.len(), Access::READ).unwrap();
-        let narrowest = (0..Narrowing::MAX_STEPS).fold(KEY, narrow);
+        let narrowest = (0..crate::error::MAX_NARROWINGS).fold(KEY, narrow);
         for key in [RegionKey { approach, ..KEY }, narrowest] {
             assert!(key.to_bytes().len() <= RegionKey::MAX_LEN);
             assert_eq!(RegionKey::from_bytes(&key.to_bytes()), Ok(key));

@@ -1,6 +1,5 @@
 //! Memory that peers reach by put, get and atomics.
 
-mod access;
 mod dropped;
 mod key;
 mod narrowing;
@@ -10,16 +9,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
-pub use access::Access;
 pub(crate) use dropped::Dropped;
+pub use key::RegionKey;
 pub(crate) use key::{Approach, Name};
-pub use key::{KeyError, RegionKey};
 pub(crate) use narrowing::Narrowing;
 pub(crate) use tickets::Tickets;
 
 use crate::process::Process;
 use crate::transport::{RegionId, Volatile};
-use crate::{Buffer, Error, Result};
+use crate::{Access, Buffer, Error, Result};
 
 /// Memory of this node that peers may reach with its [`RegionKey`].
 ///

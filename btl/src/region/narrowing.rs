@@ -7,8 +7,9 @@ use bytes::{Buf, BufMut};
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use super::{Access, Span};
-use crate::Result;
+use super::Span;
+use crate::error::MAX_NARROWINGS;
+use crate::{Access, Result};
 
 /// One narrowing: a part of what the key before it covered, and the rights that are left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,7 +21,7 @@ pub(crate) struct Step {
 
 /// The steps from a region's own key to a narrowed one. There are none for that key itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Narrowing([Option<Step>; Self::MAX_STEPS]);
+pub(crate) struct Narrowing([Option<Step>; MAX_NARROWINGS]);
 
 impl Step {
     /// Whether it asks for no more than `len` bytes and `access`.
@@ -52,8 +53,6 @@ impl Step {
 }
 
 impl Narrowing {
-    pub(crate) const MAX_STEPS: usize = 4;
-
     pub(crate) fn is_empty(&self) -> bool {
         self.0[0].is_none()
     }

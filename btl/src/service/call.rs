@@ -10,14 +10,13 @@ use rustix::io::Errno;
 use super::socket::Broken;
 use super::wire::Malformed;
 use super::{Client, Message, ServiceError, Socket, Token, Watcher};
-use crate::bootstrap::QUIET;
-use crate::config::LONGEST_CLOSE_TIMEOUT;
+use crate::config::{LONGEST_CLOSE_TIMEOUT, QUIET};
 use crate::help::{Help, show};
 use crate::params::Params;
 use crate::process::{random, spawn};
+use crate::proof::{Key, Mask, Nonce, OPENING_LEN, Unproved};
 use crate::transport::Interest;
 use crate::transport::Secret;
-use crate::transport::connect::proof::{Key, Mask, Nonce, OPENING_LEN, Unproved};
 use crate::transport::connect::{
     self, Backoff, ConnectError, Exhausted, HostPort, RetryPolicy, Setback, SocketSizes,
 };

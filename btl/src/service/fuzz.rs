@@ -14,7 +14,7 @@ pub fn message(bytes: &[u8]) {
 /// The bytes with which a caller proves `key` to a listener that has sent `challenge`, or with no
 /// challenge its greeting.
 pub fn proof(key: &[u8], nonce: [u8; 16], challenge: Option<&[u8]>) -> Vec<u8> {
-    use crate::transport::connect::proof::{Key, Purpose};
+    use crate::proof::{Key, Purpose};
     let key = Key::new(Purpose::Service, key);
     match challenge {
         Some(challenge) => key.respond(nonce, challenge).unwrap().unwrap().to_vec(),

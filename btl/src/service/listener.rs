@@ -13,8 +13,8 @@ use crate::Address;
 use crate::help::{Help, show};
 use crate::params::Params;
 use crate::process::random;
+use crate::proof::{Key, Mask, Nonce, Nonces, OPENING_LEN, TAG_LEN};
 use crate::transport::Interest;
-use crate::transport::connect::proof::{Key, Mask, Nonce, Nonces, OPENING_LEN, TAG_LEN};
 use crate::transport::connect::{
     self, ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, ConnectError, GREETING_TIMEOUT, HELP, HostPort,
     SocketSizes,

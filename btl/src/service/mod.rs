@@ -19,7 +19,6 @@
 //!    step 1. The server never calls a client.
 
 mod call;
-mod error;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod listener;
@@ -29,8 +28,8 @@ mod socket;
 mod tests;
 mod wire;
 
+pub use crate::error::ServiceError;
 pub(crate) use call::{Call, Progress};
-pub use error::ServiceError;
 pub(crate) use listener::{Listener, Request};
 pub use options::{Client, Newcomer, Service};
 pub(crate) use socket::{Socket, Token, Watcher};

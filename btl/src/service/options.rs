@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::ServiceError;
 use super::wire::MAX_TEXT;
-use crate::transport::connect::proof::{Key, Purpose};
+use crate::proof::{Key, Purpose};
 
 const MAX_KEY: usize = 1024;
 

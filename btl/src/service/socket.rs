@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::wire::{Malformed, Message};
-use crate::transport::connect::{errno_of, keep_files_free, receive, send};
+use crate::process::keep_files_free;
+use crate::transport::connect::{errno_of, receive, send};
 use crate::transport::{Epoll, Interest, ReadyList};
 
 type Result<T, E = Errno> = std::result::Result<T, E>;

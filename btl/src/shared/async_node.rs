@@ -9,8 +9,8 @@ use std::time::Duration;
 use tokio::task::coop::poll_proceed;
 
 use super::end::End;
+use super::filter::Filter;
 use super::handle::{Handle, Owner};
-use super::inbox::Filter;
 use super::panics::PanicWatch;
 use super::{AsyncStream, Delivery};
 use crate::service::{Client, Newcomer, Service};

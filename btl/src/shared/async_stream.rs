@@ -11,7 +11,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 use super::end::{End, Lent};
 use super::state::State;
 use super::wait::{Place, fill};
-use super::waiters::Interest;
+use super::waiters::WaitFor;
 use crate::Peer;
 
 /// The async twin of [`Stream`](super::Stream), from [`AsyncNode::stream`](super::AsyncNode::stream)
@@ -29,8 +29,8 @@ pub struct AsyncStream {
 impl AsyncStream {
     pub(super) fn new(end: End) -> Self {
         Self {
-            readable: Place::new(Interest::Readable(end.id)),
-            writable: Place::new(Interest::Writable(end.id)),
+            readable: Place::new(WaitFor::Readable(end.id)),
+            writable: Place::new(WaitFor::Writable(end.id)),
             lent: Lent::default(),
             end,
         }

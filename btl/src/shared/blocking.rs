@@ -90,8 +90,8 @@ impl<'a> Waiting<'a> {
             ticket: state.duty.new_ticket(),
             now,
             deadline: timeout.and_then(|timeout| now.checked_add(timeout)),
-            idle_since: state.engine.active_at(now),
-            spin_time: state.engine.spin_time,
+            idle_since: state.node_state.active_at(now),
+            spin_time: state.node_state.spin_time,
             has_watched: false,
             wants_sleep: false,
         })
@@ -134,7 +134,7 @@ impl<'a> Waiting<'a> {
         let until = (!self.wants_sleep && !self.is_late()).then(|| self.now + BURST);
         self.core.with(|state| {
             if std::mem::take(&mut self.has_watched) {
-                state.engine.note_sleep();
+                state.node_state.note_sleep();
             }
             let (duty, mut node) = state.for_driving(self.core, until);
             let step = duty.step(
@@ -185,7 +185,7 @@ impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.core.with(|state| {
             if self.has_watched {
-                state.engine.note_sleep();
+                state.node_state.note_sleep();
             }
             let (duty, mut node) = state.for_driving(self.core, None);
             duty.leave(self.ticket, &mut node);

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::duty::Turn;
+use super::node_state::Phase;
 use super::signal::{Signal, new_interrupt};
-use super::state::{Core, Phase, State};
+use super::state::{Core, State};
 use crate::process::spawn;
 use crate::transport::EventFd;
 use crate::{Error, Node, Result};
@@ -40,12 +41,12 @@ impl Driver {
     ) -> Option<Turn> {
         self.core.checked().ok()?.with(|state| {
             if last == Turn::Watch {
-                state.engine.note_sleep();
+                state.node_state.note_sleep();
             }
             let until = spin(state);
             let (duty, mut node) = state.for_driving(&self.core, until);
             let turn = duty.turn(waker, until.is_none(), &mut node);
-            (!state.engine.is_over()).then_some(turn)
+            (!state.node_state.is_over()).then_some(turn)
         })
     }
 
@@ -77,15 +78,19 @@ impl Drop for Driver {
         if self.core.checked().is_err() {
             return;
         }
-        let (failed, node, phase) = self.core.with(|State { engine, mail, .. }| {
-            engine.stop(Phase::Dropped);
-            mail.waiters.wake_all();
-            (
-                engine.take_if_failed(),
-                engine.node.take(),
-                engine.phase.clone(),
-            )
-        });
+        let (failed, node, phase) = self.core.with(
+            |State {
+                 node_state, mail, ..
+             }| {
+                node_state.stop(Phase::Dropped);
+                mail.waiters.wake_all();
+                (
+                    node_state.take_if_failed(),
+                    node_state.node.take(),
+                    node_state.phase.clone(),
+                )
+            },
+        );
         failed.into_iter().for_each(Node::abandon);
         let result = match (node, phase) {
             // Peers are left only if the driver's runtime has shut down.
@@ -101,10 +106,14 @@ impl Drop for Driver {
                 Err(Error::Closed)
             }
         };
-        self.core.with(|State { engine, mail, .. }| {
-            engine.phase = Phase::Closed(result);
-            mail.pipes.fail_all(&Error::Closed);
-            mail.waiters.wake_all();
-        });
+        self.core.with(
+            |State {
+                 node_state, mail, ..
+             }| {
+                node_state.phase = Phase::Closed(result);
+                mail.pipes.fail_all(&Error::Closed);
+                mail.waiters.wake_all();
+            },
+        );
     }
 }

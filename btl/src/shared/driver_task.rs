@@ -35,9 +35,10 @@ impl Driver {
         let (mut crowding, mut last) = (Crowding::default(), Turn::Again);
         loop {
             let (now, mut offers_core) = (Instant::now(), false);
-            let mut spin = |State { engine, .. }: &mut State| {
-                let idle = now - engine.active_at(now);
-                let spins = idle < engine.spin_time && (idle < BURST || !crowding.is_crowded(now));
+            let mut spin = |State { node_state, .. }: &mut State| {
+                let idle = now - node_state.active_at(now);
+                let spins =
+                    idle < node_state.spin_time && (idle < BURST || !crowding.is_crowded(now));
                 offers_core = spins && idle >= Crowding::SELFISH;
                 spins.then(|| now + BURST)
             };
@@ -60,7 +61,11 @@ impl Driver {
             } else {
                 self.core.give_way();
                 tokio::task::yield_now().await;
-                if offers_core && self.core.with(|state| state.engine.active_at(now) < now) {
+                if offers_core
+                    && self
+                        .core
+                        .with(|state| state.node_state.active_at(now) < now)
+                {
                     crowding.offer_core(Instant::now());
                 }
             }

@@ -5,11 +5,12 @@ use std::net::Shutdown;
 use std::task::Poll;
 
 use super::handle::Owner;
+use super::node_state::NodeState;
 use super::panics::PanicWatch;
-use super::pipe::PipeId;
-use super::state::{Core, Engine, State};
-use super::unread::{Chunk, Reader};
-use super::waiters::Interest;
+use super::pipe::{PipeId, Reader};
+use super::state::{Core, State};
+use super::unread::Chunk;
+use super::waiters::WaitFor;
 use crate::{Peer, Result};
 
 /// Dropping it shuts down both directions.
@@ -31,30 +32,33 @@ impl Lent {
 
 impl End {
     pub(super) fn open(owner: &Owner, peer: Peer, channel: u16) -> Result<Self> {
-        owner.core()?.with(|State { engine, mail, .. }| {
-            let id = mail.pipes.open(engine.node()?, peer, channel)?;
-            Ok(Self::new(owner, id, engine))
-        })
+        owner.core()?.with(
+            |State {
+                 node_state, mail, ..
+             }| {
+                let id = mail.pipes.open(node_state.node()?, peer, channel)?;
+                Ok(Self::new(owner, id, node_state))
+            },
+        )
     }
 
     pub(super) async fn accept(owner: &Owner, channel: u16) -> Result<Self> {
-        let attempt = |State { engine, mail, .. }: &mut State| {
-            let id = mail.pipes.accept(engine, channel)?;
+        let attempt = |State {
+                           node_state, mail, ..
+                       }: &mut State| {
+            let id = mail.pipes.accept(node_state, channel)?;
             id.map_or(Poll::Pending, |id| {
-                Poll::Ready(Ok(Self::new(owner, id, engine)))
+                Poll::Ready(Ok(Self::new(owner, id, node_state)))
             })
         };
-        owner
-            .core()?
-            .until(Interest::Stream(channel), attempt)
-            .await
+        owner.core()?.until(WaitFor::Stream(channel), attempt).await
     }
 
-    fn new(owner: &Owner, id: PipeId, engine: &Engine) -> Self {
+    fn new(owner: &Owner, id: PipeId, node_state: &NodeState) -> Self {
         Self {
             owner: owner.clone(),
             id,
-            panic_watch: engine.panic_watch.as_ref().map(PanicWatch::renewed),
+            panic_watch: node_state.panic_watch.as_ref().map(PanicWatch::renewed),
         }
     }
 
@@ -79,7 +83,7 @@ impl End {
                 break;
             }
         }
-        state.mail.pipes.finish_read(&mut state.engine, reader)
+        state.mail.pipes.finish_read(&mut state.node_state, reader)
     }
 
     fn reader<'a>(&self, wanted: usize, sink: &'a mut dyn FnMut(&[u8])) -> Reader<'a> {
@@ -101,16 +105,23 @@ impl End {
         if let Ok(core) = self.core() {
             let sink = &mut |_: &[u8]| {};
             let reader = &mut self.reader(len, sink);
-            let _ = core.with(|State { engine, mail, .. }| {
-                mail.pipes.read_landed(reader);
-                mail.pipes.finish_read(engine, reader)
-            });
+            let _ = core.with(
+                |State {
+                     node_state, mail, ..
+                 }| {
+                    mail.pipes.read_landed(reader);
+                    mail.pipes.finish_read(node_state, reader)
+                },
+            );
         }
     }
 
     #[inline]
     pub(super) fn write(&self, state: &mut State, data: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
-        state.mail.pipes.write(state.engine.node()?, self.id, data)
+        state
+            .mail
+            .pipes
+            .write(state.node_state.node()?, self.id, data)
     }
 
     /// It fails in a forked child.
@@ -123,9 +134,13 @@ impl End {
     }
 
     fn end_direction(&self, how: Shutdown, resets: bool) -> Result<()> {
-        self.core()?.with(|State { engine, mail, .. }| {
-            (mail.pipes).shut_down(engine, self.id, (how, resets), &mut mail.waiters);
-        });
+        self.core()?.with(
+            |State {
+                 node_state, mail, ..
+             }| {
+                (mail.pipes).shut_down(node_state, self.id, (how, resets), &mut mail.waiters);
+            },
+        );
         Ok(())
     }
 
@@ -144,9 +159,13 @@ impl Drop for End {
     fn drop(&mut self) {
         self.reset_if_panicking();
         if let Ok(core) = self.core() {
-            core.with(|State { engine, mail, .. }| {
-                mail.pipes.release(engine, self.id, &mut mail.waiters);
-            });
+            core.with(
+                |State {
+                     node_state, mail, ..
+                 }| {
+                    mail.pipes.release(node_state, self.id, &mut mail.waiters);
+                },
+            );
         }
     }
 }

@@ -9,10 +9,11 @@ use std::time::Duration;
 use super::Delivery;
 use super::driver::{Driver, is_readable};
 use super::duty::Driven;
-use super::inbox::Filter;
+use super::filter::Filter;
+use super::node_state::Phase;
 use super::panics::PanicWatch;
-use super::state::{Core, Phase, State};
-use super::waiters::{Interest, Queue};
+use super::state::{Core, State};
+use super::waiters::{Queue, WaitFor};
 use crate::service::{Client, Newcomer};
 use crate::{
     Address, Buffer, Completion, Error, IntoBuffer, Node, OpId, Peer, Region, RegionKey, Rejected,
@@ -74,41 +75,51 @@ impl Handle {
 
     pub(super) fn note_panic(&self) {
         if let Ok(core) = self.core() {
-            core.with(|state| state.engine.has_seen_panic = true);
+            core.with(|state| state.node_state.has_seen_panic = true);
         }
     }
 
     /// A call that never waits.
     pub(super) fn call<T>(&self, call: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
-        self.core()?.with(|state| call(state.engine.node()?))
+        self.core()?.with(|state| call(state.node_state.node()?))
     }
 
     pub(super) fn inspect<T>(&self, look: impl FnOnce(&Node) -> T) -> Result<T> {
-        self.core()?
-            .with(|state| state.engine.node.as_ref().map(look).ok_or(Error::Closed))
+        self.core()?.with(|state| {
+            state
+                .node_state
+                .node
+                .as_ref()
+                .map(look)
+                .ok_or(Error::Closed)
+        })
     }
 
     pub(super) fn snapshot(&self) -> Result<Snapshot> {
-        self.core()?.with(|State { engine, duty, .. }| {
-            let node = engine.node.as_ref().ok_or(Error::Closed)?;
-            let mut snapshot = node.snapshot();
-            // A driver that sleeps with nothing to wake it is as good as polling.
-            if duty.is_watched() && !is_readable(node) {
-                snapshot.last_polled = Some(Duration::ZERO);
-            }
-            Ok(snapshot)
-        })
+        self.core()?.with(
+            |State {
+                 node_state, duty, ..
+             }| {
+                let node = node_state.node.as_ref().ok_or(Error::Closed)?;
+                let mut snapshot = node.snapshot();
+                // A driver that sleeps with nothing to wake it is as good as polling.
+                if duty.is_watched() && !is_readable(node) {
+                    snapshot.last_polled = Some(Duration::ZERO);
+                }
+                Ok(snapshot)
+            },
+        )
     }
 
     pub(super) fn abort(&self, peer: Peer) -> Result<()> {
         self.core()?
-            .with(|state| state.engine.node_while_closing()?.abort(peer))
+            .with(|state| state.node_state.node_while_closing()?.abort(peer))
     }
 
     pub(super) fn abandon(&self) {
-        let take = |State { engine, .. }: &mut State| {
-            engine.stop(Phase::Dropped);
-            engine.node.take()
+        let take = |State { node_state, .. }: &mut State| {
+            node_state.stop(Phase::Dropped);
+            node_state.node.take()
         };
         if let Ok(Some(node)) = self.core().map(|core| core.with(take)) {
             node.abandon();
@@ -126,7 +137,7 @@ impl Handle {
             Err(error) if error.is_would_block() => Poll::Pending,
             result => Poll::Ready(result),
         };
-        (self.core()?.until(Interest::Room(peer, queue), attempt)).await
+        (self.core()?.until(WaitFor::Room(peer, queue), attempt)).await
     }
 
     /// It leaves `outcome` alone unless it fails. The caller has checked [`Handle::core`].
@@ -136,9 +147,9 @@ impl Handle {
         (peer, tag, data): (Peer, Tag, &'a [u8]),
         outcome: &'a mut Result<()>,
     ) -> impl Future<Output = ()> + Unpin {
-        let interest = Interest::Room(peer, Queue::Messages);
+        let interest = WaitFor::Room(peer, Queue::Messages);
         self.core.wait(interest, move |state: &mut State| {
-            let error = match state.engine.node() {
+            let error = match state.node_state.node() {
                 Ok(node) => match node.send(peer, tag, data) {
                     Ok(()) => return true,
                     Err(error) if error.is_would_block() => return false,
@@ -274,13 +285,13 @@ impl Handle {
         outcome: &'a mut Result<Delivery>,
     ) -> impl Future<Output = ()> + Unpin {
         self.core
-            .wait(Interest::Inbox(filter), move |state: &mut State| {
+            .wait(WaitFor::Inbox(filter), move |state: &mut State| {
                 if take(state, filter, outcome) {
                     return true;
                 }
                 let ended = match filter {
                     Filter::Peer(peer, _) => self.end_of(state, peer),
-                    _ if matches!(state.engine.phase, Phase::Closed(_)) => {
+                    _ if matches!(state.node_state.phase, Phase::Closed(_)) => {
                         Poll::Ready(Error::Closed)
                     }
                     _ => return false,
@@ -296,17 +307,19 @@ impl Handle {
 
     /// Is ready, with the reason, once nothing more from the peer will join the inbox.
     fn end_of(&self, state: &mut State, peer: Peer) -> Poll<Error> {
-        match state.engine.node.as_mut().map(|node| node.watch(peer)) {
-            None if matches!(state.engine.phase, Phase::Closed(_)) => Poll::Ready(Error::Closed),
+        match state.node_state.node.as_mut().map(|node| node.watch(peer)) {
+            None if matches!(state.node_state.phase, Phase::Closed(_)) => {
+                Poll::Ready(Error::Closed)
+            }
             None | Some(Ok(false)) => Poll::Pending,
             Some(Ok(true)) => {
-                state.engine.disturb();
+                state.node_state.disturb();
                 Poll::Pending
             }
             // The node may not have told of its last messages and its end yet.
             Some(Err(error)) => {
                 state.in_passing(&self.core, None).poll();
-                Poll::Ready(state.engine.check_running().err().unwrap_or(error))
+                Poll::Ready(state.node_state.check_running().err().unwrap_or(error))
             }
         }
     }
@@ -322,24 +335,26 @@ impl Handle {
     }
 
     pub(super) async fn del_procs(&self, peers: &[Peer], timeout: Option<Duration>) -> Result<()> {
-        let slots = self.core()?.with(|State { engine, mail, .. }| {
-            mail.begin_del_procs(engine.node()?, peers, timeout)
-        })?;
+        let slots = self.core()?.with(
+            |State {
+                 node_state, mail, ..
+             }| { mail.begin_del_procs(node_state.node()?, peers, timeout) },
+        )?;
         let mut outcome = Ok(());
         for (&peer, slot) in peers.iter().zip(slots) {
             let attempt = |state: &mut State| state.unless_closed(slot.get().cloned());
-            outcome = outcome.and(self.core.until(Interest::Deleted(peer), attempt).await?);
+            outcome = outcome.and(self.core.until(WaitFor::Deleted(peer), attempt).await?);
         }
         outcome
     }
 
     pub(super) async fn close(&self, timeout: Option<Duration>) -> Result<()> {
         self.core()?.with(|state| state.begin_close(timeout))?;
-        let attempt = |state: &mut State| match &state.engine.phase {
+        let attempt = |state: &mut State| match &state.node_state.phase {
             Phase::Closed(result) => Poll::Ready(result.clone()),
             _ => Poll::Pending,
         };
-        self.core.until(Interest::Closed, attempt).await
+        self.core.until(WaitFor::Closed, attempt).await
     }
 }
 
@@ -349,9 +364,9 @@ impl Drop for Handle {
             return std::mem::forget(self.thread.take());
         }
         // The driver of an async node may get no further turn before the process ends.
-        let failed = self.core.with(|State { engine, .. }| {
-            engine.stop(Phase::Dropped);
-            engine.take_if_failed()
+        let failed = self.core.with(|State { node_state, .. }| {
+            node_state.stop(Phase::Dropped);
+            node_state.take_if_failed()
         });
         failed.into_iter().for_each(Node::abandon);
         // Without the join, a `main` that returns would cut off what is still being delivered.
@@ -366,14 +381,16 @@ impl Drop for Handle {
 /// Takes the oldest delivery that passes, and answers whether there was one.
 #[inline(always)]
 fn take(
-    State { engine, mail, .. }: &mut State,
+    State {
+        node_state, mail, ..
+    }: &mut State,
     filter: Filter,
     into: &mut Result<Delivery>,
 ) -> bool {
     let had_departed = mail.inbox.has_departed();
-    let release = |peer, len| engine.release(peer, len);
+    let release = |peer, len| node_state.release(peer, len);
     let is_taken = mail.inbox.pop(filter, release, into).is_some();
-    if let Some(node) = engine.node.as_mut().filter(|_| had_departed) {
+    if let Some(node) = node_state.node.as_mut().filter(|_| had_departed) {
         mail.inbox.report_departed(node);
     }
     is_taken
@@ -394,7 +411,7 @@ impl<'a> Started<'a> {
         state: &mut State,
         start: impl FnOnce(&mut Node) -> Result<OpId>,
     ) -> Result<Self> {
-        let id = start(state.engine.node()?)?;
+        let id = start(state.node_state.node()?)?;
         state.mail.operations.insert(id, None);
         let (id, is_call) = (Some(id), false);
         Ok(Self { core, id, is_call })
@@ -408,7 +425,7 @@ impl<'a> Started<'a> {
             let completion = completion.inspect(|_| drop(operations.remove(&id)));
             state.unless_closed(completion)
         };
-        let completion = self.core.until(Interest::Completed(id), attempt).await?;
+        let completion = self.core.until(WaitFor::Completed(id), attempt).await?;
         self.id = None;
         completion.result.clone().map(|()| completion)
     }
@@ -422,7 +439,7 @@ impl Drop for Started<'_> {
         // The completion has the caller's memory, whose owner may run any code when it is dropped.
         let _completion = core.with(|state| {
             let completion = state.mail.operations.remove(&id).flatten();
-            if let Some(node) = self.is_call.then(|| state.engine.node().ok()).flatten() {
+            if let Some(node) = self.is_call.then(|| state.node_state.node().ok()).flatten() {
                 node.cancel_connect_to(id);
                 let peers = Vec::from_iter(completion.as_ref().and_then(|it| it.peer));
                 let _ = state.mail.begin_del_procs(node, &peers, None);

@@ -1,62 +1,17 @@
 //! What has arrived and is yet to be received.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use super::Delivery;
 use super::arrivals::{Arrivals, Serial};
 use super::departures::Departures;
+use super::filter::Filter;
 use super::landings::Landings;
-use super::waiters::{Interest, Waiters};
+use super::waiters::{WaitFor, Waiters};
 use crate::config::CLOSE_TIMEOUT;
 use crate::help::{Help, show};
-use crate::{Error, HELP, Message, Node, Peer, Result, Tag};
-
-/// Which deliveries a caller wants.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Filter {
-    Any,
-    Joined,
-    Tag(Tag),
-    /// All that is from or about the peer, but for its joining; or its messages with one tag.
-    Peer(Peer, Option<Tag>),
-}
-
-impl Filter {
-    /// All the filters that name the peer.
-    pub(super) fn of_peer(peer: Peer) -> RangeInclusive<Self> {
-        Self::Peer(peer, None)..=Self::Peer(peer, Some(Tag::new(u16::MAX)))
-    }
-
-    fn kind(self) -> u8 {
-        match self {
-            Self::Any => 1,
-            Self::Joined => 2,
-            Self::Tag(_) => 4,
-            Self::Peer(_, None) => 8,
-            Self::Peer(_, Some(_)) => 16,
-        }
-    }
-
-    /// Those of the `kinds` that let the delivery pass, other than `Any`.
-    #[inline]
-    fn passing(delivery: &Delivery, kinds: u8) -> impl Iterator<Item = Self> + use<> {
-        let (peer, tag) = (delivery.peer(), delivery.tag());
-        let general = match delivery {
-            Delivery::Joined { .. } => Self::Joined,
-            _ => Self::Peer(peer, None),
-        };
-        let all = [
-            Some(general),
-            tag.map(Self::Tag),
-            tag.map(|_| Self::Peer(peer, tag)),
-        ];
-        all.into_iter()
-            .flatten()
-            .filter(move |it| it.kind() & kinds != 0)
-    }
-}
+use crate::{Error, HELP, Message, Node, Peer, Result};
 
 pub(super) struct Inbox {
     queue: Arrivals<Delivery>,
@@ -143,14 +98,14 @@ impl Inbox {
         if self.is_indexed() {
             self.add_to_index(serial, waiters);
         }
-        waiters.wake_one(Interest::Inbox(Filter::Any));
+        waiters.wake_one(WaitFor::Inbox(Filter::Any));
     }
 
     fn add_to_index(&mut self, serial: Serial, waiters: &mut Waiters) {
         let passing = (self.queue.get(serial)).map(|it| Filter::passing(it, self.kinds));
         for filter in passing.into_iter().flatten() {
             self.index.insert((filter, serial));
-            waiters.wake_one(Interest::Inbox(filter));
+            waiters.wake_one(WaitFor::Inbox(filter));
         }
     }
 

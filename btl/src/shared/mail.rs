@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::Delivery;
 use super::inbox::Inbox;
+use super::node_state::Outcome;
+use super::pipe::Reader;
 use super::pipes::Pipes;
-use super::state::Outcome;
-use super::unread::Reader;
-use super::waiters::{Interest, Queue, Waiters};
+use super::waiters::{Queue, WaitFor, Waiters};
 use crate::config::STREAM_WINDOW;
 use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
 
@@ -124,13 +124,13 @@ impl Mail {
                 waiters.wake_all();
             }
             Event::Writable(peer) => {
-                waiters.wake_one(Interest::Room(peer, Queue::Messages));
-                waiters.wake_one(Interest::Room(peer, Queue::OneSided));
+                waiters.wake_one(WaitFor::Room(peer, Queue::Messages));
+                waiters.wake_one(WaitFor::Room(peer, Queue::OneSided));
                 self.pipes.on_room(peer, waiters);
             }
             Event::Completed(completion) => {
                 if let Some(slot) = self.operations.get_mut(&completion.id) {
-                    waiters.wake(Interest::Completed(completion.id));
+                    waiters.wake(WaitFor::Completed(completion.id));
                     *slot = Some(completion);
                 } else {
                     self.unclaimed.push(completion);
@@ -143,7 +143,7 @@ impl Mail {
                     .filter(|it| matches!(it, Error::Aborted { .. }));
                 self.end(peer, &aborted.unwrap_or(Error::Cancelled { peer }));
                 if let Some(slot) = self.deletions.remove(&peer) {
-                    self.waiters.wake(Interest::Deleted(peer));
+                    self.waiters.wake(WaitFor::Deleted(peer));
                     slot.get_or_init(|| result);
                 }
             }

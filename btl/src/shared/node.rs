@@ -7,8 +7,8 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::end::End;
+use super::filter::Filter;
 use super::handle::{Handle, Owner};
-use super::inbox::Filter;
 use super::{Delivery, Stream};
 use crate::service::{Client, Listener, Newcomer, Service};
 use crate::{

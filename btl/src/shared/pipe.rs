@@ -247,6 +247,29 @@ impl Pipe {
     }
 }
 
+/// A read that is under way.
+pub(super) struct Reader<'a> {
+    pub(super) id: PipeId,
+    pub(super) wanted: usize,
+    /// How much `sink` has had.
+    pub(super) len: usize,
+    pub(super) sink: &'a mut dyn FnMut(&[u8]),
+}
+
+impl Reader<'_> {
+    pub(super) fn room(&self) -> usize {
+        self.wanted - self.len
+    }
+
+    /// Takes as much of `data` as fits, and returns how much that is.
+    pub(super) fn take(&mut self, data: &[u8]) -> usize {
+        let len = data.len().min(self.room());
+        (self.sink)(&data[..len]);
+        self.len += len;
+        len
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,11 +7,11 @@ use std::io;
 use std::net::Shutdown;
 use std::task::{Poll, ready};
 
+use super::node_state::NodeState;
 use super::pairing::{MAX_UNOPENED, Opened, Pairing, lead};
-use super::pipe::{Control, DATA, Pipe, PipeId, Violation};
-use super::state::Engine;
-use super::unread::{Chunk, Reader, Spares};
-use super::waiters::{Interest, Waiters};
+use super::pipe::{Control, DATA, Pipe, PipeId, Reader, Violation};
+use super::unread::{Chunk, Spares};
+use super::waiters::{WaitFor, Waiters};
 use crate::{Error, Node, Peer, Result, Tag};
 
 pub(super) struct Pipes {
@@ -89,15 +89,19 @@ impl Pipes {
     }
 
     /// Opens this end of the stream on `channel` that has waited longest.
-    pub(super) fn accept(&mut self, engine: &mut Engine, channel: u16) -> Result<Option<PipeId>> {
-        engine.check_running()?;
+    pub(super) fn accept(
+        &mut self,
+        node_state: &mut NodeState,
+        channel: u16,
+    ) -> Result<Option<PipeId>> {
+        node_state.check_running()?;
         while let Some((&(_, arrival), &id)) = self
             .backlog
             .range((channel, 0)..=(channel, u64::MAX))
             .next()
         {
             self.leave_backlog(id);
-            let (node, pairing) = (engine.node()?, self.peers.entry(id.peer).or_default());
+            let (node, pairing) = (node_state.node()?, self.peers.entry(id.peer).or_default());
             // Only a faulty client opens stream after stream and reads none of the answers.
             if id.peer.is_client() && node.queued_segments(id.peer) > 4 * MAX_UNOPENED {
                 let _ = node.abort(id.peer);
@@ -114,7 +118,7 @@ impl Pipes {
     fn join_backlog(&mut self, arrival: u64, id: PipeId, waiters: &mut Waiters) {
         self.backlog.insert((id.channel, arrival), id);
         self.arrivals.insert(id, arrival);
-        waiters.wake_one(Interest::Stream(id.channel));
+        waiters.wake_one(WaitFor::Stream(id.channel));
     }
 
     fn leave_backlog(&mut self, id: PipeId) {
@@ -136,14 +140,14 @@ impl Pipes {
     #[inline]
     pub(super) fn finish_read(
         &mut self,
-        engine: &mut Engine,
+        node_state: &mut NodeState,
         reader: &Reader<'_>,
     ) -> Poll<io::Result<usize>> {
         let pipe = held(&mut self.pipes, reader.id);
         if reader.len == 0 && reader.room() > 0 {
             ready!(pipe.readable(reader.id.peer))?;
         } else if pipe.has_news()
-            && let Ok(node) = engine.node()
+            && let Ok(node) = node_state.node()
         {
             self.tell(node, reader.id);
         }
@@ -163,7 +167,7 @@ impl Pipes {
     /// With `resets`, the writing direction ends as a failure unless it has ended already.
     pub(super) fn shut_down(
         &mut self,
-        engine: &mut Engine,
+        node_state: &mut NodeState,
         id: PipeId,
         (how, resets): (Shutdown, bool),
         waiters: &mut Waiters,
@@ -177,8 +181,8 @@ impl Pipes {
         if how != Shutdown::Read {
             self.unblock(id, waiters);
         }
-        waiters.wake(Interest::Readable(id));
-        if let Ok(node) = engine.node_while_closing() {
+        waiters.wake(WaitFor::Readable(id));
+        if let Ok(node) = node_state.node_while_closing() {
             self.follow_up(node);
             if has_news {
                 self.tell(node, id);
@@ -187,8 +191,13 @@ impl Pipes {
     }
 
     /// The stream's last handle is gone.
-    pub(super) fn release(&mut self, engine: &mut Engine, id: PipeId, waiters: &mut Waiters) {
-        self.shut_down(engine, id, (Shutdown::Both, false), waiters);
+    pub(super) fn release(
+        &mut self,
+        node_state: &mut NodeState,
+        id: PipeId,
+        waiters: &mut Waiters,
+    ) {
+        self.shut_down(node_state, id, (Shutdown::Both, false), waiters);
         self.pipes.remove(&id);
         let Some(pairing) = self.peers.get_mut(&id.peer) else {
             return;
@@ -249,7 +258,7 @@ impl Pipes {
                 reader.map_or(0, |it| it.take(data))
             })?;
             if was_empty && !pipe.unread.is_empty() {
-                waiters.wake(Interest::Readable(id));
+                waiters.wake(WaitFor::Readable(id));
             }
         }
         Ok(())
@@ -276,7 +285,7 @@ impl Pipes {
         }
         self.pipes.entry(id).or_default().on_control(control);
         if control.concerns_reader() {
-            waiters.wake(Interest::Readable(id));
+            waiters.wake(WaitFor::Readable(id));
         }
         if control.concerns_writer() {
             self.unblock(id, waiters);
@@ -295,7 +304,7 @@ impl Pipes {
         failure.get_or_insert_with(|| error.clone());
         for id in self.of_peer(peer) {
             self.unblock(id, waiters);
-            waiters.wake(Interest::Readable(id));
+            waiters.wake(WaitFor::Readable(id));
             let pipe = held(&mut self.pipes, id);
             pipe.fail(error);
             if !pipe.is_open() {

@@ -1,23 +1,24 @@
 //! What the handles and the driver share, and the one lock around it.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::duty::{Driven, Duty};
+use super::first_spin::FirstSpin;
 use super::mail::{Mail, Wakes};
+use super::node_state::{NodeState, Phase};
 use super::panics::PanicWatch;
+use super::pipe::Reader;
 use super::signal::new_interrupt;
-use super::unread::Reader;
-use super::wait::FirstSpin;
 use crate::config::SPIN_TIME;
 use crate::process::Process;
 use crate::transport::EventFd;
-use crate::{Error, Node, Peer, Result};
+use crate::{Error, Node, Result};
 
 /// How long the node is polled under one hold of the lock, unless somebody else wants that.
 pub(super) const BURST: Duration = Duration::from_micros(2);
@@ -41,40 +42,10 @@ struct Inner {
 }
 
 pub(super) struct State {
-    pub(super) engine: Engine,
+    pub(super) node_state: NodeState,
     pub(super) mail: Mail,
     pub(super) duty: Duty,
     pub(super) first_spin: FirstSpin,
-}
-
-/// The node, and how far it is from closing.
-pub(super) struct Engine {
-    /// Taken by the driver when it stops.
-    pub(super) node: Option<Node>,
-    pub(super) phase: Phase,
-    pub(super) spin_time: Duration,
-    /// Whether the node has been used under this hold of the lock, which undoes its arming.
-    is_disturbed: bool,
-    /// Whether it has been used or has moved since `active_at`.
-    is_active: bool,
-    active_at: Instant,
-    /// Whether a panic has dropped a handle or a stream.
-    pub(super) has_seen_panic: bool,
-    /// `Some` in an async node.
-    pub(super) panic_watch: Option<PanicWatch>,
-}
-
-/// How the deletion of a peer has ended, once it has.
-pub(super) type Outcome = Arc<OnceLock<Result<()>>>;
-
-#[derive(Clone, Debug)]
-pub(super) enum Phase {
-    Running,
-    /// A handle called `close`, and wants to know how the deletion of each peer goes.
-    Closing(Vec<Outcome>),
-    /// The handles, or the driver's runtime, are gone.
-    Dropped,
-    Closed(Result<()>),
 }
 
 impl Core {
@@ -90,7 +61,7 @@ impl Core {
             wakes: Arc::clone(&mail.wakes),
             process: Process::current(),
             state: Mutex::new(State {
-                engine: Engine {
+                node_state: NodeState {
                     spin_time: node.params().get(&SPIN_TIME),
                     node: Some(node),
                     phase: Phase::Running,
@@ -111,7 +82,8 @@ impl Core {
     /// driver held it.
     #[inline]
     pub(super) fn checked(&self) -> Result<&Self> {
-        self.0.process.check().map(|()| self)
+        self.0.process.check()?;
+        Ok(self)
     }
 
     pub(super) fn descriptor(&self) -> &OwnedFd {
@@ -151,11 +123,11 @@ impl Core {
     }
 
     fn unlock(&self, mut state: MutexGuard<'_, State>) {
-        if std::mem::take(&mut state.engine.is_disturbed) {
+        if std::mem::take(&mut state.node_state.is_disturbed) {
             let (duty, mut node) = state.for_driving(self, None);
             duty.rearm(&mut node);
         }
-        if state.engine.is_over() {
+        if state.node_state.is_over() {
             state.duty.wake_background();
         }
         let State { mail, duty, .. } = &mut *state;
@@ -189,87 +161,6 @@ impl Core {
     }
 }
 
-impl Engine {
-    #[inline(always)]
-    pub(super) fn node(&mut self) -> Result<&mut Node> {
-        self.check_running()?;
-        self.node_while_closing()
-    }
-
-    #[inline]
-    pub(super) fn check_running(&self) -> Result<()> {
-        match self.phase {
-            Phase::Running => Ok(()),
-            _ => Err(Error::Closed),
-        }
-    }
-
-    /// The node, also if `close` is under way.
-    #[inline]
-    pub(super) fn node_while_closing(&mut self) -> Result<&mut Node> {
-        (self.is_disturbed, self.is_active) = (true, true);
-        match &mut self.node {
-            Some(node) => Ok(node),
-            None => Err(Error::Closed),
-        }
-    }
-
-    /// Gives back a delivery's credit. Most such calls leave the node armed.
-    #[inline]
-    pub(super) fn release(&mut self, peer: Peer, len: usize) {
-        self.is_disturbed |= self.node.as_mut().is_some_and(|it| it.release(peer, len));
-    }
-
-    /// Has the node armed again before the lock is released, if somebody sleeps on it.
-    pub(super) fn disturb(&mut self) {
-        self.is_disturbed = true;
-    }
-
-    /// Somebody has slept on the descriptor.
-    pub(super) fn note_sleep(&mut self) {
-        self.node.iter_mut().for_each(Node::note_sleep);
-    }
-
-    /// When the node was last used, or last moved. Spinning is worthwhile only shortly after.
-    pub(super) fn active_at(&mut self, now: Instant) -> Instant {
-        if std::mem::take(&mut self.is_active) {
-            self.active_at = now;
-        }
-        self.active_at
-    }
-
-    /// The node, if it is to end with no goodbye.
-    pub(super) fn take_if_failed(&mut self) -> Option<Node> {
-        let has_fired = self.panic_watch.as_ref().is_some_and(PanicWatch::has_fired);
-        let has_failed = (self.has_seen_panic || has_fired) && matches!(self.phase, Phase::Dropped);
-        self.node.take_if(|_| has_failed)
-    }
-
-    /// Has the driver stop, unless it is stopping already.
-    pub(super) fn stop(&mut self, phase: Phase) {
-        if matches!(self.phase, Phase::Running) {
-            self.phase = phase;
-        }
-    }
-
-    /// Whether the driver is to stop.
-    #[inline]
-    pub(super) fn is_over(&self) -> bool {
-        match (&self.phase, &self.node) {
-            (Phase::Running, Some(_)) => false,
-            (Phase::Closing(_), Some(node)) => {
-                node.check_usable().is_err() || node.peers().next().is_none()
-            }
-            _ => true,
-        }
-    }
-
-    fn node_to_drive(&mut self) -> Option<&mut Node> {
-        let is_driven = matches!(self.phase, Phase::Running | Phase::Closing(_));
-        self.node.as_mut().filter(|_| is_driven)
-    }
-}
-
 impl State {
     /// The node for [`Duty`]. With `until`, a poll goes on till then unless it finds work.
     #[inline]
@@ -280,7 +171,7 @@ impl State {
     ) -> (&'a mut Duty, Driving<'a>) {
         let driving = Driving {
             core,
-            engine: &mut self.engine,
+            node_state: &mut self.node_state,
             mail: &mut self.mail,
             until,
             has_moved: false,
@@ -299,18 +190,18 @@ impl State {
             self.duty.wake_background();
         } else {
             self.duty.note_poll();
-            self.engine.disturb();
+            self.node_state.disturb();
         }
         self.for_driving(core, until).1
     }
 
     /// Starts closing. If that is under way, `timeout` may bring its end forward.
     pub(super) fn begin_close(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if let Ok(node) = self.engine.node_while_closing() {
+        if let Ok(node) = self.node_state.node_while_closing() {
             node.end_services();
             let peers: Vec<_> = node.peers().collect();
             let outcomes = self.mail.begin_del_procs(node, &peers, timeout)?;
-            self.engine.stop(Phase::Closing(outcomes));
+            self.node_state.stop(Phase::Closing(outcomes));
         }
         Ok(())
     }
@@ -318,7 +209,7 @@ impl State {
     /// `found`, or an error if it never will be.
     #[inline]
     pub(super) fn unless_closed<T>(&self, found: Option<T>) -> Poll<Result<T>> {
-        match (found, &self.engine.phase) {
+        match (found, &self.node_state.phase) {
             (Some(found), _) => Poll::Ready(Ok(found)),
             (None, Phase::Closed(_)) => Poll::Ready(Err(Error::Closed)),
             (None, _) => Poll::Pending,
@@ -329,7 +220,7 @@ impl State {
 /// The node and where its events go, for one hold of the lock.
 pub(super) struct Driving<'a> {
     core: &'a Core,
-    engine: &'a mut Engine,
+    node_state: &'a mut NodeState,
     mail: &'a mut Mail,
     until: Option<Instant>,
     pub(super) has_moved: bool,
@@ -338,18 +229,18 @@ pub(super) struct Driving<'a> {
 impl Driving<'_> {
     #[inline]
     pub(super) fn poll_once(&mut self, mut reader: Option<&mut Reader<'_>>) -> bool {
-        let Some(node) = self.engine.node_to_drive() else {
+        let Some(node) = self.node_state.node_to_drive() else {
             return false;
         };
         match node.progress(|event| self.mail.sort(event, reader.as_deref_mut())) {
             Ok(0) if !node.has_moved() => false,
             Ok(_) => {
                 self.mail.follow_up(node);
-                (self.engine.is_active, self.has_moved) = (true, true);
+                (self.node_state.is_active, self.has_moved) = (true, true);
                 true
             }
             Err(_) => {
-                self.engine.stop(Phase::Dropped);
+                self.node_state.stop(Phase::Dropped);
                 false
             }
         }
@@ -373,6 +264,6 @@ impl Driven for Driving<'_> {
 
     fn arm(&mut self) -> bool {
         let deadline = self.mail.waiters.deadline();
-        (self.engine.node_to_drive()).is_none_or(|node| node.arm_for_another(deadline))
+        (self.node_state.node_to_drive()).is_none_or(|node| node.arm_for_another(deadline))
     }
 }

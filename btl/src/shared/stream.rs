@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::end::{End, Lent};
 use super::state::State;
-use super::waiters::Interest;
+use super::waiters::WaitFor;
 use crate::{Error, Peer};
 
 /// A byte stream to a peer, from [`SharedNode::stream`](super::SharedNode::stream) or
@@ -59,13 +59,13 @@ struct Patience {
 impl Inner {
     fn wait<T>(
         &self,
-        interest: Interest,
+        interest: WaitFor,
         attempt: impl FnMut(&mut State) -> Poll<io::Result<T>>,
     ) -> io::Result<T> {
         let (core, patience) = (self.end.core()?, *self.patience.lock());
         let timeout = match interest {
             _ if patience.nonblocking => Some(Duration::ZERO),
-            Interest::Readable(_) => patience.read,
+            WaitFor::Readable(_) => patience.read,
             _ => patience.write,
         };
         let outcome = core.block_for(timeout, core.until(interest, attempt));
@@ -116,7 +116,7 @@ impl Stream {
 impl io::Read for &Stream {
     fn read(&mut self, mut buffer: &mut [u8]) -> io::Result<usize> {
         let end = &self.0.end;
-        self.0.wait(Interest::Readable(end.id), |state| {
+        self.0.wait(WaitFor::Readable(end.id), |state| {
             end.read(state, buffer.len(), |piece| buffer.put_slice(piece))
         })
     }
@@ -126,7 +126,7 @@ impl io::Read for &Stream {
 impl io::BufRead for Stream {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let end = &self.0.end;
-        self.1 = (self.0).wait(Interest::Readable(end.id), |state| end.lend(state))?;
+        self.1 = (self.0).wait(WaitFor::Readable(end.id), |state| end.lend(state))?;
         Ok(self.1.bytes())
     }
 
@@ -142,7 +142,7 @@ impl io::Write for &Stream {
 
     fn write_vectored(&mut self, data: &[IoSlice<'_>]) -> io::Result<usize> {
         let end = &self.0.end;
-        (self.0).wait(Interest::Writable(end.id), |state| end.write(state, data))
+        (self.0).wait(WaitFor::Writable(end.id), |state| end.write(state, data))
     }
 
     fn flush(&mut self) -> io::Result<()> {

@@ -3,8 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::pipe::PipeId;
-
 /// Short segments are joined into chunks of up to this length.
 const CHUNK: usize = 64 << 10;
 
@@ -17,29 +15,6 @@ pub(super) type Chunk = Arc<Vec<u8>>;
 /// Chunks that no stream is using. The last is the likeliest to be in the cache.
 #[derive(Default)]
 pub(super) struct Spares(Vec<Chunk>);
-
-/// A read that is under way.
-pub(super) struct Reader<'a> {
-    pub(super) id: PipeId,
-    pub(super) wanted: usize,
-    /// How much `sink` has had.
-    pub(super) len: usize,
-    pub(super) sink: &'a mut dyn FnMut(&[u8]),
-}
-
-impl Reader<'_> {
-    pub(super) fn room(&self) -> usize {
-        self.wanted - self.len
-    }
-
-    /// Takes as much of `data` as fits, and returns how much that is.
-    pub(super) fn take(&mut self, data: &[u8]) -> usize {
-        let len = data.len().min(self.room());
-        (self.sink)(&data[..len]);
-        self.len += len;
-        len
-    }
-}
 
 #[derive(Default)]
 pub(super) struct Unread {

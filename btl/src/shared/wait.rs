@@ -12,54 +12,20 @@ use std::time::{Duration, Instant};
 
 use super::duty::Driven;
 use super::state::{Core, State};
-use super::waiters::{Interest, Seat};
+use super::waiters::{Seat, WaitFor};
 
 /// The longest that a caller spins before it takes a seat. After that a thread spins in a
 /// [role](super::duty), and for a task the driver does, between the runtime's other tasks.
 const FIRST_SPIN: Duration = Duration::from_micros(4);
 
-/// The most waits that go without spinning, before it is tried again.
-const LONGEST_BACKOFF: u32 = 1024;
-
-/// Whether that pays. It keeps other tasks off a task's thread.
-#[derive(Default)]
-pub(super) struct FirstSpin {
-    /// The address in the waker of the caller that waited last.
-    last_caller: usize,
-    by_kind: [Backoff; Interest::KINDS],
-}
-
-#[derive(Clone, Copy, Default)]
-struct Backoff {
-    left: u32,
-    length: u32,
-}
-
-impl FirstSpin {
-    fn is_worth_trying(&mut self, interest: Interest) -> bool {
-        let backoff = &mut self.by_kind[interest.kind()];
-        backoff.left = backoff.left.saturating_sub(1);
-        backoff.left == 0
-    }
-
-    fn note(&mut self, interest: Interest, has_paid: bool) {
-        let backoff = &mut self.by_kind[interest.kind()];
-        backoff.length = match has_paid {
-            true => backoff.length / 2,
-            false => (2 * backoff.length + 1).min(LONGEST_BACKOFF),
-        };
-        backoff.left = if has_paid { 0 } else { backoff.length };
-    }
-}
-
 /// A wait that may last for several polls. [`Place::give_up`] must end one that is pending.
 pub(super) struct Place {
-    interest: Interest,
+    interest: WaitFor,
     seat: Option<Seat>,
 }
 
 impl Place {
-    pub(super) fn new(interest: Interest) -> Self {
+    pub(super) fn new(interest: WaitFor) -> Self {
         let seat = None;
         Self { interest, seat }
     }
@@ -107,7 +73,7 @@ impl Place {
         if !(spins || is_task) {
             return false;
         }
-        let until = spins.then(|| Instant::now() + FIRST_SPIN.min(state.engine.spin_time));
+        let until = spins.then(|| Instant::now() + FIRST_SPIN.min(state.node_state.spin_time));
         let mut is_over = false;
         while state.in_passing(core, until).poll() {
             is_over = attempt(state);
@@ -133,7 +99,7 @@ impl Place {
         if let (Some(seat), Ok(core)) = (self.seat.take(), core.checked()) {
             let _waker = core.with(|state| {
                 // The waiter that takes its turn may be stale, which takes a timer to find out.
-                state.engine.disturb();
+                state.node_state.disturb();
                 state.mail.waiters.cancel(self.interest, seat)
             });
         }
@@ -181,7 +147,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn wait<A: FnMut(&mut State) -> bool>(
         &self,
-        interest: Interest,
+        interest: WaitFor,
         attempt: A,
     ) -> Wait<'_, A> {
         Wait {
@@ -194,7 +160,7 @@ impl Core {
     /// [`Core::wait`] for an attempt that has a result.
     pub(super) async fn until<T>(
         &self,
-        interest: Interest,
+        interest: WaitFor,
         mut attempt: impl FnMut(&mut State) -> Poll<T>,
     ) -> T {
         let mut slot = None;

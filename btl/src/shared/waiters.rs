@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::inbox::Filter;
+use super::filter::Filter;
 use super::pipe::PipeId;
 use crate::{OpId, Peer};
 
@@ -17,7 +17,7 @@ const STALE_AFTER: Duration = Duration::from_millis(1);
 
 /// A change that somebody can wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Interest {
+pub(super) enum WaitFor {
     Inbox(Filter),
     /// A stream on this channel that a peer has opened.
     Stream(u16),
@@ -36,7 +36,7 @@ pub(super) enum Queue {
     OneSided,
 }
 
-impl Interest {
+impl WaitFor {
     pub(super) const KINDS: usize = 4;
 
     /// Waits of one kind tend to last alike.
@@ -59,7 +59,7 @@ impl Interest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Seat(u64);
 
-type Key = (Interest, Seat);
+type Key = (WaitFor, Seat);
 
 #[derive(Default)]
 pub(super) struct Waiters {
@@ -73,7 +73,7 @@ pub(super) struct Waiters {
     pub(super) due: Vec<Waker>,
 }
 
-fn seats(interests: RangeInclusive<Interest>) -> RangeInclusive<Key> {
+fn seats(interests: RangeInclusive<WaitFor>) -> RangeInclusive<Key> {
     (*interests.start(), Seat(0))..=(*interests.end(), Seat(u64::MAX))
 }
 
@@ -89,17 +89,17 @@ impl Waiters {
     }
 
     /// Returns the waker that had the seat, for the caller to drop outside the lock.
-    pub(super) fn seat(&mut self, interest: Interest, seat: Seat, waker: &Waker) -> Option<Waker> {
+    pub(super) fn seat(&mut self, interest: WaitFor, seat: Seat, waker: &Waker) -> Option<Waker> {
         self.note_return((interest, seat));
         self.waiting.insert((interest, seat), waker.clone())
     }
 
     /// The waiter has what it waited for. Nothing says how much room there is, so the next tries.
-    pub(super) fn finish(&mut self, interest: Interest, seat: Seat) -> Option<Waker> {
-        self.unseat((interest, seat), matches!(interest, Interest::Room(..)))
+    pub(super) fn finish(&mut self, interest: WaitFor, seat: Seat) -> Option<Waker> {
+        self.unseat((interest, seat), matches!(interest, WaitFor::Room(..)))
     }
 
-    pub(super) fn cancel(&mut self, interest: Interest, seat: Seat) -> Option<Waker> {
+    pub(super) fn cancel(&mut self, interest: WaitFor, seat: Seat) -> Option<Waker> {
         self.unseat((interest, seat), interest.is_queue())
     }
 
@@ -122,7 +122,7 @@ impl Waiters {
 
     /// Wakes the one that has waited longest.
     #[inline]
-    pub(super) fn wake_one(&mut self, interest: Interest) {
+    pub(super) fn wake_one(&mut self, interest: WaitFor) {
         if self.waiting.is_empty() {
             return;
         }
@@ -137,20 +137,20 @@ impl Waiters {
     }
 
     /// Wakes all who wait for it.
-    pub(super) fn wake(&mut self, interest: Interest) {
+    pub(super) fn wake(&mut self, interest: WaitFor) {
         self.wake_range(interest..=interest);
     }
 
     /// Wakes all who wait for something that a peer's end puts out of reach.
     pub(super) fn wake_for_end(&mut self, peer: Peer) {
         let (first, last) = Filter::of_peer(peer).into_inner();
-        self.wake_range(Interest::Inbox(first)..=Interest::Inbox(last));
+        self.wake_range(WaitFor::Inbox(first)..=WaitFor::Inbox(last));
         self.wake_range(
-            Interest::Room(peer, Queue::Messages)..=Interest::Room(peer, Queue::OneSided),
+            WaitFor::Room(peer, Queue::Messages)..=WaitFor::Room(peer, Queue::OneSided),
         );
     }
 
-    fn wake_range(&mut self, interests: RangeInclusive<Interest>) {
+    fn wake_range(&mut self, interests: RangeInclusive<WaitFor>) {
         while let Some((&key, _)) = self.waiting.range(seats(interests.clone())).next() {
             self.due.extend(self.waiting.remove(&key));
         }

@@ -7,28 +7,25 @@
 //! [`Work`] and [`Admission`] will not gain variants, since a module could do nothing
 //! sensible with one that it does not know. New abilities come as methods with defaults.
 
-mod cause;
 mod component;
 pub mod connect;
 mod epoll;
-mod identity;
+mod frame;
 mod module;
-mod peer_map;
-mod pool;
 mod sink;
+mod socket_sizes;
 mod work;
 
-pub use crate::buffer::{Allocation, Stable, Volatile};
+pub use crate::buffer::{Allocation, Pool, PoolUsage, Stable, Volatile};
 pub use crate::clock::Clock;
+pub use crate::error::Cause;
+pub use crate::identity::{Identity, NodeId, Secret};
+pub use crate::peer_map::PeerMap;
 pub use crate::process::EventFd;
-pub use cause::Cause;
 pub use component::{Component, Context, Exclusivity, Finding, OpenError, Severity};
 pub(crate) use epoll::timespec;
 pub use epoll::{Epoll, Interest, Ready, ReadyList};
-pub use identity::{Identity, NodeId, Secret};
-pub use module::{Import, Label, Limits, Module, Proc, Reach, ServiceRoute};
-pub use peer_map::PeerMap;
-pub(crate) use pool::Lease;
-pub use pool::{Pool, PoolUsage};
+pub use frame::{Label, Limits};
+pub use module::{Import, Module, Proc, Reach, ServiceRoute};
 pub use sink::{Admission, HungUp, Refusal, Round, Sink};
 pub use work::{Atomics, Done, Export, RegionId, Ticket, Work};

@@ -4,8 +4,8 @@ use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Instant;
 
-use super::connect::SocketSizes;
-use super::{Cause, Export, Identity, RegionId, Round, Sink, Ticket, Volatile, Work};
+use super::socket_sizes::SocketSizes;
+use super::{Cause, Export, Identity, Label, RegionId, Round, Sink, Ticket, Volatile, Work};
 use crate::{Access, Buffer, OpId, Peer, Rail};
 
 /// An open transport.
@@ -55,7 +55,7 @@ pub trait Module: Any + Send {
     /// [`service`](Module::service) is called soon afterwards.
     fn connect(&mut self, peer: Peer);
 
-    /// Takes one frame of at most [`Limits::max_frame`] bytes for a connected peer.
+    /// Takes one frame of at most [`Limits::max_frame`](super::Limits::max_frame) bytes for a connected peer.
     ///
     /// Answers `false` if there is no room now, or the connection has broken. The node offers the
     /// frame again after each `progress`, and [`arm`](Module::arm) must see to it that room, once
@@ -133,7 +133,7 @@ pub trait Module: Any + Send {
 
     /// Opens `source` for the peer to fetch with a [`Work::Get`] on the returned ticket.
     ///
-    /// The node calls it for messages of [`Limits::fetch_from`] bytes or more. With `None` it
+    /// The node calls it for messages of [`Limits::fetch_from`](super::Limits::fetch_from) bytes or more. With `None` it
     /// sends the message in frames instead. The module keeps `source` until
     /// [`withdraw`](Module::withdraw) or `del_procs`.
     fn offer(&mut self, _peer: Peer, _id: OpId, _source: Buffer) -> Option<Ticket> {
@@ -254,10 +254,6 @@ pub enum ServiceRoute {
     Socket(SocketSizes),
 }
 
-/// The node's note on a frame. A transport carries all 32 bits and reads none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Label(pub u32);
-
 /// A peer that [`Module::add_procs`] is asked to take on.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -298,43 +294,4 @@ pub enum Import {
     Native,
     /// By loads and stores on this mapping of it.
     Mapped(Buffer<Volatile>),
-}
-
-/// The sizes that suit one connection. The two ends need not report the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Limits {
-    /// The longest payload that [`Module::send`] takes; at least [`Limits::MIN_FRAME`].
-    pub max_frame: usize,
-    /// Messages up to this length travel as one frame; at most `max_frame`. Longer ones are
-    /// announced, so that the receiver can name a buffer, and follow in frames of `max_frame`.
-    pub eager_limit: usize,
-    /// Messages of this length or more are [offered](Module::offer) for the receiver to fetch.
-    pub fetch_from: usize,
-    /// The same, if that is less, for messages in registered memory that has a
-    /// [file](super::Allocation::file).
-    pub fetch_mapped_from: usize,
-    /// How many of the peer's messages are fetched at a time. More than one hides the round trip
-    /// between them, and asks as many buffers of the receiver.
-    pub fetches: usize,
-    /// If above 0, the node gathers the tiny messages of a batching scope into frames of up to
-    /// this length. It suits a transport whose `send` takes nanoseconds.
-    pub batch_size: usize,
-}
-
-impl Limits {
-    /// The least `max_frame` that the node's own frames fit in.
-    pub const MIN_FRAME: usize = 256;
-
-    /// Limits under which everything travels in frames of up to `max_frame` bytes.
-    pub const fn new(max_frame: usize) -> Self {
-        Self {
-            max_frame,
-            eager_limit: max_frame,
-            fetch_from: usize::MAX,
-            fetch_mapped_from: usize::MAX,
-            fetches: 1,
-            batch_size: 0,
-        }
-    }
 }

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use self::library::{Client, Status, TIMEOUT};
 use self::turn::Turn;
-use super::detect::check_place;
 use super::exit::{Ending, Farewell, await_output};
-use super::job::{Backend, Gathered, check_room};
+use super::job::{Backend, Gathered, check_place, check_room};
 use super::patience::Patience;
 use super::{BootstrapError, Job, Launcher, Result};
 use crate::help::Help;

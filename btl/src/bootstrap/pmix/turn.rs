@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use super::library::Client;
 use crate::bootstrap::Result;
-use crate::bootstrap::error::name_ranks;
 use crate::bootstrap::patience::Patience;
+use crate::error::name_ranks;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 

@@ -17,7 +17,7 @@ use crate::bootstrap::patience::Patience;
 use crate::bootstrap::{BootstrapError, Result};
 use crate::help::printable;
 use crate::process::{random, spawn};
-use crate::transport::connect::proof::{OPENING_LEN, Unproved};
+use crate::proof::{OPENING_LEN, Unproved};
 use crate::transport::connect::{
     Backoff, ConnectError, HostPort, RetryPolicy, Setback, SocketSizes, check_not_own_echo,
     dial_tcp, lacks_loopback, local_address, note_working_address,

@@ -11,11 +11,9 @@ use rustix::io::Errno;
 
 use super::wire::{LONGEST_HELLO, Message};
 use crate::bootstrap::link::Link;
-use crate::process::random;
-use crate::transport::connect::proof::{Key, Nonces, OPENING_LEN, TAG_LEN, Unproved};
-use crate::transport::connect::{
-    accept, keep_files_free, local_address, note_working_address, tune,
-};
+use crate::process::{keep_files_free, random};
+use crate::proof::{Key, Nonces, OPENING_LEN, TAG_LEN, Unproved};
+use crate::transport::connect::{accept, local_address, note_working_address, tune};
 
 /// Callers that have not greeted. The oldest gives way; if it was a rank, it calls again.
 const MOST_STRANGERS: usize = 128;

@@ -10,10 +10,10 @@ use super::Rendezvous;
 use super::door::{Arrival, Door};
 use super::wire::{Fault, Message};
 use crate::bootstrap::Job;
-use crate::bootstrap::error::name_ranks;
 use crate::bootstrap::job::check_room;
 use crate::bootstrap::link::{Link, drain, sleep_on};
 use crate::bootstrap::patience::Patience;
+use crate::error::name_ranks;
 use crate::transport::connect::Exhausted;
 
 const TIME_TO_DRAIN: Duration = Duration::from_secs(30);

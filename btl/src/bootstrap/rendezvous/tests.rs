@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::*;
 use crate::bootstrap::local::reserve_port;
-use crate::transport::connect::proof::OPENING_LEN;
+use crate::proof::OPENING_LEN;
 
 const PATIENT: Duration = Duration::from_secs(60);
 const BRIEF: Duration = Duration::from_millis(300);

@@ -6,7 +6,7 @@ use std::task::Poll;
 use super::{Pipes, held};
 use crate::shared::pairing::{Pairing, lead};
 use crate::shared::pipe::{DATA, PipeId};
-use crate::shared::waiters::{Interest, Waiters};
+use crate::shared::waiters::{WaitFor, Waiters};
 use crate::snapshot::Awaited;
 use crate::{Node, Peer, Result};
 
@@ -100,7 +100,7 @@ impl Pipes {
             && let Some(pipe) = self.pipes.get_mut(&id)
         {
             (pipe.is_stalled, pipe.has_turn) = (false, true);
-            waiters.wake(Interest::Writable(id));
+            waiters.wake(WaitFor::Writable(id));
         }
         self.still_stalled
             .extend((!stalled.is_empty()).then_some(peer));
@@ -117,7 +117,7 @@ impl Pipes {
         if std::mem::take(&mut held(&mut self.pipes, id).is_blocked) {
             self.unblocked.push(id);
         }
-        waiters.wake(Interest::Writable(id));
+        waiters.wake(WaitFor::Writable(id));
     }
 
     #[inline]

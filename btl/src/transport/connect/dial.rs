@@ -244,3 +244,6 @@ impl Dial {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

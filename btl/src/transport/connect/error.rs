@@ -6,9 +6,8 @@ use std::{fmt, io};
 
 use bytes::TryGetError;
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
-use super::Setback;
+use crate::process::Exhausted;
 
 /// Why a [`Connector`](super::Connector) cannot listen, or cannot reach a peer.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -236,73 +235,61 @@ impl Trouble {
     }
 }
 
-/// A limit of the process or the host that has been reached.
+/// The ways in which a busy listener or a booting network fails an attempt. Nothing else is retried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
-pub enum Exhausted {
-    /// `RLIMIT_NOFILE`, which has this value.
-    #[error(
-        "this process has reached its limit of {0} open files (RLIMIT_NOFILE) and needs one for \
-         each connected peer; raise it with `ulimit -n`"
-    )]
-    ProcessFiles(u64),
-    /// `RLIMIT_NOFILE` again, as the bound on what a user has sent over Unix sockets.
-    #[error(
-        "this user has over {0} descriptors in flight to processes that have not received them \
-         yet (RLIMIT_NOFILE); raise the limit with `ulimit -n`"
-    )]
-    FilesInFlight(u64),
-    /// `RLIMIT_FSIZE`, which has this value.
-    #[error(
-        "shared memory counts as a file, and this process may make none above {0} bytes \
-         (RLIMIT_FSIZE); raise the limit with `ulimit -f`"
-    )]
-    FileSize(u64),
-    /// Processes and threads.
-    #[error(
-        "no more processes or threads can be started; check `ulimit -u` (RLIMIT_NPROC), the \
-         cgroup's pids.max and, for a thread's stack, `ulimit -v` and `ulimit -d`"
-    )]
-    Tasks,
-    /// `fs.file-max`.
-    #[error("this host has reached its limit on open files; raise the sysctl fs.file-max")]
-    HostFiles,
-    /// `fs.epoll.max_user_watches`.
-    #[error("this user has too many epoll watches; raise the sysctl fs.epoll.max_user_watches")]
-    Watches,
-    /// Memory or address space.
-    #[error(
-        "the kernel has no memory for it; check the size asked for, `ulimit -v`, `ulimit -d`, \
-         the cgroup's memory limit, the sysctl vm.max_map_count and, for a socket, \
-         net.ipv4.tcp_mem"
-    )]
-    Memory,
-    /// `net.ipv4.ip_local_port_range`.
-    #[error("no local port is free; widen the sysctl net.ipv4.ip_local_port_range")]
-    Ports,
+pub enum Setback {
+    /// Nobody listens there.
+    #[error("refused")]
+    Refused,
+    /// Nothing came back.
+    #[error("timed out")]
+    TimedOut,
+    /// The other end hung up during the handshake.
+    #[error("reset")]
+    Reset,
+    /// A Unix socket's listener has too many callers waiting.
+    #[error("listen backlog full")]
+    BacklogFull,
+    /// This host or a router has no route there.
+    #[error("network is unreachable")]
+    NetworkUnreachable,
+    /// No host on the link answers for the address.
+    #[error("no route to host")]
+    HostUnreachable,
+    /// This host has no address to call from, or no port is free on it.
+    #[error("no source address, or no free port in net.ipv4.ip_local_port_range")]
+    NoSourceAddress,
+    /// A firewall or a network policy forbids it.
+    #[error("prohibited by a firewall or a network policy")]
+    Prohibited,
 }
 
-impl Exhausted {
-    /// The limit behind an error of a call on sockets, epoll or memory, or of starting a process
-    /// or thread, if there is one. Do not pass the `EAGAIN` of a call that would block.
-    pub fn of(error: &io::Error) -> Option<Self> {
-        match Errno::from_io_error(error)? {
-            Errno::MFILE => Some(Self::process_files()),
-            Errno::TOOMANYREFS => soft_limit(Resource::Nofile).map(Self::FilesInFlight),
-            Errno::FBIG => soft_limit(Resource::Fsize).map(Self::FileSize),
-            Errno::AGAIN => Some(Self::Tasks),
-            Errno::NFILE => Some(Self::HostFiles),
-            Errno::NOSPC => Some(Self::Watches),
-            Errno::NOMEM | Errno::NOBUFS => Some(Self::Memory),
-            _ => None,
+impl Setback {
+    /// The setback that an error of `connect` or of a handshake stands for, if it is one.
+    pub(crate) fn of(error: &io::Error) -> Option<Self> {
+        use io::ErrorKind::*;
+        match error.kind() {
+            ConnectionRefused => Some(Self::Refused),
+            TimedOut => Some(Self::TimedOut),
+            ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof => Some(Self::Reset),
+            WouldBlock => Some(Self::BacklogFull),
+            NetworkUnreachable | NetworkDown => Some(Self::NetworkUnreachable),
+            HostUnreachable => Some(Self::HostUnreachable),
+            AddrNotAvailable => Some(Self::NoSourceAddress),
+            PermissionDenied => Some(Self::Prohibited),
+            _ => match error.raw_os_error()? {
+                libc::EHOSTDOWN => Some(Self::HostUnreachable),
+                // A blackhole route gives `EINVAL`.
+                libc::EINVAL | libc::ENODEV | libc::ENONET => Some(Self::NetworkUnreachable),
+                _ => None,
+            },
         }
     }
 
-    pub(super) fn process_files() -> Self {
-        Self::ProcessFiles(soft_limit(Resource::Nofile).unwrap_or(u64::MAX))
+    /// Whether a listener with a full backlog can cause it.
+    pub(super) fn suggests_backlog(self) -> bool {
+        use Setback::*;
+        matches!(self, Refused | TimedOut | Reset | BacklogFull)
     }
-}
-
-fn soft_limit(resource: Resource) -> Option<u64> {
-    getrlimit(resource).current
 }

@@ -1,7 +1,7 @@
 //! The way in for fuzz targets. No other build has it.
 
 use super::handshake::{Introduction, Verdict};
-use super::proof::{Key, Nonces, OPENING_LEN, Purpose, TAG_LEN};
+use crate::proof::{Key, Nonces, OPENING_LEN, Purpose, TAG_LEN};
 
 /// Reads `bytes` as each message of the handshake, and as damage to each genuine one. Only the
 /// genuine ones may pass for a proof, and what is accepted must be written back the same.

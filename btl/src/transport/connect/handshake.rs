@@ -1,9 +1,9 @@
-//! What two nodes say after they have [proved](super::proof) the secret, as it travels.
+//! What two nodes say after they have [proved](crate::proof) the secret, as it travels.
 
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::Lane;
-use super::proof::{Key, Mask, Nonce, Purpose};
+use crate::proof::{Key, Mask, Nonce, Purpose};
 use crate::transport::{Identity, NodeId, Refusal, Round};
 
 /// The whole of the last message.

@@ -27,6 +27,10 @@ pub struct Interface {
 }
 
 impl Interface {
+    fn matches(&self, pattern: &Pattern) -> bool {
+        pattern.matches(&self.name, self.address())
+    }
+
     /// The kernel's name for the interface, such as `eth0`.
     pub fn name(&self) -> &str {
         &self.name
@@ -124,13 +128,13 @@ impl Interfaces {
             Pattern::parse_include(include)?,
             Pattern::parse_exclude(exclude)?,
         );
-        let place = |it: &Interface| include.iter().position(|pattern| pattern.matches(it));
+        let place = |it: &Interface| include.iter().position(|pattern| it.matches(pattern));
         all.sort_by_cached_key(|it| {
             let (last, v6) = (it.is_link_local(), it.address().is_ipv6());
             (place(it), last, it.doubtful, Reverse(it.megabits), v6)
         });
         let included = !include.is_empty();
-        let is_excluded = |it: &Interface| exclude.iter().any(|pattern| pattern.matches(it));
+        let is_excluded = |it: &Interface| exclude.iter().any(|pattern| it.matches(pattern));
         // A network that is left out by its subnet must not come back by its link-local address.
         let shunned = all.iter().filter(|it| is_excluded(it));
         let shunned: HashSet<_> = shunned.map(|it| it.name.clone()).collect();
@@ -230,3 +234,6 @@ pub(crate) fn lacks_loopback(address: IpAddr) -> bool {
 
 /// The address at which nodes in one network namespace call each other.
 pub(crate) const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
+
+#[cfg(test)]
+mod tests;

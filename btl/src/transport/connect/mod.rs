@@ -24,39 +24,35 @@ mod connector;
 mod dial;
 mod error;
 mod evidence;
-mod file_limit;
 #[cfg(fuzzing)]
 pub mod fuzz;
 mod handshake;
 mod host_port;
-mod incoming;
 mod interfaces;
+mod lane;
 mod listing;
 mod offer;
-mod outgoing;
 mod pattern;
-pub(crate) mod proof;
 mod retry;
 mod settings;
 mod socket;
-#[cfg(test)]
-mod tests;
 
+pub use super::socket_sizes::SocketSizes;
+pub use crate::process::{Exhausted, raise_file_limit};
 pub use closing::drop_after_close;
-pub use connector::{Connector, Lane, Outcome};
-pub use error::{ConnectError, Exhausted, RouteFailure, Trouble};
+pub(crate) use connector::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
+pub use connector::{Connector, Outcome};
+pub use error::{ConnectError, RouteFailure, Setback, Trouble};
 pub(crate) use evidence::note_working_address;
-pub(crate) use file_limit::keep_files_free;
-pub use file_limit::raise_file_limit;
 pub(crate) use host_port::{HostPort, NotHostPort};
-pub(crate) use incoming::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
 pub use interfaces::{Interface, Interfaces};
 pub(crate) use interfaces::{LOOPBACK, lacks_loopback};
-pub use retry::{Backoff, RetryPolicy, Setback};
+pub use lane::Lane;
+pub use retry::{Backoff, RetryPolicy};
 pub use settings::PEER_TIMEOUT;
 pub(crate) use settings::{BACKLOG, PARAMS, PENDING};
-pub use socket::{SocketSizes, is_own_user, peer_pid};
 pub(crate) use socket::{accept, check_not_own_echo, dial_tcp, errno_of, listen_at, local_address};
+pub use socket::{is_own_user, peer_pid};
 pub(crate) use socket::{receive, send, tune, unix_pair};
 
 use crate::help::Catalog;

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::{ConnectError, Interface};
+use super::ConnectError;
 
 #[derive(Clone, Debug)]
 pub(super) enum Pattern {
@@ -43,11 +43,11 @@ impl Pattern {
         Ok(stem.map_or_else(|| Self::Name(entry.into()), |it| Self::Prefix(it.into())))
     }
 
-    pub(super) fn matches(&self, interface: &Interface) -> bool {
+    pub(super) fn matches(&self, interface: &str, address: IpAddr) -> bool {
         match self {
-            Self::Name(name) => interface.name == *name,
-            Self::Prefix(stem) => interface.name.starts_with(stem),
-            Self::Subnet(subnet) => subnet.contains(&interface.address()),
+            Self::Name(name) => interface == name,
+            Self::Prefix(stem) => interface.starts_with(stem),
+            Self::Subnet(subnet) => subnet.contains(&address),
         }
     }
 }

@@ -1,69 +1,9 @@
-//! What is worth another attempt, and when.
+//! How often and when a failed attempt is repeated.
 
-use std::io;
 use std::time::Duration;
 
 use super::settings;
 use crate::params::Params;
-
-/// The ways in which a busy listener or a booting network fails an attempt. Nothing else is retried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Setback {
-    /// Nobody listens there.
-    #[error("refused")]
-    Refused,
-    /// Nothing came back.
-    #[error("timed out")]
-    TimedOut,
-    /// The other end hung up during the handshake.
-    #[error("reset")]
-    Reset,
-    /// A Unix socket's listener has too many callers waiting.
-    #[error("listen backlog full")]
-    BacklogFull,
-    /// This host or a router has no route there.
-    #[error("network is unreachable")]
-    NetworkUnreachable,
-    /// No host on the link answers for the address.
-    #[error("no route to host")]
-    HostUnreachable,
-    /// This host has no address to call from, or no port is free on it.
-    #[error("no source address, or no free port in net.ipv4.ip_local_port_range")]
-    NoSourceAddress,
-    /// A firewall or a network policy forbids it.
-    #[error("prohibited by a firewall or a network policy")]
-    Prohibited,
-}
-
-impl Setback {
-    /// The setback that an error of `connect` or of a handshake stands for, if it is one.
-    pub(crate) fn of(error: &io::Error) -> Option<Self> {
-        use io::ErrorKind::*;
-        match error.kind() {
-            ConnectionRefused => Some(Self::Refused),
-            TimedOut => Some(Self::TimedOut),
-            ConnectionReset | ConnectionAborted | BrokenPipe | UnexpectedEof => Some(Self::Reset),
-            WouldBlock => Some(Self::BacklogFull),
-            NetworkUnreachable | NetworkDown => Some(Self::NetworkUnreachable),
-            HostUnreachable => Some(Self::HostUnreachable),
-            AddrNotAvailable => Some(Self::NoSourceAddress),
-            PermissionDenied => Some(Self::Prohibited),
-            _ => match error.raw_os_error()? {
-                libc::EHOSTDOWN => Some(Self::HostUnreachable),
-                // A blackhole route gives `EINVAL`.
-                libc::EINVAL | libc::ENODEV | libc::ENONET => Some(Self::NetworkUnreachable),
-                _ => None,
-            },
-        }
-    }
-
-    /// Whether a listener with a full backlog can cause it.
-    pub(super) fn suggests_backlog(self) -> bool {
-        use Setback::*;
-        matches!(self, Refused | TimedOut | Reset | BacklogFull)
-    }
-}
 
 /// The budget for reaching one address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::AddressError;
-use crate::transport::connect::Exhausted;
+use crate::process::Exhausted;
 
 /// Why a job could not be joined, or a collective could not finish.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -24,7 +24,7 @@ pub enum BootstrapError {
     /// A parameter has a bad value.
     #[error(transparent)]
     Param(#[from] crate::params::ParamError),
-    /// [`from_env`](super::from_env) was called twice under one launcher.
+    /// [`from_env`](crate::bootstrap::from_env) was called twice under one launcher.
     #[error("this process has already joined its job; keep the Job that the first call returned")]
     AlreadyJoined,
     /// Rank 0 could not listen at the root address.
@@ -117,14 +117,14 @@ pub enum BootstrapError {
         /// How long rank 0 waited.
         waited: Duration,
     },
-    /// A rank ended, or dropped its [`Job`](super::Job), without taking part in this collective.
+    /// A rank ended, or dropped its [`Job`](crate::bootstrap::Job), without taking part in this collective.
     #[error("rank {rank} left the job or died while others waited for it")]
     #[non_exhaustive]
     RankLost {
         /// The first rank to go.
         rank: usize,
     },
-    /// The time from [`Job::set_timeout`](super::Job::set_timeout) has passed.
+    /// The time from [`Job::set_timeout`](crate::bootstrap::Job::set_timeout) has passed.
     #[error("not every rank reached the collective within {waited:?}, which is the job's timeout")]
     #[non_exhaustive]
     TimedOut {
@@ -181,7 +181,7 @@ pub enum BootstrapError {
          itself, or use mpirun or srun --mpi=pmix"
     )]
     LauncherUsedUp,
-    /// A contribution is longer than [`Job::MAX_CONTRIBUTION`](super::Job::MAX_CONTRIBUTION).
+    /// A contribution is longer than [`Job::MAX_CONTRIBUTION`](crate::bootstrap::Job::MAX_CONTRIBUTION).
     #[error("{len} bytes are too many for a bootstrap collective (limit {limit})")]
     #[non_exhaustive]
     TooLong {
@@ -202,7 +202,7 @@ pub enum BootstrapError {
     /// This rank walked out of an earlier collective, so it is out of step with the others.
     #[error("an earlier collective was abandoned, so this rank is out of step with its job")]
     Abandoned,
-    /// A rank started by [`test_ranks`](super::test_ranks) failed.
+    /// A rank started by [`test_ranks`](crate::bootstrap::test_ranks) failed.
     #[error("rank {rank} failed ({status}); its output:\n{output}")]
     #[non_exhaustive]
     RankFailed {
@@ -213,7 +213,7 @@ pub enum BootstrapError {
         /// What it printed.
         output: String,
     },
-    /// Ranks started by [`test_ranks`](super::test_ranks) did not end in time.
+    /// Ranks started by [`test_ranks`](crate::bootstrap::test_ranks) did not end in time.
     #[error("{} still running after {waited:.1?}", name_ranks(ranks))]
     #[non_exhaustive]
     RanksHung {
@@ -234,12 +234,12 @@ pub enum BootstrapError {
 }
 
 impl BootstrapError {
-    pub(super) fn setting(name: &'static str, problem: impl Into<String>) -> Self {
+    pub(crate) fn setting(name: &'static str, problem: impl Into<String>) -> Self {
         let problem = problem.into();
         Self::Setting { name, problem }
     }
 
-    pub(super) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
+    pub(crate) fn system<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System {
             action,
             cause: Arc::new(cause.into()),
@@ -247,7 +247,7 @@ impl BootstrapError {
     }
 }
 
-pub(super) fn name_ranks(ranks: &[usize]) -> String {
+pub(crate) fn name_ranks(ranks: &[usize]) -> String {
     const SHOWN: usize = 16;
     let shown: Vec<_> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
     let shown = shown.join(", ");

@@ -1,6 +1,4 @@
 mod calls;
-mod dial;
-mod interfaces;
 mod secret;
 mod strangers;
 
@@ -9,9 +7,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use super::*;
 use crate::help::Help;
 use crate::params::Settings;
+use crate::transport::connect::*;
 use crate::transport::{
     Admission, Cause, Clock, Context, Done, Identity, Label, Limits, NodeId, Pool, Round, Sink,
 };

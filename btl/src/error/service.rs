@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::Cause;
 use crate::help::printable;
-use crate::transport::Cause;
 
 /// Why a node cannot listen, or cannot connect to a service.
 #[derive(Clone, Debug, thiserror::Error)]

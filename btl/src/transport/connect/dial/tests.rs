@@ -2,9 +2,9 @@
 
 use rustix::io::Errno;
 
-use super::super::dial::{Action, Dial, Event, Failure, RouteId, STAGGER, State};
-use super::super::handshake::Verdict;
 use super::*;
+use super::{Action, Dial, Event, Failure, RouteId, STAGGER, State};
+use crate::transport::connect::handshake::Verdict;
 
 struct Run {
     dial: Dial,

@@ -4,19 +4,19 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::connector::{LinkId, Role, SocketId};
-use super::dial::{Action, Dial, Event, Failure, RouteId, State};
-use super::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
-use super::handshake::{key_of, mask_of, nonce_for};
-use super::listing::{Listing, Target, Vicinity};
-use super::proof::{Nonce, OPENING_LEN};
-use super::{ConnectError, Connector, HELP, Lane, Outcome, RouteFailure, Trouble, error, socket};
-use super::{LOOPBACK, lacks_loopback};
+use super::{Connector, LinkId, Outcome, Role, SocketId};
 use crate::Peer;
 use crate::help::show;
 use crate::process::random;
+use crate::proof::{Nonce, OPENING_LEN};
 use crate::transport::Cause;
 use crate::transport::Interest;
+use crate::transport::connect::dial::{Action, Dial, Event, Failure, RouteId, State};
+use crate::transport::connect::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
+use crate::transport::connect::handshake::{key_of, mask_of, nonce_for};
+use crate::transport::connect::listing::{Listing, Target, Vicinity};
+use crate::transport::connect::{ConnectError, HELP, Lane, RouteFailure, Trouble, error, socket};
+use crate::transport::connect::{LOOPBACK, lacks_loopback};
 
 /// On one host an attempt succeeds at once or was dropped, and a death must be noticed soon.
 const LOCAL_ATTEMPT_TIMEOUT: Duration = Duration::from_millis(250);

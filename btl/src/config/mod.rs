@@ -1,5 +1,7 @@
 //! The node's own parameters.
 
+pub(crate) mod bootstrap;
+
 use std::time::Duration;
 
 use crate::params::{Declaration, Param, Params};
@@ -11,6 +13,9 @@ pub(crate) const MAX_OPERATIONS: usize = 4096;
 pub(crate) const MAX_ATTACHMENTS: usize = 65_536;
 
 pub(crate) const LONGEST_CLOSE_TIMEOUT: Duration = Duration::from_secs(86_400);
+
+/// How long start-up, or a call to a service, waits before it says what it waits for.
+pub(crate) const QUIET: Duration = Duration::from_secs(4);
 
 pub(crate) static TRANSPORTS: Param<Vec<String>> = Param::list(
     "btl.transports",
@@ -123,12 +128,7 @@ static DEVICE_ATOMICS: Param<bool> = Param::flag(
 
 /// Every parameter of this crate.
 pub(crate) fn all_params() -> Vec<&'static dyn Declaration> {
-    [
-        PARAMS,
-        crate::transport::connect::PARAMS,
-        crate::bootstrap::PARAMS,
-    ]
-    .concat()
+    [PARAMS, crate::transport::connect::PARAMS, bootstrap::PARAMS].concat()
 }
 
 static PARAMS: &[&dyn Declaration] = &[

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use super::connect::proof::{Key, Purpose};
+use crate::proof::{Key, Purpose};
 
 /// Names one node for its whole life. It is random, so a restarted process has a new one.
 ///

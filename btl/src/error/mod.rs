@@ -1,15 +1,23 @@
 //! What can go wrong.
 
+mod bootstrap;
+mod cause;
+mod key;
+mod service;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::bootstrap::BootstrapError;
+pub use self::bootstrap::BootstrapError;
+pub(crate) use self::bootstrap::name_ranks;
+pub use self::cause::Cause;
+pub use self::key::KeyError;
+pub(crate) use self::key::{KEY_VERSION, MAX_NARROWINGS};
+pub use self::service::ServiceError;
 use crate::params::ParamError;
-use crate::service::ServiceError;
-use crate::transport::Cause;
-use crate::transport::connect::Exhausted;
-use crate::{Access, AddressError, KeyError, Peer};
+use crate::process::{Exhausted, Forked};
+use crate::{Access, AddressError, Peer};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -314,6 +322,12 @@ impl Error {
 impl From<BootstrapError> for Error {
     fn from(error: BootstrapError) -> Self {
         Self::Bootstrap(Arc::new(error))
+    }
+}
+
+impl From<Forked> for Error {
+    fn from(_: Forked) -> Self {
+        Self::Forked
     }
 }
 

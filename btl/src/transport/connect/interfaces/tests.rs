@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use super::super::interfaces::judge;
-use super::super::offer::{Merit, Offer};
+use super::judge;
 use super::*;
+use crate::transport::connect::offer::{Merit, Offer};
 
 fn interface(name: &str, subnet: &str, megabits: Option<u32>) -> Interface {
     Interface {
@@ -31,7 +31,7 @@ fn host(include: &str, exclude: &str) -> Result<Interfaces, ConnectError> {
 }
 
 fn offered(include: &str, exclude: &str) -> String {
-    error::list(
+    list(
         host(include, exclude)
             .unwrap()
             .offered()
@@ -52,7 +52,7 @@ fn called(host: Result<Interfaces, ConnectError>, listed: &str, same_network: bo
         true => host.local_candidates(&offers, 7),
         false => host.remote_candidates(&offers),
     };
-    error::list(candidates.iter().map(SocketAddr::ip))
+    list(candidates.iter().map(SocketAddr::ip))
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn a_link_local_address_is_called_on_each_link_unless_both_ends_have_better() {
     judge(&mut all, &[], &[]);
     let called = |exclude: &[String], merit| {
         let host = Interfaces::among(all.clone(), &[], exclude).unwrap();
-        error::list(host.remote_candidates(&offers("fe80::9", merit)))
+        list(host.remote_candidates(&offers("fe80::9", merit)))
     };
     assert_eq!(called(&[], Merit::Plain), "[fe80::9%5]:7, [fe80::9%4]:7");
     assert_eq!(called(&[], Merit::Spare), "[fe80::9%5]:7");
@@ -115,7 +115,7 @@ fn an_advertised_address_comes_first_even_if_it_is_this_hosts() {
         offers("10.0.0.1", Merit::Advertised),
     ];
     let called = host("", "").unwrap().remote_candidates(&listed.concat());
-    assert_eq!(error::list(called), "10.0.0.1:7, 10.1.0.2:7");
+    assert_eq!(list(called), "10.0.0.1:7, 10.1.0.2:7");
 }
 
 #[test]

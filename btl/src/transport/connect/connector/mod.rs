@@ -1,5 +1,10 @@
 //! The connector: its peers, its sockets and what it yields.
 
+mod incoming;
+mod outgoing;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -7,30 +12,21 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
+pub(crate) use self::incoming::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
+use self::incoming::{Caller, Door};
+use self::outgoing::Call;
 use super::dial::RouteId;
 use super::error::list;
-use super::incoming::{Caller, Door};
 use super::listing::{Listing, Plan, Target, UnixName, Vicinity};
-use super::outgoing::Call;
-use super::proof::Nonce;
-use super::{
-    ConnectError, Interfaces, RetryPolicy, SocketSizes, keep_files_free, settings, socket,
-};
+use super::{ConnectError, Interfaces, Lane, RetryPolicy, SocketSizes, settings, socket};
 use crate::help::Help;
+use crate::process::keep_files_free;
+use crate::proof::Nonce;
 use crate::transport::{
     Cause, Clock, Context, Epoll, EventFd, Identity, Interest, NodeId, PeerMap, Reach, ReadyList,
     Round, Sink,
 };
 use crate::{Address, Peer};
-
-/// Tells the connections to one peer apart.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Lane(pub u8);
-
-impl Lane {
-    /// The connection that [`Connector::connect`] makes.
-    pub const MAIN: Self = Self(0);
-}
 
 /// How connecting ended.
 #[derive(Debug)]
@@ -81,48 +77,48 @@ pub enum Outcome {
 }
 
 /// One connection to one peer.
-pub(super) type LinkId = (Peer, Lane);
+type LinkId = (Peer, Lane);
 
 /// A socket's place in [`Connector::sockets`], and its epoll token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct SocketId(pub(super) usize);
+struct SocketId(usize);
 
-pub(super) const LISTENER: u64 = u64::MAX;
+const LISTENER: u64 = u64::MAX;
 
 #[derive(Debug)]
-pub(super) struct Known {
-    pub(super) identity: Identity,
-    pub(super) round: Round,
+struct Known {
+    identity: Identity,
+    round: Round,
     /// The peer's listing, which is far shorter than the plan that follows from it.
-    pub(super) listing: Box<[u8]>,
+    listing: Box<[u8]>,
     /// Only the lanes on which something has happened.
-    pub(super) links: Vec<Link>,
+    links: Vec<Link>,
 }
 
 #[derive(Debug)]
-pub(super) struct Link {
-    pub(super) lane: Lane,
-    pub(super) call: Option<Box<Call>>,
+struct Link {
+    lane: Lane,
+    call: Option<Box<Call>>,
     /// The peer's call, which has been welcomed and is yet to be confirmed.
-    pub(super) welcomed: Option<SocketId>,
+    welcomed: Option<SocketId>,
     /// It has had its outcome.
-    pub(super) settled: bool,
+    settled: bool,
 }
 
 #[derive(Debug)]
-pub(super) struct Socket {
-    pub(super) fd: OwnedFd,
-    pub(super) role: Role,
+struct Socket {
+    fd: OwnedFd,
+    role: Role,
     /// The start of the message that is due.
-    pub(super) inbox: Vec<u8>,
+    inbox: Vec<u8>,
     /// Whether the caller has greeted as a service's client.
-    pub(super) is_client: bool,
+    is_client: bool,
     /// Whether it has been asked for its address.
-    pub(super) was_asked: bool,
+    was_asked: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Role {
+enum Role {
     Connecting(LinkId, RouteId),
     /// The listener's challenge is due.
     Greeted(LinkId, RouteId, Nonce),
@@ -138,24 +134,24 @@ pub(super) enum Role {
 /// [`service`](Self::service) from the module's own.
 #[derive(Debug)]
 pub struct Connector {
-    pub(super) identity: Identity,
+    identity: Identity,
     /// For a listener that asks. The node has it only once its transports are open.
-    pub(super) own_address: Option<Address>,
-    pub(super) listing: Listing,
-    pub(super) policy: RetryPolicy,
-    pub(super) peer_timeout: Duration,
-    pub(super) sizes: SocketSizes,
-    pub(super) help: Help,
-    pub(super) clock: Clock,
-    pub(super) seeds: fastrand::Rng,
-    pub(super) epoll: Epoll,
-    pub(super) door: Door,
-    pub(super) peers: PeerMap<Known>,
-    pub(super) by_node: HashMap<NodeId, Peer>,
-    pub(super) sockets: Slab<Socket>,
-    pub(super) timers: BTreeSet<(Instant, LinkId)>,
-    pub(super) outcomes: Vec<Outcome>,
-    pub(super) retries: u64,
+    own_address: Option<Address>,
+    listing: Listing,
+    policy: RetryPolicy,
+    peer_timeout: Duration,
+    sizes: SocketSizes,
+    help: Help,
+    clock: Clock,
+    seeds: fastrand::Rng,
+    epoll: Epoll,
+    door: Door,
+    peers: PeerMap<Known>,
+    by_node: HashMap<NodeId, Peer>,
+    sockets: Slab<Socket>,
+    timers: BTreeSet<(Instant, LinkId)>,
+    outcomes: Vec<Outcome>,
+    retries: u64,
 }
 
 impl Connector {
@@ -282,7 +278,7 @@ impl Connector {
     }
 
     /// `None` for a peer that is never called.
-    pub(super) fn plan(&self, peer: Peer) -> Option<Plan> {
+    fn plan(&self, peer: Peer) -> Option<Plan> {
         let known = (self.peers.get(peer)).filter(|it| !it.identity.node().is_client())?;
         let plan = (self.listing).plan(&known.listing, &self.identity, &known.identity);
         plan.ok()
@@ -400,7 +396,7 @@ impl Connector {
         }
     }
 
-    pub(super) fn link(&mut self, (peer, lane): LinkId) -> Option<&mut Link> {
+    fn link(&mut self, (peer, lane): LinkId) -> Option<&mut Link> {
         let links = &mut self.peers.get_mut(peer)?.links;
         if !links.iter().any(|link| link.lane == lane) {
             links.reserve_exact(1);
@@ -415,7 +411,7 @@ impl Connector {
     }
 
     /// Closes whatever a link still has open, for good.
-    pub(super) fn settle(&mut self, id: LinkId) {
+    fn settle(&mut self, id: LinkId) {
         self.hang_up(id);
         let Some(link) = self.link(id) else { return };
         link.settled = true;
@@ -424,7 +420,7 @@ impl Connector {
         }
     }
 
-    pub(super) fn succeed(&mut self, (peer, lane): LinkId, socket: OwnedFd) {
+    fn succeed(&mut self, (peer, lane): LinkId, socket: OwnedFd) {
         self.settle((peer, lane));
         tracing::debug!(%peer, lane = lane.0, "connected");
         self.outcomes.push(match lane {
@@ -437,7 +433,7 @@ impl Connector {
         });
     }
 
-    pub(super) fn fail(&mut self, (peer, lane): LinkId, cause: Cause) {
+    fn fail(&mut self, (peer, lane): LinkId, cause: Cause) {
         self.settle((peer, lane));
         tracing::debug!(%peer, lane = lane.0, %cause, "not connected");
         self.outcomes.push(match lane {
@@ -446,7 +442,7 @@ impl Connector {
         });
     }
 
-    pub(super) fn register(
+    fn register(
         &mut self,
         fd: OwnedFd,
         role: Role,
@@ -467,7 +463,7 @@ impl Connector {
     }
 
     /// Stops watching a socket. Dropping the result closes it.
-    pub(super) fn release(&mut self, id: SocketId) -> Option<OwnedFd> {
+    fn release(&mut self, id: SocketId) -> Option<OwnedFd> {
         let socket = self.sockets.try_remove(id.0)?;
         if let Role::Incoming(caller) = socket.role {
             self.door.strike_off(id, caller);

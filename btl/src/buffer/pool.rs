@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{PeerMap, Volatile};
-use crate::{Buffer, Peer};
+use super::{Buffer, Volatile};
+use crate::Peer;
+use crate::peer_map::PeerMap;
 
 /// Blocks start on cache lines, so that transfers into neighbours do not slow each other.
 const GRAIN: usize = 64;
@@ -136,7 +137,7 @@ impl Ledger {
 }
 
 /// A block's hold on its range of the pool.
-pub(crate) struct Lease {
+pub(super) struct Lease {
     pool: Arc<Shared>,
     peer: Peer,
     start: usize,

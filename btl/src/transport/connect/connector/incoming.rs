@@ -6,15 +6,15 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::connector::{LISTENER, LinkId, Role, SocketId};
-use super::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
-use super::handshake::{connection_in, key_of, key_of_client, mask_of};
-use super::listing::Listing;
-use super::proof::{Key, Nonce, Nonces, OPENING_LEN, TAG_LEN, Unproved, nonce_of};
-use super::{ConnectError, Connector, Exhausted, HELP, Lane, socket};
+use super::{Connector, LISTENER, LinkId, Role, SocketId};
 use crate::Address;
 use crate::help::show;
 use crate::process::random;
+use crate::proof::{Key, Nonce, Nonces, OPENING_LEN, TAG_LEN, Unproved, nonce_of};
+use crate::transport::connect::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
+use crate::transport::connect::handshake::{connection_in, key_of, key_of_client, mask_of};
+use crate::transport::connect::listing::Listing;
+use crate::transport::connect::{ConnectError, Exhausted, HELP, Lane, socket};
 use crate::transport::{Admission, EventFd, Identity, Interest, NodeId, Round, Sink};
 
 /// How long a caller has to greet. A peer that was slower calls again.
