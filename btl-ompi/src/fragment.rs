@@ -1,14 +1,11 @@
-//! Send descriptors, and the calls with which Open MPI gets and returns them.
+//! Send descriptors, laid out as Open MPI expects.
 
 use std::ffi::c_void;
 use std::mem::{MaybeUninit, offset_of};
 use std::ptr::{self, NonNull};
 
 use crate::host::{self, Code, Convertor, EndpointId, Module};
-use crate::state::STATE;
 
-/// A message's first fragment, whose length the receiver relies on.
-const PRIORITY: u32 = 1;
 const BTL_OWNERSHIP: u32 = 2;
 const ALWAYS_CALLBACK: u32 = 4;
 const NO_ORDER: u8 = 255;
@@ -106,64 +103,40 @@ impl Fragment {
             }
         }
         if flags & BTL_OWNERSHIP != 0 {
-            rs_free(host::module(), self);
+            self.free();
         }
     }
-}
 
-#[unsafe(no_mangle)]
-extern "C" fn rs_alloc(
-    _: *mut Module,
-    _: EndpointId,
-    _order: u8,
-    len: usize,
-    flags: u32,
-) -> Fragment {
-    Fragment::new(len, flags)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn rs_free(_: *mut Module, fragment: Fragment) -> Code {
-    // SAFETY: the storage came from a box, and this is its last use.
-    drop(unsafe { Box::from_raw(fragment.storage()) });
-    Code::SUCCESS
-}
-
-/// Packs up to `len` bytes behind `reserve` bytes of header. Contiguous data comes here only in a
-/// synchronous send or for a receiver that has to unpack it.
-///
-/// # Safety
-///
-/// `convertor` must be ready for packing.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn rs_prepare_src(
-    _: *mut Module,
-    to: EndpointId,
-    convertor: *mut Convertor,
-    _order: u8,
-    reserve: usize,
-    len: &mut usize,
-    flags: u32,
-) -> Option<Fragment> {
-    // A fragment of one frame is lent to the receiver, and a longer one must land first.
-    if flags & PRIORITY == 0
-        && let Some(sizes) = STATE.lock().sizes(to)
-    {
-        *len = (*len).min(sizes.frame.saturating_sub(reserve).max(1024));
+    pub(crate) fn free(self) {
+        // SAFETY: the storage came from a box, and this is its last use.
+        drop(unsafe { Box::from_raw(self.storage()) });
     }
-    let fragment = Fragment::new(reserve + *len, flags);
-    // SAFETY: the storage is live, and has room for `len` bytes behind the header.
-    unsafe {
-        let segment = &mut (*fragment.storage()).segment;
-        let mut room = libc::iovec {
-            iov_base: segment.start.add(reserve).cast(),
-            iov_len: *len,
-        };
-        if *len > 0 && host::opal_convertor_pack(convertor, &mut room, &mut 1, len) < 0 {
-            rs_free(host::module(), fragment);
-            return None;
+
+    /// Packs up to `len` bytes behind `reserve` bytes of header, and sets `len` to those packed.
+    ///
+    /// # Safety
+    ///
+    /// `convertor` must be ready for packing.
+    pub(crate) unsafe fn pack(
+        convertor: *mut Convertor,
+        reserve: usize,
+        len: &mut usize,
+        flags: u32,
+    ) -> Option<Self> {
+        let fragment = Self::new(reserve + *len, flags);
+        // SAFETY: the storage is live, and has room for `len` bytes behind the header.
+        unsafe {
+            let segment = &mut (*fragment.storage()).segment;
+            let mut room = libc::iovec {
+                iov_base: segment.start.add(reserve).cast(),
+                iov_len: *len,
+            };
+            if *len > 0 && host::opal_convertor_pack(convertor, &mut room, &mut 1, len) < 0 {
+                fragment.free();
+                return None;
+            }
+            segment.len = (reserve + *len) as u64;
         }
-        segment.len = (reserve + *len) as u64;
+        Some(fragment)
     }
-    Some(fragment)
 }

@@ -10,12 +10,14 @@
 //! A panic cannot unwind out of an `extern "C"` function. It prints its message and aborts the
 //! process, and the launcher then ends the job.
 
+mod alloc;
 mod component;
 mod fragment;
 mod host;
 mod inbox;
 mod lock;
 mod memory;
+mod operation;
 mod output;
 mod params;
 mod procs;

@@ -54,8 +54,10 @@ impl Tables {
         };
         match u8::try_from(message.tag().get()) {
             Ok(tag) => self.inbox.push(message.peer(), tag, message.data()),
-            Err(_) if message.tag() == GET_REQUEST => self.on_ask(message.peer(), message.data()),
-            Err(_) => self.on_answer(message.header(), message.data()),
+            Err(_) if message.tag() == GET_REQUEST => {
+                self.on_get_request(message.peer(), message.data())
+            }
+            Err(_) => self.on_get_reply(message.header(), message.data()),
         }
     }
 

@@ -9,56 +9,10 @@ use btl::Access;
 
 use crate::host::{self, Code, EndpointId, Module};
 use crate::memory::{self, Handle, RemoteHandle};
+use crate::operation::{Action, Completion, CompletionFn};
 use crate::state::STATE;
-use crate::transfer::Action;
 
 const ATOMIC_ADD: c_int = 1;
-
-type CompletionFn = unsafe extern "C" fn(
-    *mut Module,
-    EndpointId,
-    *mut u8,
-    *const Handle,
-    *mut c_void,
-    *mut c_void,
-    Code,
-);
-
-/// How Open MPI wants to hear of a transfer's end.
-pub(crate) struct Completion {
-    pub(crate) to: EndpointId,
-    /// The local bytes. A fetching atomic leaves the word's previous value here.
-    local: *mut u8,
-    handle: *const Handle,
-    callback: Option<CompletionFn>,
-    context: *mut c_void,
-    data: *mut c_void,
-}
-
-impl Completion {
-    /// Leaves an atomic's result where it was asked for.
-    pub(crate) fn store(&self, previous: Option<u64>) {
-        if let Some(previous) = previous.filter(|_| !self.local.is_null()) {
-            // SAFETY: a fetching atomic's caller has given these 8 bytes for its result.
-            unsafe { self.local.cast::<u64>().write_unaligned(previous) };
-        }
-    }
-
-    pub(crate) fn report(self, code: Code) {
-        let Self {
-            to,
-            local,
-            handle,
-            callback,
-            context,
-            data,
-        } = self;
-        if let Some(callback) = callback {
-            // SAFETY: these are the arguments that Open MPI gave with the callback.
-            unsafe { callback(host::module(), to, local, handle, context, data, code) }
-        }
-    }
-}
 
 impl Action {
     /// Does it with the processor, and returns an atomic's previous value.
@@ -141,7 +95,7 @@ macro_rules! rdma {
             let completion = Completion {
                 to,
                 local,
-                handle,
+                handle: handle.cast(),
                 callback,
                 context,
                 data,
@@ -207,7 +161,7 @@ unsafe extern "C" fn rs_atomic_fop(
     let completion = Completion {
         to,
         local,
-        handle,
+        handle: handle.cast(),
         callback,
         context,
         data,
@@ -241,7 +195,7 @@ unsafe extern "C" fn rs_atomic_cswap(
     let completion = Completion {
         to,
         local,
-        handle,
+        handle: handle.cast(),
         callback,
         context,
         data,

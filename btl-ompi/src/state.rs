@@ -11,8 +11,7 @@ use crate::fragment::Fragment;
 use crate::host::{self, Code, EndpointId, Proc};
 use crate::inbox::Inbox;
 use crate::lock::Lock;
-use crate::rdma::Completion;
-use crate::transfer::{Operation, Serial, Transfers};
+use crate::operation::{Completion, Operation, Serial, Transfers};
 
 pub(crate) static STATE: Lock<State> = Lock::empty();
 

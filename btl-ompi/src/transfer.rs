@@ -4,14 +4,13 @@
 //! a message from the one buffer into the other. That is the faster way wherever the transport does
 //! not read the owner's memory by itself.
 
-use std::collections::BTreeMap;
 use std::ptr;
 
-use btl::{Access, Buffer, Error, Incoming, Peer, RegionKey, Tag};
+use btl::{Access, Buffer, Error, Incoming, Peer, Tag};
 
 use crate::host::{Code, EndpointId};
 use crate::memory::RemoteHandle;
-use crate::rdma::Completion;
+use crate::operation::{Action, Completion, Operation, Serial};
 use crate::state::{Callback, State, Tables, Work};
 
 /// Three words: the asker's serial, an address and a length. Open MPI's own tags are below these.
@@ -22,71 +21,6 @@ const GET_REPLY: Tag = Tag::new(257);
 /// With this much waiting for a peer, a put is refused, and its caller polls and tries again. A get
 /// is not, since ob1 would soon give up on it.
 const MAX_WAITING: usize = 1024;
-
-/// A transfer's number, which is the context of its operation. None has 0.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Serial(u64);
-
-struct Transfer {
-    /// It is taken when the transfer ends.
-    completion: Option<Completion>,
-    /// Where an answer is to land, until the node has that.
-    landing: Option<Buffer>,
-}
-
-/// The transfers whose callbacks have not returned.
-#[derive(Default)]
-pub(crate) struct Transfers {
-    all: BTreeMap<Serial, Transfer>,
-    last: Serial,
-}
-
-impl Transfers {
-    pub(crate) fn insert(&mut self, completion: Completion, landing: Option<Buffer>) -> Serial {
-        self.last.0 += 1;
-        let completion = Some(completion);
-        self.all.insert(
-            self.last,
-            Transfer {
-                completion,
-                landing,
-            },
-        );
-        self.last
-    }
-
-    pub(crate) fn remove(&mut self, serial: Serial) {
-        self.all.remove(&serial);
-    }
-
-    pub(crate) fn last(&self) -> Serial {
-        self.last
-    }
-
-    pub(crate) fn are_over_up_to(&self, last: Serial) -> bool {
-        self.all.keys().next().is_none_or(|&first| first > last)
-    }
-
-    /// The transfer that an answer with this header is for, and its landing unless the node has it.
-    fn answered(&mut self, header: &[u8]) -> Option<(Serial, Option<Buffer>)> {
-        let serial = Serial(u64::from_ne_bytes(header.try_into().ok()?));
-        Some((serial, self.all.get_mut(&serial)?.landing.take()))
-    }
-}
-
-pub(crate) enum Operation {
-    At(Serial, Box<(RegionKey, u64)>, Action),
-    /// An address and a length.
-    GetRequest(Serial, u64, u64),
-    GetReply(Serial, Buffer),
-}
-
-pub(crate) enum Action {
-    Put(Buffer),
-    Get(Buffer),
-    Add(u64),
-    CompareSwap { expected: u64, new: u64 },
-}
 
 impl State {
     pub(crate) fn begin(
@@ -175,8 +109,7 @@ impl State {
 
 impl Tables {
     pub(crate) fn end(&mut self, serial: Serial, code: Code) {
-        let transfer = self.transfers.all.get_mut(&serial);
-        if let Some(completion) = transfer.and_then(|it| it.completion.take()) {
+        if let Some(completion) = self.transfers.take_completion(serial) {
             (self.callbacks).push_back(Callback::Transferred(serial, completion, code));
         }
     }
@@ -188,7 +121,7 @@ impl Tables {
     }
 
     #[inline(never)]
-    pub(crate) fn on_ask(&mut self, from: Peer, request: &[u8]) {
+    pub(crate) fn on_get_request(&mut self, from: Peer, request: &[u8]) {
         let [serial, address, len]: [u64; 3] = bytemuck::pod_read_unaligned(request);
         let start = ptr::with_exposed_provenance_mut(address as usize);
         // SAFETY: ob1 has given the peer this range of a send's buffer, and keeps it until the peer
@@ -201,7 +134,7 @@ impl Tables {
     }
 
     #[inline(never)]
-    pub(crate) fn on_answer(&mut self, header: &[u8], data: &[u8]) {
+    pub(crate) fn on_get_reply(&mut self, header: &[u8], data: &[u8]) {
         if let Some((serial, landing)) = self.transfers.answered(header) {
             // An answer that is one frame is not announced.
             if let Some(mut landing) = landing {
@@ -217,8 +150,7 @@ impl Tables {
             self.fail(peer, error);
         }
         let serial = Serial(done.context);
-        let transfer = self.transfers.all.get(&serial);
-        if let Some(completion) = transfer.and_then(|it| it.completion.as_ref()) {
+        if let Some(completion) = self.transfers.completion(serial) {
             completion.store(done.previous);
             self.end(serial, done.result.map_or(Code::ERROR, |()| Code::SUCCESS));
         }
@@ -226,10 +158,7 @@ impl Tables {
 
     /// Fails the gets that a peer which is gone will never answer.
     pub(crate) fn end_transfers_with(&mut self, peer: Peer) {
-        let is_with = |it: &Completion| it.to == EndpointId::of(peer);
-        let all = self.transfers.all.iter();
-        let open = all.filter(|(_, it)| it.completion.as_ref().is_some_and(is_with));
-        for serial in open.map(|it| *it.0).collect::<Vec<_>>() {
+        for serial in self.transfers.open_with(EndpointId::of(peer)) {
             self.end(serial, Code::UNREACHABLE);
         }
     }

@@ -4,8 +4,8 @@ use btl::help::printable;
 use bytes::{Buf, BufMut, TryGetError};
 
 use crate::error::Failure;
+use crate::method::Methods;
 use crate::ports::{PortAddress, read_ports, write_ports};
-use crate::setup::Methods;
 
 /// Covers the address, the control messages, packets and tickets.
 const VERSION: u8 = 3;

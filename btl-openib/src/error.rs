@@ -5,13 +5,13 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use btl::transport::Cause;
+use btl::transport::connect::ConnectError;
 use bytes::TryGetError;
 use rustix::process::{Resource, getrlimit};
 
+use crate::method::Methods;
 use crate::ports::PATH_SETTINGS;
-use crate::setup::Methods;
-use crate::setup::rdmacm::CmFailure;
-use crate::verbs::{self, Status};
+use crate::verbs::{self, Call, Status};
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
@@ -151,6 +151,16 @@ impl RailFailure {
     }
 }
 
+/// For a failure of `Epoll::new`.
+pub(crate) fn cannot_create_epoll(error: io::Error) -> ConnectError {
+    ConnectError::system("create an epoll descriptor", error)
+}
+
+/// For a failure of `Epoll::add`.
+pub(crate) fn cannot_watch(error: io::Error) -> ConnectError {
+    ConnectError::system("watch a descriptor", error)
+}
+
 fn remedy(status: Status) -> &'static str {
     match status {
         Status::RetryExceeded => {
@@ -203,21 +213,51 @@ impl Failure {
     }
 }
 
-/// The peer broke the protocol, and loses its connection.
+/// Why one attempt of rdma_cm failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Violation {
-    #[error("the peer sent something that is truncated")]
-    Truncated,
-    #[error("the peer sent an impossible {0}")]
-    Field(&'static str),
-    #[error("the peer sent more packets than it had credits for")]
-    NoCredit,
-    #[error("the peer's set-up messages came out of turn")]
+pub(crate) enum CmFailure {
+    #[error("address error: {}", io::Error::from_raw_os_error(*.0))]
+    Address(i32),
+    #[error("route error: {}", io::Error::from_raw_os_error(*.0))]
+    Route(i32),
+    #[error("connect error: {}", io::Error::from_raw_os_error(*.0))]
+    Connect(i32),
+    #[error("unreachable")]
+    Unreachable,
+    #[error("rejected: nothing listens there")]
+    NoListener,
+    #[error("rejected by the peer")]
+    Rejected,
+    #[error("rejected with reason {0}")]
+    RejectedWith(i32),
+    #[error("disconnected")]
+    Disconnected,
+    #[error("no answer")]
+    Silence,
+    #[error("the device was removed")]
+    DeviceRemoval,
+    #[error("an event came out of turn")]
     OutOfTurn,
+    #[error(transparent)]
+    Call(verbs::Error),
 }
 
-impl From<TryGetError> for Violation {
-    fn from(_: TryGetError) -> Self {
-        Self::Truncated
+impl CmFailure {
+    /// True for refusals, timeouts, resets and the errors of a network that is still coming up.
+    pub(crate) fn is_worth_a_retry(self) -> bool {
+        match self {
+            Self::Address(errno) | Self::Route(errno) => matches!(
+                errno,
+                libc::ETIMEDOUT
+                    | libc::ENETUNREACH
+                    | libc::EHOSTUNREACH
+                    | libc::ENETDOWN
+                    | libc::EADDRNOTAVAIL
+            ),
+            // A request that was rejected or has lapsed has no route, and cannot be established.
+            Self::Call(error) => matches!(error.call(), Call::CmInitQpAttr | Call::CmEstablish),
+            Self::DeviceRemoval | Self::OutOfTurn => false,
+            _ => true,
+        }
     }
 }

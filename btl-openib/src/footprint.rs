@@ -1,12 +1,11 @@
 //! What the transport pins, and how it is cut down to a locked-memory limit.
 
-use crate::connection::ring_memory;
-use crate::device::stride;
-use crate::driver::{Driver, pages};
 use crate::params::Config;
+use crate::protocol::packet::stride;
+use crate::protocol::ring;
 use crate::receive_queues::Class;
 use crate::sizing::{FEWEST_SENDS, Layout, Scale};
-use crate::verbs::QpCaps;
+use crate::verbs::{Driver, QpCaps, pages};
 
 const CLASS_DEPTH: u32 = 128;
 const BULK_DEPTH: u32 = 64;
@@ -109,7 +108,7 @@ impl Footprint {
         };
         let entries = Some(sends(false)).filter(|&own| own > 0);
         let entries = entries.unwrap_or_else(|| FEWEST_SENDS + sends(true));
-        let mut bytes = pages(ring_memory::size(self.ring_slots) as u64);
+        let mut bytes = pages(ring::size(self.ring_slots) as u64);
         for (index, class, window) in windows.clone() {
             let receives = (window.buffers + window.reserve) * u32::from(!class.is_shared());
             bytes += buffers(class, receives);

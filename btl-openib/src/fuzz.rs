@@ -1,34 +1,7 @@
-//! Damages what the simulator and the switchboard carry, for fuzz targets and seeded tests.
-
-use std::cell::RefCell;
+//! The entry points for fuzz targets.
 
 use crate::setup::message::Message;
-
-/// Damage that is due to something sent on this thread.
-pub struct Damage {
-    /// How many control messages, packets and writes pass unharmed first.
-    pub after: usize,
-    /// Where it starts, modulo the length.
-    pub offset: usize,
-    /// What is written there.
-    pub bytes: Vec<u8>,
-}
-
-thread_local! {
-    /// All damage that is still to be done.
-    pub static DUE: RefCell<Vec<Damage>> = const { RefCell::new(Vec::new()) };
-}
-
-/// The simulator and the switchboard pass all that they carry through here.
-pub(crate) fn in_transit(carried: &mut [u8]) {
-    DUE.with_borrow_mut(|due| {
-        for damage in due.extract_if(.., |damage| damage.after == 0) {
-            let start = damage.offset % carried.len().max(1);
-            (carried[start..].iter_mut().zip(damage.bytes)).for_each(|(old, new)| *old = new);
-        }
-        due.iter_mut().for_each(|damage| damage.after -= 1);
-    });
-}
+pub use crate::verbs::sim::damage::{DUE, Damage};
 
 /// Reads `bytes` as a control message. A hello must survive being written and read again.
 pub fn control_message(bytes: &[u8]) {

@@ -13,14 +13,14 @@ mod costs;
 mod counters;
 mod device;
 mod diagnose;
-mod driver;
 mod error;
 mod footprint;
 mod host;
+mod method;
 mod module;
 mod params;
 mod plan;
-mod poller;
+mod protocol;
 mod reads;
 mod receive_queues;
 mod setup;
@@ -48,9 +48,9 @@ mod verbs;
 use btl::help::Catalog;
 
 pub use component::OpenIb;
-pub use driver::Driver;
 pub use module::{OpenIbModule, PairSizes, QueueSize, QueueSizes};
 pub use plan::{Plan, plan, plan_for};
+pub use verbs::Driver;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
 pub use {component::OpenIbOver, control::Switchboard};

@@ -1,27 +1,18 @@
-//! The transport's parameters. Those for choosing ports are in `ports`.
+//! The transport's parameters. Those for choosing ports are in `ports`, and `openib.receive_queues`
+//! is with its parser.
 
-use std::str::FromStr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
 use btl::params::{Declaration, Origin, Param, Params};
 use btl::transport::connect::{PEER_TIMEOUT, RetryPolicy};
 
-use crate::connection::keepalive::TICKS_PER_TIMEOUT;
-use crate::connection::ring_memory::MAX_SLOTS;
-use crate::receive_queues::ReceiveQueues;
-use crate::setup::{Method, Methods};
+use crate::method::{Method, Methods};
+use crate::protocol::ring::MAX_SLOTS;
+use crate::receive_queues::{RECEIVE_QUEUES, ReceiveQueues};
 use crate::sizing::Layout;
 use crate::verbs::DeviceLimits;
 
-pub(crate) static RECEIVE_QUEUES: Param<ReceiveQueues> = Param::custom(
-    "openib.receive_queues",
-    "P,256,128,96,32:S,4096,512:S,12288,256:S,65536,64",
-    &ReceiveQueues::from_str,
-    "Classes of receive buffers in rising size, joined by colons: \
-     P,size,num[,low[,window[,reserve]]] for each peer, or S,size,num[,low[,max_sends]] shared. \
-     Unless it is set, the buffers are cut down to the locked-memory limit.",
-);
 static EAGER_LIMIT: Param<usize> = Param::size(
     "openib.eager_limit",
     "12k",
@@ -198,6 +189,9 @@ pub(crate) static PARAMS: LazyLock<Vec<&dyn Declaration>> = LazyLock::new(|| {
     ];
     [own, &crate::ports::PARAMS].concat()
 });
+
+/// The keepalive checks in one `btl.peer_timeout`.
+pub(crate) const TICKS_PER_TIMEOUT: u32 = 8;
 
 /// The values of the parameters.
 #[derive(Clone, Debug)]

@@ -7,7 +7,7 @@ use crate::costs::{Costs, Fit};
 use crate::ports::{self, Skipped, Unusable};
 use crate::sizing::Queue;
 use crate::verbs::real::{Real, locked_memory_limit};
-use crate::verbs::{Driver, Verbs};
+use crate::verbs::{DeviceLimits, Driver, Verbs};
 
 pub(crate) const RAISE_LOCKED_MEMORY: &str = "Run `ulimit -l unlimited`. If that is refused, add \
     `* - memlock unlimited` to /etc/security/limits.conf and log in again, set \
@@ -56,7 +56,11 @@ pub fn plan(params: &Params, peers: u64) -> Plan {
 
 /// Like [`plan`], for a usual device with this driver and no limit on locked memory.
 pub fn plan_for(params: &Params, peers: u64, driver: Driver) -> Plan {
-    Plan::new(&Costs::new(params, driver.usual_limits()), peers, None)
+    Plan::new(
+        &Costs::new(params, DeviceLimits::usual(driver)),
+        peers,
+        None,
+    )
 }
 
 fn plan_on<V: Verbs>(verbs: &V, params: &Params, peers: u64, memory_limit: Option<u64>) -> Plan {

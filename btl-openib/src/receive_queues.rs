@@ -7,6 +7,7 @@ use std::fmt;
 use std::ops::{Range, RangeInclusive};
 use std::str::FromStr;
 
+use btl::params::Param;
 use btl_help_text::printable;
 
 use crate::verbs::DeviceLimits;
@@ -16,6 +17,15 @@ pub(crate) const MAX_CLASSES: usize = 8;
 const MAX_TEXT: usize = 1024;
 const MAX_SIZE: u32 = 1 << 30;
 const MAX_COUNT: u32 = 1 << 24;
+
+pub(crate) static RECEIVE_QUEUES: Param<ReceiveQueues> = Param::custom(
+    "openib.receive_queues",
+    "P,256,128,96,32:S,4096,512:S,12288,256:S,65536,64",
+    &ReceiveQueues::from_str,
+    "Classes of receive buffers in rising size, joined by colons: \
+     P,size,num[,low[,window[,reserve]]] for each peer, or S,size,num[,low[,max_sends]] shared. \
+     Unless it is set, the buffers are cut down to the locked-memory limit.",
+);
 
 /// The receive buffers of one size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -232,8 +232,8 @@ impl Connection {
     /// Tells epoll what the connection now waits for.
     pub(crate) fn update_interest(&mut self, shared: &mut Shared) {
         let updated = (shared.poller).update(&mut self.poll_state, &self.socket, self.blocked);
-        if let Err(errno) = updated {
-            self.broken.get_or_insert(TcpError::Broken(errno.into()));
+        if let Err(error) = updated {
+            self.broken.get_or_insert(TcpError::Broken(error));
         }
     }
 

@@ -90,7 +90,7 @@ impl TcpModule {
         }
         let connector = Connector::tcp_with(context, interfaces.clone(), settings.sizes)?;
         let poller = Poller::new(connector.descriptor(), Instant::now())
-            .map_err(|errno| ConnectError::system("create an epoll descriptor", errno))?;
+            .map_err(|error| ConnectError::system("create an epoll descriptor", error))?;
         Ok(Self {
             identity: context.identity.clone(),
             help: context.help.clone(),

@@ -4,15 +4,13 @@
 //! system call where epoll and a read would be two. The rest are found by epoll, at a pace meant to
 //! cost a node busy on another transport little.
 
-use std::mem::MaybeUninit;
+use std::io::Result;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use btl::Peer;
 use btl::transport::connect::Lane;
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, Event, EventData, EventFlags};
-use rustix::io::Result;
+use btl::transport::{Epoll, Interest, Ready, ReadyList};
 
 pub(crate) const MAX_HOT: usize = 4;
 /// How long a socket stays hot without traffic.
@@ -35,8 +33,8 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub(crate) fn of(event: &Event) -> Self {
-        match { event.data }.u64() {
+    pub(crate) fn of(ready: Ready) -> Self {
+        match ready.token {
             CONNECTOR => Self::Connector,
             token => Self::Connection {
                 peer_index: (token >> 8) as usize,
@@ -51,8 +49,8 @@ impl Source {
 pub(crate) struct PollState {
     peer: Peer,
     lane: Lane,
-    /// Empty while it is not in epoll.
-    interest: EventFlags,
+    /// `None` while it is not in epoll.
+    interest: Option<Interest>,
     hot: bool,
     streak: u32,
     /// Whether it has had traffic since the last poll, and else when it last had.
@@ -65,7 +63,7 @@ impl PollState {
         Self {
             peer,
             lane,
-            interest: EventFlags::empty(),
+            interest: None,
             hot: false,
             streak: 0,
             had_traffic: false,
@@ -89,7 +87,7 @@ impl PollState {
 
 #[derive(Debug)]
 pub(crate) struct Poller {
-    epoll: OwnedFd,
+    epoll: Epoll,
     hot: Vec<(Peer, Lane)>,
     /// A socket has had traffic since the last poll and found the hot set full.
     hot_set_overflowed: bool,
@@ -102,9 +100,8 @@ pub(crate) struct Poller {
 
 impl Poller {
     pub(crate) fn new(connector: BorrowedFd<'_>, now: Instant) -> Result<Self> {
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let token = EventData::new_u64(CONNECTOR);
-        epoll::add(&epoll, connector, token, EventFlags::IN)?;
+        let epoll = Epoll::new()?;
+        epoll.add(connector, CONNECTOR, Interest::Read)?;
         Ok(Self {
             epoll,
             hot: Vec::with_capacity(MAX_HOT),
@@ -174,18 +171,16 @@ impl Poller {
             poll_state.hot && poll_state.streak >= STREAK_TO_LEAVE,
             blocked,
         ) {
-            (true, _) => EventFlags::empty(),
-            (false, true) => EventFlags::IN | EventFlags::OUT,
-            (false, false) => EventFlags::IN,
+            (true, _) => None,
+            (false, true) => Some(Interest::ReadWrite),
+            (false, false) => Some(Interest::Read),
         };
-        let token = EventData::new_u64(
-            (poll_state.peer.index() as u64) << 8 | u64::from(poll_state.lane.0),
-        );
-        match (poll_state.interest.is_empty(), interest.is_empty()) {
-            _ if interest == poll_state.interest => {}
-            (true, _) => epoll::add(&self.epoll, socket, token, interest)?,
-            (_, true) => epoll::delete(&self.epoll, socket)?,
-            _ => epoll::modify(&self.epoll, socket, token, interest)?,
+        let token = (poll_state.peer.index() as u64) << 8 | u64::from(poll_state.lane.0);
+        match (poll_state.interest, interest) {
+            (old, new) if old == new => {}
+            (_, None) => self.epoll.remove(socket),
+            (None, Some(new)) => self.epoll.add(socket, token, new)?,
+            (Some(_), Some(new)) => self.epoll.modify(socket, token, new)?,
         }
         poll_state.interest = interest;
         Ok(())
@@ -193,9 +188,8 @@ impl Poller {
 
     pub(crate) fn remove(&mut self, poll_state: &mut PollState, socket: &OwnedFd) {
         self.drop_from_hot(poll_state);
-        if !std::mem::replace(&mut poll_state.interest, EventFlags::empty()).is_empty() {
-            // Closing is not enough while a forked child holds a copy.
-            let _ = epoll::delete(&self.epoll, socket);
+        if poll_state.interest.take().is_some() {
+            self.epoll.remove(socket);
         }
     }
 
@@ -207,11 +201,11 @@ impl Poller {
     }
 
     /// The sockets that are ready. It also sets when the next poll is due.
-    pub(crate) fn poll<'a>(
+    pub(crate) fn poll<'a, const N: usize>(
         &mut self,
-        events: &'a mut [MaybeUninit<Event>],
+        list: &'a mut ReadyList<N>,
         now: Instant,
-    ) -> &'a [Event] {
+    ) -> impl Iterator<Item = Ready> + use<'a, N> {
         if std::mem::take(&mut self.hot_set_overflowed) {
             self.overflow_until = now + HOT_TIMEOUT;
         }
@@ -223,6 +217,6 @@ impl Poller {
             false => fitting.clamp(1, 2 * self.stride),
         };
         (self.countdown, self.polled_at) = (self.stride, now);
-        epoll::wait(&self.epoll, events, Some(&Timespec::default())).map_or(&[], |(ready, _)| ready)
+        self.epoll.poll(list)
     }
 }

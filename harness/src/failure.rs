@@ -6,8 +6,7 @@ use std::io::{self, Write};
 use btl::bootstrap::BootstrapError;
 use btl::service::ServiceError;
 
-use crate::commands::Verdict;
-use crate::launch::JobFailure;
+use crate::job_failure::JobFailure;
 use crate::pattern::Mismatch;
 
 pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -50,8 +49,9 @@ pub(crate) enum Failure {
     Unexpected(String),
     #[error("no answer came within {0:?}")]
     Silence(std::time::Duration),
-    #[error(transparent)]
-    Stress(#[from] Box<Verdict>),
+    /// What a stress run found wrong.
+    #[error("{0}")]
+    Stress(String),
     /// Standard error has been told why, perhaps by another rank.
     #[error("failed")]
     Shown,

@@ -4,6 +4,7 @@ mod cli;
 mod commands;
 mod echo;
 mod failure;
+mod job_failure;
 mod launch;
 mod pattern;
 mod rank;

@@ -146,8 +146,8 @@ impl Catalog {
 /// One named template of a [`Catalog`].
 #[derive(Clone, Copy, Debug)]
 pub struct Topic {
-    pub(crate) catalog: &'static str,
-    pub(crate) name: &'static str,
+    catalog: &'static str,
+    name: &'static str,
     body: &'static str,
 }
 
@@ -172,7 +172,7 @@ impl Topic {
     /// Fills in values that `Catalog::__checked` has approved. For `message!`.
     #[doc(hidden)]
     pub fn __render(&self, values: &[(&'static str, &dyn fmt::Display)]) -> Message {
-        Message::render(self, values)
+        Message::render(self.catalog, self.name, &self.template(), values)
     }
 }
 

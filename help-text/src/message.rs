@@ -2,7 +2,6 @@
 
 use std::fmt::{self, Write};
 
-use crate::catalog::Topic;
 use crate::syntax::{self, Piece};
 
 /// The placeholder that every message can use without passing it.
@@ -21,19 +20,23 @@ pub struct Message {
 }
 
 impl Message {
-    pub(crate) fn render(topic: &Topic, values: &[(&'static str, &dyn fmt::Display)]) -> Self {
+    pub(crate) fn render(
+        catalog: &'static str,
+        topic: &'static str,
+        template: &str,
+        values: &[(&'static str, &dyn fmt::Display)],
+    ) -> Self {
         let host = printable(rustix::system::uname().nodename().to_string_lossy());
         let mut fields = vec![(HOST, host)];
         fields.extend(values.iter().map(|(name, value)| (*name, printable(value))));
         let mut message = Self {
-            catalog: topic.catalog,
-            topic: topic.name,
+            catalog,
+            topic,
             fields,
             text: String::new(),
         };
 
-        let template = topic.template();
-        let mut rest = template.as_str();
+        let mut rest = template;
         message.text = std::iter::from_fn(|| syntax::next_piece(&mut rest))
             .filter_map(|piece| match piece {
                 Piece::Literal(text) => Some(text),

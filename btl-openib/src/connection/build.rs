@@ -5,18 +5,20 @@ use std::collections::{HashMap, VecDeque};
 use btl::Peer;
 use btl::transport::{Cause, Limits, NodeId};
 
-use super::credit::{CreditAccount, MAX_WINDOW, SHARED_RESERVE};
-use super::packet::{HEADER, OVERHEAD};
 use super::rail_qp::{Flush, SendEntries, Validation};
 use super::ring::{RingReader, RingWriter};
-use super::ring_memory::{self, RemoteRing, RingMemory};
+use super::ring_memory::{RemoteRing, RingMemory};
 use super::send_queue::SendQueue;
-use super::tag::{Posted, WorkTag};
 use super::transfer::Transfers;
-use super::{ClassQp, Connection, Isolation, OwnReceives, RailQp, RailSet};
-use crate::device::{Pages, ReceiveBuffers, stride};
-use crate::error::{Failure, RailFailure, Violation};
+use super::{ClassQp, Connection, Isolation, OwnReceives, RailQp};
+use crate::device::tag::{Posted, WorkTag};
+use crate::device::{Pages, ReceiveBuffers};
+use crate::error::{Failure, RailFailure};
 use crate::host::Host;
+use crate::protocol::credit::{CreditAccount, MAX_WINDOW, SHARED_RESERVE};
+use crate::protocol::packet::{HEADER, OVERHEAD, stride};
+use crate::protocol::ring;
+use crate::protocol::{RailSet, Violation};
 use crate::setup::message::{ClassOffer, Hello, RailOffer};
 use crate::sizing::{CqPairId, Queue, Scale, Window};
 use crate::verbs::{
@@ -53,7 +55,7 @@ impl<V: Verbs> Connection<V> {
                 let window = layout.window_at(index, Scale::FULL);
                 stride(class.size) * (window.buffers.min(MAX_WINDOW) + window.reserve) as usize
             });
-        let mut pages = Pages::map(receives.chain([ring_memory::size(slots)]), "a connection")?;
+        let mut pages = Pages::map(receives.chain([ring::size(slots)]), "a connection")?;
         let mut connection = Self {
             class_qps: Vec::new(),
             rail_qps: Vec::new(),

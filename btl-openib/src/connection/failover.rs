@@ -6,16 +6,10 @@
 //! such packet can be left.
 
 use super::Connection;
-use super::transfer::Span;
+use super::chunk::Span;
+use super::transfer::Timewait;
 use crate::host::Host;
 use crate::verbs::Verbs;
-
-/// Parts of puts that wait to be sent again.
-pub(super) struct Timewait {
-    position: usize,
-    ticks: u32,
-    spans: Vec<Span>,
-}
 
 impl<V: Verbs> Connection<V> {
     /// Gives up the spare rail at `position`, if the connection still has it.

@@ -4,12 +4,12 @@
 //! program is doing. Silence is counted in ticks that this node saw, not in time, so a node that
 //! was itself paused does not blame its peers.
 
+use crate::params::TICKS_PER_TIMEOUT;
 use crate::receive_queues::MAX_CLASSES;
 
-/// Ticks in `btl.peer_timeout`: one to notice silence, one to probe, [`MISSED_TICKS`], and one
-/// spare.
-pub(crate) const TICKS_PER_TIMEOUT: u32 = 8;
-pub(super) const MISSED_TICKS: u32 = 5;
+/// The ticks for which a probe may go unacknowledged. Three more make up `btl.peer_timeout`: one to
+/// notice silence, one to probe, and one spare.
+pub(super) const MISSED_TICKS: u32 = TICKS_PER_TIMEOUT - 3;
 /// Giving up a spare rail costs only bandwidth, and a transfer may be waiting for it.
 pub(super) const SPARE_MISSED_TICKS: u32 = 2;
 

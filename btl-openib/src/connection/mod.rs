@@ -5,20 +5,17 @@
 //! first are *spare*: the connection survives their failure.
 
 mod build;
-pub(crate) mod credit;
+mod chunk;
 mod failover;
 mod isolation;
-pub(crate) mod keepalive;
-pub(crate) mod packet;
+mod keepalive;
 mod rail_qp;
-mod rail_set;
 mod receive;
 mod retire;
 mod ring;
-pub(crate) mod ring_memory;
+mod ring_memory;
 mod send;
 mod send_queue;
-pub(crate) mod tag;
 pub(crate) mod ticket;
 mod transfer;
 
@@ -28,21 +25,21 @@ use btl::transport::{Limits, NodeId};
 use btl::{OpId, Peer};
 
 pub(crate) use self::build::RailPlan;
-use self::credit::CreditAccount;
 pub(crate) use self::isolation::Isolation;
 use self::rail_qp::RailQp;
-pub(crate) use self::rail_set::{MAX_RAILS, RailSet};
 use self::receive::Early;
 pub(crate) use self::retire::Draining;
 use self::ring::{RingReader, RingWriter};
 use self::ring_memory::{RemoteRing, RingMemory};
 use self::send::Holds;
 use self::send_queue::SendQueue;
-use self::tag::{Posted, WorkTag};
 use self::ticket::{Offer, RailDomain};
 use self::transfer::Transfers;
 use crate::device::ReceiveBuffers;
+use crate::device::tag::{Posted, WorkTag};
 use crate::host::Host;
+use crate::protocol::credit::CreditAccount;
+use crate::protocol::packet;
 use crate::verbs::{Operation, Psn, QpNumber, QueuePair, Verbs};
 
 pub(crate) struct Connection<V: Verbs> {

@@ -4,15 +4,16 @@ use std::time::{Duration, Instant};
 
 use btl::transport::Cause;
 
+use super::chunk::{Chunk, Stage};
 use super::keepalive::{Keepalive, MISSED_TICKS, SPARE_MISSED_TICKS, Verdict};
 use super::send::Holds;
 use super::send_queue::{LongRequests, SendQueue};
 use super::ticket::RailDomain;
-use super::transfer::{Chunk, Stage};
-use super::{Connection, Isolation, ring_memory::ControlByte};
+use super::{Connection, Isolation};
 use crate::device::Device;
 use crate::error::{Failure, RailFailure};
 use crate::host::Host;
+use crate::protocol::ring::ControlByte;
 use crate::sizing::{CqPairId, FEWEST_SENDS, Share};
 use crate::verbs::{Operation, Piece, Remote, SendRequest, Verbs};
 

@@ -6,10 +6,10 @@
 use btl::transport::{Cause, Sink};
 
 use super::Connection;
-use super::credit::CreditAccount;
-use super::packet::{self, Header, Refund, Source};
-use crate::error::Violation;
 use crate::host::Host;
+use crate::protocol::Violation;
+use crate::protocol::credit::CreditAccount;
+use crate::protocol::packet::{self, Header, Refund, Source};
 use crate::verbs::Verbs;
 
 /// How many emptied copies the module keeps for reuse.

@@ -3,10 +3,10 @@
 use btl::{Buffer, OpId};
 
 use super::Connection;
+use super::chunk::Stage;
 use super::rail_qp::SendEntries;
 use super::send::Holds;
 use super::send_queue::SendQueue;
-use super::transfer::Stage;
 use crate::device::Device;
 use crate::host::Host;
 use crate::verbs::{QueuePair, Transition, Verbs};

@@ -17,11 +17,11 @@ use std::sync::atomic::Ordering;
 use btl::transport::{Cause, Sink};
 
 use super::Connection;
-use super::credit::CreditAccount;
-use super::packet::Source;
-use super::ring_memory::{ControlByte, SLOT};
 use super::send::Holds;
 use crate::host::Host;
+use crate::protocol::credit::CreditAccount;
+use crate::protocol::packet::Source;
+use crate::protocol::ring::{ControlByte, SLOT};
 use crate::verbs::{Operation, Piece, Remote, Verbs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,32 +9,8 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use btl::transport::Cause;
 
 use crate::device::{Domain, Pages, Registered};
+use crate::protocol::ring::{ControlByte, SLOT, SLOTS, VALUES, size};
 use crate::verbs::{Access, Piece, Remote, Verbs};
-
-pub(crate) const SLOT: usize = 256;
-/// Fewer than 256, so that counts of slots can be kept in a byte.
-pub(crate) const MAX_SLOTS: u32 = 128;
-
-/// The offset of a table of all 256 byte values, from which control bytes are written to the peer.
-const VALUES: usize = 256;
-const SLOTS: usize = 512;
-
-pub(crate) fn size(slots: u32) -> usize {
-    SLOTS + slots as usize * SLOT
-}
-
-/// A control byte. The value is its offset in the ring memory.
-#[derive(Clone, Copy)]
-pub(super) enum ControlByte {
-    /// Written by the peer: 1 while it polls its ring.
-    PeerPolls = 0,
-    /// Written by the peer: how many slots it has refunded this way.
-    Refunded = 1,
-    /// Read by the peer: how many packets have been or are about to be written to its ring.
-    Written = 64,
-    /// Where the peer's `Written` lands when this end reads it.
-    PeerWritten = 128,
-}
 
 pub(super) struct RingMemory<V: Verbs> {
     memory: Registered<V>,

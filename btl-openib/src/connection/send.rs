@@ -2,11 +2,11 @@
 
 use btl::transport::{Cause, Label};
 
-use super::packet::{self, FRAME_HEADER, HEADER, Header, Refund, Source};
-use super::ring_memory::{ControlByte, SLOT};
 use super::{ClassQp, Connection};
 use crate::device::SendBuffer;
 use crate::host::Host;
+use crate::protocol::packet::{self, FRAME_HEADER, HEADER, Header, Refund, Source};
+use crate::protocol::ring::{ControlByte, SLOT};
 use crate::sizing::CqPairId;
 use crate::verbs::{LocalKey, Operation, Piece, SendRequest, Verbs};
 

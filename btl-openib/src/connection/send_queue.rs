@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use btl::transport::Cause;
 
-use super::tag::{ITEM_MASK, WorkTag};
 use crate::counters::Counters;
+use crate::device::tag::{ITEM_MASK, WorkTag};
 use crate::verbs::{POST_BATCH, QueuePair, SendRequest, Verbs};
 
 /// At least one request in this many is signalled, so that the others' slots come back.

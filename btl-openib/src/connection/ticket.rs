@@ -6,9 +6,9 @@ use btl::Buffer;
 use btl::transport::{Allocation, Ticket};
 use bytes::Buf;
 
-use super::MAX_RAILS;
 use crate::device::{Domain, Pinned};
 use crate::host::Host;
+use crate::protocol::MAX_RAILS;
 use crate::verbs::{ForkSafety, LocalKey, MemoryRegion, Remote, RemoteKey, Verbs};
 
 /// An address in the peer, and its key on each rail.

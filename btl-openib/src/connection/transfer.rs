@@ -7,11 +7,10 @@ use btl::{Buffer, OpId};
 use slab::Slab;
 
 use super::Connection;
-use super::failover::Timewait;
-use super::isolation::{OwnStage, STAGE_LEN};
+use super::chunk::{Chunk, Span, Stage};
+use super::isolation::STAGE_LEN;
 use super::rail_qp::{RailQp, Validation};
 use super::ticket::{Keys, Pins};
-use crate::device::SendBuffer;
 use crate::host::Host;
 use crate::verbs::{LocalKey, Operation, Piece, Remote, SendRequest, Verbs};
 
@@ -35,6 +34,13 @@ pub(super) struct Transfers<V: Verbs> {
     buffers: u32,
 }
 
+/// Parts of puts that a lost spare rail had not finished, until they can be sent again.
+pub(super) struct Timewait {
+    pub(super) position: usize,
+    pub(super) ticks: u32,
+    pub(super) spans: Vec<Span>,
+}
+
 struct Transfer<V: Verbs> {
     /// Before `work`, so that a registration goes before its memory.
     local: Option<Local<V>>,
@@ -52,26 +58,6 @@ enum Local<V: Verbs> {
     InPool,
     /// Through copies, on the first rail.
     Staged,
-}
-
-/// A range of a transfer's bytes.
-#[derive(Clone, Copy)]
-pub(super) struct Span {
-    transfer: usize,
-    offset: usize,
-    len: usize,
-}
-
-/// One work request of a transfer.
-pub(super) struct Chunk {
-    pub(super) span: Span,
-    pub(super) stage: Option<Stage>,
-}
-
-pub(super) enum Stage {
-    Buffer(SendBuffer),
-    Block(Buffer),
-    Own(OwnStage),
 }
 
 impl<V: Verbs> Transfers<V> {

@@ -1,15 +1,16 @@
 //! The control channel in memory, so that simulated jobs need no sockets and repeat exactly.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use btl::Peer;
 use btl::transport::connect::ConnectError;
-use btl::transport::{Admission, Cause, NodeId, PeerMap, Proc, Reach, Refusal, Round, Sink};
+use btl::transport::{
+    Admission, Cause, EventFd, NodeId, PeerMap, Proc, Reach, Refusal, Round, Sink,
+};
 use parking_lot::Mutex;
-use rustix::event::EventfdFlags;
 
 use super::{Control, ControlEvent};
 use crate::error::Failure;
@@ -27,7 +28,7 @@ struct Network {
 
 #[derive(Debug)]
 struct NodeQueue {
-    event_fd: Arc<OwnedFd>,
+    event_fd: Arc<EventFd>,
     inbox: VecDeque<(NodeId, ConnectionId, Packet)>,
 }
 
@@ -62,7 +63,7 @@ struct PeerState {
 struct SimControl {
     network: Switchboard,
     node: NodeId,
-    event_fd: Arc<OwnedFd>,
+    event_fd: Arc<EventFd>,
     states: PeerMap<PeerState>,
     peers: BTreeMap<NodeId, Peer>,
     /// Connection requests that the node has not admitted yet.
@@ -71,9 +72,9 @@ struct SimControl {
 
 impl Switchboard {
     pub(crate) fn attach(&self, node: NodeId) -> Result<Box<dyn Control>, Cause> {
-        let event_fd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let event_fd =
-            Arc::new(event_fd.map_err(|error| ConnectError::system("create a bell", error))?);
+            EventFd::new().map_err(|error| ConnectError::system("create an eventfd", error));
+        let event_fd = Arc::new(event_fd?);
         let queue = NodeQueue {
             event_fd: Arc::clone(&event_fd),
             inbox: VecDeque::new(),
@@ -93,7 +94,7 @@ impl Switchboard {
 impl NodeQueue {
     fn push(&mut self, from: NodeId, connection: ConnectionId, packet: Packet) {
         if self.inbox.is_empty() {
-            let _ = rustix::io::write(&self.event_fd, &1u64.to_ne_bytes());
+            self.event_fd.set();
         }
         self.inbox.push_back((from, connection, packet));
     }
@@ -113,7 +114,7 @@ impl SimControl {
     fn take_inbox(&self) -> VecDeque<(NodeId, ConnectionId, Packet)> {
         match self.network.0.lock().nodes.get_mut(&self.node) {
             Some(queue) if !queue.inbox.is_empty() => {
-                let _ = rustix::io::read(&self.event_fd, &mut [0; 8]);
+                self.event_fd.clear();
                 std::mem::take(&mut queue.inbox)
             }
             _ => VecDeque::new(),
@@ -202,7 +203,7 @@ impl Control for SimControl {
 
     fn send(&mut self, peer: Peer, message: &[u8]) {
         let mut message = message.to_vec();
-        crate::fuzz::in_transit(&mut message);
+        crate::verbs::sim::damage::in_transit(&mut message);
         if let Some(entry) = self.states.get(peer)
             && let State::Open(connection) = entry.state
         {

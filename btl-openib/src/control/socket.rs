@@ -5,20 +5,20 @@ use std::time::Instant;
 
 use btl::Peer;
 use btl::transport::connect::{Connector, Interfaces, Outcome, SocketSizes};
-use btl::transport::{Cause, Context, PeerMap, Proc, Reach, Sink};
+use btl::transport::{Cause, Context, Epoll, Interest, PeerMap, Proc, Reach, ReadyList, Sink};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, Shutdown};
 
 use super::{Control, ControlEvent, MAX_MESSAGE};
-use crate::error::{Failure, Violation};
+use crate::error::{Failure, cannot_create_epoll, cannot_watch};
 use crate::params::{CONTROL_IF_EXCLUDE, CONTROL_IF_INCLUDE};
-use crate::poller::Poller;
+use crate::protocol::Violation;
 
 pub(crate) struct Sockets {
     connector: Connector,
     streams: PeerMap<Stream>,
-    poller: Poller,
+    epoll: Epoll,
 }
 
 struct Stream {
@@ -33,13 +33,13 @@ impl Sockets {
         Ok(Self {
             connector: Connector::tcp_with(context, interfaces, SocketSizes::CONTROL)?,
             streams: PeerMap::default(),
-            poller: Poller::new()?,
+            epoll: Epoll::new().map_err(cannot_create_epoll)?,
         })
     }
 
     fn keep(&mut self, peer: Peer, socket: OwnedFd) -> ControlEvent {
-        if let Err(error) = self.poller.watch(socket.as_fd(), peer.index() as u64) {
-            return ControlEvent::Closed(error.into());
+        if let Err(error) = self.epoll.add(&socket, peer.index() as u64, Interest::Read) {
+            return ControlEvent::Closed(cannot_watch(error).into());
         }
         let unread = Vec::new();
         self.streams.insert(peer, Stream { socket, unread });
@@ -48,7 +48,7 @@ impl Sockets {
 
     fn close(&mut self, peer: Peer) {
         if let Some(stream) = self.streams.remove(peer) {
-            self.poller.unwatch(stream.socket.as_fd());
+            self.epoll.remove(&stream.socket);
             stream.hang_up();
         }
     }
@@ -134,12 +134,10 @@ impl Control for Sockets {
         if self.streams.is_empty() {
             return events;
         }
-        self.poller.refresh();
-        let ready = self.poller.ready();
-        let ready: Vec<_> = ready
-            .filter_map(|i| self.streams.peer_at(i as usize))
-            .collect();
-        for peer in ready {
+        for ready in self.epoll.poll(&mut ReadyList::<64>::default()) {
+            let Some(peer) = self.streams.peer_at(ready.token as usize) else {
+                continue;
+            };
             let each = |message| events.push((peer, ControlEvent::Message(message)));
             if let Some(Err(cause)) = self.streams.get_mut(peer).map(|stream| stream.read(each)) {
                 self.close(peer);
@@ -150,7 +148,7 @@ impl Control for Sockets {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.connector.descriptor(), self.poller.as_fd()]
+        vec![self.connector.descriptor(), self.epoll.as_fd()]
     }
 
     fn deadline(&self) -> Option<Instant> {

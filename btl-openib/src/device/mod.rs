@@ -4,6 +4,7 @@ mod memory;
 mod receives;
 mod sends;
 mod shared;
+pub(crate) mod tag;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Weak;
@@ -17,7 +18,6 @@ pub(crate) use self::receives::ReceiveBuffers;
 pub(crate) use self::sends::SendBuffer;
 use self::shared::SharedBuffers;
 use crate::HELP;
-use crate::connection::packet::OVERHEAD;
 use crate::error::Failure;
 use crate::footprint::Footprint;
 use crate::params::Config;
@@ -30,12 +30,6 @@ use crate::verbs::{
 
 /// Under a tight limit, the application's memory leaves this much for further connections.
 const HEADROOM: u64 = 512 << 10;
-
-/// The bytes from one buffer of a class to the next: a packet, the ring's length byte, and
-/// padding to a cache line.
-pub(crate) fn stride(class_size: u32) -> usize {
-    (class_size as usize + OVERHEAD + 1).next_multiple_of(64)
-}
 
 /// The node's pool, which is registered when it is first needed.
 enum PoolState<V: Verbs> {

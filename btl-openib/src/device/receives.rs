@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use btl::transport::Cause;
 
-use super::{Domain, Pages, Registered, stride};
-use crate::connection::credit::SharedCredits;
-use crate::connection::packet::{HEADER, Header};
-use crate::connection::tag::{Posted, WorkTag};
+use super::{Domain, Pages, Registered};
+use crate::device::tag::{Posted, WorkTag};
+use crate::protocol::credit::SharedCredits;
+use crate::protocol::packet::{HEADER, Header, stride};
 use crate::verbs::{Access, PostResult, RecvRequest, SrqTag, Verbs};
 
 /// Equal buffers for one receive queue.

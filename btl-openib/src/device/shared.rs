@@ -2,11 +2,12 @@
 
 use btl::transport::Cause;
 
+use super::Domain;
 use super::receives::SharedQueue;
 use super::sends::{SendBuffer, SendBuffers};
-use super::{Domain, stride};
 use crate::error::Failure;
 use crate::footprint::SharedCounts;
+use crate::protocol::packet::stride;
 use crate::sizing::{CompletionQueues, Scale};
 use crate::verbs::{Piece, Verbs};
 

@@ -6,23 +6,18 @@ use btl::Peer;
 use btl::transport::connect::{Backoff, ConnectError};
 use btl::transport::{Cause, HungUp, Sink};
 
-use super::{Endpoint, OpenIbModule};
-use crate::connection::{Connection, RailPlan, RailSet};
+use super::OpenIbModule;
+use super::endpoint::{Endpoint, Handshake};
+use crate::connection::{Connection, RailPlan};
 use crate::control::ControlEvent;
-use crate::error::{Failure, RailFailure, Violation};
+use crate::error::{Failure, RailFailure};
 use crate::host::Host;
+use crate::method::Method;
+use crate::protocol::{RailSet, Violation};
 use crate::setup::message::{Hello, Message};
 use crate::setup::rdmacm::{Input, Resolver, ResolverConfig, ResolverId};
-use crate::setup::{Action, Event, Method, State};
+use crate::setup::{Action, Event, State};
 use crate::verbs::{Path, Verbs};
-
-/// What is kept only while a connection is being made.
-pub(super) struct Handshake<V: Verbs> {
-    ours: Hello,
-    theirs: Option<Hello>,
-    /// One for each rail, with rdma_cm.
-    resolvers: Vec<Resolver<V>>,
-}
 
 impl<V: Verbs> OpenIbModule<V> {
     pub(super) fn start_connecting(&mut self, peer: Peer) {

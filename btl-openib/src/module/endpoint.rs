@@ -3,12 +3,15 @@
 use btl::transport::{Cause, NodeId};
 use btl::{Buffer, OpId, Rail, RailState};
 
-use super::connecting::Handshake;
-use crate::connection::{Connection, Draining, MAX_RAILS, RailSet};
+use crate::connection::{Connection, Draining};
 use crate::error::Failure;
 use crate::host::Host;
+use crate::method::Method;
 use crate::ports::PortPair;
-use crate::setup::{Method, State};
+use crate::protocol::{MAX_RAILS, RailSet};
+use crate::setup::State;
+use crate::setup::message::Hello;
+use crate::setup::rdmacm::Resolver;
 use crate::sizing::CqPairId;
 use crate::verbs::{GidKind, Verbs};
 
@@ -30,6 +33,14 @@ pub(super) struct Endpoint<V: Verbs> {
     pub(super) delivering: bool,
     /// Whether it is in the module's list of peers with something held back.
     pub(super) listed: bool,
+}
+
+/// What is kept only while a connection is being made.
+pub(super) struct Handshake<V: Verbs> {
+    pub(super) ours: Hello,
+    pub(super) theirs: Option<Hello>,
+    /// One for each rail, with rdma_cm.
+    pub(super) resolvers: Vec<Resolver<V>>,
 }
 
 impl<V: Verbs> Endpoint<V> {

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use btl::Peer;
 use btl::help::show;
-use btl::transport::{Cause, Sink};
+use btl::transport::{Cause, ReadyList, Sink};
 
 use super::{Endpoint, OpenIbModule};
 use crate::HELP;
@@ -41,22 +41,23 @@ impl Source {
 }
 
 impl<V: Verbs> OpenIbModule<V> {
-    fn is_ready(&self, object: &impl Pollable, source: Source) -> bool {
-        object.fd().is_none() || self.poller.ready().any(|key| key == source.key())
-    }
-
     pub(super) fn read_events(&mut self, now: Instant, sink: &mut dyn Sink) {
-        self.poller.refresh();
+        // A descriptor that does not fit in the list stays readable for the next call.
+        let mut list = ReadyList::<64>::default();
+        let ready = self.epoll.poll(&mut list);
+        let is_ready = |object: &dyn Pollable, source: Source| {
+            object.fd().is_none() || ready.clone().any(|it| it.token == source.key())
+        };
         for device in 0..self.host.devices.len() {
             let channel = self.host.devices[device].queues.first().channel();
-            if self.is_ready(channel, Source::Completions(device)) {
+            if is_ready(channel, Source::Completions(device)) {
                 self.read_notifications(device);
             }
-            if self.is_ready(&self.host.devices[device].context, Source::Device(device)) {
+            if is_ready(&self.host.devices[device].context, Source::Device(device)) {
                 self.read_async_events(device);
             }
         }
-        if (self.cm.as_ref()).is_some_and(|cm| self.is_ready(cm, Source::RdmaCm)) {
+        if (self.cm.as_ref()).is_some_and(|cm| is_ready(cm, Source::RdmaCm)) {
             self.read_cm_events(now, sink);
         }
     }
@@ -233,7 +234,7 @@ impl<V: Verbs> OpenIbModule<V> {
         device.fault = Some(cause.clone());
         // Nobody reads them any more, and they would keep the node awake.
         let descriptors = [device.context.fd(), device.queues.first().channel().fd()];
-        (descriptors.into_iter().flatten()).for_each(|fd| self.poller.unwatch(fd));
+        (descriptors.into_iter().flatten()).for_each(|fd| self.epoll.remove(fd));
         let mut rails = Vec::new();
         for (peer, endpoint) in self.endpoints.iter() {
             let devices = endpoint.connection.iter().flat_map(|it| it.devices());

@@ -19,8 +19,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use btl::transport::{
-    Cause, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId, ServiceRoute,
-    Sink, Ticket, Volatile, Work,
+    Cause, Epoll, Export, Import, Label, Module, NodeId, PeerMap, Proc, Reach, RegionId,
+    ServiceRoute, Sink, Ticket, Volatile, Work,
 };
 use btl::{Access, Buffer, OpId, Peer};
 
@@ -32,7 +32,6 @@ use crate::control::Control;
 use crate::device::Registered;
 use crate::error::RailFailure;
 use crate::host::Host;
-use crate::poller::Poller;
 use crate::setup::State;
 use crate::verbs::real::Real;
 use crate::verbs::{Completion, POLL_BATCH, Verbs};
@@ -50,7 +49,7 @@ pub struct OpenIbModule<V: Verbs = Real> {
     host: Host<V>,
     cm: Option<V::CmChannel>,
     control: Box<dyn Control>,
-    poller: Poller,
+    epoll: Epoll,
     node: NodeId,
     address: Address,
     facts: Vec<(String, String)>,
@@ -192,7 +191,7 @@ impl<V: Verbs> Module for OpenIbModule<V> {
     }
 
     fn descriptor(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+        self.epoll.as_fd()
     }
 
     fn deadline(&self) -> Option<Instant> {

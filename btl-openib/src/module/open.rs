@@ -2,20 +2,19 @@
 
 use std::collections::HashMap;
 
-use btl::transport::{Cause, Context, OpenError, PeerMap};
+use btl::transport::{Cause, Context, Epoll, Interest, OpenError, PeerMap};
 
 use super::OpenIbModule;
 use super::events::Source;
 use crate::address::Address;
 use crate::control::Control;
 use crate::device::Device;
-use crate::error::Failure;
+use crate::error::{Failure, cannot_create_epoll, cannot_watch};
 use crate::host::{Host, LocalPort};
+use crate::method::{Method, Methods};
 use crate::params::Config;
-use crate::poller::Poller;
 use crate::ports::{self, Chosen};
 use crate::reads::ReadLimit;
-use crate::setup::{Method, Methods};
 use crate::verbs::{ForkSafety, Pollable, Verbs};
 
 impl<V: Verbs> OpenIbModule<V> {
@@ -101,9 +100,14 @@ impl<V: Verbs> OpenIbModule<V> {
     ) -> Result<Self, Cause> {
         let (methods, cm) = Self::open_methods(&host)?;
         facts.push(("connection methods".to_owned(), methods.to_string()));
-        let poller = Poller::new()?;
-        let watch =
-            |fd: Option<_>, source: Source| fd.map_or(Ok(()), |fd| poller.watch(fd, source.key()));
+        let epoll = Epoll::new().map_err(cannot_create_epoll)?;
+        let watch = |fd: Option<_>, source: Source| {
+            fd.map_or(Ok(()), |fd| {
+                epoll
+                    .add(fd, source.key(), Interest::Read)
+                    .map_err(cannot_watch)
+            })
+        };
         for fd in control.descriptors() {
             watch(Some(fd), Source::Control)?;
         }
@@ -129,7 +133,7 @@ impl<V: Verbs> OpenIbModule<V> {
             host,
             cm,
             control,
-            poller,
+            epoll,
             node: context.identity.node(),
             facts,
             unflushed: Vec::new(),

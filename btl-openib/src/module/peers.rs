@@ -5,9 +5,9 @@ use btl::transport::{Cause, Proc, Reach};
 
 use super::{Endpoint, OpenIbModule};
 use crate::address::Address;
-use crate::connection::{MAX_RAILS, RailSet};
 use crate::error::Failure;
 use crate::ports;
+use crate::protocol::{MAX_RAILS, RailSet};
 use crate::setup::State;
 use crate::sizing::CqPairId;
 use crate::verbs::Verbs;

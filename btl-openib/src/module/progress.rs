@@ -5,10 +5,11 @@ use btl::transport::{Cause, Sink};
 
 use super::OpenIbModule;
 use crate::connection::Connection;
-use crate::connection::packet::Source;
-use crate::connection::tag::{Posted, WorkTag};
-use crate::error::{Failure, RailFailure, Violation};
+use crate::device::tag::{Posted, WorkTag};
+use crate::error::{Failure, RailFailure};
 use crate::host::Host;
+use crate::protocol::Violation;
+use crate::protocol::packet::Source;
 use crate::setup::{Event, State};
 use crate::sizing::{CqPairId, Queue};
 use crate::verbs::{Completion, POLL_BATCH, Status, Verbs};

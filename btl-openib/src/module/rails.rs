@@ -14,8 +14,9 @@ use btl::transport::{Cause, Sink};
 
 use super::OpenIbModule;
 use crate::HELP;
-use crate::connection::{Connection, RailSet};
+use crate::connection::Connection;
 use crate::error::{Failure, RailFailure};
+use crate::protocol::RailSet;
 use crate::setup::message::Message;
 use crate::setup::{Event, State};
 use crate::verbs::Verbs;

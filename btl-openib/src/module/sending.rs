@@ -9,7 +9,7 @@ use btl::transport::Cause;
 
 use super::OpenIbModule;
 use crate::connection::Connection;
-use crate::connection::tag::{Posted, WorkTag};
+use crate::device::tag::{Posted, WorkTag};
 use crate::host::Host;
 use crate::verbs::{Status, Verbs};
 

@@ -135,7 +135,7 @@ pub fn select<V: Verbs, D>(
 
 /// As [`survey_with`], refusing the devices that are too small for `openib.receive_queues`.
 pub fn survey<V: Verbs>(verbs: &V, params: &Params) -> Result<Selection<V>> {
-    let classes = params.get(&crate::params::RECEIVE_QUEUES);
+    let classes = params.get(&crate::receive_queues::RECEIVE_QUEUES);
     survey_with(verbs, params, |device| {
         classes.check(&device.limits)?;
         Ok(device)

@@ -5,10 +5,9 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use btl::help::printable;
 use bytes::{Buf, BufMut};
 
-use crate::connection::RailSet;
-use crate::connection::ring_memory::MAX_SLOTS;
 use crate::control::MAX_MESSAGE;
-use crate::error::Violation;
+use crate::protocol::ring::MAX_SLOTS;
+use crate::protocol::{RailSet, Violation};
 use crate::verbs::{Gid, Psn, QpNumber, Remote, RemoteKey};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

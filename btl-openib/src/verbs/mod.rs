@@ -6,10 +6,13 @@
 
 mod cm;
 mod device;
+mod driver;
 mod error;
 #[cfg(feature = "sim")]
 mod faults;
+mod memory;
 mod network;
+mod port;
 mod queue;
 pub mod real;
 #[cfg(feature = "sim")]
@@ -20,13 +23,16 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-pub(crate) use crate::driver::Driver;
 pub use cm::*;
 pub use device::*;
+pub use driver::Driver;
+pub(crate) use driver::pages;
 pub use error::*;
 #[cfg(feature = "sim")]
 pub use faults::{Faults, Faulty};
+pub use memory::*;
 pub use network::*;
+pub use port::*;
 pub use queue::*;
 pub use work::*;
 

@@ -1,12 +1,10 @@
 //! One `progress`: pending writes, then the hot sockets, and periodically epoll for the rest.
 
-use std::mem::MaybeUninit;
 use std::time::Instant;
 
 use btl::Peer;
-use btl::transport::Sink;
 use btl::transport::connect::Lane;
-use rustix::event::epoll::EventFlags;
+use btl::transport::{ReadyList, Sink};
 
 use super::TcpModule;
 use crate::connection::{Connection, Shared};
@@ -67,15 +65,14 @@ impl TcpModule {
         });
         self.shared.traffic.polls += 1;
         let mut moved = false;
-        let mut events = [MaybeUninit::uninit(); EVENTS];
-        for event in self.shared.poller.poll(&mut events, now) {
-            match Source::of(event) {
+        let mut list = ReadyList::<EVENTS>::default();
+        for ready in self.shared.poller.poll(&mut list, now) {
+            match Source::of(ready) {
                 // It stays ready until the node calls `service`.
                 Source::Connector => {}
                 Source::Connection { peer_index, lane } => {
-                    let writable = { event.flags }.contains(EventFlags::OUT);
                     if let Some(peer) = self.peers.0.peer_at(peer_index) {
-                        moved |= self.handle_io(peer, lane, writable, sink);
+                        moved |= self.handle_io(peer, lane, ready.is_writable, sink);
                     }
                 }
             }

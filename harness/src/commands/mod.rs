@@ -11,7 +11,6 @@ use std::io::{self, Write};
 
 use clap::CommandFactory;
 
-pub(crate) use self::stress::Verdict;
 use crate::cli::{Cli, Command, Options, Run};
 use crate::failure::{Failure, Result};
 use crate::launch;

@@ -16,7 +16,6 @@ use rustix::process::Pid;
 
 use self::binding::Binding;
 use self::process_group::ProcessGroup;
-pub(crate) use self::supervise::JobFailure;
 use self::supervise::{Interrupts, supervise};
 use crate::cli::{Bind, Ranks, Run};
 use crate::failure::{Failure, Result};

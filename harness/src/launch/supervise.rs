@@ -1,9 +1,8 @@
 //! Waits for the ranks of a local job, and stops them when one fails or the launcher is signalled.
 
+use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitStatus;
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use btl::bootstrap::LocalJob;
 use rustix::process::{Pid, Signal, kill_process};
@@ -12,22 +11,12 @@ use signal_hook::iterator::Signals;
 
 use super::process_group::ProcessGroup;
 use crate::failure::{Result, tell};
-use crate::text;
+use crate::job_failure::{JobFailure, describe};
 
 /// Between asking the ranks to end and killing them.
 const TIME_TO_END: Duration = Duration::from_secs(5);
 /// How often to look for a signal.
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
-
-/// How a job that did not succeed ended.
-#[derive(Debug, thiserror::Error)]
-pub(crate) struct JobFailure {
-    /// Likeliest cause first.
-    failed: Vec<(usize, ExitStatus)>,
-    stopped: Vec<usize>,
-    /// The signal that was passed on.
-    pub(crate) signal: Option<i32>,
-}
 
 /// The signals that are passed on to the ranks of `run`.
 pub(super) struct Interrupts<'a> {
@@ -108,34 +97,4 @@ pub(super) fn supervise(
         signal,
     }
     .into())
-}
-
-fn describe(status: ExitStatus) -> String {
-    match status.code() {
-        Some(code) => format!("exited with status {code}"),
-        None => format!(
-            "was killed by {}",
-            status.to_string().replace("signal:", "signal")
-        ),
-    }
-}
-
-impl fmt::Display for JobFailure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut parts = Vec::new();
-        if let Some((&(rank, status), later)) = self.failed.split_first() {
-            parts.push(format!("rank {rank} {}", describe(status)));
-            if !later.is_empty() {
-                let ranks = text::ranks(later.iter().map(|(rank, _)| *rank));
-                parts.push(format!("{ranks} failed too"));
-            }
-        }
-        if !self.stopped.is_empty() {
-            parts.push(format!(
-                "stopped {}",
-                text::ranks(self.stopped.iter().copied())
-            ));
-        }
-        f.write_str(&parts.join("; "))
-    }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use btl::transport::connect::Backoff;
 
-use super::CmFailure;
+use crate::error::CmFailure;
 use crate::verbs::{CmEventKind, Rejection};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,6 @@
 
 mod caller;
 
-use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
@@ -14,57 +13,8 @@ use btl::transport::Cause;
 use btl::transport::connect::Backoff;
 
 use self::caller::{Caller, Step};
-use crate::error::Failure;
-use crate::verbs::{self, Call, CmEventKind, CmOffer, CmRoute, CmToken, QpNumber, Verbs};
-
-/// How an attempt ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum CmFailure {
-    #[error("address error: {}", io::Error::from_raw_os_error(*.0))]
-    Address(i32),
-    #[error("route error: {}", io::Error::from_raw_os_error(*.0))]
-    Route(i32),
-    #[error("connect error: {}", io::Error::from_raw_os_error(*.0))]
-    Connect(i32),
-    #[error("unreachable")]
-    Unreachable,
-    #[error("rejected: nothing listens there")]
-    NoListener,
-    #[error("rejected by the peer")]
-    Rejected,
-    #[error("rejected with reason {0}")]
-    RejectedWith(i32),
-    #[error("disconnected")]
-    Disconnected,
-    #[error("no answer")]
-    Silence,
-    #[error("the device was removed")]
-    DeviceRemoval,
-    #[error("an event came out of turn")]
-    OutOfTurn,
-    #[error(transparent)]
-    Call(verbs::Error),
-}
-
-impl CmFailure {
-    /// True for refusals, timeouts, resets and the errors of a network that is still coming up.
-    fn is_worth_a_retry(self) -> bool {
-        match self {
-            Self::Address(errno) | Self::Route(errno) => matches!(
-                errno,
-                libc::ETIMEDOUT
-                    | libc::ENETUNREACH
-                    | libc::EHOSTUNREACH
-                    | libc::ENETDOWN
-                    | libc::EADDRNOTAVAIL
-            ),
-            // A request that was rejected or has lapsed has no route, and cannot be established.
-            Self::Call(error) => matches!(error.call(), Call::CmInitQpAttr | Call::CmEstablish),
-            Self::DeviceRemoval | Self::OutOfTurn => false,
-            _ => true,
-        }
-    }
-}
+use crate::error::{CmFailure, Failure};
+use crate::verbs::{self, CmEventKind, CmOffer, CmRoute, CmToken, QpNumber, Verbs};
 
 /// Whose identifier an event concerns.
 #[derive(Clone, Copy, Debug)]

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use libc::{EIO, ENODEV};
 
+use super::State;
 use super::objects::*;
 use super::queues::Phase;
-use super::state::{Errno, Home, Key, Mailbox, State, held};
+use super::state::{Errno, EventQueue, Home, Key, held};
 use super::{Counts, SharedFlush, Sim, cm};
 use crate::verbs::*;
 
@@ -94,7 +95,9 @@ impl Verbs for Sim {
                 .find(|device| state.devices[device.0].profile.name == name)
                 .ok_or(ENODEV)?;
             let (signal, context) = (state.new_signal()?, state.new_key());
-            state.contexts.insert(context, Mailbox::new(signal.clone()));
+            state
+                .contexts
+                .insert(context, EventQueue::new(signal.clone()));
             state.devices[device.0].contexts.push(context);
             state.live(self.host).contexts += 1;
             Ok((
@@ -195,7 +198,7 @@ impl Verbs for Sim {
         let home = context.home;
         let (key, signal) = self.call(Call::CreateChannel, |state| {
             let (signal, key) = (state.new_signal()?, state.new_key());
-            state.channels.insert(key, Mailbox::new(signal.clone()));
+            state.channels.insert(key, EventQueue::new(signal.clone()));
             state.live(home.host).channels += 1;
             Ok((key, signal))
         })?;
@@ -361,7 +364,10 @@ impl Verbs for Sim {
         let host = self.host;
         let (key, signal) = self.call(Call::CmCreateChannel, |state| {
             let (signal, key) = (state.new_signal()?, state.new_key());
-            state.cm.channels.insert(key, Mailbox::new(signal.clone()));
+            state
+                .cm
+                .channels
+                .insert(key, EventQueue::new(signal.clone()));
             state.live(host).cm_channels += 1;
             Ok((key, signal))
         })?;

@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use libc::{EADDRINUSE, EADDRNOTAVAIL, EINVAL, ENODEV, ETIMEDOUT};
 
 use super::Outage;
-use super::state::{Errno, HostId, Key, Mailbox, PortId, State, held, require};
+use super::State;
+use super::state::{Errno, EventQueue, HostId, Key, PortId, held, require};
 use crate::verbs::*;
 
 /// How far an rdma_cm identifier has come.
@@ -55,7 +56,7 @@ struct Id {
 
 #[derive(Default)]
 pub(super) struct Cm {
-    pub(super) channels: BTreeMap<Key, Mailbox<(Key, CmEventKind<Key>)>>,
+    pub(super) channels: BTreeMap<Key, EventQueue<(Key, CmEventKind<Key>)>>,
     ids: BTreeMap<Key, Id>,
     listeners: BTreeMap<(HostId, u16), Key>,
 }

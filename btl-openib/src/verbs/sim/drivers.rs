@@ -1,12 +1,12 @@
 //! Devices that pose as real ones, with the limits and habits that their drivers' source shows.
 
 use super::{Network, Profile, SharedFlush};
-use crate::verbs::Driver;
+use crate::verbs::{DeviceLimits, Driver};
 
 impl Profile {
     fn of(driver: Driver, network: Network) -> Self {
         Self {
-            limits: driver.usual_limits(),
+            limits: DeviceLimits::usual(driver),
             discards_completions: true,
             writes_in_order: false,
             ..Self::new(network)

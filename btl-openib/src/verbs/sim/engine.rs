@@ -4,8 +4,9 @@ use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
 use super::Outage;
+use super::State;
 use super::queues::{Phase, QpState};
-use super::state::{DeviceId, Key, PortId, State, held};
+use super::state::{DeviceId, Key, PortId, held};
 use crate::verbs::*;
 
 /// Why a request did not succeed.
@@ -344,7 +345,7 @@ impl State {
             // SAFETY: `carry_out` found the piece inside a live registration.
             unsafe { load(&mut self.wire, address, len as usize) };
         }
-        crate::fuzz::in_transit(&mut self.wire);
+        crate::verbs::sim::damage::in_transit(&mut self.wire);
     }
 }
 

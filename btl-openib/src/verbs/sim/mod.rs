@@ -6,6 +6,7 @@
 
 mod calls;
 mod cm;
+pub(crate) mod damage;
 mod drivers;
 mod engine;
 mod network;
@@ -14,21 +15,55 @@ mod profile;
 mod queues;
 mod state;
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
+use cm::Cm;
 pub use cm::CmState;
 pub use objects::*;
 pub use profile::{Network, PortProfile, Profile, SharedFlush};
-use state::{HostId, State};
+use queues::{CqState, QpState, SrqState};
+use state::{Device, EventQueue, Host, HostId, Key, MrState, Port, PortId};
 
-use super::{AsyncEvent, CmEventKind, CmToken, Faults, PortNumber, PortState};
+use super::{AsyncEvent, CmEventKind, CmToken, Faults, Gid, PortNumber, PortState};
 
 /// A network that any number of simulated hosts share. Clones are the same fabric.
 #[derive(Clone)]
 pub struct Fabric(Arc<Mutex<State>>);
+
+/// Everything on a fabric. All maps are ordered, so that nothing depends on a hasher's seed.
+#[derive(Default)]
+struct State {
+    rng: fastrand::Rng,
+    descriptors: bool,
+    reordering: bool,
+    violations: Vec<String>,
+    hosts: Vec<Host>,
+    devices: Vec<Device>,
+    ports: Vec<Port>,
+    by_gid: BTreeMap<Gid, PortId>,
+    cuts: BTreeMap<(HostId, HostId), Outage>,
+    contexts: BTreeMap<Key, EventQueue<AsyncEvent>>,
+    /// The queues that have notified, for each completion channel.
+    channels: BTreeMap<Key, EventQueue<Key>>,
+    cqs: BTreeMap<Key, CqState>,
+    srqs: BTreeMap<Key, SrqState>,
+    qps: BTreeMap<Key, QpState>,
+    /// Queue pairs with work that can be tried.
+    ready: Vec<Key>,
+    /// Queue pairs whose next request waits for a receive or a link.
+    stalled: Vec<Key>,
+    /// The bytes of the request being carried out.
+    wire: Vec<u8>,
+    cm: Cm,
+    mrs: BTreeMap<Key, MrState>,
+    /// What the driver has pinned for each queue.
+    rings: BTreeMap<Key, u64>,
+    last_key: u32,
+}
 
 /// How a cut link shows itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

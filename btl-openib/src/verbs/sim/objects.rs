@@ -4,7 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use super::Fabric;
-use super::state::{Home, Key, REMOTE_KEY, Signal, State};
+use super::State;
+use super::state::{Home, Key, REMOTE_KEY, Signal};
 use crate::verbs::*;
 
 type Destroy = dyn Fn(&mut State, Key) + Send + Sync;

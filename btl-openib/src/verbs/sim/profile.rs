@@ -95,7 +95,7 @@ impl Profile {
     pub fn new(network: Network) -> Self {
         Self {
             name: "sim0".to_owned(),
-            limits: Driver::Other.usual_limits(),
+            limits: DeviceLimits::usual(Driver::Other),
             ports: vec![PortProfile::new(network)],
             rounds_cq_sizes: false,
             doubles_cq_sizes: false,

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use libc::{EINVAL, ENOMEM};
 
 use super::SharedFlush;
-use super::state::{Errno, Home, Key, PortId, State, held, require};
+use super::State;
+use super::state::{Errno, Home, Key, PortId, held, require};
 use crate::verbs::*;
 
 pub(super) struct CqState {

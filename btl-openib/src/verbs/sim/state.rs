@@ -1,17 +1,15 @@
-//! Everything on a fabric: hosts, devices, ports, memory and events.
+//! A fabric's hosts, devices, ports, memory and events.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use libc::{EINVAL, ENOMEM};
-use rustix::event::{EventfdFlags, eventfd};
+use btl::transport::EventFd;
+use libc::{EINVAL, EIO, ENOMEM};
 
-use super::cm::Cm;
-use super::queues::{CqState, QpState, SrqState};
-use super::{Counts, Live, Outage, PortProfile, Profile};
+use super::{Counts, Live, Outage, PortProfile, Profile, State};
 use crate::verbs::*;
 
 /// The outcome of a call, before the call's name is attached to the errno.
@@ -93,7 +91,7 @@ pub(super) struct MrState {
 
 /// Makes a descriptor readable while events wait, if the fabric has descriptors.
 #[derive(Clone, Default)]
-pub(super) struct Signal(Option<Arc<OwnedFd>>);
+pub(super) struct Signal(Option<Arc<EventFd>>);
 
 impl Signal {
     pub(super) fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -101,22 +99,21 @@ impl Signal {
     }
 
     pub(super) fn set(&self, readable: bool) {
-        // Either call fails only if the descriptor is already as wanted.
-        let _ = match &self.0 {
-            Some(fd) if readable => rustix::io::write(fd, &1u64.to_ne_bytes()),
-            Some(fd) => rustix::io::read(fd, &mut [0; 8]),
-            None => return,
-        };
+        match &self.0 {
+            Some(fd) if readable => fd.set(),
+            Some(fd) => fd.clear(),
+            None => {}
+        }
     }
 }
 
 /// Events that wait to be taken.
-pub(super) struct Mailbox<T> {
+pub(super) struct EventQueue<T> {
     pub(super) signal: Signal,
     events: VecDeque<T>,
 }
 
-impl<T> Mailbox<T> {
+impl<T> EventQueue<T> {
     pub(super) fn new(signal: Signal) -> Self {
         Self {
             signal,
@@ -132,37 +129,6 @@ impl<T> Mailbox<T> {
         }
         result
     }
-}
-
-/// Ordered maps throughout, so that nothing depends on a hasher's seed.
-#[derive(Default)]
-pub(super) struct State {
-    pub(super) rng: fastrand::Rng,
-    pub(super) descriptors: bool,
-    pub(super) reordering: bool,
-    pub(super) violations: Vec<String>,
-    pub(super) hosts: Vec<Host>,
-    pub(super) devices: Vec<Device>,
-    pub(super) ports: Vec<Port>,
-    pub(super) by_gid: BTreeMap<Gid, PortId>,
-    pub(super) cuts: BTreeMap<(HostId, HostId), Outage>,
-    pub(super) contexts: BTreeMap<Key, Mailbox<AsyncEvent>>,
-    /// The queues that have notified, for each completion channel.
-    pub(super) channels: BTreeMap<Key, Mailbox<Key>>,
-    pub(super) cqs: BTreeMap<Key, CqState>,
-    pub(super) srqs: BTreeMap<Key, SrqState>,
-    pub(super) qps: BTreeMap<Key, QpState>,
-    /// Queue pairs with work that can be tried.
-    pub(super) ready: Vec<Key>,
-    /// Queue pairs whose next request waits for a receive or a link.
-    pub(super) stalled: Vec<Key>,
-    /// The bytes of the request being carried out.
-    pub(super) wire: Vec<u8>,
-    pub(super) cm: Cm,
-    mrs: BTreeMap<Key, MrState>,
-    /// What the driver has pinned for each queue.
-    rings: BTreeMap<Key, u64>,
-    last_key: u32,
 }
 
 /// Set in remote keys only, so that confusing them with local ones fails.
@@ -241,12 +207,12 @@ impl State {
     }
 
     pub(super) fn new_signal(&self) -> Errno<Signal> {
-        let create = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(Arc::new);
+        let create = || EventFd::new().map(Arc::new);
         self.descriptors
             .then(create)
             .transpose()
             .map(Signal)
-            .map_err(|errno| errno.raw_os_error())
+            .map_err(|error| error.raw_os_error().unwrap_or(EIO))
     }
 
     pub(super) fn live(&mut self, host: HostId) -> &mut Live {

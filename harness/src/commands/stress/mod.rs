@@ -15,8 +15,7 @@ use std::time::{Duration, Instant};
 use btl::{Access, Region, RegionKey};
 
 use self::partner::Partner;
-pub(crate) use self::verdict::Verdict;
-use self::verdict::{Loss, Tally};
+use self::verdict::{Loss, Tally, Verdict};
 use crate::cli::{self, Traffic};
 use crate::failure::{Failure, Result, tell};
 use crate::launch::{self, Shape};
@@ -261,13 +260,13 @@ impl<'a> Stress<'a> {
         verdict.print(setup.report.only_if(is_reporter), self.args)?;
         if verdict.lost_a_rank() {
             drop(rank);
-            return Err(Box::new(verdict).into());
+            return Err(Failure::Stress(verdict.to_string()));
         }
         rank.barrier()?;
         let outcome = if verdict.is_clean() {
             Ok(())
         } else {
-            Err(Box::new(verdict).into())
+            Err(Failure::Stress(verdict.to_string()))
         };
         rank.agree(outcome)?;
         rank.finish()

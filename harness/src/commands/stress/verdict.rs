@@ -133,9 +133,9 @@ impl fmt::Display for Loss {
     }
 }
 
-/// The tallies of all the ranks that are left. As an error it says what was wrong.
-#[derive(Debug, thiserror::Error)]
-pub(crate) struct Verdict {
+/// The tallies of all the ranks that are left. `Display` says what was wrong.
+#[derive(Debug)]
+pub(super) struct Verdict {
     total: Tally,
     ranks: usize,
 }

@@ -8,12 +8,18 @@
 use btl::transport::Label;
 use bytes::Buf;
 
-use crate::error::Violation;
+use crate::protocol::Violation;
 
 pub(crate) const HEADER: usize = 8;
 pub(crate) const FRAME_HEADER: usize = 8;
 /// What a packet of one frame has beyond its payload.
 pub(crate) const OVERHEAD: usize = HEADER + FRAME_HEADER;
+
+/// The bytes from one buffer of a class to the next: a packet, the ring's length byte, and
+/// padding to a cache line.
+pub(crate) fn stride(class_size: u32) -> usize {
+    (class_size as usize + OVERHEAD + 1).next_multiple_of(64)
+}
 
 /// A way by which packets arrive, each with credits of its own: a class, or the ring.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

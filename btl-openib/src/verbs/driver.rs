@@ -3,7 +3,7 @@
 //! Read in the providers of rdma-core 65 and in Linux 6.1 and 6.12; none of it was run. Where
 //! versions differ, the figures are those of the one that pins more.
 
-use crate::verbs::{Atomics, DeviceLimits, QpCaps};
+use super::QpCaps;
 
 /// The driver of an RDMA device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,46 +38,6 @@ impl Driver {
             0x8086 => Self::Irdma,
             0x14e4 => Self::BnxtRe,
             _ => Self::Other,
-        }
-    }
-
-    /// The limits of a usual device. Those that firmware sets may differ.
-    pub(crate) fn usual_limits(self) -> DeviceLimits {
-        let roomy = DeviceLimits {
-            ports: 1,
-            max_cqe: (1 << 22) - 1,
-            max_qp: 1 << 18,
-            max_qp_wr: 1 << 15,
-            max_srq: 1 << 16,
-            max_srq_wr: (1 << 15) - 1,
-            max_mr: 1 << 20,
-            max_mr_size: u64::MAX,
-            max_reads_in: 16,
-            max_reads_out: 16,
-            atomics: Atomics::Device,
-            driver: self,
-        };
-        match self {
-            Self::Mlx5 | Self::Other => roomy,
-            Self::Irdma => DeviceLimits {
-                max_cqe: (1 << 20) - 2,
-                max_qp_wr: 4063,
-                max_srq: 0,
-                max_srq_wr: 0,
-                max_reads_in: 127,
-                max_reads_out: 255,
-                atomics: Atomics::None,
-                ..roomy
-            },
-            Self::BnxtRe => DeviceLimits {
-                max_cqe: (1 << 20) - 1,
-                max_qp_wr: 4351,
-                max_srq: (1 << 16) - 1,
-                max_reads_in: 126,
-                max_reads_out: 126,
-                atomics: Atomics::Global,
-                ..roomy
-            },
         }
     }
 
