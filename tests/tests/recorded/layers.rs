@@ -5,9 +5,6 @@ use std::path::{Path, PathBuf};
 
 use crate::imports::{self, Import};
 
-/// The folders whose circles are yet to be broken.
-const EXEMPT: [&str; 5] = ["btl-ompi", "btl-openib", "btl-tcp", "harness", "help-text"];
-
 /// The modules of `btl` above the traits and plain types, each with its height.
 const LAYERS: [(&str, u8); 4] = [
     ("protocol", 1),
@@ -84,7 +81,6 @@ fn is_tolerated(line: &str) -> bool {
 #[test]
 fn no_crate_has_a_circle_of_imports() {
     let packages = entries(crate::root()).filter(|it| it.join("Cargo.toml").exists());
-    let packages = packages.filter(|it| !EXEMPT.iter().any(|name| it.ends_with(name)));
     let (mut report, mut count) = (String::new(), 0);
     for root in packages
         .collect::<Vec<_>>()
