@@ -3,40 +3,14 @@
 use std::io::{IoSliceMut, Read};
 
 use btl::transport::connect::Lane;
-use btl::transport::{Admission, Cause, Done, Label, Limits, NodeId, Round, Sink};
 use btl::{OpId, Peer};
 
 use crate::bulk::Bulk;
 use crate::inbox::{Buffers, Delivery, Inbox};
 use crate::record::{MAX_FRAME, OfferId};
+use crate::test_sink::Received;
 
 const FETCHES: [usize; 3] = [1, 100, 3000];
-
-#[derive(Debug, Default, PartialEq)]
-struct Received {
-    frames: Vec<(Label, Vec<u8>)>,
-    fetched: Vec<Vec<u8>>,
-}
-
-impl Sink for Received {
-    fn frame(&mut self, _: Peer, label: Label, payload: &[u8]) {
-        self.frames.push((label, payload.to_vec()));
-    }
-
-    fn finished(&mut self, _: Peer, _: OpId, done: Done) {
-        if let Done::Get(landing) = done {
-            self.fetched.push(landing.to_vec());
-        }
-    }
-
-    fn admit(&mut self, _: NodeId, _: Round) -> Admission {
-        Admission::Later
-    }
-
-    fn connected(&mut self, _: Peer, _: Limits) {}
-
-    fn failed(&mut self, _: Peer, _: Cause) {}
-}
 
 /// Receives a byte stream while offers and fetches are open. How it is cut into reads must not
 /// change what is heard.

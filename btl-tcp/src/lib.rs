@@ -21,6 +21,8 @@ mod settings;
 mod socket;
 mod stall;
 mod stripe;
+#[cfg(any(test, fuzzing))]
+mod test_sink;
 #[cfg(test)]
 mod tests;
 mod traffic;

@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 
+use btl::transport::Label;
 use btl::transport::connect::Lane;
-use btl::transport::{Admission, Cause, Done, Label, Limits, NodeId, Round, Sink};
 use btl::{OpId, Peer};
 use bytes::Bytes;
 use fastrand::Rng;
@@ -14,40 +14,10 @@ use crate::outbox::Outbox;
 use crate::record::{
     self, CHUNK_RECORD, Chunk, FetchId, MAX_FRAME, Notice, OfferId, Request, frame_header,
 };
+use crate::test_sink::Received;
 use crate::{TcpError, Violation};
 
 const OP: OpId = OpId::for_tests(1);
-
-#[derive(Debug, Default, PartialEq)]
-struct Received {
-    frames: Vec<(Label, Vec<u8>)>,
-    fetched: Vec<Vec<u8>>,
-}
-
-impl Sink for Received {
-    fn frame(&mut self, _: Peer, label: Label, payload: &[u8]) {
-        self.frames.push((label, payload.to_vec()));
-    }
-
-    fn finished(&mut self, _: Peer, _: OpId, done: Done) {
-        let Done::Get(landing) = done else {
-            unreachable!()
-        };
-        self.fetched.push(landing.to_vec());
-    }
-
-    fn admit(&mut self, _: NodeId, _: Round) -> Admission {
-        unreachable!()
-    }
-
-    fn connected(&mut self, _: Peer, _: Limits) {
-        unreachable!()
-    }
-
-    fn failed(&mut self, _: Peer, _: Cause) {
-        unreachable!()
-    }
-}
 
 /// A length below 2 to the power of `bits`, short ones being as likely as long ones.
 fn any_len(random: &mut Rng, bits: u8) -> usize {
