@@ -1,7 +1,6 @@
 //! How the ranks of a local job ended, if it did not succeed.
 
 use std::fmt;
-use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use crate::text;
