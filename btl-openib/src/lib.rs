@@ -56,7 +56,7 @@ pub use verbs::Driver;
 pub use {component::OpenIbOver, control::Switchboard};
 
 /// The help topics about locked memory and device events.
-pub static HELP: Catalog = Catalog::new("openib", include_str!("help.txt"));
+static HELP: Catalog = Catalog::new("openib", include_str!("help.txt"));
 
 /// Every catalog of help topics in this crate.
 pub static CATALOGS: &[&Catalog] = &[&HELP, &ports::HELP, &sizing::HELP];

@@ -9,8 +9,7 @@ use rustix::io::Errno;
 ///
 /// Failures to connect are [`btl::transport::connect::ConnectError`]s instead.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum TcpError {
+pub(crate) enum TcpError {
     /// The peer's end of the connection was closed or reset.
     #[error("the peer closed the TCP connection; its process has probably ended")]
     Closed,
@@ -19,7 +18,6 @@ pub enum TcpError {
         "the peer's host has stopped answering: the link is cut or the host is down \
          (btl.peer_timeout is {timeout:?}); if only long messages end like this, check the MTU"
     )]
-    #[non_exhaustive]
     Silent {
         /// The time within which that is reported.
         timeout: Duration,
@@ -30,7 +28,6 @@ pub enum TcpError {
          are never acknowledged. The likely cause is the MTU, which is {mtu} here ({interface}) and less at some \
          switch or tunnel on the way; `btl-harness doctor` finds the largest size that passes"
     )]
-    #[non_exhaustive]
     LongPacketsLost {
         /// The longest packet that this host takes the path to carry.
         mtu: u32,
@@ -45,13 +42,7 @@ pub enum TcpError {
     Violation(#[from] Violation),
     /// The peer's address is from another version of the transport.
     #[error("the peer speaks version {found} of the tcp transport, and this node {expected}")]
-    #[non_exhaustive]
-    Version {
-        /// The peer's version.
-        found: u8,
-        /// This node's.
-        expected: u8,
-    },
+    Version { found: u8, expected: u8 },
 }
 
 impl TcpError {
@@ -67,17 +58,10 @@ impl TcpError {
 
 /// What a peer sent that no correct one would.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Violation {
+pub(crate) enum Violation {
     /// A record whose kind is unknown, or whose length does not suit its kind.
     #[error("a record of kind {kind} and length {len}")]
-    #[non_exhaustive]
-    Record {
-        /// Its kind.
-        kind: u8,
-        /// Its length.
-        len: usize,
-    },
+    Record { kind: u8, len: usize },
     /// Something other than fetched bytes on an extra rail.
     #[error("a frame, request or notice on a rail that carries only fetched bytes")]
     WrongRail,

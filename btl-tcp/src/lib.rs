@@ -32,7 +32,7 @@ use btl::help::Catalog;
 use btl::params::{Declaration, Params};
 use btl::transport::{Component, Context, Exclusivity, Finding, Module, OpenError};
 
-pub use error::{TcpError, Violation};
+use error::{TcpError, Violation};
 
 /// The transport's help topics.
 pub static HELP: Catalog = Catalog::new("tcp", include_str!("help.txt"));

@@ -17,7 +17,7 @@ impl Catalog {
     ///
     /// # Panics
     ///
-    /// If [`Catalog::validate`] refuses `source`. In a `static` that is a compile error.
+    /// If `source` is malformed. In a `static` that is a compile error.
     pub const fn new(name: &'static str, source: &'static str) -> Self {
         if let Err(error) = Self::validate(source) {
             refuse(&["help catalog `", name, "`: ", error.cause, ": ", error.text]);
@@ -28,7 +28,8 @@ impl Catalog {
         }
     }
 
-    /// Checks the syntax of a catalog's text.
+    /// Checks the syntax of a catalog's text. For the fuzz target.
+    #[doc(hidden)]
     pub const fn validate(source: &str) -> Result<(), TemplateError<'_>> {
         let mut rest = without_byte_order_mark(source);
         let mut line = 0;
@@ -82,7 +83,8 @@ impl Catalog {
         self.name
     }
 
-    /// Every topic, in the order of the file.
+    /// Every topic, in the order of the file. For the test that generates the manual's page.
+    #[doc(hidden)]
     pub fn topics(&self) -> impl Iterator<Item = Topic> + use<> {
         let (catalog, mut rest) = (self.name, self.source);
         std::iter::from_fn(move || syntax::next_topic(&mut rest)).map(move |(name, body)| Topic {
@@ -144,6 +146,7 @@ impl Catalog {
 }
 
 /// One named template of a [`Catalog`].
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
 pub struct Topic {
     catalog: &'static str,
@@ -151,6 +154,7 @@ pub struct Topic {
     body: &'static str,
 }
 
+#[doc(hidden)]
 impl Topic {
     /// The name between the brackets.
     pub fn name(&self) -> &'static str {
@@ -170,13 +174,13 @@ impl Topic {
     }
 
     /// Fills in values that `Catalog::__checked` has approved. For `message!`.
-    #[doc(hidden)]
     pub fn __render(&self, values: &[(&'static str, &dyn fmt::Display)]) -> Message {
         Message::render(self.catalog, self.name, &self.template(), values)
     }
 }
 
 /// Why a catalog's text is malformed.
+#[doc(hidden)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TemplateError<'a> {
     line: usize,

@@ -64,7 +64,9 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
-pub use catalog::{Catalog, TemplateError, Topic};
+pub use catalog::Catalog;
+#[doc(hidden)]
+pub use catalog::{TemplateError, Topic};
 pub use help::Help;
 pub use message::{Message, printable};
 

@@ -57,18 +57,12 @@ impl Message {
         self.topic
     }
 
-    /// Its values by name, `host` first, each passed through [`printable`].
-    pub fn fields(&self) -> impl Iterator<Item = (&'static str, &str)> {
+    /// The value of one placeholder, passed through [`printable`].
+    pub fn field(&self, name: &str) -> Option<&str> {
         self.fields
             .iter()
-            .map(|(name, value)| (*name, value.as_str()))
-    }
-
-    /// The value of one placeholder.
-    pub fn field(&self, name: &str) -> Option<&str> {
-        self.fields()
             .find(|field| field.0 == name)
-            .map(|field| field.1)
+            .map(|field| field.1.as_str())
     }
 
     /// The topic's text with the values in place, and no final newline.

@@ -12,11 +12,7 @@ pub struct QueueSizes {
     pub device: String,
     /// The peers held on it, summed over its ports and its pairs of queues.
     pub peers: usize,
-    /// The high-priority queue of the first pair.
-    pub hp: QueueSize,
-    /// The low-priority queue of the first pair.
-    pub lp: QueueSize,
-    /// Every pair, starting with the first. Further ones hold the peers that found it full.
+    /// Every pair of queues, of which there is at least one. Further ones hold the peers that found it full.
     pub pairs: Vec<PairSizes>,
 }
 
@@ -66,8 +62,7 @@ impl<V: Verbs> OpenIbModule<V> {
                 QueueSizes {
                     device: device.domain.name.clone(),
                     peers: pairs.iter().map(|pair| pair.peers).sum(),
-                    hp: pairs[0].hp,
-                    lp: pairs[0].lp,
+
                     pairs,
                 }
             })

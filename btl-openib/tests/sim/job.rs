@@ -8,7 +8,7 @@ use btl::help::Help;
 use btl::transport::Clock;
 use btl::{Completion, Event, Node, OpId, Peer, Tag};
 use btl_openib::verbs::sim::{Fabric, Live, Profile, Sim};
-use btl_openib::{HELP, OpenIbOver, Switchboard};
+use btl_openib::{CATALOGS, OpenIbOver, Switchboard};
 
 pub(crate) const TAG: Tag = Tag::new(1);
 /// The time that one step takes.
@@ -53,7 +53,7 @@ impl Rank {
     }
 
     pub(crate) fn shown(&self, topic: &str) -> u64 {
-        self.help.count(&HELP, topic)
+        self.help.count(CATALOGS[0], topic)
     }
 }
 

@@ -72,7 +72,7 @@ impl<V: Verbs> Station<V> {
             .remove(0);
         (
             sizes.peers,
-            [sizes.hp, sizes.lp].map(|size| (size.asked, size.actual)),
+            [sizes.pairs[0].hp, sizes.pairs[0].lp].map(|size| (size.asked, size.actual)),
         )
     }
 

@@ -91,8 +91,8 @@ fn show(report: Report, node: &Node, added: usize, ok: bool, ping: bool) -> Resu
         .unwrap_or_default();
     let device = devices.iter().rev().max_by_key(|device| device.peers);
     let (hp, lp) = (
-        device.map(|device| &device.hp),
-        device.map(|device| &device.lp),
+        device.map(|device| &device.pairs[0].hp),
+        device.map(|device| &device.pairs[0].lp),
     );
 
     let word = |well| if well { "ok" } else { "failed" };
