@@ -52,12 +52,12 @@ impl Bell {
 }
 
 /// A peer's side.
-pub(crate) struct Clapper {
+pub(crate) struct PeerBell {
     page: Segment,
     bit: u64,
 }
 
-impl Clapper {
+impl PeerBell {
     pub(crate) fn new(page: Segment, group: u8) -> Self {
         Self {
             page,

@@ -12,9 +12,9 @@ use bytes::Buf;
 use rustix::io::Errno;
 
 use crate::HELP;
-use crate::bell::{Bell, Clapper};
+use crate::bell::{Bell, PeerBell};
+use crate::control::ControlMessage;
 use crate::error::{SmError, system};
-use crate::notes::Note;
 use crate::params::Config;
 use crate::ring::{Duplex, Recipient, RingSize, Side};
 use crate::segment::Segment;
@@ -34,7 +34,7 @@ pub(crate) struct Greeting {
 /// What the peer's hello carried.
 struct PeerHello {
     outgoing: (Segment, RingSize),
-    clapper: Clapper,
+    peer_bell: PeerBell,
     process: Option<Process>,
 }
 
@@ -70,15 +70,15 @@ impl Recipient for ToNode<'_> {
 /// The means of getting the peer's attention.
 pub(crate) struct Remote {
     pub(crate) socket: Arc<OwnedFd>,
-    clapper: Clapper,
+    peer_bell: PeerBell,
 }
 
 impl Remote {
     #[cold]
     pub(crate) fn ring(&self) {
-        if self.clapper.ring() {
-            // If the socket is full the peer has notes to wake it, and if it is closed that shows.
-            let _ = Note::Wake.send(&self.socket, &[]);
+        if self.peer_bell.ring() {
+            // If the socket is full the peer has control messages to wake it, and if it is closed that shows.
+            let _ = ControlMessage::Wake.send(&self.socket, &[]);
         }
     }
 }
@@ -113,7 +113,7 @@ impl Greeting {
         let files: Vec<_> = [&ring, bell].into_iter().filter_map(Buffer::file).collect();
         // A second mapping holds no descriptor, as `ring` would for the connection's life.
         let incoming = map(files[0], size.segment_len())?;
-        let hello = Note::Hello {
+        let hello = ControlMessage::Hello {
             ring_size: size,
             group,
             token,
@@ -131,24 +131,25 @@ impl Greeting {
     /// Reads the peer's hello if it has come. That does not wait for this node's own, which may
     /// in turn be waiting for these descriptors to arrive.
     pub(crate) fn receive(&mut self, config: &Config) -> Result<(), Cause> {
-        let received = Note::receive(&self.socket).map_err(|cause| match cause.downcast_ref() {
-            Some(SmError::Closed) => HungUp.into(),
-            _ => cause,
-        });
-        let Some((note, files)) = received? else {
+        let received =
+            ControlMessage::receive(&self.socket).map_err(|cause| match cause.downcast_ref() {
+                Some(SmError::Closed) => HungUp.into(),
+                _ => cause,
+            });
+        let Some((message, files)) = received? else {
             return Ok(());
         };
         let (
-            Note::Hello {
+            ControlMessage::Hello {
                 ring_size,
                 group,
                 token,
             },
             [ring, bell],
             None,
-        ) = (note, &files[..], &self.received)
+        ) = (message, &files[..], &self.received)
         else {
-            return Err(SmError::BadNote.into());
+            return Err(SmError::BadControlMessage.into());
         };
         let process = config.single_copy_from.and_then(|_| {
             let process = Process::probe(&self.socket, token);
@@ -158,7 +159,7 @@ impl Greeting {
         });
         self.received = Some(PeerHello {
             outgoing: (map(ring, ring_size.segment_len())?, ring_size),
-            clapper: Clapper::new(map(bell, Bell::LEN)?, group),
+            peer_bell: PeerBell::new(map(bell, Bell::LEN)?, group),
             process,
         });
         Ok(())
@@ -178,7 +179,7 @@ impl Greeting {
             help: help.clone(),
             remote: Remote {
                 socket,
-                clapper: hello.clapper,
+                peer_bell: hello.peer_bell,
             },
             single_copy: SingleCopy::new(hello.process, outgoing.0.clone(), incoming.0.clone()),
             rings: Duplex::new(side, outgoing, incoming),
@@ -233,17 +234,17 @@ impl Channel {
         read.map_err(|_| SmError::Corrupt)
     }
 
-    /// Reads the notes that have come. It fails when the peer is gone.
-    pub(crate) fn read_notes(&mut self) -> Result<(), Cause> {
+    /// Reads the control messages that have come. It fails when the peer is gone.
+    pub(crate) fn read_control_messages(&mut self) -> Result<(), Cause> {
         let mut has_mapped = false;
         for _ in 0..NOTES_AT_A_TIME {
-            match Note::receive(&self.remote.socket)? {
+            match ControlMessage::receive(&self.remote.socket)? {
                 None => break,
-                Some((Note::Wake, _)) => {}
-                Some((Note::Region(ticket), mut files)) => {
+                Some((ControlMessage::Wake, _)) => {}
+                Some((ControlMessage::Region(ticket), mut files)) => {
                     self.imported = Some((ticket, files.pop()))
                 }
-                Some((Note::Buffer { id, len }, mut files)) => {
+                Some((ControlMessage::Buffer { id, len }, mut files)) => {
                     has_mapped = true;
                     let mapped = self.mappings.map(id, len, files.pop());
                     mapped.unwrap_or_else(|error| {
@@ -255,16 +256,18 @@ impl Channel {
                         )
                     });
                 }
-                Some((Note::BufferDropped(id), _)) => {
+                Some((ControlMessage::BufferDropped(id), _)) => {
                     has_mapped = true;
                     self.mappings.unmap(id);
                 }
-                Some((Note::Hello { .. }, _)) => return Err(SmError::BadNote.into()),
+                Some((ControlMessage::Hello { .. }, _)) => {
+                    return Err(SmError::BadControlMessage.into());
+                }
             }
         }
         if has_mapped {
-            // The peer may have more such notes, for which the socket has had no room.
-            let _ = Note::Wake.send(&self.remote.socket, &[]);
+            // The peer may have more such control messages, for which the socket has had no room.
+            let _ = ControlMessage::Wake.send(&self.remote.socket, &[]);
         }
         self.mappings.report_dropped();
         Ok(())
@@ -285,7 +288,7 @@ impl Channel {
                     .is_some_and(|it| self.mappings.get(it.buffer).is_none())
                 {
                     // A closed socket stays closed, so `service` will come across that too.
-                    let _ = self.read_notes();
+                    let _ = self.read_control_messages();
                 }
                 let started = self.single_copy.start(id, offered, &self.mappings, landing);
                 started.map(|()| self.notify()).map_err(Work::Get)
@@ -319,7 +322,7 @@ impl Channel {
     /// Sends a region's memory ahead of the frame that will carry the ticket.
     pub(crate) fn export(&mut self, memory: &Buffer<Volatile>) -> Option<Ticket> {
         self.exported += 1;
-        Note::Region(self.exported)
+        ControlMessage::Region(self.exported)
             .send(&self.remote.socket, &[memory.file()?])
             .map_err(|errno| warn_unmapped(&self.help, errno.into()))
             .ok()?;
@@ -334,7 +337,7 @@ impl Channel {
     ) -> Option<Buffer<Volatile>> {
         let ticket = (&ticket[..]).try_get_u64_le().ok()?;
         // A closed socket stays closed, so `service` will come across that too.
-        let _ = self.read_notes();
+        let _ = self.read_control_messages();
         let (_, file) = self.imported.take_if(|(number, _)| *number == ticket)?;
         file.ok_or(Errno::MFILE.into())
             .and_then(|file| Buffer::map(file.as_fd(), len, access != Access::READ))

@@ -17,7 +17,7 @@ pub(crate) enum SmError {
     #[error("the client is another user's, and the server has not set sm.allow_other_users")]
     OtherUser,
     #[error("the peer sent a malformed note")]
-    BadNote,
+    BadControlMessage,
     #[error("the peer has corrupted the shared memory")]
     Corrupt,
     #[error("cannot read the sender's memory: {0}")]

@@ -8,10 +8,10 @@
 
 mod bell;
 mod channel;
+mod control;
 mod diagnose;
 mod error;
 mod module;
-mod notes;
 mod own;
 mod params;
 mod ring;
@@ -24,7 +24,7 @@ use btl::params::{Declaration, Params};
 use btl::transport::{Component, Context, Exclusivity, Finding, Module, OpenError};
 
 #[cfg(fuzzing)]
-pub use notes::fuzz_note;
+pub use control::fuzz_control_message;
 
 /// The help topics of this transport.
 pub static HELP: Catalog = Catalog::new("sm", include_str!("help.txt"));

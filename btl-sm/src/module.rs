@@ -24,7 +24,7 @@ use crate::own::Own;
 use crate::params::Config;
 use crate::ring::{Side, order};
 use crate::segment::Segment;
-use crate::single_copy::{Published, Remains};
+use crate::single_copy::{Published, RetainedMemory};
 use crate::users::Users;
 
 /// The epoll token of the connector; those of sockets are their peers' indices.
@@ -49,7 +49,7 @@ pub(crate) struct SmModule {
     greetings: PeerMap<Greeting>,
     unsent: UnsentHellos,
     /// Each with the socket whose end shows that the peer is done with it.
-    remains: Vec<(Remains, OwnedFd)>,
+    retained: Vec<(RetainedMemory, OwnedFd)>,
     connector: Connector,
     epoll: Epoll,
     token: Box<u64>,
@@ -106,7 +106,7 @@ impl SmModule {
             held: PeerMap::default(),
             greetings: PeerMap::default(),
             unsent: UnsentHellos::new(context.params),
-            remains: Vec::new(),
+            retained: Vec::new(),
             connector,
             epoll,
             token: Box::new(fastrand::u64(..)),
@@ -207,7 +207,7 @@ impl Module for SmModule {
     fn is_alive(&mut self, peer: Peer) -> bool {
         // A closed socket stays closed, so `service` will come across that too.
         let channel = self.channels.get_mut(peer);
-        channel.is_some_and(|it| !it.rings.writer.is_closed() && it.read_notes().is_ok())
+        channel.is_some_and(|it| !it.rings.writer.is_closed() && it.read_control_messages().is_ok())
             || self.own(peer).is_some()
     }
 
@@ -353,8 +353,8 @@ impl Drop for SmModule {
     fn drop(&mut self) {
         let peers: Vec<Peer> = self.held.iter().map(|(peer, _)| peer).collect();
         self.del_procs(&peers);
-        for (remains, socket) in self.remains.drain(..) {
-            drop_after_close(vec![socket], remains);
+        for (retained, socket) in self.retained.drain(..) {
+            drop_after_close(vec![socket], retained);
         }
     }
 }

@@ -15,8 +15,8 @@ use rustix::net::Shutdown;
 
 use super::{SmModule, group};
 use crate::channel::{Channel, Greeting};
+use crate::control::ControlMessage;
 use crate::error::{SmError, system};
-use crate::notes::Note;
 use crate::single_copy::Token;
 
 /// The peers that are owed this node's hello, oldest first.
@@ -84,7 +84,7 @@ impl SmModule {
         if self.unsent.deadline().is_none_or(|due| due <= now) {
             self.send_hellos(now, sink);
         }
-        self.sweep_remains();
+        self.sweep_retained();
     }
 
     fn start_greeting(&mut self, peer: Peer, socket: OwnedFd) -> Result<(), Cause> {
@@ -149,7 +149,7 @@ impl SmModule {
                 Err(cause) => self.fail_greeting(peer, cause, sink),
             }
         } else if let Some(channel) = self.channels.get_mut(peer)
-            && let Err(cause) = channel.read_notes()
+            && let Err(cause) = channel.read_control_messages()
         {
             // What the peer wrote before it went is still in the ring, and no more than a ringful.
             channel.read_frames(|label, payload| sink.frame(peer, label, payload))?;
@@ -175,12 +175,12 @@ impl SmModule {
                     mappings,
                     ..
                 } = *channel;
-                let (landings, remains) = single_copy.close(&self.published);
+                let (landings, retained) = single_copy.close(&self.published);
                 self.hang_up(&remote.socket);
                 returned.extend(landings);
                 mappings.close();
-                self.remains
-                    .extend(remains.zip(Arc::into_inner(remote.socket)));
+                self.retained
+                    .extend(retained.zip(Arc::into_inner(remote.socket)));
             }
         }
         self.polled
@@ -188,7 +188,7 @@ impl SmModule {
         (self.unsent.peers).retain(|&peer| self.greetings.get(peer).is_some());
         self.refused
             .retain(|&peer| self.channels.get(peer).is_some());
-        self.sweep_remains();
+        self.sweep_retained();
         returned
     }
 
@@ -198,15 +198,15 @@ impl SmModule {
         let _ = rustix::net::shutdown(socket, Shutdown::Write);
     }
 
-    fn sweep_remains(&mut self) {
+    fn sweep_retained(&mut self) {
         let is_open = |socket: &OwnedFd| loop {
-            match Note::receive(socket) {
+            match ControlMessage::receive(socket) {
                 Ok(Some(_)) => {}
                 Ok(None) => break true,
                 Err(cause) => break !matches!(cause.downcast_ref(), Some(SmError::Closed)),
             }
         };
-        self.remains
-            .retain(|(remains, socket)| remains.is_in_use() && is_open(socket));
+        self.retained
+            .retain(|(retained, socket)| retained.is_in_use() && is_open(socket));
     }
 }

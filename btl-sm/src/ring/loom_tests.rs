@@ -3,7 +3,7 @@
 use loom::thread;
 
 use super::*;
-use crate::bell::{Bell, Clapper};
+use crate::bell::{Bell, PeerBell};
 
 const SIZE: RingSize = RingSize(128);
 
@@ -87,11 +87,11 @@ fn mail_is_not_overwritten_while_it_is_read() {
 fn check_wake_up(parked_before: bool, send: fn(&mut Duplex) -> bool) {
     let [mut a, b] = Duplex::pair(SIZE);
     let page = Segment::for_tests(Bell::LEN);
-    let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
+    let (mut bell, peer_bell) = (Bell::new(page.clone()), PeerBell::new(page, 5));
     if parked_before {
         assert!(b.park());
     }
-    let writing = thread::spawn(move || send(&mut a) && clapper.ring());
+    let writing = thread::spawn(move || send(&mut a) && peer_bell.ring());
     let sleeps = (parked_before || b.park()) && bell.fall_asleep();
     let woken = writing.join().unwrap();
     assert!(woken || !sleeps);
@@ -122,10 +122,10 @@ fn a_rung_bell_shows_the_frame() {
     model(|| {
         let (mut writer, reader) = ring();
         let page = Segment::for_tests(Bell::LEN);
-        let (mut bell, clapper) = (Bell::new(page.clone()), Clapper::new(page, 5));
+        let (mut bell, peer_bell) = (Bell::new(page.clone()), PeerBell::new(page, 5));
         reader.park();
         let writing = thread::spawn(move || {
-            writer.write(Label(1), &[]) && writer.unpark_reader() && clapper.ring()
+            writer.write(Label(1), &[]) && writer.unpark_reader() && peer_bell.ring()
         });
         assert!(bell.take() == 0 || reader.has_frame());
         writing.join().unwrap();

@@ -97,7 +97,7 @@ pub(crate) enum Wanted {
 }
 
 /// What the receiver is to do next.
-pub(crate) enum Turn {
+pub(crate) enum ReceiverStep {
     Read(Range<usize>),
     /// The sender is writing the last piece.
     Wait,
@@ -157,11 +157,11 @@ impl Job {
     }
 
     /// Receiver: claims the next piece, if there is one.
-    pub(crate) fn next_turn(&self, pieces: Pieces) -> Turn {
+    pub(crate) fn next_turn(&self, pieces: Pieces) -> ReceiverStep {
         let state = self.state();
         match pieces.get(state.front) {
-            _ if state.front >= state.back && state.writing => Turn::Wait,
-            _ if state.front >= state.back => Turn::Done,
+            _ if state.front >= state.back && state.writing => ReceiverStep::Wait,
+            _ if state.front >= state.back => ReceiverStep::Done,
             Some(piece)
                 if self.change(
                     state,
@@ -171,10 +171,10 @@ impl Job {
                     },
                 ) =>
             {
-                Turn::Read(piece)
+                ReceiverStep::Read(piece)
             }
-            Some(_) => Turn::Wait,
-            None => Turn::Corrupt,
+            Some(_) => ReceiverStep::Wait,
+            None => ReceiverStep::Corrupt,
         }
     }
 
@@ -298,10 +298,10 @@ mod tests {
             loop {
                 if rng.bool() {
                     match job.next_turn(pieces) {
-                        Turn::Read(piece) => copied.push(piece),
-                        Turn::Wait => assert!(claimed.is_some()),
-                        Turn::Done => break,
-                        Turn::Corrupt => panic!("seed {seed}"),
+                        ReceiverStep::Read(piece) => copied.push(piece),
+                        ReceiverStep::Wait => assert!(claimed.is_some()),
+                        ReceiverStep::Done => break,
+                        ReceiverStep::Corrupt => panic!("seed {seed}"),
                     }
                 } else if let Some(piece) = claimed.take() {
                     let written = rng.bool();

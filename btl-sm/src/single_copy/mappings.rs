@@ -11,7 +11,7 @@ use btl::Buffer;
 use btl::transport::Volatile;
 use rustix::io::Errno;
 
-use crate::notes::Note;
+use crate::control::ControlMessage;
 
 /// The most buffers that one side maps of the other's. Further ones travel as ordinary memory.
 const MAX_BUFFERS: usize = 1024;
@@ -33,7 +33,7 @@ struct Shown {
     /// `None` if the peer is another user's, and once the connection has ended.
     socket: Option<Arc<OwnedFd>>,
     buffers: HashSet<u64>,
-    /// Those of them that have been dropped, and whose notes have found no room in the socket.
+    /// Those of them that have been dropped, and whose control messages have found no room in the socket.
     dropped: Vec<u64>,
 }
 
@@ -44,7 +44,7 @@ fn lock(shown: &Mutex<Shown>) -> MutexGuard<'_, Shown> {
 impl Shown {
     fn report_dropped(&mut self) {
         while let (Some(&id), Some(socket)) = (self.dropped.last(), &self.socket)
-            && Note::BufferDropped(id).send(socket, &[]).is_ok()
+            && ControlMessage::BufferDropped(id).send(socket, &[]).is_ok()
         {
             self.dropped.pop();
             self.buffers.remove(&id);
@@ -77,7 +77,9 @@ impl Mappings {
                 .as_ref()
                 .filter(|_| shown.buffers.len() < MAX_BUFFERS)?;
             let len = bytes.len() as u64;
-            Note::Buffer { id, len }.send(socket, &[file]).ok()?;
+            ControlMessage::Buffer { id, len }
+                .send(socket, &[file])
+                .ok()?;
             shown.buffers.insert(id);
             whole.on_release(&self.shown, move |shown| {
                 let mut shown = lock(shown);
@@ -101,7 +103,7 @@ impl Mappings {
         lock(&self.shown).socket = None;
     }
 
-    /// The kernel drops the `file` of a note if this process has no room for it.
+    /// The kernel drops the `file` of a control message if this process has no room for it.
     pub(crate) fn map(&mut self, id: u64, len: u64, file: Option<OwnedFd>) -> io::Result<()> {
         let file = file
             .filter(|_| self.mapped.len() < MAX_BUFFERS)

@@ -16,7 +16,7 @@ use std::{io, ptr};
 
 use btl::transport::{Done, Ticket, Volatile};
 use btl::{Buffer, OpId};
-use job::{Job, MAX_PIECE, Pieces, Turn, Wanted};
+use job::{Job, MAX_PIECE, Pieces, ReceiverStep, Wanted};
 pub(crate) use mappings::{Mappings, Place};
 pub(crate) use process::{Process, Token};
 pub(crate) use published::Published;
@@ -77,7 +77,7 @@ pub(crate) enum Fetched {
 
 /// Memory that a peer may still be touching although its connection is gone, because it was
 /// paused in the middle of a copy.
-pub(crate) struct Remains {
+pub(crate) struct RetainedMemory {
     copy: SingleCopy,
     landing: Option<Buffer>,
     region: Option<Arc<published::Region>>,
@@ -206,10 +206,10 @@ impl SingleCopy {
         let piece = match &mut fetch.read_alone {
             Some(read) => std::mem::replace(read, len.min(*read + MAX_PIECE))..*read,
             None => match self.incoming.next_turn(Pieces(len)) {
-                Turn::Read(piece) => piece,
-                Turn::Wait => return Ok(Fetched::Nothing),
-                Turn::Corrupt => return Err(SmError::Corrupt),
-                Turn::Done => return Ok(self.finish()),
+                ReceiverStep::Read(piece) => piece,
+                ReceiverStep::Wait => return Ok(Fetched::Nothing),
+                ReceiverStep::Corrupt => return Err(SmError::Corrupt),
+                ReceiverStep::Done => return Ok(self.finish()),
             },
         };
         let (offset, into) = (piece.start, &mut fetch.landing[piece]);
@@ -245,7 +245,10 @@ impl SingleCopy {
 
     /// Ends all copies. Returns the landings, but for one that the sender is still writing to, and
     /// whatever must outlive the connection.
-    pub(crate) fn close(mut self, published: &Published) -> (Vec<(OpId, Buffer)>, Option<Remains>) {
+    pub(crate) fn close(
+        mut self,
+        published: &Published,
+    ) -> (Vec<(OpId, Buffer)>, Option<RetainedMemory>) {
         self.outgoing.withdraw_all();
         self.incoming.stop();
         // A read of these that is still under way is discarded by its reader.
@@ -260,12 +263,12 @@ impl SingleCopy {
             (id, Done::Get(landing)) => Some((id, landing)),
             _ => None,
         }));
-        let remains = Remains {
+        let retained = RetainedMemory {
             region: published.touched_by(&self),
             copy: self,
             landing: withheld.map(|(_, landing)| landing),
         };
-        (returned, remains.is_in_use().then_some(remains))
+        (returned, retained.is_in_use().then_some(retained))
     }
 }
 
@@ -282,7 +285,7 @@ impl Fetch {
     }
 }
 
-impl Remains {
+impl RetainedMemory {
     pub(crate) fn is_in_use(&self) -> bool {
         (self.landing.is_some() && self.copy.incoming.is_writing())
             || (!self.copy.offers.is_empty() && self.copy.outgoing.is_reading())

@@ -8,7 +8,7 @@ use std::time::Instant;
 use btl::transport::{Done, Work};
 use btl::{Access, Buffer, OpId};
 
-use super::job::{Job, Pieces, Turn, Wanted};
+use super::job::{Job, Pieces, ReceiverStep, Wanted};
 use super::published::{Record, Region};
 use super::ticket::Reference;
 use super::{Process, SingleCopy};
@@ -112,15 +112,17 @@ fn read_from_front(job: &Job, owner: Process, start: u64, landing: &mut Buffer) 
     let (pieces, mut deadline) = (Pieces(landing.len()), Instant::now());
     loop {
         match job.next_turn(pieces) {
-            Turn::Read(piece) => {
+            ReceiverStep::Read(piece) => {
                 let began = Instant::now();
                 (owner.read(start + piece.start as u64, &mut landing[piece])).ok()?;
                 deadline = began + 2 * began.elapsed();
             }
-            Turn::Wait if job.is_with_sender() && Instant::now() >= deadline => return Some(()),
-            Turn::Wait => std::hint::spin_loop(),
-            Turn::Done => return Some(()),
-            Turn::Corrupt => return None,
+            ReceiverStep::Wait if job.is_with_sender() && Instant::now() >= deadline => {
+                return Some(());
+            }
+            ReceiverStep::Wait => std::hint::spin_loop(),
+            ReceiverStep::Done => return Some(()),
+            ReceiverStep::Corrupt => return None,
         }
     }
 }

@@ -31,7 +31,7 @@ impl Ending {
 }
 
 /// Tells whoever started the job.
-pub(super) type Farewell = Box<dyn FnOnce(Ending) + Send>;
+pub(super) type ExitHook = Box<dyn FnOnce(Ending) + Send>;
 
 /// Waits until the launcher has read what this rank wrote. Once it is told to abort the job it stops
 /// forwarding output, and the reason for the failure would be lost.

@@ -75,7 +75,7 @@ impl Backend for Member {
         Ok(())
     }
 
-    fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>> {
+    fn poll(&mut self, max_wait: Duration) -> Result<Option<Gathered>> {
         let absentee = |table: &Table| {
             let mut gone = table.gone.iter().copied();
             gone.find(|&rank| table.contributions[rank].is_none())
@@ -85,7 +85,7 @@ impl Backend for Member {
         let mut table = self.shared.table.lock();
         self.shared
             .changed
-            .wait_while_for(&mut table, waiting, patience);
+            .wait_while_for(&mut table, waiting, max_wait);
         if table.finished == self.entered {
             return Ok(Some(table.result.clone()));
         }

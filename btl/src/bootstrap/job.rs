@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use super::exit::{Ending, Farewell, at_exit};
+use super::exit::{Ending, ExitHook, at_exit};
 use super::{BootstrapError, Launcher, Result};
 use crate::Address;
 use crate::buffer::check_free_memory;
@@ -19,14 +19,14 @@ pub(super) trait Backend: Send {
     /// Enters the next collective: an all-gather, or without a contribution a barrier.
     fn enter(&mut self, contribution: Option<&[u8]>) -> Result<()>;
 
-    /// Waits at most `patience` for the others. What a barrier returns has no meaning.
-    fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>>;
+    /// Waits at most `max_wait` for the others. What a barrier returns has no meaning.
+    fn poll(&mut self, max_wait: Duration) -> Result<Option<Gathered>>;
 
     /// The job is being dropped.
     fn leave(&mut self, _has_failed: bool) {}
 
     /// What tells the others how this rank has ended. It outlives the backend.
-    fn farewell(&self) -> Option<Farewell> {
+    fn exit_hook(&self) -> Option<ExitHook> {
         None
     }
 }
@@ -47,7 +47,7 @@ pub struct Job {
     /// Whether the others would wait in vain if the process ended now.
     has_failed: Arc<AtomicBool>,
     /// `None` once it has been put off until the process exits.
-    farewell: Option<Farewell>,
+    exit_hook: Option<ExitHook>,
     timeout: Option<Duration>,
     process: Process,
 }
@@ -67,7 +67,7 @@ impl Job {
     ) -> Self {
         let mut job = Self::alone();
         (job.rank, job.size, job.launcher) = (rank, size, Some(launcher));
-        job.farewell = backend.farewell();
+        job.exit_hook = backend.exit_hook();
         job.backend = Some(Box::new(backend));
         job
     }
@@ -81,20 +81,20 @@ impl Job {
             backend: None,
             broken: None,
             has_failed: Arc::default(),
-            farewell: None,
+            exit_hook: None,
             timeout: None,
             process: Process::current(),
         }
     }
 
-    /// Puts the farewell off until the exit status is known. A rank that fails with `?` drops its
+    /// Puts the exit hook off until the exit status is known. A rank that fails with `?` drops its
     /// job first, and Hydra ignores how a rank ends once it has said that all is well.
-    pub(super) fn say_farewell_at_exit(&mut self) {
+    pub(super) fn tell_launcher_at_exit(&mut self) {
         let (has_failed, process) = (Arc::clone(&self.has_failed), self.process);
-        if let Some(farewell) = self.farewell.take() {
+        if let Some(exit_hook) = self.exit_hook.take() {
             at_exit(move |status| {
                 if process.is_current() {
-                    farewell(Ending::new(status, has_failed.load(Ordering::Relaxed)));
+                    exit_hook(Ending::new(status, has_failed.load(Ordering::Relaxed)));
                 }
             });
         }
@@ -176,7 +176,7 @@ impl Job {
     fn collective<E: From<BootstrapError>>(
         &mut self,
         contribution: Option<&[u8]>,
-        patience: Duration,
+        max_wait: Duration,
         mut serve: impl FnMut() -> Result<(), E>,
     ) -> Result<Gathered, E> {
         if !self.process.is_current() {
@@ -200,7 +200,7 @@ impl Job {
         backend.enter(contribution).inspect_err(&mut remember)?;
         loop {
             let left = waited.saturating_sub(start.elapsed());
-            let polled = match backend.poll(patience.min(left)) {
+            let polled = match backend.poll(max_wait.min(left)) {
                 Ok(None) if left.is_zero() => Err(BootstrapError::TimedOut { waited }),
                 polled => polled,
             };
@@ -253,8 +253,8 @@ impl Drop for Job {
         if let Some(backend) = &mut self.backend {
             backend.leave(has_failed);
         }
-        if let Some(farewell) = self.farewell.take() {
-            farewell(Ending::new(0, has_failed));
+        if let Some(exit_hook) = self.exit_hook.take() {
+            exit_hook(Ending::new(0, has_failed));
         }
     }
 }

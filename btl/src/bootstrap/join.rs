@@ -32,7 +32,7 @@ pub fn from_params(params: &Params) -> Result<Job> {
     let mut joined = join(launcher, params);
     match &mut joined {
         Ok(job) => {
-            job.say_farewell_at_exit();
+            job.tell_launcher_at_exit();
             tracing::debug!(job.rank = job.rank(), job.size = job.size(), %launcher, "joined")
         }
         Err(_) => JOINED.store(false, Ordering::Relaxed),

@@ -13,9 +13,9 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::process::{self, Pid, PidfdFlags, Signal};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::buffered_socket::sleep_on;
 use super::environment::{KEY, RANK, ROOT, SIZE};
 use super::job::check_place;
-use super::link::sleep_on;
 use super::{BootstrapError, Result};
 use crate::process::keep_files_free;
 use crate::transport::connect::{ConnectError, LOOPBACK, lacks_loopback};

@@ -22,6 +22,7 @@
 //! A runtime that has a channel of its own between its processes needs none of this: an
 //! [`Address`](crate::Address) is plain bytes.
 
+mod buffered_socket;
 mod environment;
 mod exit;
 mod foreign;
@@ -30,13 +31,12 @@ pub mod fuzz;
 mod in_process;
 mod job;
 mod join;
-mod link;
 mod local;
-mod patience;
 mod pmi;
 mod pmi_socket;
 mod pmix;
 mod rendezvous;
+mod startup_timer;
 mod test_ranks;
 
 pub use crate::error::BootstrapError;

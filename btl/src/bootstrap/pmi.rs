@@ -5,9 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::exit::{Ending, Farewell, await_output};
+use super::buffered_socket::BufferedSocket;
+use super::exit::{Ending, ExitHook, await_output};
 use super::job::{Backend, Gathered, check_room};
-use super::link::Link;
 use super::{BootstrapError, Job, Launcher, Result};
 
 const LONGEST_REPLY: usize = 64 * 1024;
@@ -26,21 +26,21 @@ pub(super) fn join(
     timeout: Duration,
 ) -> Result<Job> {
     let mut pmi = Pmi {
-        link: Link::sharing(socket),
+        connection: BufferedSocket::sharing(socket),
         timeout,
         rank,
         size,
         space: String::new(),
         piece: 0,
         longest_key: 0,
-        round: 0,
+        collective_number: 0,
         gathering: false,
     };
     let welcome = pmi.request(
         "cmd=init pmi_version=1 pmi_subversion=1",
         "response_to_init",
     );
-    let welcome = welcome.map_err(|error| match pmi.link.pump() {
+    let welcome = welcome.map_err(|error| match pmi.connection.pump() {
         Err(_) => BootstrapError::LauncherUsedUp,
         Ok(()) => error,
     })?;
@@ -63,7 +63,7 @@ pub(super) fn join(
 }
 
 struct Pmi {
-    link: Link,
+    connection: BufferedSocket,
     timeout: Duration,
     rank: usize,
     size: usize,
@@ -73,13 +73,13 @@ struct Pmi {
     piece: usize,
     longest_key: usize,
     /// A key can be put only once, so each collective has its own.
-    round: u64,
+    collective_number: u64,
     gathering: bool,
 }
 
 impl Pmi {
     fn request(&mut self, request: &str, answer: &str) -> Result<Reply> {
-        self.link.send(format!("{request}\n").into());
+        self.connection.send(format!("{request}\n").into());
         let deadline = Instant::now() + self.timeout;
         while let Some(left) = deadline.checked_duration_since(Instant::now()) {
             if let Some(reply) = self.receive(answer, left)? {
@@ -92,17 +92,17 @@ impl Pmi {
         )))
     }
 
-    fn receive(&mut self, answer: &str, patience: Duration) -> Result<Option<Reply>> {
-        if !self.link.input.contains(&b'\n') {
-            self.link.pump_within(patience).map_err(|cause| {
+    fn receive(&mut self, answer: &str, max_wait: Duration) -> Result<Option<Reply>> {
+        if !self.connection.input.contains(&b'\n') {
+            self.connection.pump_within(max_wait).map_err(|cause| {
                 fault(format!(
                     "lost the launcher while waiting for {answer}: {cause}"
                 ))
             })?;
         }
-        match self.link.input.iter().position(|&byte| byte == b'\n') {
-            Some(end) => Reply::parse(&self.link.input.split_to(end + 1), answer).map(Some),
-            None if self.link.input.len() > LONGEST_REPLY => Err(fault(format!(
+        match self.connection.input.iter().position(|&byte| byte == b'\n') {
+            Some(end) => Reply::parse(&self.connection.input.split_to(end + 1), answer).map(Some),
+            None if self.connection.input.len() > LONGEST_REPLY => Err(fault(format!(
                 "a reply is longer than {LONGEST_REPLY} bytes"
             ))),
             None => Ok(None),
@@ -112,7 +112,7 @@ impl Pmi {
     /// A launcher may cut a key that is too long, and two pieces would then share one.
     fn place(&self, rank: usize, piece: usize) -> Result<String> {
         let (key, longest) = (
-            format!("btl-{}-{rank}-{piece}", self.round),
+            format!("btl-{}-{rank}-{piece}", self.collective_number),
             self.longest_key,
         );
         if key.len() > longest {
@@ -151,17 +151,17 @@ impl Pmi {
 
 impl Backend for Pmi {
     fn enter(&mut self, contribution: Option<&[u8]>) -> Result<()> {
-        self.round += 1;
+        self.collective_number += 1;
         self.gathering = contribution.is_some();
         if let Some(bytes) = contribution {
             self.publish(bytes)?;
         }
-        self.link.send("cmd=barrier_in\n".into());
+        self.connection.send("cmd=barrier_in\n".into());
         Ok(())
     }
 
-    fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>> {
-        if self.receive("barrier_out", patience)?.is_none() {
+    fn poll(&mut self, max_wait: Duration) -> Result<Option<Gathered>> {
+        if self.receive("barrier_out", max_wait)?.is_none() {
             return Ok(None);
         }
         let ranks = 0..if self.gathering { self.size } else { 0 };
@@ -172,9 +172,9 @@ impl Backend for Pmi {
         ranks.map(fetch).collect::<Result<_>>().map(Some)
     }
 
-    fn farewell(&self) -> Option<Farewell> {
+    fn exit_hook(&self) -> Option<ExitHook> {
         let mut last = Self {
-            link: Link::sharing(Arc::clone(&self.link.socket)),
+            connection: BufferedSocket::sharing(Arc::clone(&self.connection.socket)),
             space: String::new(),
             ..*self
         };
@@ -182,7 +182,7 @@ impl Backend for Pmi {
             Ending::Success => drop(last.request("cmd=finalize", "finalize_ack")),
             Ending::Failure(status) => {
                 await_output();
-                last.link
+                last.connection
                     .send(format!("cmd=abort exitcode={status}\n").into());
             }
         }))

@@ -54,8 +54,8 @@ pub fn test_ranks(size: usize, timeout: Duration, body: impl FnOnce(&mut Job)) -
     }
     let start = Instant::now();
     let mut failure = None;
-    let mut patience = timeout;
-    while let Some((rank, status)) = job.next_exit(patience.saturating_sub(start.elapsed()))? {
+    let mut max_wait = timeout;
+    while let Some((rank, status)) = job.next_exit(max_wait.saturating_sub(start.elapsed()))? {
         let output =
             read(&mut logs[rank]).map_err(BootstrapError::system("read a rank's output"))?;
         if status.success() && output.contains(FINISHED) {
@@ -67,7 +67,7 @@ pub fn test_ranks(size: usize, timeout: Duration, body: impl FnOnce(&mut Job)) -
                 all.push_str(&format!("\nrank {rank} failed too ({status}):\n{output}"));
             }
             _ => {
-                patience = start.elapsed() + Duration::from_secs(1);
+                max_wait = start.elapsed() + Duration::from_secs(1);
                 failure = Some(BootstrapError::RankFailed {
                     rank,
                     status,

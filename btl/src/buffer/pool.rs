@@ -26,11 +26,11 @@ pub struct Pool(Arc<Shared>);
 #[derive(Debug)]
 struct Shared {
     memory: Buffer<Volatile>,
-    ledger: Mutex<Ledger>,
+    free_list: Mutex<FreeList>,
 }
 
 #[derive(Debug, Default)]
-struct Ledger {
+struct FreeList {
     /// Start and length of each free stretch. No two touch.
     free: BTreeMap<usize, usize>,
     /// The bytes that each peer with a block holds.
@@ -54,13 +54,13 @@ impl Pool {
     /// A pool of about `capacity` bytes. Pages cost memory only once they are used.
     pub fn new(capacity: usize) -> std::io::Result<Self> {
         let capacity = capacity.max(1).next_multiple_of(GRAIN * SHARES);
-        let ledger = Ledger {
+        let free_list = FreeList {
             free: BTreeMap::from([(0, capacity)]),
-            ..Ledger::default()
+            ..FreeList::default()
         };
         Ok(Self(Arc::new(Shared {
             memory: Buffer::for_lending(capacity)?,
-            ledger: Mutex::new(ledger),
+            free_list: Mutex::new(free_list),
         })))
     }
 
@@ -77,18 +77,18 @@ impl Pool {
     /// A block of `len` bytes for a transfer with `peer`, if the pool and the peer's share of it
     /// have room. It starts with whatever its last user left, and is free again when dropped.
     pub fn take(&self, peer: Peer, len: usize) -> Option<Buffer> {
-        let mut ledger = self.0.ledger.lock();
-        let held = ledger.held.get(peer).copied().unwrap_or(0);
+        let mut free_list = self.0.free_list.lock();
+        let held = free_list.held.get(peer).copied().unwrap_or(0);
         (len.max(1) <= self.share() - held).then_some(())?;
-        let start = ledger.carve(peer, block_size(len));
-        ledger.stalls += u64::from(start.is_none());
+        let start = free_list.allocate(peer, block_size(len));
+        free_list.stalls += u64::from(start.is_none());
         let lease = Lease {
             pool: Arc::clone(&self.0),
             peer,
             start: start?,
             len,
         };
-        // SAFETY: the ledger gave this range of the pool to the lease alone, the lease keeps the
+        // SAFETY: the free list gave this range of the pool to the lease alone, the lease keeps the
         // pool mapped, and mapped pages are initialised and never at address 0.
         Some(unsafe {
             let start = NonNull::new_unchecked(self.0.memory.as_ptr().add(lease.start));
@@ -98,11 +98,11 @@ impl Pool {
 
     /// How full the pool is, and how often it was too full.
     pub fn usage(&self) -> PoolUsage {
-        let ledger = self.0.ledger.lock();
+        let free_list = self.0.free_list.lock();
         PoolUsage {
             capacity: self.0.memory.len(),
-            free: ledger.free.values().sum(),
-            stalls: ledger.stalls,
+            free: free_list.free.values().sum(),
+            stalls: free_list.stalls,
         }
     }
 }
@@ -111,9 +111,9 @@ fn block_size(len: usize) -> usize {
     len.max(1).next_multiple_of(GRAIN)
 }
 
-impl Ledger {
+impl FreeList {
     /// First fit, which keeps reusing the same few pages while the pool is nearly idle.
-    fn carve(&mut self, peer: Peer, size: usize) -> Option<usize> {
+    fn allocate(&mut self, peer: Peer, size: usize) -> Option<usize> {
         let (&start, &room) = self.free.iter().find(|&(_, &room)| room >= size)?;
         self.free.remove(&start);
         if room > size {
@@ -124,7 +124,7 @@ impl Ledger {
         Some(start)
     }
 
-    fn give_back(&mut self, peer: Peer, start: usize, size: usize) {
+    fn release(&mut self, peer: Peer, start: usize, size: usize) {
         let merged = size + self.free.remove(&(start + size)).unwrap_or(0);
         match self.free.range_mut(..start).next_back() {
             Some((&before, room)) if before + *room == start => *room += merged,
@@ -146,8 +146,8 @@ pub(super) struct Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut ledger = self.pool.ledger.lock();
-        ledger.give_back(self.peer, self.start, block_size(self.len));
+        let mut free_list = self.pool.free_list.lock();
+        free_list.release(self.peer, self.start, block_size(self.len));
     }
 }
 

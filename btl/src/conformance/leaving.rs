@@ -90,9 +90,9 @@ pub fn closing_needs_nothing_of_a_busy_receiver(factory: Factory<'_>) {
 
 pub fn crossing_closes_deliver_everything(factory: Factory<'_>) {
     let kinds = Cluster::new(factory, 2).kinds();
-    for (round, len) in [kinds, kinds].concat().into_iter().enumerate() {
+    for (pass, len) in [kinds, kinds].concat().into_iter().enumerate() {
         let mut cluster = Cluster::of([(); 2].map(|()| patient(factory())));
-        if round < kinds.len() {
+        if pass < kinds.len() {
             cluster.ping(0, 1);
         }
         let heard = on_both(&mut cluster, |mut node, peer| {

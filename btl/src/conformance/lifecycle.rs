@@ -95,15 +95,15 @@ pub fn crossing_first_messages_all_arrive(factory: Factory<'_>) {
 pub fn deleting_delivers_first_and_allows_a_new_start(factory: Factory<'_>) {
     let mut cluster = Cluster::new(factory, 3);
     let kinds = cluster.kinds();
-    for round in 0..4 {
-        let (leaver, stayer) = (round / 2, 1 - round / 2);
-        let ids = kinds.map(|len| cluster.send_owned(leaver, stayer, pattern(round, len)));
+    for pass in 0..4 {
+        let (leaver, stayer) = (pass / 2, 1 - pass / 2);
+        let ids = kinds.map(|len| cluster.send_owned(leaver, stayer, pattern(pass, len)));
         cluster.send(leaver, stayer, b"last");
         cluster
             .delete(leaver, stayer)
             .expect("everything is delivered");
         for (len, id) in kinds.into_iter().zip(ids) {
-            cluster.expect(stayer, leaver, &pattern(round, len));
+            cluster.expect(stayer, leaver, &pattern(pass, len));
             cluster.success(leaver, id);
         }
         cluster.expect(stayer, leaver, b"last");
@@ -128,7 +128,7 @@ pub fn deleting_delivers_first_and_allows_a_new_start(factory: Factory<'_>) {
         ));
         cluster.send(leaver, stayer, b"anew");
         cluster.ping(leaver, 2);
-        if round % 2 == 0 {
+        if pass % 2 == 0 {
             cluster
                 .delete(stayer, leaver)
                 .expect("there is nothing to deliver");

@@ -59,22 +59,22 @@ pub fn a_batching_scope_sends_everything_when_it_ends(factory: Factory<'_>) {
     (1..3).for_each(|rank| cluster.ping(0, rank));
     cluster[0].busy = true;
     let peers = cluster[0].peers.clone();
-    for round in 0..20 {
+    for pass in 0..20 {
         cluster[0].node().batch(|node| {
             for (seed, to) in [1, 1, 2, 1, 2, 2].into_iter().enumerate() {
-                let data = pattern(round + seed, 8);
+                let data = pattern(pass + seed, 8);
                 node.batch(|node| node.send(peers[to], TAG, &data))
                     .expect("send");
             }
         });
         for (seed, at) in [1, 1, 2, 1, 2, 2].into_iter().enumerate() {
-            cluster.expect(at, 0, &pattern(round + seed, 8));
+            cluster.expect(at, 0, &pattern(pass + seed, 8));
         }
     }
 }
 
 pub fn wait_sent_leaves_nothing_behind(factory: Factory<'_>) {
-    // The first round starts with no connection.
+    // The first pass starts with no connection.
     let mut cluster = Cluster::new(factory, 2);
     let peer = cluster[0].peers[1];
     for len in [100, 3 << 20] {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::fmt;
 
 use super::operations::{LendEngine, Operations};
-use crate::protocol::{Choice, Engine, Landed, Notice, Question, Returned};
+use crate::protocol::{Choice, Engine, Landed, LandingRequest, Notice, Returned};
 use crate::service::Newcomer;
 use crate::{Buffer, Completion, Error, Peer, Result, Tag};
 
@@ -251,7 +251,7 @@ impl fmt::Debug for Message<'_> {
 
 /// A long message that has been announced and has yet to land.
 pub struct Incoming<'a> {
-    question: &'a Question,
+    question: &'a LandingRequest,
     pub(super) choice: &'a mut Choice,
 }
 
@@ -343,7 +343,11 @@ pub(super) fn tell_message(
 }
 
 /// Asks `handler` where a long message should land.
-pub(super) fn ask(engine: &mut Engine, handler: &mut impl Handler, question: &Question) -> Choice {
+pub(super) fn ask(
+    engine: &mut Engine,
+    handler: &mut impl Handler,
+    question: &LandingRequest,
+) -> Choice {
     let mut choice = Choice::LeftToLayer;
     let incoming = Incoming {
         question,

@@ -17,11 +17,11 @@ use crate::transport::{Admission, Round, ServiceRoute};
 use crate::{Error, Peer, Status};
 
 /// How long a client gives one transport, before it tries the next.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 enum NotConnected {
-    #[error("it has not connected within {PATIENCE:?}")]
+    #[error("it has not connected within {CONNECT_TIMEOUT:?}")]
     TooSlow,
     #[error("the server has closed the connection")]
     HungUp,
@@ -173,7 +173,7 @@ impl Node {
             return false;
         };
         let calls = !matches!(held_by.module.service_route(), ServiceRoute::Socket(_));
-        joinings.set_timer(token, calls.then_some(now + PATIENCE));
+        joinings.set_timer(token, calls.then_some(now + CONNECT_TIMEOUT));
         if calls {
             return true;
         }

@@ -112,9 +112,9 @@ impl Node {
     }
 
     fn close_without_handler(&mut self) -> Result<()> {
-        let mut unseen = Unseen::default();
-        let deleted = self.delete_all(|event| unseen.note(event));
-        deleted.and(unseen.into_result())
+        let mut losses = Losses::default();
+        let deleted = self.delete_all(|event| losses.note(event));
+        deleted.and(losses.into_result())
     }
 
     fn delete_all(&mut self, handler: impl FnMut(Event<'_>)) -> Result<()> {
@@ -122,14 +122,14 @@ impl Node {
         let peers: Vec<Peer> = self.engine.peers().collect();
         self.begin_del_procs(&peers)?;
         let deleted = self.await_deletions(&peers, handler);
-        let mut unseen = Unseen::default();
+        let mut losses = Losses::default();
         let set_aside = self.set_aside.drain(..).map(|kept| kept.0);
         for notice in set_aside.chain(self.engine.take_set_aside()) {
             if let Notice::Message(message) = notice {
-                unseen.note_message(message.peer);
+                losses.note_message(message.peer);
             }
         }
-        deleted.and(unseen.into_result())
+        deleted.and(losses.into_result())
     }
 
     fn await_deletions(
@@ -181,13 +181,13 @@ impl Node {
 
 /// The losses among the events of a close that has no handler.
 #[derive(Default)]
-struct Unseen {
+struct Losses {
     first_error: Option<Error>,
     first_sender: Option<Peer>,
     messages: u64,
 }
 
-impl Unseen {
+impl Losses {
     fn note(&mut self, event: Event<'_>) {
         let error = match event {
             Event::Message(message) if message.tag().is_advisory() || message.discard() => return,

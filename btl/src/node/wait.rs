@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use super::event::Handler;
 use super::progress::{counting, passive};
 use super::{Node, Operations, Waker};
-use crate::process::Crowding;
+use crate::process::CoreContention;
 use crate::{Error, Event, Peer, Result};
 
 /// How long to poll between two readings of the clock, where that is cheap to read.
 const BURST: Duration = Duration::from_micros(2);
 
 /// For how many bursts to poll before offering the core to other processes.
-const SELFISH: u32 = 10;
+const YIELD_AFTER: u32 = 10;
 
 /// How often to ask a transport whether it has drained, which it need not signal.
 pub(super) const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
@@ -48,7 +48,7 @@ pub(super) struct Pace {
     burst: Duration,
     /// The polls in one burst; their cost ranges from nanoseconds to microseconds.
     polls: u32,
-    crowding: Crowding,
+    contention: CoreContention,
     /// Whether the last wait slept to its end with nothing happening.
     dormant: bool,
 }
@@ -59,7 +59,7 @@ impl Default for Pace {
         Self {
             burst: BURST.max(reading.unwrap_or_default() * 32),
             polls: 16,
-            crowding: Crowding::default(),
+            contention: CoreContention::default(),
             dormant: false,
         }
     }
@@ -204,9 +204,9 @@ impl Node {
             let idle = now - last_moved;
             let sleep = self.pace.dormant
                 || idle >= self.engine.config().spin_time
-                || (idle >= self.pace.burst && self.pace.crowding.is_crowded(now));
-            if !sleep && idle >= self.pace.burst * SELFISH {
-                now = self.pace.crowding.offer_core(now);
+                || (idle >= self.pace.burst && self.pace.contention.is_contended(now));
+            if !sleep && idle >= self.pace.burst * YIELD_AFTER {
+                now = self.pace.contention.offer_core(now);
             }
             self.service_now |= self.poller.waker.as_ref().is_some_and(Waker::is_due);
             self.pass(handler);

@@ -1,13 +1,13 @@
 //! What the library asks of the process that it lives in: forks, threads, limits, cores and random bytes.
 
-mod crowding;
+mod core_contention;
 mod event_fd;
 mod exhausted;
 mod file_limit;
 mod fork;
 mod threads;
 
-pub(crate) use crowding::Crowding;
+pub(crate) use core_contention::CoreContention;
 pub use event_fd::EventFd;
 pub use exhausted::Exhausted;
 pub(crate) use file_limit::keep_files_free;

@@ -58,7 +58,7 @@ impl Windows {
         self.table.insert(name, Window::Attaching);
     }
 
-    /// The clock algorithm: it goes round, and takes the first that was not used in a whole round.
+    /// The clock algorithm: takes the first that has not been used since the hand last passed it.
     fn find_idle(&mut self) -> Option<Name> {
         let after = self.closed_last.map_or(Bound::Unbounded, Bound::Excluded);
         [after, Bound::Unbounded, Bound::Unbounded]

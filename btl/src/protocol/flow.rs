@@ -13,7 +13,7 @@ use super::lifecycle::{Lifecycle, Sending};
 use super::op::{Detail, Op, Ops, Source, Stage, Task};
 use super::outbound::Queues;
 use super::regions::Terms;
-use super::report::Ledger;
+use super::report::Accepted;
 use super::serve::Serving;
 use super::submit::Blocked;
 use super::unfinished::{StallWatch, Unfinished};
@@ -269,11 +269,11 @@ impl Flow {
     }
 
     /// The account as it stands if every operation in flight now fails.
-    pub(super) fn ledger(&self) -> Ledger {
-        let mut ledger = Ledger {
+    pub(super) fn ledger(&self) -> Accepted {
+        let mut ledger = Accepted {
             accepted: self.accepted(),
             discarded: self.discarded,
-            ..Ledger::default()
+            ..Accepted::default()
         };
         for op in self.ops.iter().filter(|op| !op.task.is_copied_send()) {
             match op.task {

@@ -4,7 +4,7 @@ mod landing;
 
 use std::collections::VecDeque;
 
-pub(crate) use self::landing::Question;
+pub(crate) use self::landing::LandingRequest;
 use super::credit::cost_of;
 use super::flow::Flow;
 use super::frame::{Envelope, Frame, MAX_HEADER, Verdict};

@@ -252,14 +252,14 @@ impl Links {
                 let rounds = link.rounds;
                 // The ids of a service's connections are never used again.
                 if node.is_member() {
-                    self.bury(node, Tombstone { rounds, refusal });
+                    self.add_tombstone(node, Tombstone { rounds, refusal });
                 }
             }
         }
         (link, None)
     }
 
-    fn bury(&mut self, node: NodeId, tombstone: Tombstone) {
+    fn add_tombstone(&mut self, node: NodeId, tombstone: Tombstone) {
         if self.tombstones.insert(node, tombstone).is_none() {
             self.tombstone_order.push_back(node);
         }

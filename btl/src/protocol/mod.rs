@@ -37,7 +37,7 @@ use std::time::Duration;
 
 pub(crate) use batch::{Batch, unpack};
 pub(crate) use frame::{Atomic, BATCH, MAX_HEADER, message as message_label};
-pub(crate) use inbound::Question;
+pub(crate) use inbound::LandingRequest;
 pub(crate) use notice::{Choice, Landed, Notice, Returned};
 pub(crate) use op::{Detail, Extras, Target, Task};
 pub(crate) use receive::Arrived;

@@ -4,7 +4,7 @@ use super::credit::cost;
 use super::flow::Flow;
 use super::frame::{self, Frame};
 use super::lifecycle::{Input, Signal};
-use super::{Deferred, Engine, Question, Violation};
+use super::{Deferred, Engine, LandingRequest, Violation};
 use crate::config::MAX_OPERATIONS;
 use crate::transport::{Done, Label};
 use crate::{OpId, Peer, Tag};
@@ -22,7 +22,7 @@ const MAX_EARLY_SEGMENT_BYTES: usize = 8 << 20;
 pub(crate) enum Arrived {
     /// Its payload is a whole message, with this tag and header.
     Message(Tag, Vec<u8>),
-    Announcement(Question),
+    Announcement(LandingRequest),
 }
 
 impl Engine {

@@ -7,7 +7,7 @@ use super::lifecycle::End;
 
 /// What was accepted for a peer, as of its end.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Ledger {
+pub(super) struct Accepted {
     /// All the messages.
     pub(super) accepted: u64,
     /// Those of them that now complete with an error.
@@ -42,7 +42,7 @@ pub(super) enum Shortfall {
     TimedOut,
 }
 
-impl Ledger {
+impl Accepted {
     /// The messages that a peer which left has not confirmed.
     pub(super) fn unconfirmed(self, end: End) -> u64 {
         match end {

@@ -10,14 +10,14 @@ use crate::proof::{Key, Purpose};
 
 const MAX_KEY: usize = 1024;
 
-type Screen = Box<dyn FnMut(&Newcomer) -> Result<(), String> + Send>;
+type ClientFilter = Box<dyn FnMut(&Newcomer) -> Result<(), String> + Send>;
 
 /// The terms on which a node listens.
 #[must_use]
 pub struct Service {
     pub(super) key: Result<Key, ServiceError>,
     pub(super) max_clients: usize,
-    pub(super) screen: Option<Screen>,
+    pub(super) screen: Option<ClientFilter>,
 }
 
 /// The terms on which a node connects to a service.

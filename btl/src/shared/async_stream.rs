@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncWrite, ReadBuf};
 
 use super::end::{End, Lent};
 use super::state::State;
-use super::wait::{Place, fill};
+use super::wait::{PendingWait, fill};
 use super::waiters::WaitFor;
 use crate::Peer;
 
@@ -20,8 +20,8 @@ use crate::Peer;
 /// `shutdown` ends the writing direction and dropping ends both. A read or write that is cancelled
 /// has moved no bytes. The other end may be a `Stream`.
 pub struct AsyncStream {
-    readable: Place,
-    writable: Place,
+    readable: PendingWait,
+    writable: PendingWait,
     lent: Lent,
     end: End,
 }
@@ -29,8 +29,8 @@ pub struct AsyncStream {
 impl AsyncStream {
     pub(super) fn new(end: End) -> Self {
         Self {
-            readable: Place::new(WaitFor::Readable(end.id)),
-            writable: Place::new(WaitFor::Writable(end.id)),
+            readable: PendingWait::new(WaitFor::Readable(end.id)),
+            writable: PendingWait::new(WaitFor::Writable(end.id)),
             lent: Lent::default(),
             end,
         }
@@ -51,7 +51,7 @@ impl AsyncStream {
 /// Polls within tokio's cooperative budget, as a socket does.
 #[inline]
 fn poll<T>(
-    (place, end): (&mut Place, &End),
+    (place, end): (&mut PendingWait, &End),
     cx: &mut Context<'_>,
     mut attempt: impl FnMut(&mut State) -> Poll<io::Result<T>>,
 ) -> Poll<io::Result<T>> {

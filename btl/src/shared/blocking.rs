@@ -11,13 +11,13 @@ use super::duty::{Step, Ticket};
 use super::signal::Signal;
 use super::state::{BURST, Core};
 use super::wait::fill;
-use crate::process::Crowding;
+use crate::process::CoreContention;
 
 /// What a thread keeps from one wait to the next.
 struct Thread {
     signal: Arc<Signal>,
     waker: Waker,
-    crowding: RefCell<Crowding>,
+    contention: RefCell<CoreContention>,
 }
 
 impl Thread {
@@ -26,7 +26,7 @@ impl Thread {
         Rc::new(Self {
             waker: Arc::clone(&signal).into(),
             signal,
-            crowding: RefCell::default(),
+            contention: RefCell::default(),
         })
     }
 }
@@ -126,7 +126,7 @@ impl<'a> Waiting<'a> {
     fn has_spun_enough(&self) -> bool {
         let idle = self.now - self.idle_since;
         idle >= self.spin_time
-            || (idle >= BURST && self.thread.crowding.borrow().is_crowded(self.now))
+            || (idle >= BURST && self.thread.contention.borrow().is_contended(self.now))
     }
 
     fn step(&mut self) -> Step {
@@ -143,7 +143,7 @@ impl<'a> Waiting<'a> {
                 &mut node,
             );
             // Other callers' traffic is no reason for this one to go on spinning.
-            if node.has_moved && !state.mail.waiters.has_due() {
+            if node.has_moved && !state.dispatcher.waiters.has_due() {
                 self.idle_since = self.now;
             }
             step
@@ -174,9 +174,9 @@ impl<'a> Waiting<'a> {
     /// Lets other threads have the lock and, after a while, the core.
     fn spin(&mut self) {
         self.core.give_way();
-        let crowding = &mut self.thread.crowding.borrow_mut();
-        if self.now - self.idle_since >= Crowding::SELFISH {
-            self.now = crowding.offer_core(self.now);
+        let contention = &mut self.thread.contention.borrow_mut();
+        if self.now - self.idle_since >= CoreContention::YIELD_AFTER {
+            self.now = contention.offer_core(self.now);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::duty::Turn;
+use super::duty::DriverStep;
 use super::node_state::Phase;
 use super::signal::{Signal, new_interrupt};
 use super::state::{Core, State};
@@ -36,11 +36,11 @@ impl Driver {
     pub(super) fn turn(
         &self,
         waker: &Waker,
-        last: Turn,
+        last: DriverStep,
         spin: impl FnOnce(&mut State) -> Option<Instant>,
-    ) -> Option<Turn> {
+    ) -> Option<DriverStep> {
         self.core.checked().ok()?.with(|state| {
-            if last == Turn::Watch {
+            if last == DriverStep::Watch {
                 state.node_state.note_sleep();
             }
             let until = spin(state);
@@ -59,13 +59,13 @@ impl Driver {
     /// The thread never spins, since the application may be computing on its core.
     fn run(self, interrupt: &Arc<EventFd>) {
         let signal = Arc::<Signal>::default();
-        let (waker, mut last) = (Arc::clone(&signal).into(), Turn::Again);
+        let (waker, mut last) = (Arc::clone(&signal).into(), DriverStep::Again);
         while let Some(turn) = self.turn(&waker, last, |_| None) {
             match turn {
-                Turn::Again => self.core.give_way(),
-                Turn::Nap => signal.park(Some(Instant::now() + NAP)),
-                Turn::Park => signal.park(None),
-                Turn::Watch => signal.watch(self.core.descriptor(), interrupt, None),
+                DriverStep::Again => self.core.give_way(),
+                DriverStep::Nap => signal.park(Some(Instant::now() + NAP)),
+                DriverStep::Park => signal.park(None),
+                DriverStep::Watch => signal.watch(self.core.descriptor(), interrupt, None),
             }
             signal.take();
             last = turn;
@@ -80,10 +80,12 @@ impl Drop for Driver {
         }
         let (failed, node, phase) = self.core.with(
             |State {
-                 node_state, mail, ..
+                 node_state,
+                 dispatcher,
+                 ..
              }| {
                 node_state.stop(Phase::Dropped);
-                mail.waiters.wake_all();
+                dispatcher.waiters.wake_all();
                 (
                     node_state.take_if_failed(),
                     node_state.node.take(),
@@ -95,8 +97,8 @@ impl Drop for Driver {
         let result = match (node, phase) {
             // Peers are left only if the driver's runtime has shut down.
             (Some(node), Phase::Closing(outcomes)) => {
-                let rest =
-                    node.close_with(|event| self.core.with(|state| state.mail.sort(event, None)));
+                let rest = node
+                    .close_with(|event| self.core.with(|state| state.dispatcher.sort(event, None)));
                 let outcomes = outcomes.iter().filter_map(|it| it.get().cloned());
                 outcomes.chain([rest]).collect()
             }
@@ -108,11 +110,13 @@ impl Drop for Driver {
         };
         self.core.with(
             |State {
-                 node_state, mail, ..
+                 node_state,
+                 dispatcher,
+                 ..
              }| {
                 node_state.phase = Phase::Closed(result);
-                mail.pipes.fail_all(&Error::Closed);
-                mail.waiters.wake_all();
+                dispatcher.pipes.fail_all(&Error::Closed);
+                dispatcher.waiters.wake_all();
             },
         );
     }

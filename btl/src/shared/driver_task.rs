@@ -11,9 +11,9 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::driver::{Driver, is_readable};
-use super::duty::Turn;
+use super::duty::DriverStep;
 use super::state::{BURST, State};
-use crate::process::Crowding;
+use crate::process::CoreContention;
 use crate::{Error, Result};
 
 impl Driver {
@@ -32,14 +32,14 @@ impl Driver {
     }
 
     async fn run_task(&self, descriptor: &AsyncFd<OwnedFd>) {
-        let (mut crowding, mut last) = (Crowding::default(), Turn::Again);
+        let (mut contention, mut last) = (CoreContention::default(), DriverStep::Again);
         loop {
             let (now, mut offers_core) = (Instant::now(), false);
             let mut spin = |State { node_state, .. }: &mut State| {
                 let idle = now - node_state.active_at(now);
                 let spins =
-                    idle < node_state.spin_time && (idle < BURST || !crowding.is_crowded(now));
-                offers_core = spins && idle >= Crowding::SELFISH;
+                    idle < node_state.spin_time && (idle < BURST || !contention.is_contended(now));
+                offers_core = spins && idle >= CoreContention::YIELD_AFTER;
                 spins.then(|| now + BURST)
             };
             let turn =
@@ -48,7 +48,7 @@ impl Driver {
                 None => return,
                 Some(turn) => last = turn,
             }
-            if last == Turn::Watch {
+            if last == DriverStep::Watch {
                 let mut has_slept = false;
                 let woken = |cx: &mut Context<'_>| match std::mem::replace(&mut has_slept, true) {
                     true => Poll::Ready(Ok(())),
@@ -66,7 +66,7 @@ impl Driver {
                         .core
                         .with(|state| state.node_state.active_at(now) < now)
                 {
-                    crowding.offer_core(Instant::now());
+                    contention.offer_core(Instant::now());
                 }
             }
         }

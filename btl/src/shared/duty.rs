@@ -43,7 +43,7 @@ pub(super) enum Step {
 
 /// What the background driver does until its next turn. Its waker ends any of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Turn {
+pub(super) enum DriverStep {
     Again,
     /// Sleep for a short time. Callers come and go meanwhile, and none has to wake it.
     Nap,
@@ -61,7 +61,7 @@ pub(super) struct Duty {
     /// The followers that are still spinning, and so can take over with no system call.
     spinning: BTreeSet<Ticket>,
     /// The background driver, unless it is running or has been woken.
-    background: Option<(Turn, Waker)>,
+    background: Option<(DriverStep, Waker)>,
     /// Whether a thread has polled since the background driver's last turn.
     was_polled: bool,
     tickets: u64,
@@ -103,7 +103,7 @@ impl Duty {
     #[inline]
     pub(super) fn note_poll(&mut self) {
         self.was_polled = true;
-        self.wake_background_if(Turn::Watch);
+        self.wake_background_if(DriverStep::Watch);
     }
 
     /// The thread waits no longer.
@@ -125,7 +125,7 @@ impl Duty {
                 self.due.extend(self.followers.remove(&successor));
             }
             None if self.watcher.is_some() => self.rearm(node),
-            None => self.wake_background_if(Turn::Park),
+            None => self.wake_background_if(DriverStep::Park),
         }
     }
 
@@ -137,7 +137,7 @@ impl Duty {
         }
         node.poll();
         if !node.arm() {
-            self.wake_background_if(Turn::Watch);
+            self.wake_background_if(DriverStep::Watch);
             self.due
                 .extend(self.watcher.as_ref().map(|it| it.1.clone()));
         }
@@ -149,16 +149,16 @@ impl Duty {
         waker: &Waker,
         wants_sleep: bool,
         node: &mut impl Driven,
-    ) -> Turn {
+    ) -> DriverStep {
         let was_polled = std::mem::take(&mut self.was_polled);
         let turn = match (self.poller, &self.watcher) {
-            (None, Some(_)) => Turn::Park,
-            (Some(_), _) => Turn::Nap,
-            _ if was_polled => Turn::Nap,
-            _ if node.poll() || !wants_sleep || !node.arm() => Turn::Again,
-            _ => Turn::Watch,
+            (None, Some(_)) => DriverStep::Park,
+            (Some(_), _) => DriverStep::Nap,
+            _ if was_polled => DriverStep::Nap,
+            _ if node.poll() || !wants_sleep || !node.arm() => DriverStep::Again,
+            _ => DriverStep::Watch,
         };
-        self.background = (turn != Turn::Again).then(|| (turn, waker.clone()));
+        self.background = (turn != DriverStep::Again).then(|| (turn, waker.clone()));
         turn
     }
 
@@ -169,10 +169,10 @@ impl Duty {
 
     /// Whether somebody sleeps on the descriptor.
     pub(super) fn is_watched(&self) -> bool {
-        self.watcher.is_some() || matches!(self.background, Some((Turn::Watch, _)))
+        self.watcher.is_some() || matches!(self.background, Some((DriverStep::Watch, _)))
     }
 
-    fn wake_background_if(&mut self, doing: Turn) {
+    fn wake_background_if(&mut self, doing: DriverStep) {
         if self.background.as_ref().is_some_and(|it| it.0 == doing) {
             self.wake_background();
         }

@@ -34,9 +34,11 @@ impl End {
     pub(super) fn open(owner: &Owner, peer: Peer, channel: u16) -> Result<Self> {
         owner.core()?.with(
             |State {
-                 node_state, mail, ..
+                 node_state,
+                 dispatcher,
+                 ..
              }| {
-                let id = mail.pipes.open(node_state.node()?, peer, channel)?;
+                let id = dispatcher.pipes.open(node_state.node()?, peer, channel)?;
                 Ok(Self::new(owner, id, node_state))
             },
         )
@@ -44,9 +46,11 @@ impl End {
 
     pub(super) async fn accept(owner: &Owner, channel: u16) -> Result<Self> {
         let attempt = |State {
-                           node_state, mail, ..
+                           node_state,
+                           dispatcher,
+                           ..
                        }: &mut State| {
-            let id = mail.pipes.accept(node_state, channel)?;
+            let id = dispatcher.pipes.accept(node_state, channel)?;
             id.map_or(Poll::Pending, |id| {
                 Poll::Ready(Ok(Self::new(owner, id, node_state)))
             })
@@ -76,14 +80,17 @@ impl End {
         mut sink: impl FnMut(&[u8]),
     ) -> Poll<io::Result<usize>> {
         let (core, reader) = (self.core()?, &mut self.reader(room, &mut sink));
-        while state.mail.pipes.read_landed(reader) {
+        while state.dispatcher.pipes.read_landed(reader) {
             state.in_passing(core, None).poll_once(Some(reader));
             // Those who have been woken get their turn.
-            if reader.len > 0 && state.mail.waiters.has_due() {
+            if reader.len > 0 && state.dispatcher.waiters.has_due() {
                 break;
             }
         }
-        state.mail.pipes.finish_read(&mut state.node_state, reader)
+        state
+            .dispatcher
+            .pipes
+            .finish_read(&mut state.node_state, reader)
     }
 
     fn reader<'a>(&self, wanted: usize, sink: &'a mut dyn FnMut(&[u8])) -> Reader<'a> {
@@ -96,7 +103,7 @@ impl End {
     }
 
     pub(super) fn lend(&self, state: &mut State) -> Poll<io::Result<Lent>> {
-        state.mail.pipes.peek(self.id).map_ok(Lent)
+        state.dispatcher.pipes.peek(self.id).map_ok(Lent)
     }
 
     /// Ends a loan, of which `len` bytes have been used.
@@ -107,10 +114,12 @@ impl End {
             let reader = &mut self.reader(len, sink);
             let _ = core.with(
                 |State {
-                     node_state, mail, ..
+                     node_state,
+                     dispatcher,
+                     ..
                  }| {
-                    mail.pipes.read_landed(reader);
-                    mail.pipes.finish_read(node_state, reader)
+                    dispatcher.pipes.read_landed(reader);
+                    dispatcher.pipes.finish_read(node_state, reader)
                 },
             );
         }
@@ -119,7 +128,7 @@ impl End {
     #[inline]
     pub(super) fn write(&self, state: &mut State, data: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         state
-            .mail
+            .dispatcher
             .pipes
             .write(state.node_state.node()?, self.id, data)
     }
@@ -136,9 +145,16 @@ impl End {
     fn end_direction(&self, how: Shutdown, resets: bool) -> Result<()> {
         self.core()?.with(
             |State {
-                 node_state, mail, ..
+                 node_state,
+                 dispatcher,
+                 ..
              }| {
-                (mail.pipes).shut_down(node_state, self.id, (how, resets), &mut mail.waiters);
+                (dispatcher.pipes).shut_down(
+                    node_state,
+                    self.id,
+                    (how, resets),
+                    &mut dispatcher.waiters,
+                );
             },
         );
         Ok(())
@@ -161,9 +177,13 @@ impl Drop for End {
         if let Ok(core) = self.core() {
             core.with(
                 |State {
-                     node_state, mail, ..
+                     node_state,
+                     dispatcher,
+                     ..
                  }| {
-                    mail.pipes.release(node_state, self.id, &mut mail.waiters);
+                    dispatcher
+                        .pipes
+                        .release(node_state, self.id, &mut dispatcher.waiters);
                 },
             );
         }

@@ -273,7 +273,7 @@ impl Handle {
         let is_writable = buffer.is_writable();
         is_writable.then_some(()).ok_or(Error::ReadOnly)?;
         self.core()?
-            .with(|state| state.mail.inbox.landings.provide(buffer));
+            .with(|state| state.dispatcher.inbox.landings.provide(buffer));
         Ok(())
     }
 
@@ -337,8 +337,10 @@ impl Handle {
     pub(super) async fn del_procs(&self, peers: &[Peer], timeout: Option<Duration>) -> Result<()> {
         let slots = self.core()?.with(
             |State {
-                 node_state, mail, ..
-             }| { mail.begin_del_procs(node_state.node()?, peers, timeout) },
+                 node_state,
+                 dispatcher,
+                 ..
+             }| { dispatcher.begin_del_procs(node_state.node()?, peers, timeout) },
         )?;
         let mut outcome = Ok(());
         for (&peer, slot) in peers.iter().zip(slots) {
@@ -382,16 +384,18 @@ impl Drop for Handle {
 #[inline(always)]
 fn take(
     State {
-        node_state, mail, ..
+        node_state,
+        dispatcher,
+        ..
     }: &mut State,
     filter: Filter,
     into: &mut Result<Delivery>,
 ) -> bool {
-    let had_departed = mail.inbox.has_departed();
+    let had_departed = dispatcher.inbox.has_departed();
     let release = |peer, len| node_state.release(peer, len);
-    let is_taken = mail.inbox.pop(filter, release, into).is_some();
+    let is_taken = dispatcher.inbox.pop(filter, release, into).is_some();
     if let Some(node) = node_state.node.as_mut().filter(|_| had_departed) {
-        mail.inbox.report_departed(node);
+        dispatcher.inbox.report_departed(node);
     }
     is_taken
 }
@@ -412,7 +416,7 @@ impl<'a> Started<'a> {
         start: impl FnOnce(&mut Node) -> Result<OpId>,
     ) -> Result<Self> {
         let id = start(state.node_state.node()?)?;
-        state.mail.operations.insert(id, None);
+        state.dispatcher.operations.insert(id, None);
         let (id, is_call) = (Some(id), false);
         Ok(Self { core, id, is_call })
     }
@@ -420,7 +424,7 @@ impl<'a> Started<'a> {
     async fn finish(mut self) -> Result<Completion> {
         let id = self.id.expect("only this call takes it");
         let attempt = |state: &mut State| {
-            let operations = &mut state.mail.operations;
+            let operations = &mut state.dispatcher.operations;
             let completion = operations.get_mut(&id).and_then(Option::take);
             let completion = completion.inspect(|_| drop(operations.remove(&id)));
             state.unless_closed(completion)
@@ -438,11 +442,11 @@ impl Drop for Started<'_> {
         };
         // The completion has the caller's memory, whose owner may run any code when it is dropped.
         let _completion = core.with(|state| {
-            let completion = state.mail.operations.remove(&id).flatten();
+            let completion = state.dispatcher.operations.remove(&id).flatten();
             if let Some(node) = self.is_call.then(|| state.node_state.node().ok()).flatten() {
                 node.cancel_connect_to(id);
                 let peers = Vec::from_iter(completion.as_ref().and_then(|it| it.peer));
-                let _ = state.mail.begin_del_procs(node, &peers, None);
+                let _ = state.dispatcher.begin_del_procs(node, &peers, None);
             }
             completion
         });

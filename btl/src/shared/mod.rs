@@ -37,6 +37,7 @@ mod async_stream;
 mod blocking;
 mod delivery;
 mod departures;
+mod dispatcher;
 mod driver;
 #[cfg(feature = "tokio")]
 mod driver_task;
@@ -47,7 +48,6 @@ mod first_spin;
 mod handle;
 mod inbox;
 mod landings;
-mod mail;
 mod node;
 mod node_state;
 mod pairing;

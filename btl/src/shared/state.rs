@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use super::dispatcher::{Dispatcher, Wakes};
 use super::duty::{Driven, Duty};
 use super::first_spin::FirstSpin;
-use super::mail::{Mail, Wakes};
 use super::node_state::{NodeState, Phase};
 use super::panics::PanicWatch;
 use super::pipe::Reader;
@@ -43,7 +43,7 @@ struct Inner {
 
 pub(super) struct State {
     pub(super) node_state: NodeState,
-    pub(super) mail: Mail,
+    pub(super) dispatcher: Dispatcher,
     pub(super) duty: Duty,
     pub(super) first_spin: FirstSpin,
 }
@@ -53,12 +53,12 @@ impl Core {
     pub(super) fn new(mut node: Node, panic_watch: Option<PanicWatch>) -> Result<Self> {
         let descriptor = (node.as_fd().try_clone_to_owned())
             .map_err(|error| Error::system("copy the node's descriptor", error))?;
-        let (is_async, mail) = (panic_watch.is_some(), Mail::new(&mut node));
+        let (is_async, dispatcher) = (panic_watch.is_some(), Dispatcher::new(&mut node));
         Ok(Self(Arc::new(Inner {
             contenders: AtomicUsize::new(0),
             descriptor,
             interrupt: (!is_async).then(new_interrupt).transpose()?,
-            wakes: Arc::clone(&mail.wakes),
+            wakes: Arc::clone(&dispatcher.wakes),
             process: Process::current(),
             state: Mutex::new(State {
                 node_state: NodeState {
@@ -71,7 +71,7 @@ impl Core {
                     has_seen_panic: false,
                     panic_watch,
                 },
-                mail,
+                dispatcher,
                 duty: Duty::default(),
                 first_spin: FirstSpin::default(),
             }),
@@ -130,13 +130,15 @@ impl Core {
         if state.node_state.is_over() {
             state.duty.wake_background();
         }
-        let State { mail, duty, .. } = &mut *state;
-        if duty.due.is_empty() && !mail.waiters.has_due() && mail.unclaimed.is_empty() {
+        let State {
+            dispatcher, duty, ..
+        } = &mut *state;
+        if duty.due.is_empty() && !dispatcher.waiters.has_due() && dispatcher.unclaimed.is_empty() {
             return;
         }
-        let _unclaimed = std::mem::take(&mut mail.unclaimed);
+        let _unclaimed = std::mem::take(&mut dispatcher.unclaimed);
         // Most often there is one, and the lists keep their memory.
-        let mut due = mail.waiters.due.drain(..).chain(duty.due.drain(..));
+        let mut due = dispatcher.waiters.due.drain(..).chain(duty.due.drain(..));
         let (first, rest) = (due.next(), Vec::from_iter(due));
         drop(state);
         first
@@ -172,7 +174,7 @@ impl State {
         let driving = Driving {
             core,
             node_state: &mut self.node_state,
-            mail: &mut self.mail,
+            dispatcher: &mut self.dispatcher,
             until,
             has_moved: false,
         };
@@ -200,7 +202,7 @@ impl State {
         if let Ok(node) = self.node_state.node_while_closing() {
             node.end_services();
             let peers: Vec<_> = node.peers().collect();
-            let outcomes = self.mail.begin_del_procs(node, &peers, timeout)?;
+            let outcomes = self.dispatcher.begin_del_procs(node, &peers, timeout)?;
             self.node_state.stop(Phase::Closing(outcomes));
         }
         Ok(())
@@ -221,7 +223,7 @@ impl State {
 pub(super) struct Driving<'a> {
     core: &'a Core,
     node_state: &'a mut NodeState,
-    mail: &'a mut Mail,
+    dispatcher: &'a mut Dispatcher,
     until: Option<Instant>,
     pub(super) has_moved: bool,
 }
@@ -232,10 +234,10 @@ impl Driving<'_> {
         let Some(node) = self.node_state.node_to_drive() else {
             return false;
         };
-        match node.progress(|event| self.mail.sort(event, reader.as_deref_mut())) {
+        match node.progress(|event| self.dispatcher.sort(event, reader.as_deref_mut())) {
             Ok(0) if !node.has_moved() => false,
             Ok(_) => {
-                self.mail.follow_up(node);
+                self.dispatcher.follow_up(node);
                 (self.node_state.is_active, self.has_moved) = (true, true);
                 true
             }
@@ -249,7 +251,7 @@ impl Driving<'_> {
 
 impl Driven for Driving<'_> {
     fn poll(&mut self) -> bool {
-        self.mail.waiters.replace_stale();
+        self.dispatcher.waiters.replace_stale();
         let mut has_moved = self.poll_once(None);
         while let Some(until) = self
             .until
@@ -263,7 +265,7 @@ impl Driven for Driving<'_> {
     }
 
     fn arm(&mut self) -> bool {
-        let deadline = self.mail.waiters.deadline();
+        let deadline = self.dispatcher.waiters.deadline();
         (self.node_state.node_to_drive()).is_none_or(|node| node.arm_for_another(deadline))
     }
 }

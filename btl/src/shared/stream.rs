@@ -46,11 +46,11 @@ pub struct Stream(Arc<Inner>, Lent);
 
 struct Inner {
     end: End,
-    patience: Mutex<Patience>,
+    timeouts: Mutex<Timeouts>,
 }
 
 #[derive(Clone, Copy, Default)]
-struct Patience {
+struct Timeouts {
     nonblocking: bool,
     read: Option<Duration>,
     write: Option<Duration>,
@@ -62,11 +62,11 @@ impl Inner {
         interest: WaitFor,
         attempt: impl FnMut(&mut State) -> Poll<io::Result<T>>,
     ) -> io::Result<T> {
-        let (core, patience) = (self.end.core()?, *self.patience.lock());
+        let (core, timeouts) = (self.end.core()?, *self.timeouts.lock());
         let timeout = match interest {
-            _ if patience.nonblocking => Some(Duration::ZERO),
-            WaitFor::Readable(_) => patience.read,
-            _ => patience.write,
+            _ if timeouts.nonblocking => Some(Duration::ZERO),
+            WaitFor::Readable(_) => timeouts.read,
+            _ => timeouts.write,
         };
         let outcome = core.block_for(timeout, core.until(interest, attempt));
         outcome.unwrap_or_else(|| Err(io::ErrorKind::WouldBlock.into()))
@@ -75,8 +75,8 @@ impl Inner {
 
 impl Stream {
     pub(super) fn new(end: End) -> Self {
-        let patience = Mutex::default();
-        Self(Arc::new(Inner { end, patience }), Lent::default())
+        let timeouts = Mutex::default();
+        Self(Arc::new(Inner { end, timeouts }), Lent::default())
     }
 
     /// Ends the writing direction as a failure, unless it is shut down already. After what was
@@ -99,17 +99,17 @@ impl Stream {
 
     /// Makes reads and writes of all clones answer `WouldBlock` rather than wait.
     pub fn set_nonblocking(&self, nonblocking: bool) {
-        self.0.patience.lock().nonblocking = nonblocking;
+        self.0.timeouts.lock().nonblocking = nonblocking;
     }
 
     /// Makes a read answer `WouldBlock` after this long, as a socket's does on Unix.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) {
-        self.0.patience.lock().read = timeout;
+        self.0.timeouts.lock().read = timeout;
     }
 
     /// Makes a write answer `WouldBlock` after this long, having written nothing.
     pub fn set_write_timeout(&self, timeout: Option<Duration>) {
-        self.0.patience.lock().write = timeout;
+        self.0.timeouts.lock().write = timeout;
     }
 }
 

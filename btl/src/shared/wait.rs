@@ -12,22 +12,25 @@ use std::time::{Duration, Instant};
 
 use super::duty::Driven;
 use super::state::{Core, State};
-use super::waiters::{Seat, WaitFor};
+use super::waiters::{WaitFor, WaiterId};
 
 /// The longest that a caller spins before it takes a seat. After that a thread spins in a
 /// [role](super::duty), and for a task the driver does, between the runtime's other tasks.
 const FIRST_SPIN: Duration = Duration::from_micros(4);
 
-/// A wait that may last for several polls. [`Place::give_up`] must end one that is pending.
-pub(super) struct Place {
+/// A wait that may last for several polls. [`PendingWait::give_up`] must end one that is pending.
+pub(super) struct PendingWait {
     interest: WaitFor,
-    seat: Option<Seat>,
+    waiter_id: Option<WaiterId>,
 }
 
-impl Place {
+impl PendingWait {
     pub(super) fn new(interest: WaitFor) -> Self {
-        let seat = None;
-        Self { interest, seat }
+        let waiter_id = None;
+        Self {
+            interest,
+            waiter_id,
+        }
     }
 
     /// Tries `attempt`, and if that answers `false` has the caller woken when it is worth another try.
@@ -41,12 +44,14 @@ impl Place {
         let mut old_waker = None;
         core.with(|state| {
             let is_over = attempt(state) || self.drive(core, state, cx, attempt);
-            let waiters = &mut state.mail.waiters;
+            let waiters = &mut state.dispatcher.waiters;
             if !is_over {
-                let seat = *self.seat.get_or_insert_with(|| waiters.new_seat());
-                old_waker = waiters.seat(self.interest, seat, cx.waker());
-            } else if let Some(seat) = self.seat.take() {
-                old_waker = waiters.finish(self.interest, seat);
+                let waiter_id = *self
+                    .waiter_id
+                    .get_or_insert_with(|| waiters.new_waiter_id());
+                old_waker = waiters.insert(self.interest, waiter_id, cx.waker());
+            } else if let Some(waiter_id) = self.waiter_id.take() {
+                old_waker = waiters.finish(self.interest, waiter_id);
             }
             is_over
         })
@@ -78,7 +83,7 @@ impl Place {
         while state.in_passing(core, until).poll() {
             is_over = attempt(state);
             let is_late = || until.is_none_or(|until| Instant::now() >= until);
-            if is_over || state.mail.waiters.has_due() || is_late() {
+            if is_over || state.dispatcher.waiters.has_due() || is_late() {
                 break;
             }
         }
@@ -90,17 +95,17 @@ impl Place {
 
     #[inline(always)]
     pub(super) fn give_up(&mut self, core: &Core) {
-        if self.seat.is_some() {
+        if self.waiter_id.is_some() {
             self.cancel(core);
         }
     }
 
     fn cancel(&mut self, core: &Core) {
-        if let (Some(seat), Ok(core)) = (self.seat.take(), core.checked()) {
+        if let (Some(waiter_id), Ok(core)) = (self.waiter_id.take(), core.checked()) {
             let _waker = core.with(|state| {
                 // The waiter that takes its turn may be stale, which takes a timer to find out.
                 state.node_state.disturb();
-                state.mail.waiters.cancel(self.interest, seat)
+                state.dispatcher.waiters.cancel(self.interest, waiter_id)
             });
         }
     }
@@ -109,7 +114,7 @@ impl Place {
 /// Is ready when its attempt answers `true`.
 pub(super) struct Wait<'a, A> {
     core: &'a Core,
-    place: Place,
+    place: PendingWait,
     attempt: A,
 }
 
@@ -152,7 +157,7 @@ impl Core {
     ) -> Wait<'_, A> {
         Wait {
             core: self,
-            place: Place::new(interest),
+            place: PendingWait::new(interest),
             attempt,
         }
     }

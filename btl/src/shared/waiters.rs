@@ -57,9 +57,9 @@ impl WaitFor {
 
 /// Tells apart those who wait for the same thing. The lowest has waited longest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Seat(u64);
+pub(super) struct WaiterId(u64);
 
-type Key = (WaitFor, Seat);
+type Key = (WaitFor, WaiterId);
 
 #[derive(Default)]
 pub(super) struct Waiters {
@@ -73,8 +73,8 @@ pub(super) struct Waiters {
     pub(super) due: Vec<Waker>,
 }
 
-fn seats(interests: RangeInclusive<WaitFor>) -> RangeInclusive<Key> {
-    (*interests.start(), Seat(0))..=(*interests.end(), Seat(u64::MAX))
+fn keys_in(interests: RangeInclusive<WaitFor>) -> RangeInclusive<Key> {
+    (*interests.start(), WaiterId(0))..=(*interests.end(), WaiterId(u64::MAX))
 }
 
 impl Waiters {
@@ -83,27 +83,32 @@ impl Waiters {
         !self.due.is_empty()
     }
 
-    pub(super) fn new_seat(&mut self) -> Seat {
+    pub(super) fn new_waiter_id(&mut self) -> WaiterId {
         self.seats_taken += 1;
-        Seat(self.seats_taken)
+        WaiterId(self.seats_taken)
     }
 
     /// Returns the waker that had the seat, for the caller to drop outside the lock.
-    pub(super) fn seat(&mut self, interest: WaitFor, seat: Seat, waker: &Waker) -> Option<Waker> {
-        self.note_return((interest, seat));
-        self.waiting.insert((interest, seat), waker.clone())
+    pub(super) fn insert(
+        &mut self,
+        interest: WaitFor,
+        waiter_id: WaiterId,
+        waker: &Waker,
+    ) -> Option<Waker> {
+        self.note_return((interest, waiter_id));
+        self.waiting.insert((interest, waiter_id), waker.clone())
     }
 
     /// The waiter has what it waited for. Nothing says how much room there is, so the next tries.
-    pub(super) fn finish(&mut self, interest: WaitFor, seat: Seat) -> Option<Waker> {
-        self.unseat((interest, seat), matches!(interest, WaitFor::Room(..)))
+    pub(super) fn finish(&mut self, interest: WaitFor, waiter_id: WaiterId) -> Option<Waker> {
+        self.remove((interest, waiter_id), matches!(interest, WaitFor::Room(..)))
     }
 
-    pub(super) fn cancel(&mut self, interest: WaitFor, seat: Seat) -> Option<Waker> {
-        self.unseat((interest, seat), interest.is_queue())
+    pub(super) fn cancel(&mut self, interest: WaitFor, waiter_id: WaiterId) -> Option<Waker> {
+        self.remove((interest, waiter_id), interest.is_queue())
     }
 
-    fn unseat(&mut self, key: Key, passes_on: bool) -> Option<Waker> {
+    fn remove(&mut self, key: Key, passes_on: bool) -> Option<Waker> {
         self.note_return(key);
         let waker = self.waiting.remove(&key);
         if passes_on && waker.is_none() {
@@ -126,7 +131,7 @@ impl Waiters {
         if self.waiting.is_empty() {
             return;
         }
-        let mut queue = self.waiting.range(seats(interest..=interest));
+        let mut queue = self.waiting.range(keys_in(interest..=interest));
         if let Some((&key, _)) = queue.next() {
             if queue.next().is_some() {
                 self.woken[1].insert(key);
@@ -151,7 +156,7 @@ impl Waiters {
     }
 
     fn wake_range(&mut self, interests: RangeInclusive<WaitFor>) {
-        while let Some((&key, _)) = self.waiting.range(seats(interests.clone())).next() {
+        while let Some((&key, _)) = self.waiting.range(keys_in(interests.clone())).next() {
             self.due.extend(self.waiting.remove(&key));
         }
     }

@@ -12,8 +12,8 @@ use rustix::net::sockopt;
 
 use super::wire::Message;
 use super::{Member, Rendezvous, RootThread, out_of_turn, protocol};
-use crate::bootstrap::link::{Link, sleep_on};
-use crate::bootstrap::patience::Patience;
+use crate::bootstrap::buffered_socket::{BufferedSocket, sleep_on};
+use crate::bootstrap::startup_timer::StartupTimer;
 use crate::bootstrap::{BootstrapError, Result};
 use crate::help::printable;
 use crate::process::{random, spawn};
@@ -41,27 +41,27 @@ impl Miss {
     }
 }
 
-/// Gives the resolver at most `patience`, since it may wait far longer for a server that is down.
-pub(super) fn look_up(place: &HostPort, patience: Duration) -> io::Result<Vec<SocketAddr>> {
+/// Gives the resolver at most `max_wait`, since it may wait far longer for a server that is down.
+pub(super) fn look_up(place: &HostPort, max_wait: Duration) -> io::Result<Vec<SocketAddr>> {
     if let Some(address) = place.literal() {
         return Ok(vec![address]);
     }
     let ((answer, answered), place) = (mpsc::channel(), place.clone());
     spawn("btl-resolver", move || drop(answer.send(place.resolve())))?;
     let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "the name has not resolved");
-    (answered.recv_timeout(patience.max(Duration::from_secs(1)))).map_err(silent)?
+    (answered.recv_timeout(max_wait.max(Duration::from_secs(1)))).map_err(silent)?
 }
 
 impl Rendezvous {
     /// Returns once the root has admitted this rank.
-    pub(super) fn call(&self, root: &HostPort, patience: &mut Patience) -> Result<Member> {
+    pub(super) fn call(&self, root: &HostPort, timer: &mut StartupTimer) -> Result<Member> {
         let mut policy = RetryPolicy::from_params(&self.params);
         // Rank 0 may not have started yet, so only the deadline counts.
         (policy.attempts, policy.timeout) = (u32::MAX, Duration::MAX);
         let mut backoff = Backoff::new(policy, fastrand::u64(..));
         let mut is_early = false;
         loop {
-            let cause = match self.try_each_address(root, policy.attempt_timeout, patience)? {
+            let cause = match self.try_each_address(root, policy.attempt_timeout, timer)? {
                 Ok(member) => return Ok(member),
                 Err(Miss::Final(cause)) => {
                     return Err(BootstrapError::system("connect to rank 0")(cause));
@@ -76,10 +76,10 @@ impl Rendezvous {
                     io::Error::other("it is still in the last job")
                 }
             };
-            let (pause, waited) = (backoff.failed(Duration::ZERO), patience.waited());
-            match pause.filter(|&pause| pause < patience.left()) {
+            let (pause, waited) = (backoff.failed(Duration::ZERO), timer.waited());
+            match pause.filter(|&pause| pause < timer.left()) {
                 Some(pause) => {
-                    patience.mention(|| format!("rank 0 at {} ({cause})", printable(root)));
+                    timer.warn_if_long(|| format!("rank 0 at {} ({cause})", printable(root)));
                     std::thread::sleep(pause);
                 }
                 None if is_early => {
@@ -103,15 +103,15 @@ impl Rendezvous {
         &self,
         root: &HostPort,
         attempt_timeout: Duration,
-        patience: &Patience,
+        timer: &StartupTimer,
     ) -> Result<Result<Member, Miss>> {
-        let addresses = match look_up(root, patience.left()) {
+        let addresses = match look_up(root, timer.left()) {
             Ok(addresses) => addresses,
             Err(error) => return Ok(Err(Miss::Passing(error))),
         };
         let mut best = Miss::Final(io::ErrorKind::AddrNotAvailable.into());
         for address in addresses {
-            let (now, left) = (Instant::now(), patience.left());
+            let (now, left) = (Instant::now(), timer.left());
             let deadlines = (now + left.min(attempt_timeout), now + left);
             let miss = match self.attempt(address, deadlines) {
                 Ok(Ok(member)) => return Ok(Ok(member)),
@@ -143,7 +143,7 @@ impl Rendezvous {
         }
         let mut member = match self.connect(address, soon) {
             Ok(socket) => Member {
-                link: Link::new(socket),
+                connection: BufferedSocket::new(socket),
                 size: self.size,
                 _root: RootThread(None),
             },
@@ -151,10 +151,10 @@ impl Rendezvous {
         };
         let (key, mut is_proved) = (self.key(), false);
         let nonce = random().map_err(BootstrapError::system("draw a nonce"))?;
-        member.link.send(key.greet(nonce).into());
+        member.connection.send(key.greet(nonce).into());
         let mut until = soon;
         while let Some(left) = until.checked_duration_since(Instant::now()) {
-            if let Err(error) = member.link.pump_within(left) {
+            if let Err(error) = member.connection.pump_within(left) {
                 return Ok(Err(Miss::of(error)));
             }
             if is_proved {
@@ -164,15 +164,18 @@ impl Rendezvous {
                     Some(_) => return Err(out_of_turn()),
                     None => {}
                 }
-            } else if let Some(response) =
-                key.respond(nonce, &member.link.input).map_err(unproved)?
+            } else if let Some(response) = key
+                .respond(nonce, &member.connection.input)
+                .map_err(unproved)?
             {
                 let (rank, size) = (self.rank, self.size);
                 let hello = Message::Hello { rank, size }.encode();
-                member.link.input.advance(OPENING_LEN);
-                member.link.send([&response[..], &hello].concat().into());
+                member.connection.input.advance(OPENING_LEN);
+                member
+                    .connection
+                    .send([&response[..], &hello].concat().into());
                 (is_proved, until) = (true, deadline);
-                let own = local_address(&member.link.socket);
+                let own = local_address(&member.connection.socket);
                 own.iter().for_each(|own| note_working_address(own.ip()));
             }
         }

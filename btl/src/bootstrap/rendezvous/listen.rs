@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Rendezvous;
 use super::call::look_up;
-use crate::bootstrap::patience::Patience;
+use crate::bootstrap::startup_timer::StartupTimer;
 use crate::bootstrap::{BootstrapError, Result};
 use crate::help::{Help, printable};
 use crate::transport::connect::{ConnectError, HostPort, SocketSizes, lacks_loopback, listen_at};
@@ -16,10 +16,10 @@ use crate::transport::connect::{ConnectError, HostPort, SocketSizes, lacks_loopb
 const PAUSE: Duration = Duration::from_millis(200);
 
 impl Rendezvous {
-    pub(super) fn listen(&self, root: &HostPort, patience: &mut Patience) -> Result<OwnedFd> {
+    pub(super) fn listen(&self, root: &HostPort, timer: &mut StartupTimer) -> Result<OwnedFd> {
         let place = self.listen.as_ref().unwrap_or(root);
         loop {
-            let (cause, may_pass) = match look_up(place, patience.left()) {
+            let (cause, may_pass) = match look_up(place, timer.left()) {
                 Ok(resolved) => match self.bind(place, &resolved) {
                     Ok(listener) => return Ok(listener),
                     Err(cause) => {
@@ -29,10 +29,10 @@ impl Rendezvous {
                 },
                 Err(cause) => (cause, true),
             };
-            if !may_pass || patience.left() <= PAUSE {
+            if !may_pass || timer.left() <= PAUSE {
                 return Err(self.explain_closed_port(place, cause));
             }
-            patience.mention(|| {
+            timer.warn_if_long(|| {
                 format!(
                     "{} to become an address of this host ({cause}); behind port mapping, set \
                      BTL_BOOTSTRAP_LISTEN=0.0.0.0:PORT",
@@ -69,7 +69,7 @@ impl Rendezvous {
         let brief = self.timeout.min(Duration::from_secs(2));
         if cause.kind() == io::ErrorKind::AddrInUse
             && let Err(duplicate @ BootstrapError::DuplicateRank { .. }) =
-                self.call(place, &mut Patience::new(0, brief, Help::tracing()))
+                self.call(place, &mut StartupTimer::new(0, brief, Help::tracing()))
         {
             return duplicate;
         }

@@ -1,7 +1,7 @@
 //! Jobs without a launcher: the ranks meet at a port of rank 0.
 
+mod acceptor;
 mod call;
-mod door;
 mod listen;
 mod root;
 #[cfg(test)]
@@ -18,14 +18,14 @@ use std::{fmt, io};
 
 use rustix::net::Shutdown;
 
-use self::door::Door;
+use self::acceptor::RootAcceptor;
 use self::root::Root;
 use self::wire::{Fault, Message};
+use super::buffered_socket::BufferedSocket;
 use super::environment::{KEY, RANK, ROOT, SIZE};
-use super::exit::{Ending, Farewell};
+use super::exit::{Ending, ExitHook};
 use super::job::{Backend, Gathered, check_place, check_room};
-use super::link::Link;
-use super::patience::Patience;
+use super::startup_timer::StartupTimer;
 use super::{BootstrapError, Job, Launcher, Result};
 use crate::config::bootstrap::{LISTEN, LONGEST_TIMEOUT, TIMEOUT};
 use crate::help::Help;
@@ -104,26 +104,26 @@ impl Rendezvous {
             let problem = format!("has {} bytes; it needs 1 to {LONGEST_KEY}", self.key.len());
             return Err(BootstrapError::setting(KEY, problem));
         }
-        let (root, mut patience) = (self.parse_root()?, self.patience());
+        let (root, mut timer) = (self.parse_root()?, self.startup_timer());
         let mut member = match self.rank {
-            0 => self.host(&root, &mut patience)?,
-            _ => self.call(&root, &mut patience)?,
+            0 => self.host(&root, &mut timer)?,
+            _ => self.call(&root, &mut timer)?,
         };
-        patience = self.patience();
+        timer = self.startup_timer();
         loop {
-            match member.receive(patience.until_notice())? {
+            match member.receive(timer.until_warning())? {
                 Some(Message::Formed) => break,
                 Some(_) => return Err(out_of_turn()),
                 // The root's thread speaks for rank 0.
-                None if self.rank == 0 => patience = self.patience(),
-                None => patience.mention(|| "the ranks that have yet to reach rank 0"),
+                None if self.rank == 0 => timer = self.startup_timer(),
+                None => timer.warn_if_long(|| "the ranks that have yet to reach rank 0"),
             }
         }
         Ok(Job::new(Launcher::Rendezvous, self.rank, self.size, member))
     }
 
-    fn patience(&self) -> Patience {
-        Patience::new(self.rank, self.timeout, self.help.clone())
+    fn startup_timer(&self) -> StartupTimer {
+        StartupTimer::new(self.rank, self.timeout, self.help.clone())
     }
 
     fn parse_root(&self) -> Result<HostPort> {
@@ -137,15 +137,15 @@ impl Rendezvous {
         }
     }
 
-    fn host(&self, root: &HostPort, patience: &mut Patience) -> Result<Member> {
-        let listener = self.listen(root, patience)?;
+    fn host(&self, root: &HostPort, timer: &mut StartupTimer) -> Result<Member> {
+        let listener = self.listen(root, timer)?;
         let start = || {
             let (ours, roots) = unix_pair()?;
-            let door = Door::new(listener, self.key(), self.host_timeout());
-            let root = Root::new(door, Link::new(roots), self);
+            let acceptor = RootAcceptor::new(listener, self.key(), self.host_timeout());
+            let root = Root::new(acceptor, BufferedSocket::new(roots), self);
             let thread = Some(spawn("btl-bootstrap", || root.run())?);
             Ok(Member {
-                link: Link::new(ours),
+                connection: BufferedSocket::new(ours),
                 size: self.size,
                 _root: RootThread(thread),
             })
@@ -175,9 +175,9 @@ impl fmt::Debug for Rendezvous {
 
 /// One rank's end of its connection to the root.
 struct Member {
-    link: Link,
+    connection: BufferedSocket,
     size: usize,
-    /// After `link`, whose closing ends the thread if no message has.
+    /// After `connection`, whose closing ends the thread if no message has.
     _root: RootThread,
 }
 
@@ -194,7 +194,7 @@ impl Drop for RootThread {
 
 impl Member {
     /// Reads all that has arrived, so that a long result does not come at the pace of `serve`.
-    fn receive(&mut self, mut patience: Duration) -> Result<Option<Message>> {
+    fn receive(&mut self, mut max_wait: Duration) -> Result<Option<Message>> {
         let lost = |cause| {
             tracing::debug!(%cause, "lost the job's root");
             BootstrapError::RankLost { rank: 0 }
@@ -203,12 +203,12 @@ impl Member {
             if let Some(message) = self.take()? {
                 return Ok(Some(message));
             }
-            let had = self.link.input.len();
+            let had = self.connection.input.len();
             check_room(had).map_err(BootstrapError::system("gather from the ranks"))?;
-            self.link
-                .pump_within(std::mem::take(&mut patience))
+            self.connection
+                .pump_within(std::mem::take(&mut max_wait))
                 .map_err(lost)?;
-            if self.link.input.len() == had {
+            if self.connection.input.len() == had {
                 return Ok(None);
             }
         }
@@ -216,7 +216,7 @@ impl Member {
 
     fn take(&mut self) -> Result<Option<Message>> {
         let longest = self.size.saturating_mul(Job::MAX_CONTRIBUTION + 8);
-        match Message::take(&mut self.link.input, longest).map_err(protocol)? {
+        match Message::take(&mut self.connection.input, longest).map_err(protocol)? {
             Some(Message::Failed(fault)) => Err(self.explain(fault)),
             other => Ok(other),
         }
@@ -250,40 +250,40 @@ impl Member {
 impl Backend for Member {
     fn enter(&mut self, contribution: Option<&[u8]>) -> Result<()> {
         let bytes = contribution.unwrap_or_default().to_vec();
-        self.link.send(Message::Contribution(bytes).encode());
+        self.connection.send(Message::Contribution(bytes).encode());
         Ok(())
     }
 
-    fn poll(&mut self, patience: Duration) -> Result<Option<Gathered>> {
-        match self.receive(patience)? {
+    fn poll(&mut self, max_wait: Duration) -> Result<Option<Gathered>> {
+        match self.receive(max_wait)? {
             Some(Message::Gathered(all)) if all.len() == self.size => Ok(Some(all)),
             Some(_) => Err(out_of_turn()),
             None => Ok(None),
         }
     }
 
-    /// The socket stays open for the farewell, which tells the root whether a process that claims
+    /// The socket stays open for the exit hook, which tells the root whether a process that claims
     /// this rank later is in the next job or is a replacement.
     fn leave(&mut self, has_failed: bool) {
         match has_failed {
-            true => hang_up(&self.link),
-            false => self.link.send(Message::Leaving.encode()),
+            true => hang_up(&self.connection),
+            false => self.connection.send(Message::Leaving.encode()),
         }
     }
 
-    fn farewell(&self) -> Option<Farewell> {
-        let mut link = Link::sharing(Arc::clone(&self.link.socket));
+    fn exit_hook(&self) -> Option<ExitHook> {
+        let mut connection = BufferedSocket::sharing(Arc::clone(&self.connection.socket));
         Some(Box::new(move |ending| {
             if ending == Ending::Success {
-                link.send(Message::Succeeded.encode());
+                connection.send(Message::Succeeded.encode());
             }
-            hang_up(&link);
+            hang_up(&connection);
         }))
     }
 }
 
-fn hang_up(link: &Link) {
-    let _ = rustix::net::shutdown(&link.socket, Shutdown::Write);
+fn hang_up(connection: &BufferedSocket) {
+    let _ = rustix::net::shutdown(&connection.socket, Shutdown::Write);
 }
 
 fn protocol(problem: impl ToString) -> BootstrapError {

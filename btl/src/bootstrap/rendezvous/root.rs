@@ -7,12 +7,12 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::Rendezvous;
-use super::door::{Arrival, Door};
+use super::acceptor::{Arrival, RootAcceptor};
 use super::wire::{Fault, Message};
 use crate::bootstrap::Job;
+use crate::bootstrap::buffered_socket::{BufferedSocket, drain, sleep_on};
 use crate::bootstrap::job::check_room;
-use crate::bootstrap::link::{Link, drain, sleep_on};
-use crate::bootstrap::patience::Patience;
+use crate::bootstrap::startup_timer::StartupTimer;
 use crate::error::name_ranks;
 use crate::transport::connect::Exhausted;
 
@@ -20,10 +20,10 @@ const TIME_TO_DRAIN: Duration = Duration::from_secs(30);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct Root {
-    door: Door,
-    patience: Patience,
-    seats: Vec<Seat>,
-    /// Seats never taken. The job has formed when there are none.
+    acceptor: RootAcceptor,
+    timer: StartupTimer,
+    slots: Vec<RankSlot>,
+    /// Slots never taken. The job has formed when there are none.
     vacant: usize,
     refused: usize,
     /// Ranks that have gone, in the order they went.
@@ -35,23 +35,26 @@ pub(super) struct Root {
     fault: Option<Fault>,
 }
 
-enum Seat {
+enum RankSlot {
     Vacant,
-    Taken(Link),
+    Taken(BufferedSocket),
     /// The rank has dropped its job, and its process has yet to end.
-    Leaving(Link),
+    Leaving(BufferedSocket),
     Succeeded,
     Failed,
 }
 
 impl Root {
-    pub(super) fn new(door: Door, rank_zero: Link, job: &Rendezvous) -> Self {
+    pub(super) fn new(acceptor: RootAcceptor, rank_zero: BufferedSocket, job: &Rendezvous) -> Self {
         let size = job.size;
-        let others = (1..size).map(|_| Seat::Vacant);
+        let others = (1..size).map(|_| RankSlot::Vacant);
         Self {
-            door,
-            patience: job.patience(),
-            seats: [Seat::Taken(rank_zero)].into_iter().chain(others).collect(),
+            acceptor,
+            timer: job.startup_timer(),
+            slots: [RankSlot::Taken(rank_zero)]
+                .into_iter()
+                .chain(others)
+                .collect(),
             vacant: size - 1,
             refused: 0,
             gone: Vec::new(),
@@ -65,7 +68,7 @@ impl Root {
     /// Serves until rank 0 leaves, then delivers what the others are still owed.
     pub(super) fn run(mut self) {
         self.announce_if_formed();
-        while matches!(self.seats[0], Seat::Taken(_)) {
+        while matches!(self.slots[0], RankSlot::Taken(_)) {
             if let Err(error) = self.turn() {
                 self.fail_with(&error);
                 break;
@@ -74,11 +77,11 @@ impl Root {
         if let Some(&rank) = self.gone.first() {
             self.fail(Fault::Lost { rank });
         }
-        let links = self.seats.into_iter().filter_map(|seat| match seat {
-            Seat::Taken(link) => Some(link),
+        let connections = self.slots.into_iter().filter_map(|slot| match slot {
+            RankSlot::Taken(connection) => Some(connection),
             _ => None,
         });
-        drain(links.collect(), Instant::now() + TIME_TO_DRAIN);
+        drain(connections.collect(), Instant::now() + TIME_TO_DRAIN);
     }
 
     fn turn(&mut self) -> io::Result<()> {
@@ -86,13 +89,13 @@ impl Root {
         for rank in self.sleep()? {
             self.hear_member(rank);
         }
-        let served = self.door.serve();
-        for arrival in self.door.take_arrivals() {
+        let served = self.acceptor.serve();
+        for arrival in self.acceptor.take_arrivals() {
             self.admit(arrival);
         }
         if let Err(error) = served {
             // Those that have greeted get to hear why.
-            if self.vacant > 0 && !self.door.expects_arrivals() {
+            if self.vacant > 0 && !self.acceptor.expects_arrivals() {
                 self.fail_with(&error);
             }
             std::thread::sleep(ACCEPT_PAUSE);
@@ -103,24 +106,27 @@ impl Root {
 
     /// Returns the members that need attention.
     fn sleep(&self) -> io::Result<Vec<usize>> {
-        let members = self.seats.iter().enumerate();
+        let members = self.slots.iter().enumerate();
         let (ranks, mut watched): (Vec<_>, Vec<_>) = members
-            .filter_map(|(rank, seat)| match seat {
-                Seat::Taken(link) | Seat::Leaving(link) => Some((rank, link.interest())),
+            .filter_map(|(rank, slot)| match slot {
+                RankSlot::Taken(connection) | RankSlot::Leaving(connection) => {
+                    Some((rank, connection.interest()))
+                }
                 _ => None,
             })
             .unzip();
-        watched.extend(self.door.interests());
+        watched.extend(self.acceptor.interests());
 
         let forming =
-            (self.is_forming()).then(|| self.patience.left().min(self.patience.until_notice()));
-        let caller = (self.door.deadline()).map(|at| at.saturating_duration_since(Instant::now()));
-        let patience = forming
+            (self.is_forming()).then(|| self.timer.left().min(self.timer.until_warning()));
+        let caller =
+            (self.acceptor.deadline()).map(|at| at.saturating_duration_since(Instant::now()));
+        let max_wait = forming
             .into_iter()
             .chain(caller)
             .min()
             .unwrap_or(Duration::MAX);
-        sleep_on(&mut watched, patience)?;
+        sleep_on(&mut watched, max_wait)?;
 
         let woken = ranks.into_iter().zip(&watched);
         Ok(woken
@@ -132,34 +138,34 @@ impl Root {
     fn admit(
         &mut self,
         Arrival {
-            mut link,
+            mut connection,
             rank,
             size,
         }: Arrival,
     ) {
-        let root = self.seats.len();
-        let fault = match self.seats.get(rank) {
-            Some(Seat::Vacant) if size == root => match &self.fault {
+        let root = self.slots.len();
+        let fault = match self.slots.get(rank) {
+            Some(RankSlot::Vacant) if size == root => match &self.fault {
                 Some(fault) => fault.clone(),
                 None => {
-                    link.send(Message::Admitted.encode());
-                    self.seats[rank] = Seat::Taken(link);
+                    connection.send(Message::Admitted.encode());
+                    self.slots[rank] = RankSlot::Taken(connection);
                     self.vacant -= 1;
                     return self.announce_if_formed();
                 }
             },
-            Some(Seat::Taken(_)) if size == root => Fault::Duplicate { rank },
-            Some(Seat::Failed) if size == root => Fault::Replacement { rank },
+            Some(RankSlot::Taken(_)) if size == root => Fault::Duplicate { rank },
+            Some(RankSlot::Failed) if size == root => Fault::Replacement { rank },
             // It is ahead of rank 0, in the next job at this address.
-            Some(Seat::Leaving(_) | Seat::Succeeded) if size == root => {
-                return link.send(Message::Later.encode());
+            Some(RankSlot::Leaving(_) | RankSlot::Succeeded) if size == root => {
+                return connection.send(Message::Later.encode());
             }
             _ => Fault::WrongSize { root },
         };
         tracing::warn!(rank, ?fault, "turned a caller away from the job");
-        link.send(Message::Failed(fault.clone()).encode());
+        connection.send(Message::Failed(fault.clone()).encode());
         match fault {
-            // Nobody can tell which of the two is meant to have the seat.
+            // Nobody can tell which of the two is meant to have the slot.
             Fault::Duplicate { .. } if self.vacant > 0 => self.fail(fault),
             _ => self.refused += 1,
         }
@@ -175,47 +181,50 @@ impl Root {
         if let Err(error) = check_room(self.received) {
             self.fail_with(&error);
         }
-        let (Seat::Taken(link) | Seat::Leaving(link)) = &mut self.seats[rank] else {
+        let (RankSlot::Taken(connection) | RankSlot::Leaving(connection)) = &mut self.slots[rank]
+        else {
             return;
         };
-        let had = link.input.len();
-        let is_open = link.pump().is_ok();
-        self.received += link.input.len() - had;
-        while let Seat::Taken(link) | Seat::Leaving(link) = &mut self.seats[rank] {
+        let had = connection.input.len();
+        let is_open = connection.pump().is_ok();
+        self.received += connection.input.len() - had;
+        while let RankSlot::Taken(connection) | RankSlot::Leaving(connection) =
+            &mut self.slots[rank]
+        {
             // After a fault only the member's leaving matters, and memory may have run out.
             let limit = if self.fault.is_some() {
                 0
             } else {
                 Job::MAX_CONTRIBUTION
             };
-            match Message::take(&mut link.input, limit) {
+            match Message::take(&mut connection.input, limit) {
                 Ok(None) if is_open => return,
                 Ok(Some(Message::Contribution(_))) | Err(_) if self.fault.is_some() => {
-                    link.discard_input()
+                    connection.discard_input()
                 }
                 Ok(Some(Message::Contribution(bytes))) if self.contributions[rank].is_none() => {
                     self.contribute(rank, bytes);
                 }
-                Ok(Some(Message::Leaving)) => self.unseat(rank, Seat::Leaving),
-                Ok(Some(Message::Succeeded)) => self.unseat(rank, |_| Seat::Succeeded),
-                _ => self.unseat(rank, |_| Seat::Failed),
+                Ok(Some(Message::Leaving)) => self.unseat(rank, RankSlot::Leaving),
+                Ok(Some(Message::Succeeded)) => self.unseat(rank, |_| RankSlot::Succeeded),
+                _ => self.unseat(rank, |_| RankSlot::Failed),
             }
         }
     }
 
-    fn unseat(&mut self, rank: usize, next: impl FnOnce(Link) -> Seat) {
-        let seat = std::mem::replace(&mut self.seats[rank], Seat::Failed);
+    fn unseat(&mut self, rank: usize, next: impl FnOnce(BufferedSocket) -> RankSlot) {
+        let slot = std::mem::replace(&mut self.slots[rank], RankSlot::Failed);
         self.gone
-            .extend(matches!(seat, Seat::Taken(_)).then_some(rank));
-        if let Seat::Taken(link) | Seat::Leaving(link) = seat {
-            self.seats[rank] = next(link);
+            .extend(matches!(slot, RankSlot::Taken(_)).then_some(rank));
+        if let RankSlot::Taken(connection) | RankSlot::Leaving(connection) = slot {
+            self.slots[rank] = next(connection);
         }
     }
 
     fn contribute(&mut self, rank: usize, bytes: Vec<u8>) {
         self.contributions[rank] = Some(bytes);
         self.contributed += 1;
-        if self.contributed == self.seats.len() {
+        if self.contributed == self.slots.len() {
             (self.contributed, self.received) = (0, 0);
             let all = self
                 .contributions
@@ -236,23 +245,29 @@ impl Root {
         if awaited && let Some(&rank) = absent.next() {
             self.fail(Fault::Lost { rank });
         } else if self.is_forming() {
-            let seats = self.seats.iter().enumerate();
+            let slots = self.slots.iter().enumerate();
             let vacant = || {
                 Vec::from_iter(
-                    seats
+                    slots
                         .clone()
-                        .filter(|it| matches!(it.1, Seat::Vacant))
+                        .filter(|it| matches!(it.1, RankSlot::Vacant))
                         .map(|it| it.0),
                 )
             };
-            if !self.patience.left().is_zero() {
-                let what = || format!("{} to call it{}", name_ranks(&vacant()), self.door.place());
-                return self.patience.mention(what);
+            if !self.timer.left().is_zero() {
+                let what = || {
+                    format!(
+                        "{} to call it{}",
+                        name_ranks(&vacant()),
+                        self.acceptor.place()
+                    )
+                };
+                return self.timer.warn_if_long(what);
             }
             self.fail(Fault::Missing {
                 ranks: vacant(),
-                refused: self.refused + self.door.wrong_keys,
-                waited: self.patience.timeout,
+                refused: self.refused + self.acceptor.wrong_keys,
+                waited: self.timer.timeout,
             });
         }
     }
@@ -280,9 +295,9 @@ impl Root {
             return;
         }
         let frame = message.encode();
-        for seat in &mut self.seats {
-            if let Seat::Taken(link) = seat {
-                link.send(frame.clone());
+        for slot in &mut self.slots {
+            if let RankSlot::Taken(connection) = slot {
+                connection.send(frame.clone());
             }
         }
     }

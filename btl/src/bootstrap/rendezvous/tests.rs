@@ -194,11 +194,11 @@ fn missing_ranks_are_named() {
 #[test]
 fn a_duplicate_rank_fails_a_job_that_is_forming() {
     let port = Port::new();
-    // This holds the seat for certain before its twin calls.
+    // This holds the slot for certain before its twin calls.
     let root = port.start(0, 3);
     let first = port.rank(1, 3);
     let mut first = first
-        .call(&first.parse_root().unwrap(), &mut first.patience())
+        .call(&first.parse_root().unwrap(), &mut first.startup_timer())
         .unwrap();
     let errors = [
         finish(port.start(1, 3)).unwrap_err(),

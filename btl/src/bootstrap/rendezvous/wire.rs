@@ -64,7 +64,7 @@ pub(super) enum Fault {
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("a message is malformed")]
-pub(super) struct Garbled;
+pub(super) struct BadMessage;
 
 impl Message {
     pub(super) fn encode(&self) -> Bytes {
@@ -119,19 +119,19 @@ impl Message {
 
     /// Removes the first message from `input` if all of it is there. A body above `limit` is
     /// refused from its header.
-    pub(super) fn take(input: &mut BytesMut, limit: usize) -> Result<Option<Self>, Garbled> {
+    pub(super) fn take(input: &mut BytesMut, limit: usize) -> Result<Option<Self>, BadMessage> {
         let Some(mut header) = input.get(..HEADER) else {
             return Ok(None);
         };
         let kind = header.get_u8();
         let length = number(&mut header).filter(|&length| length <= limit);
-        let length = length.ok_or(Garbled)?;
+        let length = length.ok_or(BadMessage)?;
         if input.len() - HEADER < length {
             return Ok(None);
         }
         let frame = input.split_to(HEADER + length);
         let message = Self::decode(kind, &mut &frame[HEADER..]);
-        message.map(Some).ok_or(Garbled)
+        message.map(Some).ok_or(BadMessage)
     }
 
     fn decode(kind: u8, body: &mut &[u8]) -> Option<Self> {

@@ -24,7 +24,7 @@ impl Model {
         Some(start * GRAIN)
     }
 
-    fn give_back(&mut self, start: usize, len: usize) {
+    fn release(&mut self, start: usize, len: usize) {
         self.grains[start / GRAIN..][..len.div_ceil(GRAIN)].fill(None);
     }
 }
@@ -52,13 +52,16 @@ fn agrees_with_a_simple_model() {
             } else {
                 let (block, mark) = live.swap_remove(rng.usize(..live.len()));
                 assert!(block.iter().all(|&b| b == mark), "seed {seed}: overwritten");
-                model.give_back(offset(&block), block.len());
+                model.release(offset(&block), block.len());
             }
             let free = model.grains.iter().filter(|g| g.is_none()).count();
             assert_eq!(pool.usage().free, free * GRAIN, "seed {seed}, step {step}");
         }
         drop(live);
-        assert_eq!(pool.0.ledger.lock().free, BTreeMap::from([(0, CAPACITY)]));
+        assert_eq!(
+            pool.0.free_list.lock().free,
+            BTreeMap::from([(0, CAPACITY)])
+        );
     }
 }
 

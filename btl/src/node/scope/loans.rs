@@ -50,13 +50,13 @@ impl<'node> Lender<'node> {
     }
 
     /// The peers for whose transfers a buffer still exists.
-    pub(super) fn debtors(&mut self) -> Vec<Peer> {
-        self.loans.debtors()
+    pub(super) fn borrowers(&mut self) -> Vec<Peer> {
+        self.loans.borrowers()
     }
 }
 
 impl Loans {
-    fn debtors(&mut self) -> Vec<Peer> {
+    fn borrowers(&mut self) -> Vec<Peer> {
         let loans = self
             .by_peer
             .iter_mut()
@@ -68,7 +68,7 @@ impl Loans {
 /// After a panic in a handler the transports can only be dropped, which ends their transfers.
 impl Drop for Lender<'_> {
     fn drop(&mut self) {
-        if !self.debtors().is_empty() {
+        if !self.borrowers().is_empty() {
             self.node.mode.poison();
             self.node.transports.clear();
             self.node.engine.drop_work();
@@ -78,7 +78,7 @@ impl Drop for Lender<'_> {
 
 impl Drop for Loans {
     fn drop(&mut self) {
-        if !self.debtors().is_empty() {
+        if !self.borrowers().is_empty() {
             let why = b"btl: a transport has kept borrowed memory beyond its scope; aborting\n";
             let _ = std::io::Write::write_all(&mut std::io::stderr(), why);
             std::process::abort();

@@ -300,7 +300,7 @@ impl<'data> Scope<'_, 'data> {
 impl Drop for Scope<'_, '_> {
     fn drop(&mut self) {
         let busy = self.transfers.give_up();
-        let mut unfinished = self.lender.debtors();
+        let mut unfinished = self.lender.borrowers();
         if !(busy.is_empty() && unfinished.is_empty()) {
             unfinished.extend(busy);
             for peer in unfinished {

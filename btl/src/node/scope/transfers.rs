@@ -200,10 +200,10 @@ impl Transfers {
     pub(super) fn postpone<'a>(&mut self, event: Event<'a>) -> Option<Event<'a>> {
         match event {
             Event::Incoming(incoming) if !self.awaits(incoming.peer()) => {
-                let patience = || Deadline::after(Some(time_to_copy(incoming.len())));
+                let new_deadline = || Deadline::after(Some(time_to_copy(incoming.len())));
                 if self
                     .postponement
-                    .get_or_insert_with(patience)
+                    .get_or_insert_with(new_deadline)
                     .check()
                     .is_err()
                 {

@@ -9,7 +9,7 @@ use crate::transport::{Ticket, Work};
 use crate::{Buffer, Peer, Tag};
 
 /// Asks the application where a long message should land. [`Engine::answer`] takes its choice.
-pub(crate) struct Question {
+pub(crate) struct LandingRequest {
     pub(crate) peer: Peer,
     pub(crate) tag: Tag,
     pub(crate) len: usize,
@@ -83,7 +83,7 @@ impl Flow {
         &mut self,
         shared: &mut Shared,
         envelope: Envelope,
-    ) -> Result<Option<Question>, Violation> {
+    ) -> Result<Option<LandingRequest>, Violation> {
         if self.inbound.stream.is_some() || envelope.tag.is_reserved() {
             return Err(Violation::Unexpected("announcement"));
         }
@@ -93,7 +93,7 @@ impl Flow {
             self.begin_stream(shared, Arrival::new(envelope, header, shared.now), refusal);
             return Ok(None);
         }
-        Ok(Some(Question {
+        Ok(Some(LandingRequest {
             peer: self.peer,
             tag: envelope.tag,
             len: envelope.len as usize,
@@ -116,7 +116,7 @@ impl Flow {
 
     /// The next offer that may be fetched. A message that is over is delivered first, since the
     /// handler may then have a buffer for the next.
-    fn next_offer(&mut self, shared: &Shared, window: u64) -> Option<Question> {
+    fn next_offer(&mut self, shared: &Shared, window: u64) -> Option<LandingRequest> {
         let (fetches, limit) = (&mut self.inbound.fetches, self.limits.fetches);
         let is_due = !self.inbound.is_postponed && self.grants.has_room(window);
         for at in 0..fetches.len().min(limit) {
@@ -136,7 +136,7 @@ impl Flow {
             }
             let earlier = fetches.range(..at).map(|fetch| &fetch.arrival);
             let is_alike = |it: &&Arrival| it.envelope.tag == envelope.tag;
-            return Some(Question {
+            return Some(LandingRequest {
                 peer: self.peer,
                 tag: envelope.tag,
                 len: envelope.len as usize,
@@ -195,7 +195,7 @@ fn refuse_length(shared: &Shared, envelope: Envelope) -> Option<Outcome> {
 impl Engine {
     /// The question about the peer's next offer, if one may be fetched now.
     #[inline]
-    pub(crate) fn next_offer(&mut self, peer: Peer) -> Option<Question> {
+    pub(crate) fn next_offer(&mut self, peer: Peer) -> Option<LandingRequest> {
         let link = self.links.get_mut(peer)?;
         let lifecycle = link.lifecycle;
         let flow = link.open_flow().filter(|flow| flow.inbound.is_fetching())?;
@@ -206,7 +206,7 @@ impl Engine {
     /// Acts on the application's choice. An offer needs the `wire`.
     pub(crate) fn answer(
         &mut self,
-        question: Question,
+        question: LandingRequest,
         choice: Choice,
         wire: Option<&mut dyn Wire>,
     ) {

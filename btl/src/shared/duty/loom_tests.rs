@@ -145,11 +145,11 @@ impl World {
             self.with(|it| (!it.is_over).then(|| it.duty.turn(&waker, true, &mut it.node)))
         {
             match turn {
-                Turn::Again => {}
+                DriverStep::Again => {}
                 // A nap ends by itself, and is worth ending only once the poller has gone.
-                Turn::Nap => self.await_state(|it| it.duty.poller.is_none()),
-                Turn::Park => self.sleep(BACKGROUND, false),
-                Turn::Watch => self.sleep(BACKGROUND, true),
+                DriverStep::Nap => self.await_state(|it| it.duty.poller.is_none()),
+                DriverStep::Park => self.sleep(BACKGROUND, false),
+                DriverStep::Watch => self.sleep(BACKGROUND, true),
             }
         }
     }

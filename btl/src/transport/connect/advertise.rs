@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use super::ConnectError;
-use super::offer::{Merit, Offer};
+use super::offer::{Offer, Preference};
 use crate::help::printable;
 
 pub(super) const MOST_ADVERTISED: usize = 4;
@@ -63,7 +63,7 @@ impl Advertised {
         };
         Ok(Offer {
             address: SocketAddr::new(self.ip, port.ok_or_else(unmapped)?),
-            merit: Merit::Advertised,
+            preference: Preference::Advertised,
         })
     }
 }

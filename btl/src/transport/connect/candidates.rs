@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use super::Interfaces;
 use super::interfaces::LOOPBACK;
-use super::offer::{Merit, Offer, is_link_local};
+use super::offer::{Offer, Preference, is_link_local};
 
 /// Any of a peer's link-local addresses may be on any link, so the guesses need a bound.
 const MOST_LINK_LOCAL: usize = 16;
@@ -15,7 +15,7 @@ impl Interfaces {
         let is_named = |offer: &&Offer| {
             let ip = offer.address.ip();
             self.included
-                && offer.merit != Merit::Advertised
+                && offer.preference != Preference::Advertised
                 && !is_link_local(ip)
                 && self.chosen.iter().any(|it| it.address() == ip)
         };
@@ -28,10 +28,11 @@ impl Interfaces {
     /// Whether the offers could all be those of this network namespace. Link-local addresses come
     /// and go with containers, and count only if the peer relies on them.
     pub(super) fn has_all(&self, offers: &[Offer]) -> bool {
-        let is_minor = |it: &Offer| is_link_local(it.address.ip()) && it.merit > Merit::Likely;
+        let is_minor =
+            |it: &Offer| is_link_local(it.address.ip()) && it.preference > Preference::Likely;
         let has_others = !offers.iter().all(is_minor);
         offers.iter().all(|it| {
-            (it.merit != Merit::Advertised && self.is_own(it.address.ip()))
+            (it.preference != Preference::Advertised && self.is_own(it.address.ip()))
                 || (has_others && is_minor(it))
         })
     }
@@ -39,19 +40,23 @@ impl Interfaces {
     /// Those of the offers that may lead to a peer in another network namespace.
     pub(super) fn remote_candidates(&self, offers: &[Offer]) -> Vec<SocketAddr> {
         let mut ranked = Vec::new();
-        for &Offer { address, merit } in offers {
+        for &Offer {
+            address,
+            preference,
+        } in offers
+        {
             let (ip, near) = (address.ip(), self.facing(address));
             let is_barred = near.is_none()
                 && !ip.is_loopback()
                 && self.passed_over.iter().any(|it| it.subnet.contains(&ip));
             // An address that this host has too, such as a container bridge's, leads back here.
             let leads_back = self.is_own(ip) || ip.is_loopback() || ip.is_unspecified();
-            let rank = match (merit, near) {
+            let rank = match (preference, near) {
                 _ if is_barred || is_link_local(ip) => continue,
-                (Merit::Advertised, _) => 0,
+                (Preference::Advertised, _) => 0,
                 _ if leads_back => continue,
                 (_, Some(near)) if !near.doubtful => 1,
-                (Merit::Likely, _) => 2,
+                (Preference::Likely, _) => 2,
                 (_, None) => 3,
                 (_, Some(_)) => 4,
             };
@@ -73,15 +78,18 @@ impl Interfaces {
                 continue;
             }
             for link in self.chosen.iter().filter(|it| it.is_link_local()) {
-                let (best, worst) = (link.merit.min(offer.merit), link.merit.max(offer.merit));
-                if best != Merit::Spare {
+                let (best, worst) = (
+                    link.preference.min(offer.preference),
+                    link.preference.max(offer.preference),
+                );
+                if best != Preference::Spare {
                     let address = SocketAddrV6::new(remote, offer.address.port(), 0, link.index);
                     guesses.push((best, worst, address));
                 }
             }
         }
         guesses.sort_by_key(|&(best, worst, _)| (best, worst));
-        let rank = |worst| if worst <= Merit::Likely { 2 } else { 5 };
+        let rank = |worst| if worst <= Preference::Likely { 2 } else { 5 };
         (guesses.into_iter())
             .map(|(_, worst, address)| (rank(worst), address.into()))
             .collect()

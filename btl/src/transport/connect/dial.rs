@@ -14,7 +14,7 @@ const FULLY_STAGGERED: u32 = 8;
 
 /// An address is published only once it listens, so refusals on this host mean that it has closed.
 /// They are given this long to prove otherwise.
-const LOCAL_PATIENCE: Duration = Duration::from_millis(800);
+const LOCAL_RETRY_TIME: Duration = Duration::from_millis(800);
 
 /// The place of an address among those of the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -209,7 +209,7 @@ impl Dial {
         self.actions.push_back(Action::Close(id));
         let refused = matches!(trouble, Trouble::Setback(Setback::Refused));
         self.refused_since = refused.then(|| self.refused_since.unwrap_or(now));
-        let closed = |first| now.duration_since(first) >= LOCAL_PATIENCE;
+        let closed = |first| now.duration_since(first) >= LOCAL_RETRY_TIME;
         if self.same_network && self.refused_since.is_some_and(closed) {
             self.state = State::Failed(Failure::Gone);
             return;

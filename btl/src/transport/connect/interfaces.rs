@@ -9,7 +9,7 @@ use std::path::Path;
 use ipnet::IpNet;
 
 use super::error::list;
-use super::offer::{Merit, Offer, is_link_local};
+use super::offer::{Offer, Preference, is_link_local};
 use super::pattern::Pattern;
 use super::{ConnectError, evidence};
 
@@ -23,7 +23,7 @@ pub struct Interface {
     pub(super) megabits: Option<u32>,
     /// A bridge, a port of one, or without carrier: seldom the way to another host.
     pub(super) doubtful: bool,
-    pub(super) merit: Merit,
+    pub(super) preference: Preference,
 }
 
 impl Interface {
@@ -48,7 +48,7 @@ impl Interface {
 
     /// Whether it is a link-local address that is used only for a peer that has nothing better.
     pub fn is_spare(&self) -> bool {
-        self.merit == Merit::Spare
+        self.preference == Preference::Spare
     }
 
     pub(super) fn is_link_local(&self) -> bool {
@@ -70,7 +70,7 @@ impl Interface {
             subnet: IpNet::new(found.ip(), prefix).ok()?,
             megabits: speed.trim().parse().ok(),
             doubtful: !found.is_oper_up() || is_bridged,
-            merit: Merit::Plain,
+            preference: Preference::Plain,
             name: found.name,
         })
     }
@@ -115,7 +115,7 @@ impl Interfaces {
             evidence::working_addresses(),
             evidence::default_interfaces(),
         );
-        judge(&mut all, &proved, &defaults);
+        assign_preferences(&mut all, &proved, &defaults);
         Self::among(all, include, exclude)
     }
 
@@ -189,19 +189,19 @@ impl Interfaces {
     }
 }
 
-/// Gives each address its merit, from the addresses that have been used and the default routes.
-pub(super) fn judge(all: &mut [Interface], proved: &[IpAddr], defaults: &[String]) {
+/// Gives each address its preference, from the addresses that have been used and the default routes.
+pub(super) fn assign_preferences(all: &mut [Interface], proved: &[IpAddr], defaults: &[String]) {
     let routable = all.iter().filter(|it| !it.is_link_local());
     let routable: HashSet<_> = routable.map(|it| it.name.clone()).collect();
     let mut seen = HashSet::new();
     for it in all {
         // An interface's first address in a family is the source of what leaves through it.
         let is_first = seen.insert((it.name.clone(), it.address().is_ipv6()));
-        it.merit = match it.is_link_local() {
-            _ if proved.contains(&it.address()) => Merit::Likely,
-            true if it.doubtful || routable.contains(&it.name) => Merit::Spare,
-            false if is_first && defaults.contains(&it.name) => Merit::Likely,
-            _ => Merit::Plain,
+        it.preference = match it.is_link_local() {
+            _ if proved.contains(&it.address()) => Preference::Likely,
+            true if it.doubtful || routable.contains(&it.name) => Preference::Spare,
+            false if is_first && defaults.contains(&it.name) => Preference::Likely,
+            _ => Preference::Plain,
         };
     }
 }
@@ -213,7 +213,7 @@ fn those_that_fit(chosen: &[Interface]) -> Vec<Interface> {
         let it = &chosen[place];
         let count = counts.entry(&it.name).or_insert(0);
         *count += 1;
-        (it.merit, it.is_link_local(), *count, it.doubtful)
+        (it.preference, it.is_link_local(), *count, it.doubtful)
     });
     let mut used = 0;
     places.retain(|&place| {

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use bytes::{Buf, BufMut};
 
 use super::advertise::MOST_ADVERTISED;
-use super::offer::{Merit, Offer};
+use super::offer::{Offer, Preference};
 use super::{ConnectError, Interfaces, error};
 use crate::transport::Identity;
 
@@ -46,7 +46,7 @@ impl fmt::Display for Target {
 /// How near a peer seems to be. It is a guess, since hosts that were resumed from one snapshot
 /// share a boot id and the numbers of their namespaces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Vicinity {
+pub(super) enum Locality {
     /// In this network namespace, where a refusal means that it has closed.
     Network,
     /// On this host, where its process id may show that it has ended.
@@ -59,7 +59,7 @@ pub(super) enum Vicinity {
 pub(super) struct Plan {
     /// Best first.
     pub(super) targets: Box<[Target]>,
-    pub(super) vicinity: Vicinity,
+    pub(super) locality: Locality,
     /// Whether it advertises addresses.
     pub(super) is_mapped: bool,
 }
@@ -87,7 +87,7 @@ impl Listing {
             } => {
                 let own = interfaces.offered().iter().map(|it| Offer {
                     address: SocketAddr::new(it.address(), *port),
-                    merit: it.merit,
+                    preference: it.preference,
                 });
                 out.put_u16_le(*port);
                 out.put_u8((advertised.len() + own.len()) as u8);
@@ -113,7 +113,7 @@ impl Listing {
             let name = UnixName(from.try_get_u128_le()?.to_le_bytes());
             let plan = || Plan {
                 targets: [Target::Unix(name)].into(),
-                vicinity: Vicinity::Network,
+                locality: Locality::Network,
                 is_mapped: false,
             };
             return same_network.then(plan).ok_or(ConnectError::OtherNetwork);
@@ -123,30 +123,34 @@ impl Listing {
         let offers = (0..count).map(|_| Offer::read(&mut from, port));
         let offers = offers.collect::<Result<Vec<_>, _>>()?;
 
-        let is_mapped = offers.iter().any(|it| it.merit == Merit::Advertised);
-        let vicinity = match same_network {
-            true if interfaces.has_all(&offers) => Vicinity::Network,
+        let is_mapped = offers
+            .iter()
+            .any(|it| it.preference == Preference::Advertised);
+        let locality = match same_network {
+            true if interfaces.has_all(&offers) => Locality::Network,
             false if own.same_host(peer) && own.host() == peer.host() && !is_mapped => {
-                Vicinity::Host
+                Locality::Host
             }
-            _ => Vicinity::Elsewhere,
+            _ => Locality::Elsewhere,
         };
         let mut candidates = Vec::new();
         if same_network {
             candidates = interfaces.local_candidates(&offers, port);
         }
-        if vicinity != Vicinity::Network {
+        if locality != Locality::Network {
             candidates.extend(interfaces.remote_candidates(&offers));
         }
         if candidates.is_empty() {
-            let listed = offers.iter().filter(|it| it.merit != Merit::Spare);
+            let listed = offers
+                .iter()
+                .filter(|it| it.preference != Preference::Spare);
             let listed = error::list(listed.map(|it| it.address.ip()));
             return Err(ConnectError::NoRoute { listed });
         }
         let targets = candidates.into_iter().map(Target::Tcp).collect();
         Ok(Plan {
             targets,
-            vicinity,
+            locality,
             is_mapped,
         })
     }

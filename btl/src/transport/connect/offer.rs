@@ -6,7 +6,7 @@ use bytes::{Buf, BufMut, TryGetError};
 
 /// How likely an address is to lead to its host, best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Merit {
+pub(super) enum Preference {
     /// From `btl.advertise`. It has a port of its own.
     Advertised,
     /// It has carried the rendezvous, or is that of a default route.
@@ -19,10 +19,10 @@ pub(super) enum Merit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Offer {
     pub(super) address: SocketAddr,
-    pub(super) merit: Merit,
+    pub(super) preference: Preference,
 }
 
-/// An offer's first byte holds this flag and its merit.
+/// An offer's first byte holds this flag and its preference.
 const IPV6: u8 = 0x80;
 
 impl Offer {
@@ -34,15 +34,15 @@ impl Offer {
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         match self.address.ip() {
             IpAddr::V4(ip) => {
-                out.put_u8(self.merit as u8);
+                out.put_u8(self.preference as u8);
                 out.put_u32(ip.into());
             }
             IpAddr::V6(ip) => {
-                out.put_u8(self.merit as u8 | IPV6);
+                out.put_u8(self.preference as u8 | IPV6);
                 out.put_u128(ip.into());
             }
         }
-        if self.merit == Merit::Advertised {
+        if self.preference == Preference::Advertised {
             out.put_u16_le(self.address.port());
         }
     }
@@ -54,14 +54,17 @@ impl Offer {
             0 => Ipv4Addr::from(from.try_get_u32()?).into(),
             _ => Ipv6Addr::from(from.try_get_u128()?).to_canonical(),
         };
-        let (merit, port) = match first & !IPV6 {
-            0 => (Merit::Advertised, from.try_get_u16_le()?),
-            1 => (Merit::Likely, port),
-            2 => (Merit::Plain, port),
-            _ => (Merit::Spare, port),
+        let (preference, port) = match first & !IPV6 {
+            0 => (Preference::Advertised, from.try_get_u16_le()?),
+            1 => (Preference::Likely, port),
+            2 => (Preference::Plain, port),
+            _ => (Preference::Spare, port),
         };
         let address = SocketAddr::new(ip, port);
-        Ok(Self { address, merit })
+        Ok(Self {
+            address,
+            preference,
+        })
     }
 }
 

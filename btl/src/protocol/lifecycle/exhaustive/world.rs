@@ -1,4 +1,4 @@
-//! Two nodes around real [`Lifecycle`]s and [`Ledger`]s, a network between them, and the promises.
+//! Two nodes around real [`Lifecycle`]s and [`Accepted`]s, a network between them, and the promises.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ use crate::protocol::lifecycle::{
     Action, End, Failure, Input, Lifecycle, Reroute, Sending, Signal, Standing, Turn,
 };
 use crate::protocol::links::Rounds;
-use crate::protocol::report::{Ledger, Report};
+use crate::protocol::report::{Accepted, Report};
 use crate::transport::Round;
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -561,7 +561,7 @@ impl World {
     fn report(&mut self, side: usize, at: usize, end: End, deleted: bool) -> Verdict {
         let handle = self.nodes[side].handles[at].clone();
         let failed = self.in_flight(&handle);
-        let ledger = Ledger {
+        let ledger = Accepted {
             accepted: handle.accepted.len() as u64,
             failed_messages: failed.len() as u64,
             failed_operations: 0,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::{Connector, LISTENER, LinkId, Role, SocketId};
+use super::{Connector, LISTENER, LaneId, Role, SocketId};
 use crate::Address;
 use crate::help::show;
 use crate::process::random;
@@ -35,12 +35,12 @@ pub(super) enum Caller {
     /// It has been asked for its address.
     Asked(NodeId, Round),
     /// It has been welcomed, and its confirmation is due.
-    Welcomed(LinkId),
+    Welcomed(LaneId),
 }
 
 /// The listener and those who wait at it.
 #[derive(Debug)]
-pub(super) struct Door {
+pub(super) struct Acceptor {
     listener: OwnedFd,
     key: Key,
     /// Given up when descriptors run out, so that a caller can be told so and need not hang.
@@ -58,7 +58,7 @@ pub(super) struct Door {
     introduced: Vec<Address>,
 }
 
-impl Door {
+impl Acceptor {
     pub(super) fn new(
         listener: OwnedFd,
         spare: EventFd,
@@ -84,7 +84,7 @@ impl Door {
     }
 
     /// Takes a socket off the list that its stage has put it on.
-    pub(super) fn strike_off(&mut self, id: SocketId, caller: Caller) {
+    pub(super) fn unlist(&mut self, id: SocketId, caller: Caller) {
         match caller {
             Caller::Challenged(nonces) => drop(self.challenged.remove(&nonces.caller)),
             Caller::Parked(..) => self.parked.retain(|&other| other != id),
@@ -111,7 +111,7 @@ impl Door {
 impl Connector {
     pub(super) fn accept_callers(&mut self, now: Instant) {
         for _ in 0..ACCEPTS_PER_SERVICE {
-            match socket::accept(&self.door.listener) {
+            match socket::accept(&self.acceptor.listener) {
                 Ok(fd) => self.take_in(fd, now),
                 Err(Errno::AGAIN) => return,
                 // That caller has gone, and the next may be there.
@@ -126,15 +126,15 @@ impl Connector {
 
     fn is_called(&self) -> bool {
         use rustix::event::{PollFd, PollFlags, Timespec, poll};
-        let mut listener = [PollFd::new(&self.door.listener, PollFlags::IN)];
+        let mut listener = [PollFd::new(&self.acceptor.listener, PollFlags::IN)];
         poll(&mut listener, Some(&Timespec::default())) != Ok(0)
     }
 
     fn free_a_descriptor(&mut self, now: Instant) -> bool {
         let had_its_chance = |due| due + ACCEPT_PAUSE <= now + GREETING_TIMEOUT;
-        match self.door.strangers.front() {
+        match self.acceptor.strangers.front() {
             Some(&(id, due)) if had_its_chance(due) => self.evict(id).is_some(),
-            _ => self.door.spare.take().is_some(),
+            _ => self.acceptor.spare.take().is_some(),
         }
     }
 
@@ -143,12 +143,14 @@ impl Connector {
         let limit = ConnectError::system("accept", errno);
         show!(self.help, HELP, "cannot accept", limit);
         self.watch_listener(Interest::None);
-        self.door.paused_until = Some(now + ACCEPT_PAUSE);
+        self.acceptor.paused_until = Some(now + ACCEPT_PAUSE);
     }
 
     fn watch_listener(&self, interest: Interest) {
         // Changing an existing watch needs no resources.
-        let _ = self.epoll.modify(&self.door.listener, LISTENER, interest);
+        let _ = self
+            .epoll
+            .modify(&self.acceptor.listener, LISTENER, interest);
     }
 
     fn take_in(&mut self, fd: OwnedFd, now: Instant) {
@@ -162,36 +164,43 @@ impl Connector {
             Ok(id) => id,
             Err(errno) => return self.pause_listener(errno, now),
         };
-        self.door.strangers.push_back((id, now + GREETING_TIMEOUT));
+        self.acceptor
+            .strangers
+            .push_back((id, now + GREETING_TIMEOUT));
         self.hear_caller(id);
-        while self.door.strangers.len() > self.door.max_strangers {
+        while self.acceptor.strangers.len() > self.acceptor.max_strangers {
             self.evict_oldest();
         }
     }
 
     fn evict_oldest(&mut self) {
-        let Some(&oldest) = self.door.strangers.front() else {
+        let Some(&oldest) = self.acceptor.strangers.front() else {
             return;
         };
         self.hear_caller(oldest.0);
-        if self.door.strangers.front() == Some(&oldest) {
+        if self.acceptor.strangers.front() == Some(&oldest) {
             tracing::debug!("dropped a caller that did not greet");
             self.evict(oldest.0);
         }
     }
 
     fn evict(&mut self, id: SocketId) -> Option<OwnedFd> {
-        if let Role::Incoming(Caller::Welcomed(link)) = self.sockets[id.0].role {
-            self.link(link)?.welcomed = None;
+        if let Role::Incoming(Caller::Welcomed(lane_id)) = self.sockets[id.0].role {
+            self.lane_state(lane_id)?.welcomed = None;
         }
         self.release(id)
     }
 
-    pub(super) fn tend_door(&mut self, now: Instant) {
-        while (self.door.strangers.front()).is_some_and(|&(_, due)| due <= now) {
+    pub(super) fn run_acceptor_timers(&mut self, now: Instant) {
+        while (self.acceptor.strangers.front()).is_some_and(|&(_, due)| due <= now) {
             self.evict_oldest();
         }
-        if self.door.paused_until.take_if(|due| *due <= now).is_some() {
+        if self
+            .acceptor
+            .paused_until
+            .take_if(|due| *due <= now)
+            .is_some()
+        {
             self.watch_listener(Interest::Read);
         }
     }
@@ -218,15 +227,15 @@ impl Connector {
             (Caller::Challenged(nonces), true, _) => self.hear_response(id, nonces),
             (Caller::Asked(..), true, read) if due == 2 || read.len() < due => {}
             (Caller::Asked(node, round), true, _) => self.hear_address(id, node, round),
-            (Caller::Welcomed(link), true, [CONFIRMATION]) => self.confirmed(id, link),
-            (Caller::Welcomed(link), ..) => self.welcome_lapsed(id, link),
+            (Caller::Welcomed(lane_id), true, [CONFIRMATION]) => self.confirmed(id, lane_id),
+            (Caller::Welcomed(lane_id), ..) => self.welcome_lapsed(id, lane_id),
             _ => drop(self.release(id)),
         }
     }
 
     fn hear_greeting(&mut self, id: SocketId) {
         let socket = &mut self.sockets[id.0];
-        let mut greeted = self.door.key.read_greeting(&socket.inbox);
+        let mut greeted = self.acceptor.key.read_greeting(&socket.inbox);
         if let (Err(Unproved::WrongKey), Some(nonce)) = (greeted, nonce_of(&socket.inbox)) {
             greeted = key_of_client(&self.identity, nonce).read_greeting(&socket.inbox);
             socket.is_client = true;
@@ -245,9 +254,9 @@ impl Connector {
             socket::send(&self.sockets[id.0].fd, &challenge).map(|()| nonces)
         });
         match challenged {
-            Ok(nonces) if self.door.challenged.insert(caller) => {
+            Ok(nonces) if self.acceptor.challenged.insert(caller) => {
                 if !self.sockets[id.0].is_client {
-                    self.door.lift_deadline(id);
+                    self.acceptor.lift_deadline(id);
                 }
                 self.advance(id, Caller::Challenged(nonces));
             }
@@ -258,7 +267,7 @@ impl Connector {
     fn key_for(&self, id: SocketId, nonces: Nonces) -> Key {
         match self.sockets[id.0].is_client {
             true => key_of_client(&self.identity, nonces.caller),
-            false => self.door.key.clone(),
+            false => self.acceptor.key.clone(),
         }
     }
 
@@ -288,7 +297,7 @@ impl Connector {
 
     fn park(&mut self, id: SocketId, stage: Caller) {
         self.advance(id, stage);
-        self.door.parked.push(id);
+        self.acceptor.parked.push(id);
     }
 
     fn ask_for_address(&mut self, id: SocketId, node: NodeId, round: Round) {
@@ -304,7 +313,7 @@ impl Connector {
         match Address::from_bytes(&self.sockets[id.0].inbox[2..]) {
             Ok(address) if address.identity().node() == node => {
                 let address = address.masked(mask_of(&self.identity, node));
-                self.door.introduced.push(address);
+                self.acceptor.introduced.push(address);
                 self.park(id, Caller::Parked(node, round, Lane::MAIN));
             }
             _ => drop(self.release(id)),
@@ -320,19 +329,19 @@ impl Connector {
         let socket = &mut self.sockets[id.0];
         socket.inbox = Vec::new();
         if let Role::Incoming(was) = std::mem::replace(&mut socket.role, Role::Incoming(stage)) {
-            self.door.strike_off(id, was);
+            self.acceptor.unlist(id, was);
         }
     }
 
     pub(super) fn admit_callers(&mut self, sink: &mut dyn Sink) {
-        (self.door.introduced.drain(..)).for_each(|address| sink.introduce(address));
+        (self.acceptor.introduced.drain(..)).for_each(|address| sink.introduce(address));
         // Newest first, since it is the newest that sits on the spare descriptor.
-        while !self.door.regain_spare()
-            && let Some(&id) = self.door.parked.last()
+        while !self.acceptor.regain_spare()
+            && let Some(&id) = self.acceptor.parked.last()
         {
             self.turn_away_exhausted(id, sink);
         }
-        for id in self.door.parked.clone() {
+        for id in self.acceptor.parked.clone() {
             let Role::Incoming(Caller::Parked(node, round, lane)) = self.sockets[id.0].role else {
                 continue;
             };
@@ -359,8 +368,11 @@ impl Connector {
             return sink.admit(node, round);
         }
         let peer = self.by_node.get(&node).copied();
-        peer.filter(|&peer| self.link((peer, Lane::MAIN)).is_some_and(|it| it.settled))
-            .map_or(Admission::Later, Admission::Accept)
+        peer.filter(|&peer| {
+            self.lane_state((peer, Lane::MAIN))
+                .is_some_and(|it| it.settled)
+        })
+        .map_or(Admission::Later, Admission::Accept)
     }
 
     fn turn_away_exhausted(&mut self, id: SocketId, sink: &mut dyn Sink) {
@@ -370,7 +382,9 @@ impl Connector {
         self.dismiss(id, Verdict::Exhausted);
         if let Role::Incoming(Caller::Parked(node, round, Lane::MAIN)) = role
             && let Admission::Accept(peer) = sink.admit(node, round)
-            && self.link((peer, Lane::MAIN)).is_some_and(|it| !it.settled)
+            && self
+                .lane_state((peer, Lane::MAIN))
+                .is_some_and(|it| !it.settled)
         {
             self.fail((peer, Lane::MAIN), ConnectError::from(limit).into());
         }
@@ -382,43 +396,43 @@ impl Connector {
         }
     }
 
-    fn welcome(&mut self, id: SocketId, link_id: LinkId, caller: NodeId) {
+    fn welcome(&mut self, id: SocketId, lane_id: LaneId, caller: NodeId) {
         let own = self.identity.node().as_known_to(caller);
-        let Some(link) = self.link(link_id) else {
+        let Some(state) = self.lane_state(lane_id) else {
             return;
         };
-        if link.settled || link.welcomed.is_some() {
+        if state.settled || state.welcomed.is_some() {
             // A second address of the same call. It stays parked until the caller closes it.
             return;
         }
-        link.welcomed = Some(id);
-        self.advance(id, Caller::Welcomed(link_id));
+        state.welcomed = Some(id);
+        self.advance(id, Caller::Welcomed(lane_id));
         if own < caller {
             // If both sides went on, each could confirm its own call.
-            self.hang_up(link_id);
+            self.hang_up(lane_id);
         }
         if socket::send(&self.sockets[id.0].fd, &[Verdict::Welcome.encode()]).is_err() {
-            self.welcome_lapsed(id, link_id);
+            self.welcome_lapsed(id, lane_id);
         }
     }
 
-    fn confirmed(&mut self, id: SocketId, link_id: LinkId) {
-        if let Some(link) = self.link(link_id) {
-            link.welcomed = None;
+    fn confirmed(&mut self, id: SocketId, lane_id: LaneId) {
+        if let Some(state) = self.lane_state(lane_id) {
+            state.welcomed = None;
         }
         if let Some(socket) = self.release(id) {
-            self.succeed(link_id, socket);
+            self.succeed(lane_id, socket);
         }
     }
 
-    fn welcome_lapsed(&mut self, id: SocketId, link_id: LinkId) {
+    fn welcome_lapsed(&mut self, id: SocketId, lane_id: LaneId) {
         self.release(id);
-        if let Some(link) = self.link(link_id) {
-            link.welcomed = None;
+        if let Some(state) = self.lane_state(lane_id) {
+            state.welcomed = None;
         }
         // The node expects an outcome now, and calling back is the way to learn which.
-        if link_id.1 == Lane::MAIN {
-            self.connect(link_id.0);
+        if lane_id.1 == Lane::MAIN {
+            self.connect(lane_id.0);
         }
     }
 }

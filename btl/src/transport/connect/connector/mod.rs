@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 
 pub(crate) use self::incoming::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
-use self::incoming::{Caller, Door};
+use self::incoming::{Acceptor, Caller};
 use self::outgoing::Call;
 use super::dial::RouteId;
 use super::error::list;
-use super::listing::{Listing, Plan, Target, UnixName, Vicinity};
+use super::listing::{Listing, Locality, Plan, Target, UnixName};
 use super::{ConnectError, Interfaces, Lane, RetryPolicy, SocketSizes, settings, socket};
 use crate::help::Help;
 use crate::process::keep_files_free;
@@ -77,7 +77,7 @@ pub enum Outcome {
 }
 
 /// One connection to one peer.
-type LinkId = (Peer, Lane);
+type LaneId = (Peer, Lane);
 
 /// A socket's place in [`Connector::sockets`], and its epoll token.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,17 +86,17 @@ struct SocketId(usize);
 const LISTENER: u64 = u64::MAX;
 
 #[derive(Debug)]
-struct Known {
+struct KnownPeer {
     identity: Identity,
     round: Round,
     /// The peer's listing, which is far shorter than the plan that follows from it.
     listing: Box<[u8]>,
     /// Only the lanes on which something has happened.
-    links: Vec<Link>,
+    lanes: Vec<LaneState>,
 }
 
 #[derive(Debug)]
-struct Link {
+struct LaneState {
     lane: Lane,
     call: Option<Box<Call>>,
     /// The peer's call, which has been welcomed and is yet to be confirmed.
@@ -119,11 +119,11 @@ struct Socket {
 
 #[derive(Clone, Copy, Debug)]
 enum Role {
-    Connecting(LinkId, RouteId),
+    Connecting(LaneId, RouteId),
     /// The listener's challenge is due.
-    Greeted(LinkId, RouteId, Nonce),
+    Greeted(LaneId, RouteId, Nonce),
     /// The listener has proved the secret, and its verdict is due.
-    Introduced(LinkId, RouteId),
+    Introduced(LaneId, RouteId),
     Incoming(Caller),
 }
 
@@ -145,11 +145,11 @@ pub struct Connector {
     clock: Clock,
     seeds: fastrand::Rng,
     epoll: Epoll,
-    door: Door,
-    peers: PeerMap<Known>,
+    acceptor: Acceptor,
+    peers: PeerMap<KnownPeer>,
     by_node: HashMap<NodeId, Peer>,
     sockets: Slab<Socket>,
-    timers: BTreeSet<(Instant, LinkId)>,
+    timers: BTreeSet<(Instant, LaneId)>,
     outcomes: Vec<Outcome>,
     retries: u64,
 }
@@ -221,7 +221,7 @@ impl Connector {
             clock: context.clock.clone(),
             seeds: fastrand::Rng::with_seed(node as u64),
             epoll,
-            door: Door::new(listener, spare, context.identity, max_strangers),
+            acceptor: Acceptor::new(listener, spare, context.identity, max_strangers),
             peers: PeerMap::default(),
             by_node: HashMap::new(),
             sockets: Slab::new(),
@@ -243,11 +243,11 @@ impl Connector {
             Err(ConnectError::NoRoute { .. }) if identity.node().is_client() => {}
             plan => drop(plan?),
         }
-        let known = Known {
+        let known = KnownPeer {
             listing: address.into(),
             identity: identity.clone(),
             round,
-            links: Vec::new(),
+            lanes: Vec::new(),
         };
         self.forget(peer);
         self.by_node.insert(identity.node(), peer);
@@ -261,7 +261,7 @@ impl Connector {
             return;
         };
         let node = known.identity.node();
-        for lane in known.links.iter().map(|it| it.lane).collect::<Vec<_>>() {
+        for lane in known.lanes.iter().map(|it| it.lane).collect::<Vec<_>>() {
             self.settle((peer, lane));
         }
         self.peers.remove(peer);
@@ -273,7 +273,7 @@ impl Connector {
     /// Starts calling a peer, unless its outcome is past or on its way.
     pub fn connect(&mut self, peer: Peer) {
         if let Some(plan) = self.plan(peer) {
-            self.start_call((peer, Lane::MAIN), plan.targets, plan.vicinity);
+            self.start_call((peer, Lane::MAIN), plan.targets, plan.locality);
         }
     }
 
@@ -296,7 +296,7 @@ impl Connector {
     /// Whether the peer is on another host or in another namespace, and not behind NAT. Only then
     /// are its routes separate ways to it.
     pub fn has_own_links(&self, peer: Peer) -> bool {
-        (self.plan(peer)).is_some_and(|it| it.vicinity != Vicinity::Network && !it.is_mapped)
+        (self.plan(peer)).is_some_and(|it| it.locality != Locality::Network && !it.is_mapped)
     }
 
     /// Calls a connected peer once more, at one of its [`routes`](Self::routes).
@@ -307,7 +307,7 @@ impl Connector {
         self.start_call(
             (peer, lane),
             [Target::Tcp(route)].into(),
-            Vicinity::Elsewhere,
+            Locality::Elsewhere,
         );
     }
 
@@ -317,7 +317,7 @@ impl Connector {
         self.own_address = self.own_address.take().or_else(|| sink.own_address());
         // Sockets come before timers, or a node that was busy would time out what has succeeded.
         self.poll_sockets(now);
-        self.tend_door(now);
+        self.run_acceptor_timers(now);
         self.admit_callers(sink);
         self.run_timers(now);
         std::mem::take(&mut self.outcomes)
@@ -331,7 +331,7 @@ impl Connector {
     /// When [`service`](Self::service) is due even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
         let call = self.timers.first().map(|&(due, _)| due);
-        call.into_iter().chain(self.door.deadline()).min()
+        call.into_iter().chain(self.acceptor.deadline()).min()
     }
 
     /// How many attempts to connect were not the first at their address.
@@ -378,12 +378,12 @@ impl Connector {
                 // every step just tries its system call.
                 match self.sockets.get(id.0).map(|socket| socket.role) {
                     Some(
-                        Role::Connecting(link, _)
-                        | Role::Greeted(link, ..)
-                        | Role::Introduced(link, _),
+                        Role::Connecting(lane_id, _)
+                        | Role::Greeted(lane_id, ..)
+                        | Role::Introduced(lane_id, _),
                     ) => {
                         self.step_call(id, now);
-                        self.run_call(link, now);
+                        self.run_call(lane_id, now);
                     }
                     Some(Role::Incoming(_)) => self.hear_caller(id),
                     None if token == LISTENER => self.accept_callers(now),
@@ -396,31 +396,33 @@ impl Connector {
         }
     }
 
-    fn link(&mut self, (peer, lane): LinkId) -> Option<&mut Link> {
-        let links = &mut self.peers.get_mut(peer)?.links;
-        if !links.iter().any(|link| link.lane == lane) {
-            links.reserve_exact(1);
-            links.push(Link {
+    fn lane_state(&mut self, (peer, lane): LaneId) -> Option<&mut LaneState> {
+        let lanes = &mut self.peers.get_mut(peer)?.lanes;
+        if !lanes.iter().any(|state| state.lane == lane) {
+            lanes.reserve_exact(1);
+            lanes.push(LaneState {
                 lane,
                 call: None,
                 welcomed: None,
                 settled: false,
             });
         }
-        links.iter_mut().find(|link| link.lane == lane)
+        lanes.iter_mut().find(|state| state.lane == lane)
     }
 
-    /// Closes whatever a link still has open, for good.
-    fn settle(&mut self, id: LinkId) {
+    /// Closes whatever a lane still has open, for good.
+    fn settle(&mut self, id: LaneId) {
         self.hang_up(id);
-        let Some(link) = self.link(id) else { return };
-        link.settled = true;
-        if let Some(socket) = link.welcomed.take() {
+        let Some(state) = self.lane_state(id) else {
+            return;
+        };
+        state.settled = true;
+        if let Some(socket) = state.welcomed.take() {
             self.release(socket);
         }
     }
 
-    fn succeed(&mut self, (peer, lane): LinkId, socket: OwnedFd) {
+    fn succeed(&mut self, (peer, lane): LaneId, socket: OwnedFd) {
         self.settle((peer, lane));
         tracing::debug!(%peer, lane = lane.0, "connected");
         self.outcomes.push(match lane {
@@ -433,7 +435,7 @@ impl Connector {
         });
     }
 
-    fn fail(&mut self, (peer, lane): LinkId, cause: Cause) {
+    fn fail(&mut self, (peer, lane): LaneId, cause: Cause) {
         self.settle((peer, lane));
         tracing::debug!(%peer, lane = lane.0, %cause, "not connected");
         self.outcomes.push(match lane {
@@ -466,8 +468,8 @@ impl Connector {
     fn release(&mut self, id: SocketId) -> Option<OwnedFd> {
         let socket = self.sockets.try_remove(id.0)?;
         if let Role::Incoming(caller) = socket.role {
-            self.door.strike_off(id, caller);
-            self.door.lift_deadline(id);
+            self.acceptor.unlist(id, caller);
+            self.acceptor.lift_deadline(id);
         }
         self.epoll.remove(&socket.fd);
         Some(socket.fd)

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::{Connector, LinkId, Outcome, Role, SocketId};
+use super::{Connector, LaneId, Outcome, Role, SocketId};
 use crate::Peer;
 use crate::help::show;
 use crate::process::random;
@@ -14,7 +14,7 @@ use crate::transport::Interest;
 use crate::transport::connect::dial::{Action, Dial, Event, Failure, RouteId, State};
 use crate::transport::connect::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
 use crate::transport::connect::handshake::{key_of, mask_of, nonce_for};
-use crate::transport::connect::listing::{Listing, Target, Vicinity};
+use crate::transport::connect::listing::{Listing, Locality, Target};
 use crate::transport::connect::{ConnectError, HELP, Lane, RouteFailure, Trouble, error, socket};
 use crate::transport::connect::{LOOPBACK, lacks_loopback};
 
@@ -34,7 +34,7 @@ type Stepped = rustix::io::Result<Option<Event>>;
 pub(super) struct Call {
     dial: Dial,
     targets: Box<[Target]>,
-    vicinity: Vicinity,
+    locality: Locality,
     /// One for each target.
     sockets: Vec<Option<SocketId>>,
     /// Its entry in [`Connector::timers`].
@@ -42,12 +42,12 @@ pub(super) struct Call {
 }
 
 impl Connector {
-    pub(super) fn start_call(&mut self, id: LinkId, targets: Box<[Target]>, vicinity: Vicinity) {
+    pub(super) fn start_call(&mut self, id: LaneId, targets: Box<[Target]>, locality: Locality) {
         let Some(known) = self.peers.get(id.0) else {
             return;
         };
         let mut policy = self.policy;
-        if vicinity != Vicinity::Elsewhere {
+        if locality != Locality::Elsewhere {
             policy.attempt_timeout = policy.attempt_timeout.min(LOCAL_ATTEMPT_TIMEOUT);
             policy.backoff_max = policy.backoff_max.min(LOCAL_BACKOFF_MAX);
         }
@@ -57,19 +57,19 @@ impl Connector {
         if id.1 != Lane::MAIN {
             policy.timeout = policy.timeout.min(LANE_TIMEOUT);
         }
-        let same_network = vicinity == Vicinity::Network;
+        let same_network = locality == Locality::Network;
         let now = self.clock.now();
         let dial = Dial::new(targets.len(), policy, same_network, &mut self.seeds, now);
-        if let Some(link) = self.link(id)
-            && !link.settled
-            && link.call.is_none()
-            && link.welcomed.is_none()
+        if let Some(state) = self.lane_state(id)
+            && !state.settled
+            && state.call.is_none()
+            && state.welcomed.is_none()
         {
-            link.call = Some(Box::new(Call {
+            state.call = Some(Box::new(Call {
                 dial,
                 sockets: vec![None; targets.len()],
                 targets,
-                vicinity,
+                locality,
                 timer: None,
             }));
             self.reschedule(id);
@@ -77,8 +77,8 @@ impl Connector {
     }
 
     /// Ends this side's call, if there is one.
-    pub(super) fn hang_up(&mut self, id: LinkId) {
-        let Some(call) = self.link(id).and_then(|link| link.call.take()) else {
+    pub(super) fn hang_up(&mut self, id: LaneId) {
+        let Some(call) = self.lane_state(id).and_then(|state| state.call.take()) else {
             return;
         };
         if let Some(due) = call.timer {
@@ -129,7 +129,7 @@ impl Connector {
     }
 
     /// Carries out the call's actions, and then its end if it has come to one.
-    pub(super) fn run_call(&mut self, id: LinkId, now: Instant) {
+    pub(super) fn run_call(&mut self, id: LaneId, now: Instant) {
         while let Some(call) = self.call(id)
             && let Some(action) = call.dial.next_action()
         {
@@ -151,7 +151,7 @@ impl Connector {
         }
     }
 
-    fn open(&mut self, id: LinkId, route: RouteId, now: Instant) {
+    fn open(&mut self, id: LaneId, route: RouteId, now: Instant) {
         let Some(call) = self.call(id) else { return };
         let (target, failures) = (call.targets[route.0], call.dial.failures(route));
         // Without loopback the call would follow a default route, and only time out.
@@ -172,7 +172,7 @@ impl Connector {
         }
     }
 
-    fn check_delivery(&mut self, id: LinkId, route: RouteId, now: Instant) {
+    fn check_delivery(&mut self, id: LaneId, route: RouteId, now: Instant) {
         let socket = self.call(id).and_then(|call| call.sockets[route.0]);
         let delivered = matches!(self.listing, Listing::Unix(_))
             || socket.is_some_and(|socket| socket::is_acknowledged(&self.sockets[socket.0].fd));
@@ -197,8 +197,8 @@ impl Connector {
         }
     }
 
-    fn greet(&mut self, id: SocketId, link: LinkId, route: RouteId) -> Stepped {
-        let Some(known) = self.peers.get(link.0) else {
+    fn greet(&mut self, id: SocketId, lane_id: LaneId, route: RouteId) -> Stepped {
+        let Some(known) = self.peers.get(lane_id.0) else {
             return Ok(None);
         };
         let nonce = nonce_for(known.identity.node(), random()?);
@@ -210,12 +210,12 @@ impl Connector {
         self.epoll
             .modify(&socket.fd, id.0 as u64, Interest::Read)
             .map_err(socket::errno_of)?;
-        socket.role = Role::Greeted(link, route, nonce);
+        socket.role = Role::Greeted(lane_id, route, nonce);
         Ok(Some(Event::Greeted))
     }
 
-    fn respond(&mut self, id: SocketId, link: LinkId, route: RouteId, nonce: Nonce) -> Stepped {
-        let Some(known) = self.peers.get(link.0) else {
+    fn respond(&mut self, id: SocketId, lane_id: LaneId, route: RouteId, nonce: Nonce) -> Stepped {
+        let Some(known) = self.peers.get(lane_id.0) else {
             return Ok(None);
         };
         let socket = &mut self.sockets[id.0];
@@ -228,22 +228,24 @@ impl Connector {
         let introduction = Introduction {
             caller: self.identity.node().as_known_to(known.identity.node()),
             round: known.round,
-            lane: link.1,
+            lane: lane_id.1,
         };
         socket::send(
             &socket.fd,
             &[&response[..], &introduction.encode()].concat(),
         )?;
-        (socket.role, socket.inbox) = (Role::Introduced(link, route), Vec::new());
+        (socket.role, socket.inbox) = (Role::Introduced(lane_id, route), Vec::new());
         Ok(Some(Event::Delivered))
     }
 
-    fn read_verdict(&mut self, id: SocketId, link: LinkId) -> Stepped {
+    fn read_verdict(&mut self, id: SocketId, lane_id: LaneId) -> Stepped {
         let socket = &mut self.sockets[id.0];
         socket::receive(&socket.fd, &mut socket.inbox, 1)?;
-        if let ([ADDRESS_WANTED], Some(own), Some(known)) =
-            (&socket.inbox[..], &self.own_address, self.peers.get(link.0))
-            && known.identity.node().is_member()
+        if let ([ADDRESS_WANTED], Some(own), Some(known)) = (
+            &socket.inbox[..],
+            &self.own_address,
+            self.peers.get(lane_id.0),
+        ) && known.identity.node().is_member()
         {
             socket.inbox.clear();
             let own = own.masked(mask_of(&known.identity, self.identity.node()));
@@ -257,8 +259,11 @@ impl Connector {
     /// How far this node's call to a peer has come, for
     /// [`Module::describe`](crate::transport::Module::describe).
     pub fn describe(&self, peer: Peer) -> Option<String> {
-        let mut links = self.peers.get(peer)?.links.iter();
-        let call = links.find(|link| link.lane == Lane::MAIN)?.call.as_ref()?;
+        let mut lanes = self.peers.get(peer)?.lanes.iter();
+        let call = lanes
+            .find(|state| state.lane == Lane::MAIN)?
+            .call
+            .as_ref()?;
         let stages = (call.targets.iter().zip(&call.sockets).enumerate()).map(
             |(route, (target, socket))| {
                 let role = socket.map(|socket| self.sockets[socket.0].role);
@@ -277,12 +282,12 @@ impl Connector {
         Some(error::list(stages))
     }
 
-    fn tell(&mut self, id: LinkId, route: RouteId, mut event: Event, now: Instant) {
+    fn tell(&mut self, id: LaneId, route: RouteId, mut event: Event, now: Instant) {
         if let Event::Broke(trouble) = &event {
             tracing::trace!(peer = %id.0, route = route.0, %trouble, "attempt failed");
             // The process id may be another host's, so every address gets its chance.
             let is_last = |it: &mut Call| {
-                it.vicinity != Vicinity::Elsewhere && it.dial.others_have_failed(route)
+                it.locality != Locality::Elsewhere && it.dial.others_have_failed(route)
             };
             if self.call(id).is_some_and(is_last) && self.has_ended(id.0) {
                 event = Event::PeerGone;
@@ -300,7 +305,7 @@ impl Connector {
             .is_some_and(socket::has_ended)
     }
 
-    fn confirm(&mut self, id: LinkId, route: RouteId) {
+    fn confirm(&mut self, id: LaneId, route: RouteId) {
         let socket = self.call(id).and_then(|call| call.sockets[route.0].take());
         if let Some(socket) = socket.and_then(|socket| self.release(socket)) {
             // The peer was there and has left, if this fails. The socket's user will find it so.
@@ -309,8 +314,10 @@ impl Connector {
         }
     }
 
-    fn give_up(&mut self, id: LinkId, failure: Failure) {
-        let welcomed = self.link(id).is_some_and(|link| link.welcomed.is_some());
+    fn give_up(&mut self, id: LaneId, failure: Failure) {
+        let welcomed = self
+            .lane_state(id)
+            .is_some_and(|state| state.welcomed.is_some());
         if welcomed && !matches!(failure, Failure::Refused(_)) {
             // The peer's own call has got through, and may be confirmed any moment.
             return self.hang_up(id);
@@ -320,7 +327,7 @@ impl Connector {
         }
     }
 
-    fn explain(&mut self, id: LinkId, failure: Failure) -> Option<Cause> {
+    fn explain(&mut self, id: LaneId, failure: Failure) -> Option<Cause> {
         let identity = &self.peers.get(id.0)?.identity;
         let (peer, is_namesake) = (
             identity.to_string(),
@@ -353,11 +360,11 @@ impl Connector {
         Some(ConnectError::Unreachable { peer, routes }.into())
     }
 
-    fn call(&mut self, id: LinkId) -> Option<&mut Call> {
-        self.link(id)?.call.as_deref_mut()
+    fn call(&mut self, id: LaneId) -> Option<&mut Call> {
+        self.lane_state(id)?.call.as_deref_mut()
     }
 
-    fn reschedule(&mut self, id: LinkId) {
+    fn reschedule(&mut self, id: LaneId) {
         let Some(call) = self.call(id) else { return };
         let next = call.dial.deadline();
         if let Some(due) = std::mem::replace(&mut call.timer, next) {

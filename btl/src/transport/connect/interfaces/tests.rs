@@ -2,9 +2,9 @@
 
 use std::net::SocketAddr;
 
-use super::judge;
+use super::assign_preferences;
 use super::*;
-use crate::transport::connect::offer::{Merit, Offer};
+use crate::transport::connect::offer::{Offer, Preference};
 
 fn interface(name: &str, subnet: &str, megabits: Option<u32>) -> Interface {
     Interface {
@@ -13,7 +13,7 @@ fn interface(name: &str, subnet: &str, megabits: Option<u32>) -> Interface {
         subnet: subnet.parse().unwrap(),
         megabits,
         doubtful: name == "docker0",
-        merit: Merit::Plain,
+        preference: Preference::Plain,
     }
 }
 
@@ -40,14 +40,17 @@ fn offered(include: &str, exclude: &str) -> String {
     )
 }
 
-fn offers(listed: &str, merit: Merit) -> Vec<Offer> {
+fn offers(listed: &str, preference: Preference) -> Vec<Offer> {
     let address = |ip: &str| SocketAddr::new(ip.parse().unwrap(), 7);
-    let offer = |address| Offer { address, merit };
+    let offer = |address| Offer {
+        address,
+        preference,
+    };
     listed.split(' ').map(address).map(offer).collect()
 }
 
 fn called(host: Result<Interfaces, ConnectError>, listed: &str, same_network: bool) -> String {
-    let (host, offers) = (host.unwrap(), offers(listed, Merit::Plain));
+    let (host, offers) = (host.unwrap(), offers(listed, Preference::Plain));
     let candidates = match same_network {
         true => host.local_candidates(&offers, 7),
         false => host.remote_candidates(&offers),
@@ -81,7 +84,7 @@ fn among_hundreds_of_addresses_those_known_to_work_are_offered() {
     let real = real.map(|(name, subnet)| interface(name, subnet, None));
     for (useless, kept) in [(many(|_| "ipvs".into()), 3), (many(|n| format!("v{n}")), 2)] {
         let mut all: Vec<_> = useless.chain(real.clone()).collect();
-        judge(&mut all, &[real[0].address()], &["default".into()]);
+        assign_preferences(&mut all, &[real[0].address()], &["default".into()]);
         let host = Interfaces::among(all, &[], &[]).unwrap();
         let is_offered = |it: &Interface| host.offered().iter().any(|o| o.name == it.name);
         assert!(real[..kept].iter().all(is_offered) && host.offered().len() < 50);
@@ -95,15 +98,18 @@ fn a_link_local_address_is_called_on_each_link_unless_both_ends_have_better() {
         interface("eth0", "fe80::1/64", None),
         interface("cable", "fe80::2/64", None),
     ];
-    judge(&mut all, &[], &[]);
-    let called = |exclude: &[String], merit| {
+    assign_preferences(&mut all, &[], &[]);
+    let called = |exclude: &[String], preference| {
         let host = Interfaces::among(all.clone(), &[], exclude).unwrap();
-        list(host.remote_candidates(&offers("fe80::9", merit)))
+        list(host.remote_candidates(&offers("fe80::9", preference)))
     };
-    assert_eq!(called(&[], Merit::Plain), "[fe80::9%5]:7, [fe80::9%4]:7");
-    assert_eq!(called(&[], Merit::Spare), "[fe80::9%5]:7");
     assert_eq!(
-        called(&["10.0.0.0/8".into()], Merit::Plain),
+        called(&[], Preference::Plain),
+        "[fe80::9%5]:7, [fe80::9%4]:7"
+    );
+    assert_eq!(called(&[], Preference::Spare), "[fe80::9%5]:7");
+    assert_eq!(
+        called(&["10.0.0.0/8".into()], Preference::Plain),
         "[fe80::9%5]:7"
     );
 }
@@ -111,8 +117,8 @@ fn a_link_local_address_is_called_on_each_link_unless_both_ends_have_better() {
 #[test]
 fn an_advertised_address_comes_first_even_if_it_is_this_hosts() {
     let listed = [
-        offers("10.1.0.2", Merit::Plain),
-        offers("10.0.0.1", Merit::Advertised),
+        offers("10.1.0.2", Preference::Plain),
+        offers("10.0.0.1", Preference::Advertised),
     ];
     let called = host("", "").unwrap().remote_candidates(&listed.concat());
     assert_eq!(list(called), "10.0.0.1:7, 10.1.0.2:7");

@@ -107,7 +107,7 @@ fn a_closed_node_on_this_host_fails_within_two_seconds() {
     for kind in KINDS {
         let (mut a, b) = Side::pair(kind, &[]);
         // Merely dropping it would leave the listener to any child that another test is starting.
-        b.connector.door.stop_listening();
+        b.connector.acceptor.stop_listening();
         a.connector.connect(PEER);
         for _ in 0..200 {
             a.step(10 * MILLISECOND);

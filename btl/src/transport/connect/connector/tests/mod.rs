@@ -111,8 +111,12 @@ impl Side {
         let [low, high] = routes[0].port().to_le_bytes();
         let mut listing = vec![known.listing[0], low, high, routes.len() as u8 - 1];
         for &address in &routes[1..] {
-            let merit = offer::Merit::Advertised;
-            offer::Offer { address, merit }.write(&mut listing);
+            let preference = offer::Preference::Advertised;
+            offer::Offer {
+                address,
+                preference,
+            }
+            .write(&mut listing);
         }
         known.listing = listing.into();
     }

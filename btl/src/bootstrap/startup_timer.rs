@@ -7,7 +7,7 @@ use super::HELP;
 use crate::config::QUIET;
 use crate::help::{Help, show};
 
-pub(super) struct Patience {
+pub(super) struct StartupTimer {
     rank: usize,
     help: Help,
     start: Instant,
@@ -16,7 +16,7 @@ pub(super) struct Patience {
     notice: Option<Instant>,
 }
 
-impl Patience {
+impl StartupTimer {
     pub(super) fn new(rank: usize, timeout: Duration, help: Help) -> Self {
         let start = Instant::now();
         Self {
@@ -36,14 +36,14 @@ impl Patience {
         self.timeout.saturating_sub(self.waited())
     }
 
-    /// How long the caller may sleep before [`Patience::mention`] has something to do.
-    pub(super) fn until_notice(&self) -> Duration {
+    /// How long the caller may sleep before [`StartupTimer::warn_if_long`] has something to do.
+    pub(super) fn until_warning(&self) -> Duration {
         let until = |due: Instant| due.saturating_duration_since(Instant::now());
         self.notice.map_or(Duration::MAX, until)
     }
 
     /// Says what the rank is waiting for, once, when it has waited for a few seconds.
-    pub(super) fn mention<T: Display>(&mut self, what: impl FnOnce() -> T) {
+    pub(super) fn warn_if_long<T: Display>(&mut self, what: impl FnOnce() -> T) {
         if self.notice.take_if(|due| *due <= Instant::now()).is_some() {
             let (rank, what, timeout) = (self.rank, what(), format!("{:?}", self.timeout));
             show!(&self.help, HELP, "still waiting", rank, what, timeout);

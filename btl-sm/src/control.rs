@@ -1,4 +1,4 @@
-//! What two nodes say over their Unix socket: fixed-size notes, some with descriptors.
+//! What two nodes say over their Unix socket: fixed-size messages, some with descriptors.
 //!
 //! ```text
 //! version:u8 kind:u8 group:u8 0:u8 ring-size:u32 first:u64 second:u64
@@ -26,8 +26,8 @@ const LEN: usize = 24;
 const MAX_FILES: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Note {
-    /// The first note. It comes with the ring that the receiver is to write, and the sender's bell.
+pub(crate) enum ControlMessage {
+    /// The first message. It comes with the ring that the receiver is to write, and the sender's bell.
     Hello {
         ring_size: RingSize,
         group: u8,
@@ -45,7 +45,7 @@ pub(crate) enum Note {
     BufferDropped(u64),
 }
 
-impl Note {
+impl ControlMessage {
     fn encode(self) -> [u8; LEN] {
         let (kind, group, ring_size, first, second) = match self {
             Self::Hello {
@@ -82,7 +82,7 @@ impl Note {
                 from.try_get_u64_le()?,
             ))
         };
-        match fields(bytes).map_err(|_: TryGetError| SmError::BadNote)? {
+        match fields(bytes).map_err(|_: TryGetError| SmError::BadControlMessage)? {
             ([_, 0, group, _], size, address, value) if RingSize::at_most(size).bytes() == size => {
                 Ok(Self::Hello {
                     ring_size: RingSize::at_most(size),
@@ -94,11 +94,11 @@ impl Note {
             ([_, 2, ..], _, ticket, _) => Ok(Self::Region(ticket)),
             ([_, 3, ..], _, id, len) => Ok(Self::Buffer { id, len }),
             ([_, 4, ..], _, id, _) => Ok(Self::BufferDropped(id)),
-            _ => Err(SmError::BadNote),
+            _ => Err(SmError::BadControlMessage),
         }
     }
 
-    /// Sends the note whole or not at all, as a Unix socket does with so few bytes.
+    /// Sends the message whole or not at all, as a Unix socket does with so few bytes.
     ///
     /// `ETOOMANYREFS` means that the user's descriptors in flight exceed even the hard limit.
     pub(crate) fn send(
@@ -121,7 +121,7 @@ impl Note {
         }
     }
 
-    /// The next note and its descriptors, if one has come.
+    /// The next message and its descriptors, if one has come.
     pub(crate) fn receive(socket: impl AsFd) -> Result<Option<(Self, Vec<OwnedFd>)>, Cause> {
         let mut bytes = [0; LEN];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FILES))];
@@ -138,25 +138,25 @@ impl Note {
             Err(Errno::AGAIN | Errno::INTR) => return Ok(None),
             Err(error) => return Err(system("read from the peer's socket")(error)),
         };
-        let note = Self::decode(&bytes[..got.bytes])?;
+        let message = Self::decode(&bytes[..got.bytes])?;
         // The kernel drops descriptors for which this process has no room. Without its memory a
         // region or buffer is reached in some slower way, but a hello is worthless.
-        if got.flags.contains(ReturnFlags::CTRUNC) && matches!(note, Self::Hello { .. }) {
+        if got.flags.contains(ReturnFlags::CTRUNC) && matches!(message, Self::Hello { .. }) {
             return Err(system("receive the peer's shared memory")(Errno::MFILE));
         }
         let files = control.drain().filter_map(|message| match message {
             RecvAncillaryMessage::ScmRights(files) => Some(files),
             _ => None,
         });
-        Ok(Some((note, files.flatten().collect())))
+        Ok(Some((message, files.flatten().collect())))
     }
 }
 
-/// Reads `bytes` as a note. What is accepted must survive being written and read again.
+/// Reads `bytes` as a message. What is accepted must survive being written and read again.
 #[cfg(fuzzing)]
-pub fn fuzz_note(bytes: &[u8]) {
-    if let Ok(note) = Note::decode(bytes) {
-        assert_eq!(Note::decode(&note.encode()).unwrap(), note);
+pub fn fuzz_control_message(bytes: &[u8]) {
+    if let Ok(message) = ControlMessage::decode(bytes) {
+        assert_eq!(ControlMessage::decode(&message.encode()).unwrap(), message);
     }
 }
 
@@ -170,29 +170,32 @@ mod tests {
             address: 1 << 46,
             value: 3,
         };
-        let hello = Note::Hello {
+        let hello = ControlMessage::Hello {
             ring_size: RingSize::at_most(1 << 16),
             group: 9,
             token,
         };
-        for note in [
+        for message in [
             hello,
-            Note::Wake,
-            Note::Region(7),
-            Note::Buffer { id: 8, len: 9 },
-            Note::BufferDropped(8),
+            ControlMessage::Wake,
+            ControlMessage::Region(7),
+            ControlMessage::Buffer { id: 8, len: 9 },
+            ControlMessage::BufferDropped(8),
         ] {
-            assert_eq!(Note::decode(&note.encode()).unwrap(), note);
+            assert_eq!(ControlMessage::decode(&message.encode()).unwrap(), message);
             assert!(matches!(
-                Note::decode(&note.encode()[..LEN - 1]),
-                Err(SmError::BadNote)
+                ControlMessage::decode(&message.encode()[..LEN - 1]),
+                Err(SmError::BadControlMessage)
             ));
         }
         let mut odd_ring = hello.encode();
         odd_ring[4] = 1;
-        assert!(matches!(Note::decode(&odd_ring), Err(SmError::BadNote)));
         assert!(matches!(
-            Note::decode(&[9]),
+            ControlMessage::decode(&odd_ring),
+            Err(SmError::BadControlMessage)
+        ));
+        assert!(matches!(
+            ControlMessage::decode(&[9]),
             Err(SmError::Version { theirs: 9, ours: 3 })
         ));
     }

@@ -10,7 +10,7 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::wire::{LONGEST_HELLO, Message};
-use crate::bootstrap::link::Link;
+use crate::bootstrap::buffered_socket::BufferedSocket;
 use crate::process::{keep_files_free, random};
 use crate::proof::{Key, Nonces, OPENING_LEN, TAG_LEN, Unproved};
 use crate::transport::connect::{accept, local_address, note_working_address, tune};
@@ -19,7 +19,7 @@ use crate::transport::connect::{accept, local_address, note_working_address, tun
 const MOST_STRANGERS: usize = 128;
 const TIME_TO_SAY_HELLO: Duration = Duration::from_secs(10);
 
-pub(super) struct Door {
+pub(super) struct RootAcceptor {
     listener: OwnedFd,
     key: Key,
     host_timeout: Duration,
@@ -32,7 +32,7 @@ pub(super) struct Door {
 }
 
 struct Caller {
-    link: Link,
+    connection: BufferedSocket,
     since: Instant,
     stage: Stage,
 }
@@ -47,12 +47,12 @@ enum Stage {
 
 /// A caller that holds the key, and the place that it claims.
 pub(super) struct Arrival {
-    pub(super) link: Link,
+    pub(super) connection: BufferedSocket,
     pub(super) rank: usize,
     pub(super) size: usize,
 }
 
-impl Door {
+impl RootAcceptor {
     pub(super) fn new(listener: OwnedFd, key: Key, host_timeout: Duration) -> Self {
         Self {
             listener,
@@ -75,7 +75,7 @@ impl Door {
     }
 
     pub(super) fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let callers = self.callers().map(|caller| caller.link.interest());
+        let callers = self.callers().map(|caller| caller.connection.interest());
         callers.chain([PollFd::new(&self.listener, PollFlags::IN)])
     }
 
@@ -123,7 +123,7 @@ impl Door {
         }
         if tune(&socket, self.host_timeout).is_ok() {
             self.hear(Caller {
-                link: Link::new(socket),
+                connection: BufferedSocket::new(socket),
                 since: Instant::now(),
                 stage: Stage::Stranger,
             });
@@ -131,15 +131,19 @@ impl Door {
     }
 
     fn hear(&mut self, mut caller: Caller) {
-        if caller.link.pump().is_err() {
+        if caller.connection.pump().is_err() {
             return;
         }
         match self.advance(&mut caller) {
             Ok(Some((rank, size))) => {
-                let link = caller.link;
-                let own = local_address(&link.socket);
+                let connection = caller.connection;
+                let own = local_address(&connection.socket);
                 own.iter().for_each(|own| note_working_address(own.ip()));
-                self.arrivals.push(Arrival { link, rank, size });
+                self.arrivals.push(Arrival {
+                    connection,
+                    rank,
+                    size,
+                });
             }
             Ok(None) if caller.since.elapsed() >= TIME_TO_SAY_HELLO => {}
             Ok(None) if matches!(caller.stage, Stage::Stranger) => self.strangers.push_back(caller),
@@ -148,7 +152,7 @@ impl Door {
                 tracing::debug!(%why, "dropped a caller at the job's root");
                 self.wrong_keys += usize::from(why == Unproved::WrongKey);
                 if let Some(answer) = why.answer() {
-                    caller.link.send(answer.into());
+                    caller.connection.send(answer.into());
                 }
             }
         }
@@ -156,9 +160,11 @@ impl Door {
 
     /// Takes in what the caller has said, and gives its rank and size once it has said all.
     fn advance(&self, caller: &mut Caller) -> Result<Option<(usize, usize)>, Unproved> {
-        let Caller { link, stage, .. } = caller;
+        let Caller {
+            connection, stage, ..
+        } = caller;
         if let Stage::Stranger = stage
-            && let Some(caller) = self.key.read_greeting(&link.input)?
+            && let Some(caller) = self.key.read_greeting(&connection.input)?
         {
             // Whoever replays a greeting gets to hold one socket.
             let is_same =
@@ -166,22 +172,22 @@ impl Door {
             let listener = random().ok().filter(|_| !self.greeted.iter().any(is_same));
             let listener = listener.ok_or(Unproved::Junk)?;
             let nonces = Nonces { caller, listener };
-            link.input.advance(OPENING_LEN);
-            link.send(self.key.challenge(nonces).into());
+            connection.input.advance(OPENING_LEN);
+            connection.send(self.key.challenge(nonces).into());
             *stage = Stage::Challenged(nonces);
         }
         if let Stage::Challenged(nonces) = *stage
-            && let Some(response) = link.input.get(..TAG_LEN)
+            && let Some(response) = connection.input.get(..TAG_LEN)
         {
             let checked = self.key.check_response(nonces, response);
             checked.map_err(|_| Unproved::Junk)?;
-            link.input.advance(TAG_LEN);
+            connection.input.advance(TAG_LEN);
             *stage = Stage::Proved;
         }
         let Stage::Proved = stage else {
             return Ok(None);
         };
-        match Message::take(&mut link.input, LONGEST_HELLO) {
+        match Message::take(&mut connection.input, LONGEST_HELLO) {
             Ok(Some(Message::Hello { rank, size })) => Ok(Some((rank, size))),
             Ok(None) => Ok(None),
             _ => Err(Unproved::Junk),

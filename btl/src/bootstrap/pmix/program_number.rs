@@ -9,46 +9,46 @@ use std::time::Duration;
 
 use super::library::Client;
 use crate::bootstrap::Result;
-use crate::bootstrap::patience::Patience;
+use crate::bootstrap::startup_timer::StartupTimer;
 use crate::error::name_ranks;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// How many programs of this rank the server remembers.
 #[derive(Clone, Copy)]
-pub(super) struct Turn(u64);
+pub(super) struct ProgramNumber(u64);
 
-impl Turn {
-    /// The key of a collective. Round 0 says that the program has begun.
-    pub(super) fn key(self, round: u64) -> CString {
-        CString::new(format!("btl.{}.{round}", self.0)).unwrap_or_default()
+impl ProgramNumber {
+    /// The key of a collective. Number 0 says that the program has begun.
+    pub(super) fn key(self, collective_number: u64) -> CString {
+        CString::new(format!("btl.{}.{collective_number}", self.0)).unwrap_or_default()
     }
 
     /// When the time is up it goes on all the same, since the others may be merely late.
-    pub(super) fn begin(client: &Client, patience: &mut Patience) -> Result<Self> {
-        let mut turn = Self(0);
-        while client.has_published(client.rank(), &turn.key(0)) {
-            turn.0 += 1;
+    pub(super) fn begin(client: &Client, timer: &mut StartupTimer) -> Result<Self> {
+        let mut program = Self(0);
+        while client.has_published(client.rank(), &program.key(0)) {
+            program.0 += 1;
         }
-        let key = turn.key(0);
+        let key = program.key(0);
         client.publish(&key, &[0])?;
         let mut awaited = client.local_ranks();
         while let Some(&rank) = awaited.last()
-            && !patience.left().is_zero()
+            && !timer.left().is_zero()
         {
             if client.has_published(rank as u32, &key) {
                 awaited.pop();
                 continue;
             }
-            patience.mention(|| {
+            timer.warn_if_long(|| {
                 let late = awaited
                     .iter()
                     .filter(|&&it| !client.has_published(it as u32, &key));
                 let late = name_ranks(&Vec::from_iter(late.copied()));
                 format!("{late} of this host to start this program")
             });
-            std::thread::sleep((patience.waited() / 8).min(LONGEST_PAUSE));
+            std::thread::sleep((timer.waited() / 8).min(LONGEST_PAUSE));
         }
-        Ok(turn)
+        Ok(program)
     }
 }

@@ -14,7 +14,7 @@ use super::waiters::{Queue, WaitFor, Waiters};
 use crate::config::STREAM_WINDOW;
 use crate::{Completion, Error, Event, Node, OpId, Peer, Result};
 
-pub(super) struct Mail {
+pub(super) struct Dispatcher {
     pub(super) inbox: Inbox,
     pub(super) pipes: Pipes,
     pub(super) waiters: Waiters,
@@ -52,9 +52,9 @@ impl Wakes {
     }
 }
 
-impl Mail {
+impl Dispatcher {
     pub(super) fn new(node: &mut Node) -> Self {
-        let mut mail = Self {
+        let mut dispatcher = Self {
             inbox: Inbox::new(node),
             pipes: Pipes::new(node.params().get(&STREAM_WINDOW)),
             waiters: Waiters::default(),
@@ -64,10 +64,11 @@ impl Mail {
             wakes: Arc::default(),
         };
         node.claim_streams(|peer, tag, segment| {
-            mail.pipes
-                .on_segment((peer, tag, segment), None, &mut mail.waiters);
+            dispatcher
+                .pipes
+                .on_segment((peer, tag, segment), None, &mut dispatcher.waiters);
         });
-        mail
+        dispatcher
     }
 
     /// [`Node::begin_del_procs`], with a place for each peer's outcome.
@@ -86,7 +87,7 @@ impl Mail {
         Ok(outcomes.collect())
     }
 
-    /// Does what [`Mail::sort`] could not without the node.
+    /// Does what [`Dispatcher::sort`] could not without the node.
     #[inline]
     pub(super) fn follow_up(&mut self, node: &mut Node) {
         self.inbox.follow_up(node);

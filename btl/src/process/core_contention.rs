@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-pub(crate) struct Crowding {
+pub(crate) struct CoreContention {
     /// What `sched_yield` costs when nobody takes the core.
     lone_yield: Duration,
     /// Until then, others are taken to want the core.
     until: Option<Instant>,
 }
 
-impl Default for Crowding {
+impl Default for CoreContention {
     fn default() -> Self {
         Self {
             lone_yield: Duration::from_micros(50),
@@ -18,9 +18,9 @@ impl Default for Crowding {
     }
 }
 
-impl Crowding {
+impl CoreContention {
     /// How long to spin before offering the core.
-    pub(crate) const SELFISH: Duration = Duration::from_micros(20);
+    pub(crate) const YIELD_AFTER: Duration = Duration::from_micros(20);
 
     /// Offers the core to others, and returns the time afterwards.
     pub(crate) fn offer_core(&mut self, before: Instant) -> Instant {
@@ -36,7 +36,7 @@ impl Crowding {
         after
     }
 
-    pub(crate) fn is_crowded(&self, now: Instant) -> bool {
+    pub(crate) fn is_contended(&self, now: Instant) -> bool {
         self.until.is_some_and(|until| now < until)
     }
 }

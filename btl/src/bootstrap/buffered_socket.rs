@@ -14,7 +14,7 @@ use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 /// So many bytes never shut the window of a reader that has read all before them.
 const FITS_ANY_WINDOW: usize = 16 * 1024;
 
-pub(super) struct Link {
+pub(super) struct BufferedSocket {
     pub(super) socket: Arc<OwnedFd>,
     pub(super) input: BytesMut,
     output: VecDeque<Bytes>,
@@ -24,7 +24,7 @@ pub(super) struct Link {
     lifted_timeout: Option<u32>,
 }
 
-impl Link {
+impl BufferedSocket {
     pub(super) fn new(socket: impl Into<OwnedFd>) -> Self {
         Self::sharing(Arc::new(socket.into()))
     }
@@ -99,10 +99,10 @@ impl Link {
         }
     }
 
-    /// Sleeps until there is something to do, at most for `patience`, and does it.
-    pub(super) fn pump_within(&mut self, patience: Duration) -> io::Result<()> {
-        if !patience.is_zero() {
-            sleep_on(&mut [self.interest()], patience)?;
+    /// Sleeps until there is something to do, at most for `timeout`, and does it.
+    pub(super) fn pump_within(&mut self, timeout: Duration) -> io::Result<()> {
+        if !timeout.is_zero() {
+            sleep_on(&mut [self.interest()], timeout)?;
         }
         self.pump()
     }
@@ -114,25 +114,25 @@ impl Link {
     }
 }
 
-/// Writes what the links still owe, to all at once, so that a slow reader costs the others nothing.
-pub(super) fn drain(mut links: Vec<Link>, deadline: Instant) {
+/// Writes what the connections still owe, to all at once, so that a slow reader costs the others nothing.
+pub(super) fn drain(mut connections: Vec<BufferedSocket>, deadline: Instant) {
     loop {
-        links.retain_mut(|link| {
-            link.input.clear();
-            !link.is_flushed() && link.pump().is_ok() && !link.is_flushed()
+        connections.retain_mut(|connection| {
+            connection.input.clear();
+            !connection.is_flushed() && connection.pump().is_ok() && !connection.is_flushed()
         });
         let left = deadline.saturating_duration_since(Instant::now());
-        let mut watched: Vec<_> = links.iter().map(Link::interest).collect();
-        if links.is_empty() || left.is_zero() || sleep_on(&mut watched, left).is_err() {
+        let mut watched: Vec<_> = connections.iter().map(BufferedSocket::interest).collect();
+        if connections.is_empty() || left.is_zero() || sleep_on(&mut watched, left).is_err() {
             return;
         }
     }
 }
 
 /// `poll`, for which a signal is just an early wake-up.
-pub(super) fn sleep_on(descriptors: &mut [PollFd<'_>], patience: Duration) -> io::Result<()> {
-    let patience = Timespec::try_from(patience).ok();
-    match poll(descriptors, patience.as_ref()) {
+pub(super) fn sleep_on(descriptors: &mut [PollFd<'_>], timeout: Duration) -> io::Result<()> {
+    let timeout = Timespec::try_from(timeout).ok();
+    match poll(descriptors, timeout.as_ref()) {
         Ok(_) | Err(Errno::INTR) => Ok(()),
         Err(errno) => Err(errno.into()),
     }
@@ -150,10 +150,10 @@ mod tests {
         let owed = Bytes::from(vec![7; 4 << 20]);
         let [(first, paused), (second, mut reader)] = [(); 2].map(|()| {
             let (ours, theirs) = UnixStream::pair().unwrap();
-            let mut link = Link::new(ours);
-            link.send(owed.clone());
-            assert!(!link.is_flushed());
-            (link, theirs)
+            let mut connection = BufferedSocket::new(ours);
+            connection.send(owed.clone());
+            assert!(!connection.is_flushed());
+            (connection, theirs)
         });
         let deadline = Instant::now() + Duration::from_secs(60);
         let draining = std::thread::spawn(move || drain(vec![first, second], deadline));
