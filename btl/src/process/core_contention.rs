@@ -19,6 +19,9 @@ impl Default for CoreContention {
 }
 
 impl CoreContention {
+    /// How long to poll between two readings of the clock.
+    pub(crate) const BURST: Duration = Duration::from_micros(2);
+
     /// How long to spin before offering the core.
     pub(crate) const YIELD_AFTER: Duration = Duration::from_micros(20);
 
@@ -34,6 +37,16 @@ impl CoreContention {
             self.until = Some(after + (took * 8).min(Duration::from_millis(100)));
         }
         after
+    }
+
+    /// Whether a thread that has found nothing for `idle` is to go on polling, or else to sleep.
+    pub(crate) fn allows_spinning(
+        &self,
+        idle: Duration,
+        spin_time: Duration,
+        now: Instant,
+    ) -> bool {
+        idle < spin_time && (idle < Self::BURST || !self.is_contended(now))
     }
 
     pub(crate) fn is_contended(&self, now: Instant) -> bool {

@@ -10,14 +10,13 @@ use rustix::io::Errno;
 
 use super::{Message, Newcomer, Service, ServiceError, Socket, Token, Watcher};
 use crate::Address;
-use crate::help::{Help, show};
+use crate::help::Help;
 use crate::params::Params;
 use crate::process::random;
 use crate::proof::{Key, Mask, Nonce, Nonces, OPENING_LEN, TAG_LEN};
 use crate::transport::Interest;
 use crate::transport::connect::{
-    self, ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, ConnectError, GREETING_TIMEOUT, HELP, HostPort,
-    SocketSizes,
+    self, ACCEPTS_PER_SERVICE, HostPort, SocketSizes, Stranger, Strangers,
 };
 
 pub(crate) struct Listener {
@@ -27,10 +26,8 @@ pub(crate) struct Listener {
     service: Service,
     /// The clients that it has admitted, and that the node has not forgotten.
     pub(crate) clients: usize,
-    paused_until: Option<Instant>,
-    /// The callers that have not greeted, oldest first.
-    strangers: BTreeMap<Token, Caller>,
-    max_strangers: usize,
+    /// The callers that have not greeted.
+    strangers: Strangers<Token, Socket>,
     /// Those that have, and whose request is due.
     challenged: BTreeMap<Token, (Caller, Challenge)>,
     max_challenged: usize,
@@ -40,10 +37,7 @@ pub(crate) struct Listener {
     help: Help,
 }
 
-struct Caller {
-    socket: Socket,
-    deadline: Instant,
-}
+type Caller = Stranger<Token, Socket>;
 
 struct Challenge {
     nonces: Nonces,
@@ -94,9 +88,7 @@ impl Listener {
             key,
             service,
             clients: 0,
-            paused_until: None,
-            strangers: BTreeMap::new(),
-            max_strangers: params.get(&connect::PENDING) as usize,
+            strangers: Strangers::new(params),
             challenged: BTreeMap::new(),
             max_challenged: backlog as usize,
             nonces: HashSet::new(),
@@ -121,10 +113,11 @@ impl Listener {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let stranger = self.strangers.values().next();
-        let challenged = self.challenged.values().next().map(|it| &it.0);
-        let callers = stranger.into_iter().chain(challenged);
-        callers.map(|it| it.deadline).chain(self.paused_until).min()
+        let challenged = self.challenged.values().next().map(|it| it.0.deadline);
+        challenged
+            .into_iter()
+            .chain(self.strangers.deadline())
+            .min()
     }
 
     /// `others` count against the limit too.
@@ -156,17 +149,15 @@ impl Listener {
     }
 
     pub(crate) fn run_timers(&mut self, now: Instant) {
-        while let Some(oldest) = self.strangers.first_entry()
-            && oldest.get().deadline <= now
-        {
-            oldest.remove();
+        while let Some(oldest) = self.strangers.expired(now) {
+            self.strangers.remove(oldest);
         }
         while let Some((&token, (oldest, _))) = self.challenged.first_key_value()
             && oldest.deadline <= now
         {
             self.take_challenged(token);
         }
-        if self.paused_until.take_if(|due| *due <= now).is_some() {
+        if self.strangers.end_pause(now) {
             self.socket.set_interest(Interest::Read);
         }
     }
@@ -182,38 +173,37 @@ impl Listener {
                 Err(errno) => return self.pause(errno, now),
             };
             if connect::tune(socket.fd(), self.peer_timeout).is_ok() {
-                let deadline = now + GREETING_TIMEOUT;
-                self.strangers.insert(token, Caller { socket, deadline });
+                self.strangers.push(token, socket, now);
                 self.hear_greeting(token);
             }
-            while self.strangers.len() > self.max_strangers {
+            while self.strangers.surplus().is_some() {
                 self.evict_stranger();
             }
         }
     }
 
     fn evict_stranger(&mut self) {
-        if let Some(&oldest) = self.strangers.keys().next() {
+        if let Some(oldest) = self.strangers.oldest() {
             self.hear_greeting(oldest);
-            self.strangers.remove(&oldest);
+            self.strangers.remove(oldest);
         }
     }
 
-    /// The listener stays readable, and would keep the node spinning.
     fn pause(&mut self, errno: Errno, now: Instant) {
-        let limit = ConnectError::system("accept", errno);
-        show!(self.help, HELP, "cannot accept", limit);
+        self.strangers.pause(errno, &self.help, now);
         self.evict_stranger();
         self.socket.set_interest(Interest::None);
-        self.paused_until = Some(now + ACCEPT_PAUSE);
     }
 
     fn hear_greeting(&mut self, token: Token) -> Option<()> {
-        let mut caller = self.strangers.remove(&token)?;
-        let greeting = caller.socket.read_up_to(OPENING_LEN).ok()?;
-        let theirs = match self.key.read_greeting(greeting) {
-            Ok(Some(nonce)) => nonce,
-            Ok(None) => return self.strangers.insert(token, caller).map(drop),
+        let greeting = self.strangers.socket(token)?.read_up_to(OPENING_LEN);
+        let greeted = match greeting.map(|it| self.key.read_greeting(it)) {
+            Ok(Ok(None)) => return None,
+            over => over,
+        };
+        let mut caller = self.strangers.remove(token)?;
+        let theirs = match greeted.ok()? {
+            Ok(nonce) => nonce?,
             Err(why) => return connect::send(caller.socket.fd(), &why.answer()?).ok(),
         };
         let nonces = Nonces {

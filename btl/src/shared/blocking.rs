@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::duty::{Step, Ticket};
 use super::signal::Signal;
-use super::state::{BURST, Core};
+use super::state::Core;
 use super::wait::fill;
 use crate::process::CoreContention;
 
@@ -125,13 +125,14 @@ impl<'a> Waiting<'a> {
 
     fn has_spun_enough(&self) -> bool {
         let idle = self.now - self.idle_since;
-        idle >= self.spin_time
-            || (idle >= BURST && self.thread.contention.borrow().is_contended(self.now))
+        let contention = self.thread.contention.borrow();
+        !contention.allows_spinning(idle, self.spin_time, self.now)
     }
 
     fn step(&mut self) -> Step {
         self.wants_sleep = self.has_spun_enough();
-        let until = (!self.wants_sleep && !self.is_late()).then(|| self.now + BURST);
+        let until =
+            (!self.wants_sleep && !self.is_late()).then(|| self.now + CoreContention::BURST);
         self.core.with(|state| {
             if std::mem::take(&mut self.has_watched) {
                 state.node_state.note_sleep();

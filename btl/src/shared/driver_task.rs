@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::driver::{Driver, is_readable};
 use super::duty::DriverStep;
-use super::state::{BURST, State};
+use super::state::State;
 use crate::process::CoreContention;
 use crate::{Error, Result};
 
@@ -37,10 +37,9 @@ impl Driver {
             let (now, mut offers_core) = (Instant::now(), false);
             let mut spin = |State { node_state, .. }: &mut State| {
                 let idle = now - node_state.active_at(now);
-                let spins =
-                    idle < node_state.spin_time && (idle < BURST || !contention.is_contended(now));
+                let spins = contention.allows_spinning(idle, node_state.spin_time, now);
                 offers_core = spins && idle >= CoreContention::YIELD_AFTER;
-                spins.then(|| now + BURST)
+                spins.then(|| now + CoreContention::BURST)
             };
             let turn =
                 std::future::poll_fn(|cx| Poll::Ready(self.turn(cx.waker(), last, &mut spin)));

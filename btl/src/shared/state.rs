@@ -20,9 +20,6 @@ use crate::process::Process;
 use crate::transport::EventFd;
 use crate::{Error, Node, Result};
 
-/// How long the node is polled under one hold of the lock, unless somebody else wants that.
-pub(super) const BURST: Duration = Duration::from_micros(2);
-
 /// The polls between two readings of the clock.
 const POLLS: usize = 8;
 

@@ -36,11 +36,11 @@ mod pattern;
 mod retry;
 mod settings;
 mod socket;
+mod strangers;
 
 pub use super::socket_sizes::SocketSizes;
-pub use crate::process::{Exhausted, raise_file_limit};
+pub use crate::process::{Exhausted, raise_file_limit, without_sigpipe};
 pub use closing::drop_after_close;
-pub(crate) use connector::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
 pub use connector::{Connector, Outcome};
 pub use error::{ConnectError, RouteFailure, Setback, Trouble};
 pub(crate) use evidence::note_working_address;
@@ -50,10 +50,11 @@ pub(crate) use interfaces::{LOOPBACK, lacks_loopback};
 pub use lane::Lane;
 pub use retry::{Backoff, RetryPolicy};
 pub use settings::PEER_TIMEOUT;
-pub(crate) use settings::{BACKLOG, PARAMS, PENDING};
+pub(crate) use settings::{BACKLOG, PARAMS};
 pub(crate) use socket::{accept, check_not_own_echo, dial_tcp, errno_of, listen_at, local_address};
 pub use socket::{is_own_user, peer_pid};
 pub(crate) use socket::{receive, send, tune, unix_pair};
+pub(crate) use strangers::{ACCEPTS_PER_SERVICE, Stranger, Strangers};
 
 use crate::help::Catalog;
 

@@ -74,7 +74,7 @@ pub(super) static ADVERTISE: Param<Vec<Advertised>> = Param::custom(
      outside port that leads to btl.listen_port_min; the ports after each correspond too.",
 );
 
-pub(crate) static PENDING: Param<u32> = Param::count(
+pub(super) static PENDING: Param<u32> = Param::count(
     "btl.max_pending_handshakes",
     "128",
     1..=1 << 20,

@@ -1,8 +1,8 @@
 //! The listener's side: accepts, drops strangers, and answers those who prove the secret.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::HashSet;
 use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rustix::io::Errno;
 
@@ -14,14 +14,10 @@ use crate::proof::{Key, Nonce, Nonces, OPENING_LEN, TAG_LEN, Unproved, nonce_of}
 use crate::transport::connect::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
 use crate::transport::connect::handshake::{connection_in, key_of, key_of_client, mask_of};
 use crate::transport::connect::listing::Listing;
-use crate::transport::connect::{ConnectError, Exhausted, HELP, Lane, socket};
-use crate::transport::{Admission, EventFd, Identity, Interest, NodeId, Round, Sink};
-
-/// How long a caller has to greet. A peer that was slower calls again.
-pub(crate) const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long the listener is left alone after it could not accept.
-pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-pub(crate) const ACCEPTS_PER_SERVICE: usize = 256;
+use crate::transport::connect::{
+    ACCEPTS_PER_SERVICE, ConnectError, Exhausted, HELP, Lane, Strangers, socket,
+};
+use crate::transport::{Admission, Context, EventFd, Interest, NodeId, Round, Sink};
 
 /// How far an accepted socket has come.
 #[derive(Clone, Copy, Debug)]
@@ -45,11 +41,9 @@ pub(super) struct Acceptor {
     key: Key,
     /// Given up when descriptors run out, so that a caller can be told so and need not hang.
     spare: Option<EventFd>,
-    paused_until: Option<Instant>,
-    /// With the time at which each is dropped, oldest first. A service's client stays here until
-    /// it has connected, so that it cannot hold sockets by stalling.
-    strangers: VecDeque<(SocketId, Instant)>,
-    max_strangers: usize,
+    /// A service's client stays here until it has connected, so that it cannot hold sockets by
+    /// stalling.
+    strangers: Strangers<SocketId>,
     /// The nonces of the challenged callers. With it, whoever replays a greeting holds one socket.
     challenged: HashSet<Nonce>,
     /// Oldest first, which is the caller's best address if it has tried several.
@@ -59,28 +53,20 @@ pub(super) struct Acceptor {
 }
 
 impl Acceptor {
-    pub(super) fn new(
-        listener: OwnedFd,
-        spare: EventFd,
-        own: &Identity,
-        max_strangers: usize,
-    ) -> Self {
+    pub(super) fn new(listener: OwnedFd, spare: EventFd, context: &Context<'_>) -> Self {
         Self {
             listener,
-            key: key_of(own),
+            key: key_of(context.identity),
             challenged: HashSet::new(),
             spare: Some(spare),
-            paused_until: None,
-            strangers: VecDeque::new(),
-            max_strangers,
+            strangers: Strangers::new(context.params),
             parked: Vec::new(),
             introduced: Vec::new(),
         }
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let eviction = self.strangers.front().map(|&(_, due)| due);
-        eviction.into_iter().chain(self.paused_until).min()
+        self.strangers.deadline()
     }
 
     /// Takes a socket off the list that its stage has put it on.
@@ -93,7 +79,7 @@ impl Acceptor {
     }
 
     pub(super) fn lift_deadline(&mut self, id: SocketId) {
-        self.strangers.retain(|&(other, _)| other != id);
+        self.strangers.remove(id);
     }
 
     #[cfg(test)]
@@ -131,19 +117,15 @@ impl Connector {
     }
 
     fn free_a_descriptor(&mut self, now: Instant) -> bool {
-        let had_its_chance = |due| due + ACCEPT_PAUSE <= now + GREETING_TIMEOUT;
-        match self.acceptor.strangers.front() {
-            Some(&(id, due)) if had_its_chance(due) => self.evict(id).is_some(),
-            _ => self.acceptor.spare.take().is_some(),
+        match self.acceptor.strangers.dispensable(now) {
+            Some(id) => self.evict(id).is_some(),
+            None => self.acceptor.spare.take().is_some(),
         }
     }
 
-    /// The listener stays readable, and would keep the node spinning.
     fn pause_listener(&mut self, errno: Errno, now: Instant) {
-        let limit = ConnectError::system("accept", errno);
-        show!(self.help, HELP, "cannot accept", limit);
+        self.acceptor.strangers.pause(errno, &self.help, now);
         self.watch_listener(Interest::None);
-        self.acceptor.paused_until = Some(now + ACCEPT_PAUSE);
     }
 
     fn watch_listener(&self, interest: Interest) {
@@ -164,23 +146,18 @@ impl Connector {
             Ok(id) => id,
             Err(errno) => return self.pause_listener(errno, now),
         };
-        self.acceptor
-            .strangers
-            .push_back((id, now + GREETING_TIMEOUT));
+        self.acceptor.strangers.push(id, (), now);
         self.hear_caller(id);
-        while self.acceptor.strangers.len() > self.acceptor.max_strangers {
-            self.evict_oldest();
+        while let Some(oldest) = self.acceptor.strangers.surplus() {
+            self.evict_unless_greeted(oldest);
         }
     }
 
-    fn evict_oldest(&mut self) {
-        let Some(&oldest) = self.acceptor.strangers.front() else {
-            return;
-        };
-        self.hear_caller(oldest.0);
-        if self.acceptor.strangers.front() == Some(&oldest) {
+    fn evict_unless_greeted(&mut self, oldest: SocketId) {
+        self.hear_caller(oldest);
+        if self.acceptor.strangers.oldest() == Some(oldest) {
             tracing::debug!("dropped a caller that did not greet");
-            self.evict(oldest.0);
+            self.evict(oldest);
         }
     }
 
@@ -192,15 +169,10 @@ impl Connector {
     }
 
     pub(super) fn run_acceptor_timers(&mut self, now: Instant) {
-        while (self.acceptor.strangers.front()).is_some_and(|&(_, due)| due <= now) {
-            self.evict_oldest();
+        while let Some(oldest) = self.acceptor.strangers.expired(now) {
+            self.evict_unless_greeted(oldest);
         }
-        if self
-            .acceptor
-            .paused_until
-            .take_if(|due| *due <= now)
-            .is_some()
-        {
+        if self.acceptor.strangers.end_pause(now) {
             self.watch_listener(Interest::Read);
         }
     }

@@ -12,7 +12,6 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-pub(crate) use self::incoming::{ACCEPT_PAUSE, ACCEPTS_PER_SERVICE, GREETING_TIMEOUT};
 use self::incoming::{Acceptor, Caller};
 use self::outgoing::Call;
 use super::dial::RouteId;
@@ -208,7 +207,6 @@ impl Connector {
             .add(&listener, LISTENER, Interest::Read)
             .map_err(failed)?;
         let spare = EventFd::new().map_err(failed)?;
-        let max_strangers = context.params.get(&settings::PENDING) as usize;
         let node = u128::from_le_bytes(context.identity.node().to_bytes());
         Ok(Self {
             identity: context.identity.clone(),
@@ -221,7 +219,7 @@ impl Connector {
             clock: context.clock.clone(),
             seeds: fastrand::Rng::with_seed(node as u64),
             epoll,
-            acceptor: Acceptor::new(listener, spare, context.identity, max_strangers),
+            acceptor: Acceptor::new(listener, spare, context),
             peers: PeerMap::default(),
             by_node: HashMap::new(),
             sockets: Slab::new(),

@@ -3,10 +3,10 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use super::super::incoming::GREETING_TIMEOUT;
 use super::strangers::call;
 use super::*;
 use crate::proof::OPENING_LEN;
+use crate::transport::connect::strangers::GREETING_TIMEOUT;
 
 /// Has `a` call a listener of the test's, and returns that listener's end.
 fn intercept(a: &mut Side) -> TcpStream {

@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use super::super::incoming::GREETING_TIMEOUT;
 use super::*;
+use crate::transport::connect::strangers::GREETING_TIMEOUT;
 
 pub(super) fn call(side: &Side, saying: &[u8]) -> TcpStream {
     let mut stream = TcpStream::connect(side.address()).unwrap();
