@@ -204,7 +204,7 @@ impl Identity {
     }
 
     /// This node's process id, if that number means the same process to `viewer`.
-    pub fn pid_seen_from(&self, viewer: &Self) -> Option<u32> {
+    pub(crate) fn pid_seen_from(&self, viewer: &Self) -> Option<u32> {
         (self.same_host(viewer) && self.0.pid_namespace == viewer.0.pid_namespace)
             .then_some(self.0.pid)
     }

@@ -54,8 +54,8 @@ impl UnsentHellos {
 
 fn is_too_many_in_flight(cause: &Cause) -> bool {
     matches!(
-        cause.downcast_ref(),
-        Some(ConnectError::Exhausted(Exhausted::FilesInFlight(_)))
+        cause.downcast_ref().and_then(ConnectError::exhausted),
+        Some(Exhausted::FilesInFlight(_))
     )
 }
 

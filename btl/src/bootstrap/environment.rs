@@ -13,7 +13,7 @@ pub(super) const KEY: &str = "BTL_KEY";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Launcher {
-    /// They meet at rank 0: see [`Rendezvous`](super::Rendezvous).
+    /// They meet at rank 0, which `BTL_ROOT` names.
     Rendezvous,
     /// Through a launcher that speaks PMI-1.
     Pmi1,

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::environment::{KEY, RANK, ROOT, SIZE, is_told_to_run_alone, number, text};
 use super::job::check_place;
-use super::{BootstrapError, Job, Launcher, Rendezvous, Result, foreign, pmi, pmi_socket, pmix};
+use super::rendezvous::Rendezvous;
+use super::{BootstrapError, Job, Launcher, Result, foreign, pmi, pmi_socket, pmix};
 use crate::config::bootstrap::{LIBPMIX, TIMEOUT};
 use crate::params::{Params, Settings};
 

@@ -18,7 +18,7 @@ use super::environment::{KEY, RANK, ROOT, SIZE};
 use super::job::check_place;
 use super::{BootstrapError, Result};
 use crate::process::keep_files_free;
-use crate::transport::connect::{ConnectError, LOOPBACK, lacks_loopback};
+use crate::transport::connect::{ConnectError, ConnectErrorKind, LOOPBACK, lacks_loopback};
 
 /// A job of child processes that find each other with [`from_env`](super::from_env).
 ///
@@ -166,7 +166,7 @@ impl std::fmt::Debug for LocalJob {
 
 pub(super) fn reserve_port() -> io::Result<(OwnedFd, SocketAddrV4)> {
     if lacks_loopback(LOOPBACK) {
-        return Err(io::Error::other(ConnectError::NoLoopback));
+        return Err(io::Error::other(ConnectError(ConnectErrorKind::NoLoopback)));
     }
     let flags = SocketFlags::CLOEXEC;
     let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;

@@ -4,7 +4,7 @@
 //!
 //! | Environment | Started by | Protocol |
 //! |---|---|---|
-//! | `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT`, `BTL_KEY` | hand, a script, [`LocalJob`] | [`Rendezvous`] at rank 0 |
+//! | `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT`, `BTL_KEY` | hand, a script, [`LocalJob`] | a rendezvous at rank 0 |
 //! | `PMI_FD`, `PMI_RANK`, `PMI_SIZE` | MPICH's Hydra, `srun --mpi=pmi2` | PMI-1 |
 //! | `PMIX_RANK`, `PMIX_NAMESPACE` | Open MPI's `mpirun`, `srun --mpi=pmix` | PMIx, loading libpmix |
 //! | none of these, or only `BTL_SIZE=1` | hand | a job of one |
@@ -35,6 +35,7 @@ mod local;
 mod pmi;
 mod pmi_socket;
 mod pmix;
+#[cfg_attr(not(feature = "testing"), allow(unreachable_pub))]
 mod rendezvous;
 mod startup_timer;
 mod test_ranks;
@@ -44,6 +45,7 @@ pub use environment::Launcher;
 pub use job::Job;
 pub use join::{from_env, from_params};
 pub use local::LocalJob;
+#[cfg(feature = "testing")]
 pub use rendezvous::Rendezvous;
 pub use test_ranks::test_ranks;
 

@@ -52,7 +52,7 @@ pub struct PoolUsage {
 
 impl Pool {
     /// A pool of about `capacity` bytes. Pages cost memory only once they are used.
-    pub fn new(capacity: usize) -> std::io::Result<Self> {
+    pub(crate) fn new(capacity: usize) -> std::io::Result<Self> {
         let capacity = capacity.max(1).next_multiple_of(GRAIN * SHARES);
         let free_list = FreeList {
             free: BTreeMap::from([(0, capacity)]),
@@ -97,7 +97,7 @@ impl Pool {
     }
 
     /// How full the pool is, and how often it was too full.
-    pub fn usage(&self) -> PoolUsage {
+    pub(crate) fn usage(&self) -> PoolUsage {
         let free_list = self.0.free_list.lock();
         PoolUsage {
             capacity: self.0.memory.len(),

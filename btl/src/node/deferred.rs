@@ -5,7 +5,7 @@ use super::wire::PeerWire;
 use crate::help::show;
 use crate::protocol::{Deferred, TransportId};
 use crate::transport::Cause;
-use crate::transport::connect::ConnectError;
+use crate::transport::connect::{ConnectError, ConnectErrorKind};
 use crate::{Buffer, Error, HELP, OpId, Peer};
 
 impl Node {
@@ -132,8 +132,8 @@ impl Node {
         {
             for cause in &mut path.passed_over {
                 // The peer has just shown that it lives.
-                if let Some(ConnectError::Gone { peer }) = cause.downcast_ref() {
-                    *cause = ConnectError::NotHere { peer: peer.clone() }.into();
+                if let Some(ConnectError(ConnectErrorKind::Gone { peer })) = cause.downcast_ref() {
+                    *cause = ConnectError(ConnectErrorKind::NotHere { peer: peer.clone() }).into();
                 }
             }
             show!(

@@ -232,6 +232,7 @@ impl<T: Send + Sync> sealed::Erased for Param<T> {
     }
 }
 
+#[doc(hidden)]
 mod sealed {
     use super::{Any, Arc, ValueError};
 

@@ -41,7 +41,7 @@ impl Params {
     }
 
     /// An error for a value that is wrong only in context, such as beside another parameter's.
-    pub fn reject(
+    pub(crate) fn reject(
         &self,
         param: &dyn Declaration,
         cause: impl Into<Box<dyn Error + Send + Sync>>,

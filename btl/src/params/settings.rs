@@ -41,7 +41,8 @@ impl Settings {
     }
 
     /// Reads these variables in place of the process's environment.
-    pub fn environment(
+    #[cfg(test)]
+    pub(super) fn environment(
         mut self,
         variables: impl IntoIterator<Item = (impl Into<OsString>, impl Into<OsString>)>,
     ) -> Self {

@@ -18,7 +18,8 @@ use crate::proof::{Key, Mask, Nonce, OPENING_LEN, Unproved};
 use crate::transport::Interest;
 use crate::transport::Secret;
 use crate::transport::connect::{
-    self, Backoff, ConnectError, Exhausted, HostPort, RetryPolicy, Setback, SocketSizes,
+    self, Backoff, ConnectError, ConnectErrorKind, Exhausted, HostPort, RetryPolicy, Setback,
+    SocketSizes,
 };
 use crate::{Address, Error, HELP};
 
@@ -246,7 +247,7 @@ impl Call {
         // An error that cannot pass ends the call, unless another address may do better.
         let may_yet_answer = (self.trouble.as_ref()).is_some_and(|it| Setback::of(it).is_some());
         let dialled = match connect::lacks_loopback(address.ip()) {
-            true => Err(io::Error::other(ConnectError::NoLoopback)),
+            true => Err(io::Error::other(ConnectError(ConnectErrorKind::NoLoopback))),
             false => connect::dial_tcp(address, self.peer_timeout, self.sizes).map_err(Into::into),
         };
         let fd = dialled.map_err(|error| match Setback::of(&error) {

@@ -87,7 +87,7 @@ impl Epoll {
     /// [`Epoll::poll`] that sleeps until a descriptor is ready. A signal ends the wait early, as
     /// does the passing of a day.
     #[inline]
-    pub fn wait<'a, const N: usize>(
+    pub(crate) fn wait<'a, const N: usize>(
         &self,
         list: &'a mut ReadyList<N>,
         timeout: Option<Duration>,

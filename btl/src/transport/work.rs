@@ -79,16 +79,14 @@ pub struct RegionId(pub(crate) u64);
 
 /// A module's answer to [`Module::export`](super::Module::export).
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Export {
-    /// What the peer's module gets in `import` and `start`.
-    pub ticket: Ticket,
-    /// What atomics through this ticket are worth.
-    pub atomics: Atomics,
+    pub(crate) ticket: Ticket,
+    pub(crate) atomics: Atomics,
 }
 
 impl Export {
-    /// An export under this ticket.
+    /// The peer's module gets `ticket` in `import` and `start`. `atomics` says what atomics through
+    /// it are atomic with.
     pub fn new(ticket: Ticket, atomics: Atomics) -> Self {
         Self { ticket, atomics }
     }

@@ -19,8 +19,8 @@ use crate::help::printable;
 use crate::process::{random, spawn};
 use crate::proof::{OPENING_LEN, Unproved};
 use crate::transport::connect::{
-    Backoff, ConnectError, HostPort, RetryPolicy, Setback, SocketSizes, check_not_own_echo,
-    dial_tcp, lacks_loopback, local_address, note_working_address,
+    Backoff, ConnectError, ConnectErrorKind, HostPort, RetryPolicy, Setback, SocketSizes,
+    check_not_own_echo, dial_tcp, lacks_loopback, local_address, note_working_address,
 };
 
 /// Why an attempt did not get this rank in, least hopeful first.
@@ -139,7 +139,9 @@ impl Rendezvous {
         (soon, deadline): (Instant, Instant),
     ) -> Result<Result<Member, Miss>> {
         if lacks_loopback(address.ip()) {
-            return Ok(Err(Miss::Final(io::Error::other(ConnectError::NoLoopback))));
+            return Ok(Err(Miss::Final(io::Error::other(ConnectError(
+                ConnectErrorKind::NoLoopback,
+            )))));
         }
         let mut member = match self.connect(address, soon) {
             Ok(socket) => Member {

@@ -11,7 +11,9 @@ use super::call::look_up;
 use crate::bootstrap::startup_timer::StartupTimer;
 use crate::bootstrap::{BootstrapError, Result};
 use crate::help::{Help, printable};
-use crate::transport::connect::{ConnectError, HostPort, SocketSizes, lacks_loopback, listen_at};
+use crate::transport::connect::{
+    ConnectError, ConnectErrorKind, HostPort, SocketSizes, lacks_loopback, listen_at,
+};
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -82,7 +84,7 @@ impl Rendezvous {
 
 fn bind_first(addresses: impl IntoIterator<Item = SocketAddr>) -> io::Result<OwnedFd> {
     let bind = |address: SocketAddr| match lacks_loopback(address.ip()) {
-        true => Err(io::Error::other(ConnectError::NoLoopback)),
+        true => Err(io::Error::other(ConnectError(ConnectErrorKind::NoLoopback))),
         // The kernel cuts the backlog down to its own limit.
         false => Ok(listen_at(address, i32::MAX, SocketSizes::CONTROL)?),
     };

@@ -36,7 +36,7 @@ use crate::transport::connect::{Exhausted, HostPort, PEER_TIMEOUT, unix_pair};
 
 const LONGEST_KEY: usize = 1024;
 
-/// What `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT` and `BTL_KEY` say, for programs that learn it otherwise.
+/// What `BTL_RANK`, `BTL_SIZE`, `BTL_ROOT` and `BTL_KEY` say, which a test may give directly.
 ///
 /// Rank 0 listens at the root address, on a thread of its own, and the others connect to it. They
 /// may start in any order. Both ends of each connection prove that they hold the key, and neither
@@ -77,14 +77,14 @@ impl Rendezvous {
 
     /// How long a rank waits for rank 0, and rank 0 for the others: a minute unless set.
     #[must_use]
-    pub fn timeout(mut self, timeout: Duration) -> Self {
+    fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout.min(LONGEST_TIMEOUT);
         self
     }
 
-    /// Sends the note of what a rank is waiting for somewhere other than standard error.
-    #[must_use]
-    pub fn help(mut self, help: Help) -> Self {
+    /// Sends the warning that says what a rank waits for somewhere other than standard error.
+    #[cfg(test)]
+    fn help(mut self, help: Help) -> Self {
         self.help = help;
         self
     }
@@ -92,7 +92,7 @@ impl Rendezvous {
     /// Takes `bootstrap.timeout`, `bootstrap.listen` and the settings of connections from the
     /// parameters of [`Builder::params`](crate::Builder::params).
     #[must_use]
-    pub fn params(mut self, params: &Params) -> Self {
+    pub(super) fn params(mut self, params: &Params) -> Self {
         (self.params, self.listen) = (params.clone(), params.get(&LISTEN));
         self.timeout(params.get(&TIMEOUT))
     }

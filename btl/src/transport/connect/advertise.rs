@@ -3,8 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use super::ConnectError;
 use super::offer::{Offer, Preference};
+use super::{ConnectError, ConnectErrorKind};
 use crate::help::printable;
 
 pub(super) const MOST_ADVERTISED: usize = 4;
@@ -58,8 +58,10 @@ impl Advertised {
             Some(_) if first == 0 => None,
             Some(outside) => outside.checked_add(port - first),
         };
-        let unmapped = || ConnectError::Unmapped {
-            advertised: self.to_string(),
+        let unmapped = || {
+            ConnectError(ConnectErrorKind::Unmapped {
+                advertised: self.to_string(),
+            })
         };
         Ok(Offer {
             address: SocketAddr::new(self.ip, port.ok_or_else(unmapped)?),

@@ -11,11 +11,13 @@ use crate::process::Exhausted;
 
 /// Why a [`Connector`](super::Connector) cannot listen, or cannot reach a peer.
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ConnectError {
+#[error(transparent)]
+pub struct ConnectError(pub(crate) ConnectErrorKind);
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub(crate) enum ConnectErrorKind {
     /// Every address of the peer has been given up.
     #[error("cannot connect to {peer}: {}; {}", list(routes), remedy(routes))]
-    #[non_exhaustive]
     Unreachable {
         /// Who was called.
         peer: String,
@@ -24,7 +26,6 @@ pub enum ConnectError {
     },
     /// The peer was on this host and no longer listens.
     #[error("cannot connect to {peer}: its process has ended, or has closed the node")]
-    #[non_exhaustive]
     Gone {
         /// Who was called.
         peer: String,
@@ -34,7 +35,6 @@ pub enum ConnectError {
         "{peer} does not listen on this host; if it is running, it is on another with the same boot \
          id, as machines resumed from one snapshot are"
     )]
-    #[non_exhaustive]
     NotHere {
         /// Who was called.
         peer: String,
@@ -46,10 +46,9 @@ pub enum ConnectError {
     NoLoopback,
     /// This process or host has run out of something.
     #[error(transparent)]
-    Exhausted(#[from] Exhausted),
+    Exhausted(Exhausted),
     /// The peer has no descriptor left for the connection.
     #[error("{peer} has reached its limit on open files; raise it there with `ulimit -n`")]
-    #[non_exhaustive]
     PeerExhausted {
         /// Who was called.
         peer: String,
@@ -62,7 +61,6 @@ pub enum ConnectError {
         "the peer offers no IP address that can be reached from here (it lists: {listed}); \
          compare if_include and if_exclude on both hosts, or behind NAT set btl.advertise"
     )]
-    #[non_exhaustive]
     NoRoute {
         /// The addresses that it offers.
         listed: String,
@@ -72,7 +70,6 @@ pub enum ConnectError {
     Truncated,
     /// The peer's address is of another version or kind.
     #[error("the peer's listener address has format {found}, and this node reads {expected}")]
-    #[non_exhaustive]
     Format {
         /// The format that it has.
         found: u8,
@@ -81,14 +78,12 @@ pub enum ConnectError {
     },
     /// An entry of an interface list cannot be read.
     #[error("{entry:?} is no interface name (eth0, ib*) or subnet (10.1.0.0/16, fd00::/64)")]
-    #[non_exhaustive]
     BadInterface {
         /// The entry.
         entry: String,
     },
     /// An interface list is written as NCCL has it.
     #[error("{given:?} is NCCL's notation; here write {equivalent:?}")]
-    #[non_exhaustive]
     NcclSyntax {
         /// The list.
         given: String,
@@ -100,7 +95,6 @@ pub enum ConnectError {
         "btl.advertise={advertised} names a port, so btl.listen_port_min must name the one that it \
          leads to, and btl.listen_port_range must not take it past 65535"
     )]
-    #[non_exhaustive]
     Unmapped {
         /// The entry.
         advertised: String,
@@ -110,14 +104,12 @@ pub enum ConnectError {
         "if_include and if_exclude leave no interface (a name is matched whole, and eth* matches \
          its start); this host has: {present}"
     )]
-    #[non_exhaustive]
     NoInterface {
         /// The interfaces that there are.
         present: String,
     },
     /// No port in the allowed range can be listened on.
     #[error("TCP ports {first} to {last} are all taken; raise btl.listen_port_range")]
-    #[non_exhaustive]
     NoPort {
         /// The first that was tried.
         first: u16,
@@ -126,7 +118,6 @@ pub enum ConnectError {
     },
     /// A system call failed.
     #[error("cannot {action}: {cause}")]
-    #[non_exhaustive]
     System {
         /// What it was for.
         action: &'static str,
@@ -137,7 +128,13 @@ pub enum ConnectError {
 
 impl From<TryGetError> for ConnectError {
     fn from(_: TryGetError) -> Self {
-        Self::Truncated
+        Self(ConnectErrorKind::Truncated)
+    }
+}
+
+impl From<Exhausted> for ConnectError {
+    fn from(limit: Exhausted) -> Self {
+        Self(ConnectErrorKind::Exhausted(limit))
     }
 }
 
@@ -147,10 +144,18 @@ impl ConnectError {
         let error = error.into();
         match Exhausted::of(&error) {
             Some(limit) => limit.into(),
-            None => Self::System {
+            None => Self(ConnectErrorKind::System {
                 action,
                 cause: Arc::new(error),
-            },
+            }),
+        }
+    }
+
+    /// The limit of this process or host that was hit, if that is the error.
+    pub fn exhausted(&self) -> Option<Exhausted> {
+        match self.0 {
+            ConnectErrorKind::Exhausted(limit) => Some(limit),
+            _ => None,
         }
     }
 }
@@ -175,16 +180,15 @@ fn remedy(routes: &[RouteFailure]) -> &'static str {
 
 /// What became of one address of a peer.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct RouteFailure {
+pub(crate) struct RouteFailure {
     /// The address.
-    pub address: String,
+    pub(super) address: String,
     /// How often it was tried.
-    pub attempts: u32,
+    pub(super) attempts: u32,
     /// How much of `btl.connect_timeout` that used.
-    pub spent: Duration,
+    pub(super) spent: Duration,
     /// How the last attempt ended.
-    pub last: Trouble,
+    pub(super) last: Trouble,
 }
 
 impl RouteFailure {
@@ -206,8 +210,7 @@ impl fmt::Display for RouteFailure {
 
 /// How one attempt ended.
 #[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Trouble {
+pub(crate) enum Trouble {
     /// In a way that is worth another attempt.
     #[error(transparent)]
     Setback(Setback),
@@ -237,8 +240,7 @@ impl Trouble {
 
 /// The ways in which a busy listener or a booting network fails an attempt. Nothing else is retried.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Setback {
+pub(crate) enum Setback {
     /// Nobody listens there.
     #[error("refused")]
     Refused,

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use super::error::list;
 use super::offer::{Offer, Preference, is_link_local};
 use super::pattern::Pattern;
-use super::{ConnectError, evidence};
+use super::{ConnectError, ConnectErrorKind, evidence};
 
 /// One IP address of this host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -147,7 +147,7 @@ impl Interfaces {
         });
         if included && chosen.is_empty() {
             let present = list(passed_over.iter().filter(|it| !it.is_spare()));
-            return Err(ConnectError::NoInterface { present });
+            return Err(ConnectError(ConnectErrorKind::NoInterface { present }));
         }
         Ok(Self {
             offered: those_that_fit(&chosen),

@@ -7,7 +7,7 @@ use bytes::{Buf, BufMut};
 
 use super::advertise::MOST_ADVERTISED;
 use super::offer::{Offer, Preference};
-use super::{ConnectError, Interfaces, error};
+use super::{ConnectError, ConnectErrorKind, Interfaces, error};
 use crate::transport::Identity;
 
 /// The first byte of a listing gives both its kind and its version.
@@ -106,7 +106,7 @@ impl Listing {
     ) -> Result<Plan, ConnectError> {
         let (found, expected) = (from.try_get_u8()?, self.format());
         if found != expected {
-            return Err(ConnectError::Format { found, expected });
+            return Err(ConnectError(ConnectErrorKind::Format { found, expected }));
         }
         let same_network = own.same_network(peer);
         let Self::Tcp { interfaces, .. } = self else {
@@ -116,7 +116,9 @@ impl Listing {
                 locality: Locality::Network,
                 is_mapped: false,
             };
-            return same_network.then(plan).ok_or(ConnectError::OtherNetwork);
+            return same_network
+                .then(plan)
+                .ok_or(ConnectError(ConnectErrorKind::OtherNetwork));
         };
         let (port, count) = (from.try_get_u16_le()?, from.try_get_u8()?);
         from = from.get(..LONGEST_OFFERS).unwrap_or(from);
@@ -145,7 +147,7 @@ impl Listing {
                 .iter()
                 .filter(|it| it.preference != Preference::Spare);
             let listed = error::list(listed.map(|it| it.address.ip()));
-            return Err(ConnectError::NoRoute { listed });
+            return Err(ConnectError(ConnectErrorKind::NoRoute { listed }));
         }
         let targets = candidates.into_iter().map(Target::Tcp).collect();
         Ok(Plan {

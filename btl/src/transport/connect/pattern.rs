@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::ConnectError;
+use super::{ConnectError, ConnectErrorKind};
 
 #[derive(Clone, Debug)]
 pub(super) enum Pattern {
@@ -16,10 +16,10 @@ pub(super) enum Pattern {
 impl Pattern {
     pub(super) fn parse_include(entries: &[String]) -> Result<Vec<Self>, ConnectError> {
         match from_nccl(entries) {
-            Some((list, equivalent)) => Err(ConnectError::NcclSyntax {
+            Some((list, equivalent)) => Err(ConnectError(ConnectErrorKind::NcclSyntax {
                 given: entries.join(","),
                 equivalent: format!("{list}={}", equivalent.join(",")),
-            }),
+            })),
             None => entries.iter().map(|entry| Self::parse(entry)).collect(),
         }
     }
@@ -38,7 +38,7 @@ impl Pattern {
         let stem = entry.strip_suffix('*');
         if stem.unwrap_or(entry).contains(['/', '*', ' ']) {
             let entry = entry.to_owned();
-            return Err(ConnectError::BadInterface { entry });
+            return Err(ConnectError(ConnectErrorKind::BadInterface { entry }));
         }
         Ok(stem.map_or_else(|| Self::Name(entry.into()), |it| Self::Prefix(it.into())))
     }

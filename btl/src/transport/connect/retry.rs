@@ -10,15 +10,15 @@ use crate::params::Params;
 #[non_exhaustive]
 pub struct RetryPolicy {
     /// The most attempts.
-    pub attempts: u32,
+    pub(crate) attempts: u32,
     /// The most time for all attempts and the pauses between them.
     pub timeout: Duration,
     /// The most time for one attempt.
-    pub attempt_timeout: Duration,
+    pub(crate) attempt_timeout: Duration,
     /// The first pause, before jitter.
-    pub backoff: Duration,
+    pub(crate) backoff: Duration,
     /// The longest pause, before jitter.
-    pub backoff_max: Duration,
+    pub(crate) backoff_max: Duration,
 }
 
 impl RetryPolicy {
@@ -91,7 +91,7 @@ impl Backoff {
     }
 
     /// The time that they and their pauses have used.
-    pub fn spent(&self) -> Duration {
+    pub(crate) fn spent(&self) -> Duration {
         self.spent
     }
 

@@ -12,7 +12,7 @@ use rustix::net::{
 };
 
 use super::listing::{Target, UnixName};
-use super::{ConnectError, LOOPBACK, SocketSizes};
+use super::{ConnectError, ConnectErrorKind, LOOPBACK, SocketSizes};
 use crate::process::close_on_fork;
 
 const FLAGS: SocketFlags = SocketFlags::NONBLOCK.union(SocketFlags::CLOEXEC);
@@ -89,7 +89,7 @@ pub(super) fn listen_tcp(
     {
         Some(result) => result.map_err(|errno| ConnectError::system("listen on TCP", errno)),
         None if first == 0 => Err(super::Exhausted::Ports.into()),
-        None => Err(ConnectError::NoPort { first, last }),
+        None => Err(ConnectError(ConnectErrorKind::NoPort { first, last })),
     }
 }
 

@@ -21,6 +21,7 @@ use super::{ConnectError, Interfaces, Lane, RetryPolicy, SocketSizes, settings, 
 use crate::help::Help;
 use crate::process::keep_files_free;
 use crate::proof::Nonce;
+use crate::transport::connect::ConnectErrorKind;
 use crate::transport::{
     Cause, Clock, Context, Epoll, EventFd, Identity, Interest, NodeId, PeerMap, Reach, ReadyList,
     Round, Sink,
@@ -238,7 +239,7 @@ impl Connector {
     pub fn add(&mut self, peer: Peer, identity: &Identity, address: &[u8], round: Round) -> Reach {
         match self.listing.plan(address, &self.identity, identity) {
             // A client is never called, so it may well be behind NAT.
-            Err(ConnectError::NoRoute { .. }) if identity.node().is_client() => {}
+            Err(ConnectError(ConnectErrorKind::NoRoute { .. })) if identity.node().is_client() => {}
             plan => drop(plan?),
         }
         let known = KnownPeer {

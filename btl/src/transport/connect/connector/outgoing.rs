@@ -15,7 +15,9 @@ use crate::transport::connect::dial::{Action, Dial, Event, Failure, RouteId, Sta
 use crate::transport::connect::handshake::{ADDRESS_WANTED, CONFIRMATION, Introduction, Verdict};
 use crate::transport::connect::handshake::{key_of, mask_of, nonce_for};
 use crate::transport::connect::listing::{Listing, Locality, Target};
-use crate::transport::connect::{ConnectError, HELP, Lane, RouteFailure, Trouble, error, socket};
+use crate::transport::connect::{
+    ConnectError, ConnectErrorKind, HELP, Lane, RouteFailure, Trouble, error, socket,
+};
 use crate::transport::connect::{LOOPBACK, lacks_loopback};
 
 /// On one host an attempt succeeds at once or was dropped, and a death must be noticed soon.
@@ -118,7 +120,7 @@ impl Connector {
                 other_end,
             },
             Err(_) if matches!(self.listing, Listing::Tcp { .. }) && lacks_loopback(LOOPBACK) => {
-                let cause = ConnectError::NoLoopback.into();
+                let cause = ConnectError(ConnectErrorKind::NoLoopback).into();
                 Outcome::Failed { peer, cause }
             }
             Err(errno) => Outcome::Failed {
@@ -335,14 +337,20 @@ impl Connector {
         );
         let ends = match failure {
             Failure::Refused(refusal) => return Some(refusal.into()),
-            Failure::PeerExhausted => return Some(ConnectError::PeerExhausted { peer }.into()),
-            Failure::Gone if is_namesake => return Some(ConnectError::Gone { peer }.into()),
-            Failure::Gone => return Some(ConnectError::NotHere { peer }.into()),
+            Failure::PeerExhausted => {
+                return Some(ConnectError(ConnectErrorKind::PeerExhausted { peer }).into());
+            }
+            Failure::Gone if is_namesake => {
+                return Some(ConnectError(ConnectErrorKind::Gone { peer }).into());
+            }
+            Failure::Gone => return Some(ConnectError(ConnectErrorKind::NotHere { peer }).into()),
             Failure::Unreachable(ends) => ends,
         };
         match &ends[..] {
             [(_, Trouble::Exhausted(limit)), ..] => return Some(ConnectError::from(*limit).into()),
-            [(_, Trouble::NoLoopback)] => return Some(ConnectError::NoLoopback.into()),
+            [(_, Trouble::NoLoopback)] => {
+                return Some(ConnectError(ConnectErrorKind::NoLoopback).into());
+            }
             _ => {}
         }
         let routes: Vec<_> = (self.call(id)?.targets.iter().zip(ends))
@@ -357,7 +365,7 @@ impl Connector {
             let routes = error::list(&routes);
             show!(self.help, HELP, "cannot connect", peer, routes);
         }
-        Some(ConnectError::Unreachable { peer, routes }.into())
+        Some(ConnectError(ConnectErrorKind::Unreachable { peer, routes }).into())
     }
 
     fn call(&mut self, id: LaneId) -> Option<&mut Call> {

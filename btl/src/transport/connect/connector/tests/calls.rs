@@ -4,6 +4,7 @@ use rustix::io::{FdFlags, fcntl_getfd};
 
 use super::*;
 use crate::transport::Refusal;
+use crate::transport::connect::ConnectErrorKind;
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -114,7 +115,7 @@ fn a_closed_node_on_this_host_fails_within_two_seconds() {
         }
         let error = a.cause().downcast_ref();
         assert!(
-            matches!(error, Some(ConnectError::Gone { .. })),
+            matches!(error, Some(ConnectError(ConnectErrorKind::Gone { .. }))),
             "{error:?}"
         );
     }
@@ -218,7 +219,10 @@ fn a_fixed_port_range_is_kept_to() {
         socket::listen_tcp(false, range.clone(), 1, SocketSizes::default()).unwrap();
     assert!(next != port && range.contains(&next));
     let none = socket::listen_tcp(false, port..=port, 1, SocketSizes::default());
-    assert!(matches!(none, Err(ConnectError::NoPort { .. })));
+    assert!(matches!(
+        none,
+        Err(ConnectError(ConnectErrorKind::NoPort { .. }))
+    ));
 }
 
 #[test]
