@@ -22,13 +22,13 @@ impl Doorbell {
         self.event.clear();
     }
 
-    /// Has the node serviced, asleep or not.
+    /// Makes the node's descriptor readable, so that it calls `service` whether or not it sleeps.
     pub(crate) fn ring(&self) {
         self.event.set();
     }
 
-    /// Wakes the node, if it sleeps, after a change to a pipe. This fence and the one in
-    /// `fall_asleep` see to it that the sleeper sees the change or the changer sees the sleeper.
+    /// Wakes the node, if it sleeps, after a change to a pipe. This fence pairs with the one in
+    /// `fall_asleep`: either the sleeper sees the change, or this call sees that it sleeps.
     pub(crate) fn wake(&self) {
         fence(Ordering::SeqCst);
         if self.asleep.load(Ordering::Relaxed) && self.asleep.swap(false, Ordering::Relaxed) {

@@ -23,7 +23,7 @@ pub(crate) struct Hub {
 pub(crate) struct Call {
     pub(crate) from: NodeId,
     pub(crate) round: Round,
-    /// The caller's, until the called node has asked for it.
+    /// The caller's address. It is taken when the called node asks for it.
     pub(crate) address: Option<Address>,
     /// The called node's end.
     pub(crate) pipe: Pipe,
@@ -56,7 +56,8 @@ impl Hub {
         HUBS.lock().get(&node).cloned()
     }
 
-    /// Leaves a call. If the node has closed the call is dropped, which its caller sees.
+    /// Queues a connection request. If the node has closed, the request's pipe is dropped, and the
+    /// caller finds its own end closed.
     pub(crate) fn call(&self, call: Call) {
         if let Some(calls) = &mut *self.calls.lock() {
             calls.push(call);

@@ -121,8 +121,8 @@ impl LoopbackModule {
             }
         };
         let endpoint = self.endpoints.get_mut(peer)?;
-        // Of two calls that cross, the one from the lower id counts. The other waits until its
-        // caller, on accepting that one, drops it.
+        // When both nodes call at once, the call from the lower id wins. The other stays queued
+        // until its caller accepts the winner and drops it.
         if matches!(endpoint.state, State::Calling(..)) && self.identity.node() < call.from {
             return Some(call);
         }
@@ -206,7 +206,8 @@ impl Module for LoopbackModule {
     }
 
     fn is_drained(&mut self, peer: Peer) -> bool {
-        // Frames outlive their sender in the ring, unless the sender is also their receiver.
+        // A ring keeps its frames after the sender has gone, so it is always drained. The exception
+        // is a ring to this node itself, which goes with it.
         let to_self = self
             .endpoints
             .get(peer)

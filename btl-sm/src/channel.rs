@@ -20,8 +20,8 @@ use crate::ring::{Duplex, Recipient, RingSize, Side};
 use crate::segment::Segment;
 use crate::single_copy::{self, Mappings, Process, SingleCopy, Starter, Token};
 
-/// Notes read from one socket in one go, so that a chatty peer cannot hold the node.
-const NOTES_AT_A_TIME: usize = 512;
+/// The most control messages read from one socket at a time, so that one peer cannot hold the node.
+const MESSAGES_AT_A_TIME: usize = 512;
 
 /// A connection on which a hello is still due, from either side.
 pub(crate) struct Greeting {
@@ -77,7 +77,8 @@ impl Remote {
     #[cold]
     pub(crate) fn ring(&self) {
         if self.peer_bell.ring() {
-            // If the socket is full the peer has control messages to wake it, and if it is closed that shows.
+            // A failure needs no handling: a full socket will wake the peer anyway, and `service`
+            // reports a closed one.
             let _ = ControlMessage::Wake.send(&self.socket, &[]);
         }
     }
@@ -97,8 +98,8 @@ impl Greeting {
         }
     }
 
-    /// Makes the ring that the peer is to write, and sends it. Its reader makes it so that the
-    /// reader decides how much memory to spend on its peers.
+    /// Makes the ring that the peer is to write, and sends it. The reader allocates each ring so
+    /// that it controls how much memory its peers cost it.
     ///
     /// After an error it can be called again.
     pub(crate) fn send(
@@ -111,7 +112,8 @@ impl Greeting {
         let ring =
             Buffer::shareable("btl-sm-ring", size.segment_len()).map_err(system("make a ring"))?;
         let files: Vec<_> = [&ring, bell].into_iter().filter_map(Buffer::file).collect();
-        // A second mapping holds no descriptor, as `ring` would for the connection's life.
+        // Map the file again and drop `ring`, which would hold a descriptor for the connection's
+        // life.
         let incoming = map(files[0], size.segment_len())?;
         let hello = ControlMessage::Hello {
             ring_size: size,
@@ -200,7 +202,7 @@ impl Channel {
         limits
     }
 
-    /// Sees to it that the peer will find the frames written so far, asleep or not.
+    /// Makes sure that the peer finds the frames written so far, even if it has parked the ring.
     #[inline]
     pub(crate) fn publish(&mut self) {
         self.unpublished = false;
@@ -225,7 +227,7 @@ impl Channel {
             .map_err(|_| SmError::Corrupt)
     }
 
-    /// [`Channel::read_frames`] until the node has had enough.
+    /// [`Channel::read_frames`] that stops when [`Sink::has_enough`].
     #[inline]
     pub(crate) fn poll_frames(&mut self, peer: Peer, sink: &mut dyn Sink) -> Result<(), SmError> {
         let read = self
@@ -237,7 +239,7 @@ impl Channel {
     /// Reads the control messages that have come. It fails when the peer is gone.
     pub(crate) fn read_control_messages(&mut self) -> Result<(), Cause> {
         let mut has_mapped = false;
-        for _ in 0..NOTES_AT_A_TIME {
+        for _ in 0..MESSAGES_AT_A_TIME {
             match ControlMessage::receive(&self.remote.socket)? {
                 None => break,
                 Some((ControlMessage::Wake, _)) => {}
@@ -287,7 +289,7 @@ impl Channel {
                     .place
                     .is_some_and(|it| self.mappings.get(it.buffer).is_none())
                 {
-                    // A closed socket stays closed, so `service` will come across that too.
+                    // The error can be ignored, since `service` will find the closed socket too.
                     let _ = self.read_control_messages();
                 }
                 let started = self.single_copy.start(id, offered, &self.mappings, landing);
@@ -336,7 +338,7 @@ impl Channel {
         access: Access,
     ) -> Option<Buffer<Volatile>> {
         let ticket = (&ticket[..]).try_get_u64_le().ok()?;
-        // A closed socket stays closed, so `service` will come across that too.
+        // The error can be ignored, since `service` will find the closed socket too.
         let _ = self.read_control_messages();
         let (_, file) = self.imported.take_if(|(number, _)| *number == ticket)?;
         file.ok_or(Errno::MFILE.into())

@@ -48,7 +48,8 @@ pub(crate) struct SmModule {
     held: PeerMap<Held>,
     greetings: PeerMap<Greeting>,
     unsent: UnsentHellos,
-    /// Each with the socket whose end shows that the peer is done with it.
+    /// Memory that a former peer may still touch, each with the socket whose close shows that it
+    /// has stopped.
     retained: Vec<(RetainedMemory, OwnedFd)>,
     connector: Connector,
     epoll: Epoll,
@@ -193,7 +194,8 @@ impl Module for SmModule {
 
     fn poll_peer(&mut self, peer: Peer, sink: &mut dyn Sink) {
         if let Some(channel) = self.channels.get_mut(peer) {
-            // The peer must have seen this node's goodbye, or this read sees the peer's.
+            // The fence makes sure that either the peer sees this node's goodbye, or this read sees
+            // the peer's.
             order();
             if let Err(error) = channel.read_frames(|label, data| sink.frame(peer, label, data)) {
                 sink.failed(peer, error.into());
@@ -205,7 +207,7 @@ impl Module for SmModule {
     }
 
     fn is_alive(&mut self, peer: Peer) -> bool {
-        // A closed socket stays closed, so `service` will come across that too.
+        // The error can be ignored, since `service` will find the closed socket too.
         let channel = self.channels.get_mut(peer);
         channel.is_some_and(|it| !it.rings.writer.is_closed() && it.read_control_messages().is_ok())
             || self.own(peer).is_some()
@@ -250,7 +252,7 @@ impl Module for SmModule {
 
     fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
         let channel = self.channels.get_mut(peer)?;
-        // A mapping would go on showing the buffer, whose bytes may be meant for other clients.
+        // A client could go on reading a mapped buffer after it is reused for other clients.
         let may_map = !self.held.get(peer)?.node.is_client();
         let place = may_map.then(|| channel.mappings.show(&source)).flatten();
         let is_long = (self.config.single_copy_from).is_some_and(|len| source.len() >= len);

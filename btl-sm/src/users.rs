@@ -3,7 +3,8 @@
 use btl::transport::NodeId;
 use bytes::{Buf, TryGetError};
 
-/// What a node's address says about that, so that both sides pass over sm without trying it.
+/// A node's user, and whether it shares memory with other users. Its address carries this, so that
+/// both sides can skip sm without trying it.
 #[derive(Clone, Copy)]
 pub(crate) struct Users {
     own: u32,

@@ -61,7 +61,8 @@ fn is_too_many_in_flight(cause: &Cause) -> bool {
 
 impl SmModule {
     pub(super) fn serve_sockets(&mut self, now: Instant, sink: &mut dyn Sink) {
-        // Ends of old connections come first, so that a peer's new call finds the old one over.
+        // Handle closed sockets before new calls, so that a peer that reconnects finds its old
+        // connection gone.
         for ready in self.epoll.poll(&mut ReadyList::<128>::default()) {
             if let Some(peer) = self.held.peer_at(ready.token as usize)
                 && let Err(cause) = self.on_readable(peer, sink)
@@ -88,7 +89,7 @@ impl SmModule {
     }
 
     fn start_greeting(&mut self, peer: Peer, socket: OwnedFd) -> Result<(), Cause> {
-        // The user that a client's address names is only its claim.
+        // A client can put any user id in its address, so ask the kernel.
         let is_client = self.held.get(peer).is_some_and(|it| it.node.is_client());
         if is_client && !self.config.allow_other_users && !is_own_user(&socket) {
             return Err(SmError::OtherUser.into());
@@ -151,7 +152,7 @@ impl SmModule {
         } else if let Some(channel) = self.channels.get_mut(peer)
             && let Err(cause) = channel.read_control_messages()
         {
-            // What the peer wrote before it went is still in the ring, and no more than a ringful.
+            // Deliver what the peer wrote before it went. That is at most one ring's worth.
             channel.read_frames(|label, payload| sink.frame(peer, label, payload))?;
             return Err(cause);
         }

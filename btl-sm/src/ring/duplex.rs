@@ -13,7 +13,7 @@ pub(crate) struct Duplex {
     mailbox: Mailbox,
     pub(crate) reader: Reader,
     pub(crate) writer: Writer,
-    /// Whether the ring was written more lately than it was read, as in a conversation.
+    /// Whether this end has written since it last read, as in a ping-pong.
     spoke_last: bool,
 }
 
@@ -116,7 +116,7 @@ impl Duplex {
         mut wake_writer: impl FnMut(),
     ) -> Result<(), Corrupt> {
         if std::mem::take(&mut self.spoke_last) {
-            // If the handler answers, the line will have come by the time it does.
+            // Prefetch the line of the next write, so that it is ready if the handler replies.
             self.writer.expect_frame();
         }
         let seen = self.mailbox.peek();

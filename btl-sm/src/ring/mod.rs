@@ -408,8 +408,8 @@ impl Reader {
     }
 }
 
-/// Stands between "publish mine" and "look at yours". With one on each side, at least one of the
-/// two sees what the other published, and so no wake-up is lost.
+/// A full fence between a store to one's own word and a load of the other side's. With one on each
+/// side, at least one of the two sees the other's store, so no wake-up is lost.
 #[inline]
 pub(crate) fn order() {
     fence(SeqCst);

@@ -228,7 +228,8 @@ impl SingleCopy {
                 fetch.stopped = Some(error);
             }
             Some(Err(_)) | None => {
-                // What was read may have been the sender's for something else by then.
+                // The sender may have reused the memory during the read, so do not leak what was
+                // read.
                 into.fill(0);
                 return Err(SmError::Closed);
             }

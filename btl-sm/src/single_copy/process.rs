@@ -83,7 +83,8 @@ impl Process {
 
     /// Writes `from` at `address`, which the peer has named and keeps for the purpose.
     pub(crate) fn write(&self, address: u64, from: *const [u8]) -> io::Result<()> {
-        // Writing into a stranger who has inherited the id would be far worse than reading one.
+        // Check the token first, since the process id may have been reused and a write cannot be
+        // undone.
         self.read(0, &mut [])?;
         let local = iovec(from.expose_provenance(), from.len());
         let remote = iovec(address as usize, from.len());

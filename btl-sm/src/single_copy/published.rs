@@ -59,7 +59,8 @@ impl Region {
     }
 }
 
-/// What peers may do in a region. A key is only bytes that anyone can edit, so they go by this.
+/// The owner's record of what peers may do in a region. Peers obey this and not the key, which
+/// anyone can edit.
 ///
 /// A peer's read of it is not atomic, so only the seal ever changes.
 #[repr(C)]

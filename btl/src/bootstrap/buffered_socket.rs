@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send, sockopt};
 
-/// So many bytes never shut the window of a reader that has read all before them.
+/// A write of up to this many bytes cannot close the TCP window of a reader that has kept up.
 const FITS_ANY_WINDOW: usize = 16 * 1024;
 
 pub(super) struct BufferedSocket {
@@ -19,8 +19,8 @@ pub(super) struct BufferedSocket {
     pub(super) input: BytesMut,
     output: VecDeque<Bytes>,
     is_discarding: bool,
-    /// The socket's `TCP_USER_TIMEOUT`, from a long message until the answer to it. It would take
-    /// a reader that is only paused for a lost one.
+    /// The socket's `TCP_USER_TIMEOUT`, which is cleared from a long message until its answer.
+    /// Otherwise a paused reader's closed window would end the connection.
     lifted_timeout: Option<u32>,
 }
 
@@ -50,8 +50,8 @@ impl BufferedSocket {
         self.flush();
     }
 
-    /// A failed write only drops the output: reading finds the same failure, after whatever the
-    /// other side had to say about it.
+    /// A failed write only drops the output. The next read finds the same failure, after any error
+    /// message that the other side has sent.
     pub(super) fn flush(&mut self) {
         while let Some(next) = self.output.front_mut() {
             match send(
@@ -114,7 +114,7 @@ impl BufferedSocket {
     }
 }
 
-/// Writes what the connections still owe, to all at once, so that a slow reader costs the others nothing.
+/// Flushes all the connections together, so that a slow reader does not delay the others.
 pub(super) fn drain(mut connections: Vec<BufferedSocket>, deadline: Instant) {
     loop {
         connections.retain_mut(|connection| {

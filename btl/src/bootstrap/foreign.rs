@@ -47,7 +47,8 @@ const RUN_ALONE: &str = "To run alone, set BTL_SIZE=1";
 /// Fails unless the process may take itself for a job of one.
 pub(super) fn check_alone() -> Result<()> {
     for &(launcher, size, rank) in LAUNCHERS {
-        // Where only the rank is told, rank 0 cannot know that it has company.
+        // Some launchers give only the rank. A rank above 0 then proves that there are others, but
+        // rank 0 cannot tell.
         let (name, least) = size.map_or((rank, 0), |size| (size, 2));
         if let Some(value) = number(name).ok().filter(|&value| value >= least) {
             let size = size.map_or("the number of processes".into(), |it| format!("${it}"));

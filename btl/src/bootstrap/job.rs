@@ -87,8 +87,8 @@ impl Job {
         }
     }
 
-    /// Puts the exit hook off until the exit status is known. A rank that fails with `?` drops its
-    /// job first, and Hydra ignores how a rank ends once it has said that all is well.
+    /// Defers the exit hook until the exit status is known. A rank that fails with `?` drops its
+    /// job first, and Hydra ignores the exit status of a rank that has already finalized.
     pub(super) fn tell_launcher_at_exit(&mut self) {
         let (has_failed, process) = (Arc::clone(&self.has_failed), self.process);
         if let Some(exit_hook) = self.exit_hook.take() {
@@ -192,7 +192,7 @@ impl Job {
         let Some(backend) = &mut self.backend else {
             return Ok(vec![bytes.to_vec()]);
         };
-        // These stay if `serve` fails, panics or exits.
+        // Mark the job as broken up front, so that it stays so if `serve` fails, panics or exits.
         self.broken = Some(BootstrapError::Abandoned);
         self.has_failed.store(true, Ordering::Relaxed);
         let mut remember = |cause: &BootstrapError| self.broken = Some(cause.clone());

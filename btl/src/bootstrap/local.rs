@@ -142,7 +142,7 @@ impl LocalJob {
 impl Drop for LocalJob {
     fn drop(&mut self) {
         if self.parent != process::getpid() {
-            // The ranks are not this forked child's to end.
+            // A forked child must not kill its parent's ranks.
             return;
         }
         for process in &mut self.running {

@@ -44,7 +44,7 @@ pub(super) fn join(
         Err(_) => BootstrapError::LauncherUsedUp,
         Ok(()) => error,
     })?;
-    // The launcher has the last word on the version, and may leave it unsaid.
+    // The launcher's reply decides the version, but may omit it.
     if welcome
         .field("pmi_version")
         .is_ok_and(|version| version != "1")

@@ -120,7 +120,7 @@ impl Allocation {
         release: impl FnOnce(&T) + Send + 'static,
     ) {
         let mut releases = self.releases.lock();
-        // A buffer may outlive any number of connections.
+        // Prune the list before it grows, since a buffer may outlive any number of connections.
         if releases.len() == releases.capacity() {
             releases.retain(|release| release.state.strong_count() > 0);
         }

@@ -73,7 +73,7 @@ impl Mapping {
         let start = map_file(file.as_fd(), len, true)?;
         let seals = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL | further_seals;
         let sealed = rustix::fs::fcntl_add_seals(&file, seals);
-        // The pages need an owner even if sealing has failed.
+        // Make the `Mapping` first, so that the pages are unmapped if sealing has failed.
         let mapping = Self::mapped(start, len, Some(file), true)?;
         Ok(sealed.map(|()| mapping)?)
     }
@@ -146,7 +146,7 @@ fn map_file(file: BorrowedFd<'_>, len: usize, writable: bool) -> io::Result<*mut
     Ok(start.map_err(map_error)?.cast())
 }
 
-/// `EAGAIN` from `mmap` has a meaning of its own.
+/// From `mmap`, `EAGAIN` means the limit on locked memory.
 fn map_error(errno: Errno) -> io::Error {
     match errno {
         Errno::AGAIN => io::Error::new(

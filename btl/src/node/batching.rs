@@ -17,7 +17,7 @@ impl Drop for Batching<'_> {
     #[inline]
     fn drop(&mut self) {
         self.node.mode.set_batching(self.was_batching);
-        // A transport that a handler has panicked in is only fit to be dropped.
+        // Do not flush after a handler's panic, which may have left a transport in any state.
         if self.node.mode.is_plain() {
             self.node.end_batch();
             self.node.flush_held();
@@ -119,8 +119,7 @@ impl Node {
         }
     }
 
-    /// Reads what the peer has sent, for the credit and the answers in it, and sends what those
-    /// let go.
+    /// Reads the peer's credit and answers, and sends whatever they unblock.
     pub(super) fn look_for_room(&mut self, peer: Peer) {
         self.read_ahead(peer);
         while self.pump(peer) {}

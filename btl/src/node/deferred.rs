@@ -10,7 +10,8 @@ use crate::{Buffer, Error, HELP, OpId, Peer};
 
 impl Node {
     pub(super) fn run_deferred(&mut self) {
-        // They have nothing to hand back, and so can leave their transports in one call.
+        // Peers that were never used have no buffers to return, so one `del_procs` releases them
+        // all.
         let mut unused = Vec::new();
         loop {
             match self.engine.next_deferred() {
@@ -131,7 +132,7 @@ impl Node {
             && let Some(TransportId(failed)) = path.gave_up_on
         {
             for cause in &mut path.passed_over {
-                // The peer has just shown that it lives.
+                // The peer is connected now, so its process had not ended: it is on another host.
                 if let Some(ConnectError(ConnectErrorKind::Gone { peer })) = cause.downcast_ref() {
                     *cause = ConnectError(ConnectErrorKind::NotHere { peer: peer.clone() }).into();
                 }

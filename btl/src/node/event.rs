@@ -414,7 +414,7 @@ fn deliver_one(engine: &mut Engine, notice: Notice, handler: &mut impl Handler) 
 pub(super) struct Kept(pub(super) Notice);
 
 impl Kept {
-    /// Whether it is such a message, or the news that one was dropped.
+    /// Whether it is such a message, or the `Dropped` event of one.
     pub(super) fn is_message(&self, from: Peer, wanted: Tag) -> bool {
         match self.0 {
             Notice::Message(Landed { peer, tag, .. }) => (peer, tag) == (from, wanted),

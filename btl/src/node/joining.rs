@@ -68,7 +68,8 @@ impl Joinings {
         self.timers.first().map(|first| first.0)
     }
 
-    /// Has a socket go to a transport. Servicing that transport is what brings the node to it.
+    /// Queues a socket for [`Module::adopt`](crate::transport::Module::adopt), and marks the
+    /// transport due so that this happens in the next `service`.
     fn adopt(&mut self, token: Token, (id, transport): (TransportId, &mut Transport), to: Socket) {
         self.adopting.push((token, id, to.into_fd()));
         transport.due = true;
@@ -151,7 +152,7 @@ impl Node {
         }
     }
 
-    /// The peer has ended before that.
+    /// Ends the joining of a peer that has failed before it was connected.
     pub(super) fn fail_joining(&mut self, peer: Peer, error: Error) {
         if let Some(token) = self.joining_of(peer)
             && let Some(joining) = self.joinings().remove(token)
@@ -163,7 +164,8 @@ impl Node {
         }
     }
 
-    /// The engine wants a server connected on `transport`. It answers whether that is to call it.
+    /// Starts connecting to a server on `transport`. Answers whether the transport must call the
+    /// server itself.
     pub(super) fn call_server(&mut self, peer: Peer, transport: TransportId) -> bool {
         let Some(token) = self.joining_of(peer) else {
             return false;

@@ -140,8 +140,8 @@ impl Node {
         self.engine.has_moved()
     }
 
-    /// Fails if the peer has ended, though its last events may be still to come. Otherwise it sees
-    /// to a connection through which that would show, and answers whether there was none.
+    /// Fails if the peer has ended, though its last events may be still to come. Otherwise it opens
+    /// a connection, through which the peer's end will show, and answers whether there was none.
     pub(crate) fn watch(&mut self, peer: Peer) -> crate::Result<bool> {
         self.engine.check_not_ended(peer)?;
         let is_unused = matches!(self.engine.status(peer)?, crate::Status::Unused);
@@ -153,7 +153,7 @@ impl Node {
         self.mode.check()
     }
 
-    /// Has every transport serviced soon, since whom they may admit has changed.
+    /// Has every transport serviced soon, since a caller that had to wait may now be admitted.
     fn reconsider_callers(&mut self) {
         self.transports
             .iter_mut()

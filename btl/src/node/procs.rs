@@ -145,9 +145,10 @@ impl Node {
         Ok(peer)
     }
 
-    /// Reads what these peers have sent, since a goodbye in it means that they start anew.
+    /// Reads what these peers have sent. A peer whose goodbye is among it gets a new handle.
     fn look_for_departures(&mut self, peers: &[Peer]) {
-        // The other side may have connected and left while this one was a step from connecting.
+        // Finish pending connections first, since the peer may already have connected and said
+        // goodbye.
         if peers.iter().any(|&peer| self.engine.is_connecting(peer)) {
             self.service(Some(Duration::ZERO), &mut ToBacklog);
         }

@@ -10,7 +10,7 @@ use crate::region::{Approach, AtomicsBy, Dropped, Exposure, Narrowing, Tickets};
 use crate::transport::{RegionId, Volatile};
 use crate::{Access, Buffer, Error, OpId, Region, RegionKey, Rejected, Result};
 
-/// What a new region needs that may fail to be had.
+/// The resources for a new region, which are acquired first because that can fail.
 struct Prepared {
     secret: u128,
     dropped: Weak<Dropped>,
@@ -123,7 +123,8 @@ impl Node {
     }
 
     fn publish(&mut self, region: RegionId, exposure: &Exposure) -> Tickets {
-        // Nobody attaches, so nobody can be told that a device does the atomics.
+        // Peers of a published region do not attach, so they could not learn that a device does its
+        // atomics.
         exposure.atomics_by.get_or_init(|| AtomicsBy::Processor);
         let (mut tickets, Exposure { memory, access, .. }) = (Tickets::NONE, exposure);
         for transport in self.transports.iter_mut().filter(|_| !memory.is_empty()) {

@@ -27,7 +27,7 @@ impl Node {
         self.engine.queued_segments(peer)
     }
 
-    /// Has a later `progress` give an [`Event::Writable`](crate::Event::Writable) when none does.
+    /// Asks for an [`Event::Writable`] once no segment is queued.
     pub(crate) fn await_segment_room(&mut self, peer: Peer) {
         self.engine.await_segment_room(peer);
     }
@@ -51,8 +51,8 @@ impl Node {
         }
     }
 
-    /// Has snapshots and the stall event show that a write of so many bytes to the stream with this
-    /// number waits, or with `None` that it does so no longer.
+    /// Records, for snapshots and the stall event, that a write of so many bytes to this stream is
+    /// blocked. `None` clears the record.
     pub(crate) fn note_blocked_write(
         &mut self,
         peer: Peer,

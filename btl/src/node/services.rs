@@ -200,8 +200,8 @@ impl Node {
         }
     }
 
-    /// Has this many clients that are gone count against each listener's limit. From `until` on, a
-    /// newcomer may take the place of one.
+    /// Counts this many departed clients against each listener's limit. From `until` on, a new
+    /// client may take the place of one.
     pub(crate) fn set_departed_clients(&mut self, count: usize, until: Option<Instant>) {
         if let Some(services) = &mut self.services {
             (services.departed, services.departed_until) = (count, until);
@@ -214,7 +214,7 @@ impl Node {
         (self.services.as_mut()).is_some_and(|it| std::mem::take(&mut it.has_displaced))
     }
 
-    /// What the transport wants that may adopt a service's sockets.
+    /// The socket sizes of the transport that may adopt a service's sockets.
     fn service_socket_sizes(&self) -> SocketSizes {
         let wanted = |it: &Transport| match it.module.service_route() {
             ServiceRoute::Socket(sizes) => Some(sizes),
@@ -310,7 +310,7 @@ impl Node {
                 return;
             }
         };
-        // If the client has gone, the socket's end says so next.
+        // A failure needs no handling, since the next read finds the socket closed.
         let _ = request.socket.send(&Message::Welcome(welcome));
         let joined = Notice::Joined(peer, Box::new(request.newcomer));
         self.engine.hold_until_open(peer, joined);
@@ -356,8 +356,8 @@ impl Node {
         self.engine.connect(peer)
     }
 
-    /// A server that had welcomed this node is not connected. `trouble` is given if it has hung up,
-    /// as one that restarts does.
+    /// Fails a call that was welcomed and did not connect. `trouble` is given if the server has
+    /// hung up, as one that restarts does.
     pub(super) fn fail_call(&mut self, token: Token, error: Error, trouble: Option<io::Error>) {
         let now = self.clock.now();
         let Some((id, mut call)) = self.open_services().take_call(token) else {

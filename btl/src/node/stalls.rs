@@ -5,8 +5,8 @@ use std::time::Instant;
 use super::Node;
 use crate::clock::Tick;
 
-/// The checks in `btl.stall_warning`. A stall is counted in checks and not in time, so that a node
-/// which was itself busy blames nobody for it.
+/// How many checks make up `btl.stall_warning`. Counting checks and not time keeps a node that was
+/// itself busy from blaming its peers.
 const CHECKS: u32 = 4;
 
 impl Node {

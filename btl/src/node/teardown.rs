@@ -206,7 +206,7 @@ impl Losses {
             Event::Writable(_) | Event::Left(_) | Event::Woken => None,
             Event::Joined { .. } | Event::Admitted(_) => None,
         };
-        // Whoever aborted a peer knows what that loses.
+        // Do not report the losses of an abort, which the caller asked for.
         let error = error.filter(|error| !matches!(error, Error::Aborted { .. }));
         self.first_error = self.first_error.take().or(error);
     }
@@ -230,7 +230,7 @@ impl Drop for Node {
             std::mem::forget((std::mem::take(&mut self.transports), self.services.take()));
             return;
         }
-        // After a panic the peers are better told of a loss than of an orderly leave.
+        // After a panic, send no goodbye, so that peers see a failure and not an orderly leave.
         if self.mode.check().is_ok()
             && !self.is_abandoned
             && !std::thread::panicking()

@@ -1,7 +1,7 @@
 //! Connections that wait for one side's `add_procs`: making that call, or warning of them.
 //!
 //! A wait is counted in checks that this node made, and not in time, so that a node which was
-//! itself busy blames nobody for it.
+//! itself busy does not blame its peers.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use crate::protocol::Notice;
 use crate::transport::NodeId;
 use crate::{Address, HELP, Peer};
 
-/// The checks in `btl.connect_warning`.
+/// How many checks make up `btl.connect_warning`.
 const CHECKS: u32 = 4;
 
 pub(super) struct Unanswered {
@@ -101,7 +101,7 @@ impl Node {
         }
     }
 
-    /// It follows a `service` of the transports.
+    /// Call it after the transports' `service`, in which they ask about waiting callers.
     pub(super) fn check_unanswered(&mut self, now: Instant) {
         let (waits, time) = (&mut self.unanswered, self.engine.config().connect_warning);
         let is_due = waits.next_check.take_if(|due| *due <= now).is_some();

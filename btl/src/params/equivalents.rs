@@ -3,7 +3,8 @@
 /// Open MPI's BTLs that have another name here.
 const TRANSPORTS: &[(&str, &str)] = &[("self", "loopback"), ("vader", "sm"), ("smcuda", "sm")];
 
-/// The parameters that are more than respelled, in lower case and without `btl_` in front.
+/// The parameters whose names here differ by more than spelling, in lower case and without `btl_`
+/// in front.
 const PARAMETERS: &[(&str, &str)] = &[
     ("btl", "btl.transports"),
     ("oob_tcp_if_include", "openib.control_if_include"),

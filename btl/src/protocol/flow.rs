@@ -187,7 +187,7 @@ impl Flow {
             false => 0,
         };
         self.direct_until = match lifecycle.is_open() && self.inbound.is_clear() {
-            // The turn that is due will see to the grant.
+            // The peer is already due a turn, which will grant the credit.
             true if self.listed => self.grants.granted(),
             true => self.grants.next_mark(Self::window(lifecycle, config)),
             false => 0,
@@ -438,7 +438,8 @@ impl Flow {
             }
         }
         for op in self.ops.drain() {
-            // As for a short message, it is the peer's last event that speaks for a copied one.
+            // A copied `send` has no completion. Like a short message, it is covered by the peer's
+            // last event.
             if !op.task.is_copied_send() {
                 op.report(self.peer, shared, Err(error.clone()));
             }

@@ -1,4 +1,4 @@
-//! Ending a peer: the turns of its goodbye, and the events that close its account.
+//! Ending a peer: the turns of its goodbye, and the events that report its end.
 
 use std::time::{Duration, Instant};
 

@@ -196,7 +196,7 @@ pub(super) enum End {
     Held,
     /// The peer had deleted this node before they connected.
     Refused,
-    /// No transport reaches the peer. It is news only if a connection was `wanted`.
+    /// No transport reaches the peer. That is reported only if a connection was `wanted`.
     Unreachable {
         wanted: bool,
     },
@@ -415,7 +415,7 @@ impl State {
         }
     }
 
-    /// Both ends only ever move to a worse transport, and so they meet.
+    /// Both ends only ever move to a worse transport, so they end up on the same one.
     fn called(self, rank: Ordering) -> Next {
         let Some((intent, attempt)) = self.unconnected() else {
             return (self, None);
@@ -513,7 +513,7 @@ impl State {
             }
             (Failure::Refused, ..) => return self.release(End::Refused),
             (Failure::GivenUp, ..) => return self.release(End::Broken),
-            // It may have deleted this node just then, and another call finds that out.
+            // The peer may have deleted this node just then. Calling again finds that out.
             (Failure::HungUp, _, Attempt { hang_ups }) if hang_ups < Attempt::MOST_HANG_UPS => {
                 let hang_ups = hang_ups + 1;
                 (intent, Attempt { hang_ups }, Reroute::Same)

@@ -53,7 +53,7 @@ use crate::region::{Name, Narrowing};
 use crate::transport::{Cause, Pool, PoolUsage, RegionId};
 use crate::{Buffer, Peer};
 
-/// A node, less its transports.
+/// The state of a node apart from its transports.
 pub(crate) struct Engine {
     links: links::Links,
     regions: regions::Regions,

@@ -14,7 +14,7 @@ const MAX_FRAME: usize = 1 << 20;
 #[error("the peer could not use it, and called on another transport")]
 struct PeerMovedOn;
 
-/// The refusal only follows from the break, which had its reason.
+/// A refusal together with the earlier break of the connection, which is the real cause.
 #[derive(Debug, thiserror::Error)]
 #[error("the peer has given this node up, after their connection broke: {0}")]
 struct GivenUpAfter(Cause);
@@ -305,7 +305,7 @@ impl Engine {
                 };
                 self.failed(peer, Violation::Unexpected(what).into());
             }
-            // Each of these answers one input, whose sender acts on it.
+            // These actions are replies, which the code that gave the input carries out.
             Action::Accept | Action::Refuse | Action::LastRead | Action::Report { .. } => {}
         }
     }

@@ -22,7 +22,7 @@ pub(super) struct Accepted {
 pub(super) enum Report {
     /// The caller has not used the peer. `route`, or the first use, says why it is unreachable.
     Nothing,
-    /// `Left`, after an `Undelivered` for the messages that no completion speaks for.
+    /// `Left`, after an `Undelivered` for the lost messages that have no completion to report them.
     Left {
         undelivered: u64,
     },

@@ -94,7 +94,8 @@ impl Flow {
     }
 
     fn enqueue_long(&mut self, shared: &mut Shared, tag: Tag, len: usize) -> Result<OpId> {
-        // Once a part has left it is too late to fail. Pages that stay unused cost nothing.
+        // Reserve room for the whole copy now, since the send cannot fail once a part has left.
+        // Pages that stay unused cost nothing.
         let (mut rest, is_copied) = (Vec::new(), false);
         rest.try_reserve_exact(len)
             .map_err(|_| Error::system("copy a message", rustix::io::Errno::NOMEM))?;

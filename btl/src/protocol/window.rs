@@ -21,7 +21,8 @@ use crate::region::{Approach, Narrowing};
 use crate::transport::{Import, Ticket, Volatile, Work};
 use crate::{Access, Buffer, Error, OpId, Peer};
 
-/// Loads and stores on a peer's memory succeed whatever has become of the peer, so it is asked.
+/// Tracks whether the peer is alive, since loads and stores on its mapped memory succeed even after
+/// it has died.
 #[derive(Default)]
 pub(super) struct Mapped {
     /// When the peer was last found alive.
@@ -141,7 +142,7 @@ impl Flow {
         let by_ticket = !is_atomic || grant.atomics != AtomicRoute::Frames;
         let step = match (import, grant.ticket) {
             (Import::Mapped(memory), _) if by_ticket => {
-                // The failure that ends the operation is on its way.
+                // Wait: the transport is about to report the failure, which ends the operation.
                 if !writer.wire.may_access(&mut self.mapped.checked) {
                     return Ok(Step::Idle);
                 }

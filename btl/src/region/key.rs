@@ -92,7 +92,7 @@ impl RegionKey {
         step.check(self.len, self.access)?;
         let so_far = match self.approach {
             Approach::Attach(narrowing) => narrowing,
-            // The tickets open the whole region.
+            // A narrowed key must attach, since the tickets would open the whole region.
             Approach::Published(_) => Narrowing::default(),
         };
         Ok(Self {

@@ -42,8 +42,8 @@ pub(crate) struct Exposure {
     pub(crate) access: Access,
     /// Whether the memory goes back to the caller when the region is revoked.
     pub(crate) is_callers: bool,
-    /// The first to attach or to take a word settles it, since a device's atomics and the
-    /// processor's are not atomic with each other.
+    /// Who does the atomics. The first attachment or [`Region::word`] decides, since a device's
+    /// atomics and the processor's are not atomic with each other.
     pub(crate) atomics_by: OnceLock<AtomicsBy>,
 }
 

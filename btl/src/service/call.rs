@@ -244,7 +244,7 @@ impl Call {
     }
 
     fn dial(&self, address: SocketAddr, watcher: &Watcher, now: Instant) -> Result<Stage, Stop> {
-        // An error that cannot pass ends the call, unless another address may do better.
+        // A permanent error ends the call, unless another address may yet answer.
         let may_yet_answer = (self.trouble.as_ref()).is_some_and(|it| Setback::of(it).is_some());
         let dialled = match connect::lacks_loopback(address.ip()) {
             true => Err(io::Error::other(ConnectError(ConnectErrorKind::NoLoopback))),

@@ -28,10 +28,11 @@ pub(crate) struct Listener {
     pub(crate) clients: usize,
     /// The callers that have not greeted.
     strangers: Strangers<Token, Socket>,
-    /// Those that have, and whose request is due.
+    /// The callers that have greeted, and whose request is due.
     challenged: BTreeMap<Token, (Caller, Challenge)>,
     max_challenged: usize,
-    /// Their nonces. With it, whoever replays a greeting holds one socket.
+    /// Their nonces. A second use of one is refused, so that a replayed greeting holds only one
+    /// socket.
     nonces: HashSet<Nonce>,
     peer_timeout: Duration,
     help: Help,

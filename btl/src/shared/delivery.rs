@@ -3,7 +3,7 @@
 use crate::service::Newcomer;
 use crate::{Buffer, Error, Peer, Tag};
 
-/// What receiving on a shared or async node gives: a message, or news that stands in its place.
+/// What receiving on a shared or async node gives: a message, or a report about a peer or a message.
 ///
 /// Those about one peer come in the order they happened.
 #[derive(Debug)]
@@ -114,7 +114,7 @@ impl Delivery {
         match self {
             Self::Message { header, data, .. } => Some(header.len() + data.len()),
             Self::Landed { header, buffer, .. } => Some(header.len() + buffer.len()),
-            // The news takes memory too, and a peer can cause any amount of it.
+            // These take memory too, and a peer can cause any number of them.
             Self::Dropped { .. } | Self::Refused { .. } => Some(size_of::<Self>()),
             _ => None,
         }

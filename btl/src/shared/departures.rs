@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 use crate::Peer;
 
 /// For how many peers `Joined`, `Left` and the like are kept when nobody takes them.
-const KEPT_NEWS: usize = 1024;
+const KEPT_DEPARTURES: usize = 1024;
 
 pub(super) struct Departures {
-    /// How long a client's messages are safe from newcomers.
+    /// How long a departed client's messages are kept before a new client may displace them.
     pub(super) grace: Duration,
     /// The clients that have messages here: how many, and when their grace ends.
     clients: HashMap<Peer, (usize, Instant)>,
     by_age: BTreeSet<(Instant, Peer)>,
     /// The peers that may have left other deliveries, oldest first.
-    with_news: VecDeque<Peer>,
+    departed_peers: VecDeque<Peer>,
 }
 
 impl Departures {
@@ -24,7 +24,7 @@ impl Departures {
             grace,
             clients: HashMap::new(),
             by_age: BTreeSet::new(),
-            with_news: VecDeque::new(),
+            departed_peers: VecDeque::new(),
         }
     }
 
@@ -58,9 +58,10 @@ impl Departures {
         }) && self.remove_client(peer)
     }
 
-    /// Gives the peer whose news has to go instead.
-    pub(super) fn keep_news(&mut self, peer: Peer) -> Option<Peer> {
-        self.with_news.push_back(peer);
-        (self.with_news.len() > KEPT_NEWS).then(|| self.with_news.pop_front())?
+    /// Keeps this peer's `Left` and similar deliveries. Past the limit, it returns the oldest peer,
+    /// whose deliveries must be dropped.
+    pub(super) fn keep_departure(&mut self, peer: Peer) -> Option<Peer> {
+        self.departed_peers.push_back(peer);
+        (self.departed_peers.len() > KEPT_DEPARTURES).then(|| self.departed_peers.pop_front())?
     }
 }

@@ -101,7 +101,8 @@ impl Dispatcher {
                 let (data, room) = (message.data(), reader.as_ref().map_or(0, |it| it.room()));
                 let segment = (message.peer(), message.tag(), data);
                 (self.pipes).on_segment(segment, reader.as_deref_mut(), &mut self.waiters);
-                // Unless this reader takes the next frame too, its own reader can do so soon.
+                // Stop polling unless this reader has room for another such frame, so that a later
+                // read can copy the next one straight from the transport.
                 let left = reader.map_or(0, |it| it.room());
                 message.set_has_enough(left == room || left < data.len());
             }
@@ -180,7 +181,7 @@ impl Dispatcher {
         None
     }
 
-    /// Nothing more will be heard of the peer.
+    /// Ends everything that waits on a peer which has gone.
     fn end(&mut self, peer: Peer, error: &Error) {
         self.inbox.note_end(peer);
         self.pipes.forget(peer, error, &mut self.waiters);

@@ -16,7 +16,7 @@ use crate::process::spawn;
 use crate::transport::EventFd;
 use crate::{Error, Node, Result};
 
-/// The driver thread takes over once no caller has polled for a whole one of these.
+/// The driver thread takes over once no caller has polled for this long.
 const NAP: Duration = Duration::from_millis(1);
 
 /// Dropping it closes the node, however the thread or task that holds it ends.
@@ -102,7 +102,8 @@ impl Drop for Driver {
                 let outcomes = outcomes.iter().filter_map(|it| it.get().cloned());
                 outcomes.chain([rest]).collect()
             }
-            // Dropping the node delivers too, and warns if it cannot, since no caller would hear.
+            // Dropping the node also delivers what is queued. It warns of a failure, since no
+            // caller is there to get the error.
             (node, _) => {
                 drop(node);
                 Err(Error::Closed)

@@ -119,7 +119,7 @@ impl Duty {
                 .filter(|_| self.watcher.is_none())
         };
         match self.spinning.last().or_else(sleeping).copied() {
-            // It is sure to step or to leave, and both see to the node.
+            // The successor will call `step` or `leave`, and either one drives or arms the node.
             Some(successor) => {
                 self.spinning.remove(&successor);
                 self.due.extend(self.followers.remove(&successor));
@@ -129,7 +129,7 @@ impl Duty {
         }
     }
 
-    /// Follows anything that may have undone the node's arming, if its doer holds no role.
+    /// Arms the node again. A thread that holds no role calls it after any use of the node.
     #[inline]
     pub(super) fn rearm(&mut self, node: &mut impl Driven) {
         if self.poller.is_some() || !self.is_watched() || node.arm() {

@@ -82,7 +82,7 @@ impl End {
         let (core, reader) = (self.core()?, &mut self.reader(room, &mut sink));
         while state.dispatcher.pipes.read_landed(reader) {
             state.in_passing(core, None).poll_once(Some(reader));
-            // Those who have been woken get their turn.
+            // Release the lock, so that the waiters which this poll has woken can run.
             if reader.len > 0 && state.dispatcher.waiters.has_due() {
                 break;
             }
@@ -160,8 +160,8 @@ impl End {
         Ok(())
     }
 
-    /// Call it when any owner of the stream is dropped. What a panic cuts short must not look
-    /// whole.
+    /// Call it when any owner of the stream is dropped. It keeps data that a panic has cut short
+    /// from looking complete.
     pub(super) fn reset_if_panicking(&self) {
         let has_fired = || self.panic_watch.as_ref().is_some_and(PanicWatch::has_fired);
         if self.core().is_ok() && (std::thread::panicking() || has_fired()) {

@@ -11,7 +11,7 @@ pub(super) enum Filter {
     Any,
     Joined,
     Tag(Tag),
-    /// All that is from or about the peer, but for its joining; or its messages with one tag.
+    /// Every delivery from or about the peer except `Joined`, or only its messages with one tag.
     Peer(Peer, Option<Tag>),
 }
 

@@ -102,7 +102,8 @@ impl Handle {
              }| {
                 let node = node_state.node.as_ref().ok_or(Error::Closed)?;
                 let mut snapshot = node.snapshot();
-                // A driver that sleeps with nothing to wake it is as good as polling.
+                // A driver that sleeps on an unreadable descriptor has missed nothing, so it counts
+                // as polling.
                 if duty.is_watched() && !is_readable(node) {
                     snapshot.last_polled = Some(Duration::ZERO);
                 }
@@ -316,7 +317,7 @@ impl Handle {
                 state.node_state.disturb();
                 Poll::Pending
             }
-            // The node may not have told of its last messages and its end yet.
+            // The peer's last messages and its end may not have reached the inbox yet.
             Some(Err(error)) => {
                 state.in_passing(&self.core, None).poll();
                 Poll::Ready(state.node_state.check_running().err().unwrap_or(error))
@@ -405,7 +406,8 @@ struct Started<'a> {
     core: &'a Core,
     /// `None` once the completion has been taken.
     id: Option<OpId>,
-    /// Whether it is a call to a service, which must then leave no peer that nobody knows of.
+    /// Whether it is a call to a service. That must be cancelled too, or it would add a peer that
+    /// the caller never learns of.
     is_call: bool,
 }
 

@@ -21,7 +21,8 @@ pub(super) struct Inbox {
     /// The `Joined` deliveries that are in the queue.
     joined: HashMap<Peer, Serial>,
     pub(super) landings: Landings,
-    /// The news that has yet to be counted against its peer's limit.
+    /// The `Dropped` and `Refused` deliveries that have yet to be counted against their peers'
+    /// limits.
     uncounted: Vec<(Peer, usize)>,
     /// The peers that have ended since the last [`Inbox::follow_up`].
     ended: Vec<Peer>,
@@ -126,7 +127,7 @@ impl Inbox {
         let (peer, is_message) = (delivery.peer(), delivery.tag().is_some());
         delivery.held_len().inspect(|&len| release(peer, len));
         if is_message && self.has_departed() && self.departures.note_taken(peer) {
-            self.keep_news(peer);
+            self.keep_departure(peer);
         }
         *into = Ok(self.remove(serial)?);
         Some(())
@@ -138,7 +139,7 @@ impl Inbox {
         self.departures.clients() > 0
     }
 
-    /// Has those clients keep their places.
+    /// Tells the node how many departed clients still count against its services' limits.
     pub(super) fn report_departed(&self, node: &mut Node) {
         let oldest = self.departures.oldest().filter(|_| !self.takes_all());
         node.set_departed_clients(self.departures.clients(), oldest.map(|it| it.0));
@@ -174,7 +175,7 @@ impl Inbox {
 
     fn note_departure(&mut self, peer: Peer) {
         match peer.is_client().then(|| self.count_messages(peer)) {
-            None | Some(0) => self.keep_news(peer),
+            None | Some(0) => self.keep_departure(peer),
             Some(count) => self.departures.add_client(peer, count),
         }
     }
@@ -184,9 +185,9 @@ impl Inbox {
         (about.iter().filter_map(|&it| self.queue.get(it)?.tag())).count()
     }
 
-    fn keep_news(&mut self, peer: Peer) {
+    fn keep_departure(&mut self, peer: Peer) {
         if !self.takes_all()
-            && let Some(oldest) = self.departures.keep_news(peer)
+            && let Some(oldest) = self.departures.keep_departure(peer)
         {
             for serial in self.about(oldest) {
                 if self.queue.get(serial).is_some_and(|it| it.tag().is_none()) {
@@ -196,8 +197,8 @@ impl Inbox {
         }
     }
 
-    /// Drops all that it has left. If the one that was displaced has been received meanwhile, the
-    /// next may still be in its grace.
+    /// Drops the deliveries of the oldest departed client, if its grace has ended. It may not have:
+    /// the client that was displaced may have been received meanwhile.
     fn discard_oldest_client(&mut self) {
         let Some((_, peer)) = self.departures.oldest().filter(|it| it.0 <= Instant::now()) else {
             return;
@@ -260,7 +261,8 @@ impl Inbox {
     }
 }
 
-/// The senders take these messages for delivered, so only this side can tell of their loss.
+/// Warns of unreceived messages. Their senders count them as delivered, so only this side can
+/// report the loss.
 impl Drop for Inbox {
     fn drop(&mut self) {
         let is_message = |delivery: &&Delivery| {

@@ -189,7 +189,8 @@ impl SharedNode {
                 return sent;
             }
             receive(received?);
-            // A peer that never stops sending must not keep the timeout off.
+            // Check on every delivery, or a peer that never stops sending would keep the call from
+            // timing out.
             self.check_timeout(start)?;
         }
     }
@@ -401,7 +402,7 @@ impl SharedNode {
             return Err(Error::Woken);
         }
         let mut is_woken = false;
-        // The waker wakes every waiter, so a call that has taken its seat cannot miss it.
+        // The waker wakes every waiter, so a call that is registered as one cannot miss it.
         let poll = |cx: &mut Context<'_>| {
             call.as_mut().poll(cx).is_ready() || {
                 is_woken = wakes.take_since(taken);

@@ -228,7 +228,7 @@ impl Pipe {
 
     /// Whether a control segment is due. Credit goes in batches; a writer that has run out is then
     /// waiting only for bytes that are still unread.
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn has_control_due(&self) -> bool {
         let credit_is_due = self.is_open() && self.to_grant >= self.window.div_ceil(4);
         self.failure.is_none() && (credit_is_due || self.our_flags != self.told_flags)
     }

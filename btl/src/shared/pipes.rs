@@ -107,7 +107,8 @@ impl Pipes {
                 let _ = node.abort(id.peer);
             } else if id.peer.is_client() && pairing.holds_back(arrival) {
                 pairing.held_back.insert(arrival, id);
-            // A peer that is leaving has written nothing, since it has had no credit.
+            // If this fails the peer is leaving. No data is lost, since it has had no credit to
+            // write with.
             } else if let Ok(id) = self.open(node, id.peer, channel) {
                 return Ok(Some(id));
             }
@@ -146,7 +147,7 @@ impl Pipes {
         let pipe = held(&mut self.pipes, reader.id);
         if reader.len == 0 && reader.room() > 0 {
             ready!(pipe.readable(reader.id.peer))?;
-        } else if pipe.has_news()
+        } else if pipe.has_control_due()
             && let Ok(node) = node_state.node()
         {
             self.tell(node, reader.id);
@@ -177,14 +178,14 @@ impl Pipes {
             pipe.reset();
         }
         pipe.shut_down(how);
-        let has_news = pipe.has_news();
+        let has_control_due = pipe.has_control_due();
         if how != Shutdown::Read {
             self.unblock(id, waiters);
         }
         waiters.wake(WaitFor::Readable(id));
         if let Ok(node) = node_state.node_while_closing() {
             self.follow_up(node);
-            if has_news {
+            if has_control_due {
                 self.tell(node, id);
             }
         }

@@ -148,7 +148,8 @@ impl Core {
         self.0.contenders.load(Ordering::Relaxed) > 0
     }
 
-    /// For one who polls in a loop, and would otherwise retake the lock before anyone else can.
+    /// Lets a waiting thread have the lock. A thread that polls in a loop would otherwise retake it
+    /// first.
     pub(super) fn give_way(&self) {
         let mut spins = 0..256;
         while self.is_contended() {

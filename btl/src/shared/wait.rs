@@ -1,7 +1,7 @@
 //! One caller's wait for one thing.
 //!
-//! A waiter looks and takes its seat under one hold of the lock, so it misses no change. Before it
-//! takes one, it may drive the node for a moment.
+//! A waiter looks and registers itself under one hold of the lock, so it misses no change. Before it
+//! does, it may drive the node for a moment.
 //!
 //! A wait has no output. Its attempt writes the result where the caller wants it, since moving
 //! results from layer to layer would cost more than all else that a short message does.
@@ -14,7 +14,7 @@ use super::duty::Driven;
 use super::state::{Core, State};
 use super::waiters::{WaitFor, WaiterId};
 
-/// The longest that a caller spins before it takes a seat. After that a thread spins in a
+/// The longest that a caller spins before it registers as a waiter. After that a thread spins in a
 /// [role](super::duty), and for a task the driver does, between the runtime's other tasks.
 const FIRST_SPIN: Duration = Duration::from_micros(4);
 
@@ -69,7 +69,7 @@ impl PendingWait {
         if is_task {
             state.duty.wake_background();
         }
-        // Callers that wait in turn gain more from overlapping their waits.
+        // Do not spin when callers alternate, since they gain more from overlapping their waits.
         let caller = cx.waker().data().addr();
         if std::mem::replace(&mut state.first_spin.last_caller, caller) != caller {
             return false;
@@ -103,7 +103,8 @@ impl PendingWait {
     fn cancel(&mut self, core: &Core) {
         if let (Some(waiter_id), Ok(core)) = (self.waiter_id.take(), core.checked()) {
             let _waker = core.with(|state| {
-                // The waiter that takes its turn may be stale, which takes a timer to find out.
+                // The waiter that is woken in its place may never be polled. Rearming sets the
+                // timer that detects this.
                 state.node_state.disturb();
                 state.dispatcher.waiters.cancel(self.interest, waiter_id)
             });

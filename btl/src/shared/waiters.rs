@@ -88,7 +88,7 @@ impl Waiters {
         WaiterId(self.seats_taken)
     }
 
-    /// Returns the waker that had the seat, for the caller to drop outside the lock.
+    /// Registers a waiter. Returns its earlier waker, for the caller to drop outside the lock.
     pub(super) fn insert(
         &mut self,
         interest: WaitFor,
@@ -99,7 +99,8 @@ impl Waiters {
         self.waiting.insert((interest, waiter_id), waker.clone())
     }
 
-    /// The waiter has what it waited for. Nothing says how much room there is, so the next tries.
+    /// Removes a waiter that has succeeded. One that waited for room wakes the next, since more may
+    /// be left.
     pub(super) fn finish(&mut self, interest: WaitFor, waiter_id: WaiterId) -> Option<Waker> {
         self.remove((interest, waiter_id), matches!(interest, WaitFor::Room(..)))
     }

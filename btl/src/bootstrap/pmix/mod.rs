@@ -42,7 +42,7 @@ struct Pmix {
 }
 
 impl Pmix {
-    /// Adds the reason to what a fence gave that has ended without some rank.
+    /// Adds the likely reason to the error of a fence that ended without some rank.
     fn explain(&self, mut error: BootstrapError) -> BootstrapError {
         if let (BootstrapError::Protocol { problem, .. }, 1) = (&mut error, self.collective_number)
         {

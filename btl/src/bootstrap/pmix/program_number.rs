@@ -24,7 +24,8 @@ impl ProgramNumber {
         CString::new(format!("btl.{}.{collective_number}", self.0)).unwrap_or_default()
     }
 
-    /// When the time is up it goes on all the same, since the others may be merely late.
+    /// Waits for the host's other ranks to reach the same program. After the timeout it goes on
+    /// without them, since they may only be late.
     pub(super) fn begin(client: &Client, timer: &mut StartupTimer) -> Result<Self> {
         let mut program = Self(0);
         while client.has_published(client.rank(), &program.key(0)) {

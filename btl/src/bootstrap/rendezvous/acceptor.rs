@@ -15,7 +15,7 @@ use crate::process::{keep_files_free, random};
 use crate::proof::{Key, Nonces, OPENING_LEN, TAG_LEN, Unproved};
 use crate::transport::connect::{accept, local_address, note_working_address, tune};
 
-/// Callers that have not greeted. The oldest gives way; if it was a rank, it calls again.
+/// The most callers that have not greeted. The oldest is dropped first; a real rank calls again.
 const MOST_STRANGERS: usize = 128;
 const TIME_TO_SAY_HELLO: Duration = Duration::from_secs(10);
 
@@ -65,7 +65,7 @@ impl RootAcceptor {
         }
     }
 
-    /// Where it listens, to end a sentence with.
+    /// " at ADDRESS" for error messages, or nothing if the address is unknown.
     pub(super) fn place(&self) -> String {
         local_address(&self.listener).map_or(String::new(), |address| format!(" at {address}"))
     }
@@ -92,7 +92,8 @@ impl RootAcceptor {
         {
             self.hear(caller);
         }
-        // Half a list at most, so that every caller is heard before it can be pushed out.
+        // Accept at most half the limit, so that every caller is read once before it can be
+        // evicted.
         for _ in 0..MOST_STRANGERS / 2 {
             match accept(&self.listener) {
                 Ok(socket) => self.take_in(socket),
@@ -166,7 +167,7 @@ impl RootAcceptor {
         if let Stage::Stranger = stage
             && let Some(caller) = self.key.read_greeting(&connection.input)?
         {
-            // Whoever replays a greeting gets to hold one socket.
+            // Refuse a nonce that is in use, so that a replayed greeting holds only one socket.
             let is_same =
                 |it: &Caller| matches!(it.stage, Stage::Challenged(n) if n.caller == caller);
             let listener = random().ok().filter(|_| !self.greeted.iter().any(is_same));

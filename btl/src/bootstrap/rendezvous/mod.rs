@@ -82,13 +82,6 @@ impl Rendezvous {
         self
     }
 
-    /// Sends the warning that says what a rank waits for somewhere other than standard error.
-    #[cfg(test)]
-    fn help(mut self, help: Help) -> Self {
-        self.help = help;
-        self
-    }
-
     /// Takes `bootstrap.timeout`, `bootstrap.listen` and the settings of connections from the
     /// parameters of [`Builder::params`](crate::Builder::params).
     #[must_use]
@@ -114,7 +107,7 @@ impl Rendezvous {
             match member.receive(timer.until_warning())? {
                 Some(Message::Formed) => break,
                 Some(_) => return Err(out_of_turn()),
-                // The root's thread speaks for rank 0.
+                // Rank 0 needs no warning here, since the root's thread names the missing ranks.
                 None if self.rank == 0 => timer = self.startup_timer(),
                 None => timer.warn_if_long(|| "the ranks that have yet to reach rank 0"),
             }
@@ -177,11 +170,12 @@ impl fmt::Debug for Rendezvous {
 struct Member {
     connection: BufferedSocket,
     size: usize,
-    /// After `connection`, whose closing ends the thread if no message has.
+    /// Declared after `connection`, which must be closed first: that ends the thread if no message
+    /// has.
     _root: RootThread,
 }
 
-/// Waited for, so that rank 0 cannot exit before the others have their last result.
+/// Joined on drop, so that rank 0 cannot exit before the others have their last result.
 struct RootThread(Option<JoinHandle<()>>);
 
 impl Drop for RootThread {

@@ -85,7 +85,8 @@ impl Root {
     }
 
     fn turn(&mut self) -> io::Result<()> {
-        // Members first: a rank that left and came back for a new job is no duplicate.
+        // Read members before new callers, or a rank that has left and called for the next job
+        // would look like a duplicate.
         for rank in self.sleep()? {
             self.hear_member(rank);
         }
@@ -94,7 +95,7 @@ impl Root {
             self.admit(arrival);
         }
         if let Err(error) = served {
-            // Those that have greeted get to hear why.
+            // Stay until the callers that have greeted have been told why the job failed.
             if self.vacant > 0 && !self.acceptor.expects_arrivals() {
                 self.fail_with(&error);
             }
@@ -165,7 +166,7 @@ impl Root {
         tracing::warn!(rank, ?fault, "turned a caller away from the job");
         connection.send(Message::Failed(fault.clone()).encode());
         match fault {
-            // Nobody can tell which of the two is meant to have the slot.
+            // There is no telling which of the two processes is the real rank.
             Fault::Duplicate { .. } if self.vacant > 0 => self.fail(fault),
             _ => self.refused += 1,
         }
@@ -235,7 +236,8 @@ impl Root {
         }
     }
 
-    /// A rank may leave whenever it likes, as long as nobody waits for it.
+    /// Fails the collective if a rank has left without entering it. Leaving is harmless while
+    /// nobody waits.
     fn look_for_absentees(&mut self) {
         let awaited = self.vacant > 0 || self.contributed > 0;
         let mut absent = self

@@ -23,7 +23,7 @@ use crate::{Buffer, Error, Peer, RegionKey, Result, Tag};
 
 /// Starts transfers on slices that live for `'data`. See [`Node::scope`].
 pub struct Scope<'node, 'data> {
-    /// It comes before `lender`, which must find the buffers in it dropped.
+    /// Declared before `lender`, whose destructor checks that these buffers have been dropped.
     transfers: Transfers,
     lender: Lender<'node>,
     /// The events that are not the scope's, for the node's next handler.
@@ -135,7 +135,8 @@ impl<'data> Scope<'_, 'data> {
     ///
     /// A message that is longer fails the scope with [`Error::BufferTooSmall`], and is kept.
     pub fn receive(&mut self, peer: Peer, tag: Tag, buffer: &'data mut [u8]) -> Result<()> {
-        // That shows the peer's death. If it has ended already, its message may still be here.
+        // Connect, so that the peer's death is noticed. An error is ignored, since the message of a
+        // peer that has ended may still be here.
         let _ = self.lender.node.connect(peer);
         let buffer = self.lend_mut(peer, buffer);
         self.transfers.post(peer, tag, buffer);
@@ -144,7 +145,7 @@ impl<'data> Scope<'_, 'data> {
         } = &mut *self.lender.node;
         self.transfers.end_postponement(engine);
         set_aside.extend(engine.take_set_aside().map(Kept));
-        // Those that a handler has seen are the older.
+        // Search `set_aside` first, since its messages are the older.
         for queue in [set_aside, &mut self.kept] {
             if let Some(at) = queue.iter().position(|it| it.is_message(peer, tag))
                 && let Some(message) = queue.remove(at)

@@ -26,14 +26,15 @@ pub(super) struct Transfers {
     started: BTreeMap<OpId, Peer>,
     /// The receives that have no message yet, oldest first. No queue is empty.
     posted: BTreeMap<(Peer, Tag), VecDeque<Receive>>,
-    /// The places in `received` of those whose messages are landing, in order. Likewise.
+    /// For each peer, the places in `received` of the receives whose messages are landing, in
+    /// order. No queue is empty.
     landing: BTreeMap<Peer, VecDeque<usize>>,
     pub(super) received: Vec<Received>,
     /// The first failure.
     pub(super) error: Option<Error>,
     /// Why the scope waits no more.
     pub(super) interruption: Option<Error>,
-    /// Whether the message of a posted receive may have become unable to come.
+    /// Whether to check that the message of each posted receive can still come.
     needs_review: bool,
     /// The peers whose next message has come too early, and is left with them for now.
     postponed: Vec<Peer>,

@@ -87,7 +87,8 @@ impl Leaving {
             Self::Deleting { deadline, ours, .. } => (ours, turn.now >= *deadline),
             Self::Answering { ours, .. } => (ours, false),
         };
-        // A sender that never stops must not keep a late deletion busy with receipts.
+        // Past the deadline, stop sending receipts, or a peer that never stops sending would keep
+        // the deletion from ending.
         if !(is_late && turn.after_last_read)
             && let Some(signal) = ours.advance(turn, matches!(theirs, Theirs::Said(_)))
         {

@@ -9,7 +9,8 @@ use crate::transport::Refusal;
 
 /// The head start that each address has on the next.
 pub(super) const STAGGER: Duration = Duration::from_millis(250);
-/// After so many, each has a tenth of that, or a host with dozens of addresses would take long.
+/// After this many addresses the head start shrinks to a tenth, or a host with dozens of them would
+/// take too long.
 const FULLY_STAGGERED: u32 = 8;
 
 /// An address is published only once it listens, so refusals on this host mean that it has closed.
@@ -234,7 +235,7 @@ impl Dial {
         }
     }
 
-    /// A route that has failed has no use for its head start.
+    /// Starts the next route at once, since the one before it has failed.
     fn hurry_next(&mut self, now: Instant) {
         let untried = |route: &&mut Route| {
             matches!(route.stage, Stage::Resting { .. }) && route.backoff.attempts() == 0

@@ -24,7 +24,7 @@ impl Pattern {
         }
     }
 
-    /// Here NCCL's `^` can mean only one thing.
+    /// Accepts NCCL's notation too, since in an exclude list its `^` is unambiguous.
     pub(super) fn parse_exclude(entries: &[String]) -> Result<Vec<Self>, ConnectError> {
         let translated = from_nccl(entries).map(|(_, equivalent)| equivalent);
         let entries = translated.as_deref().unwrap_or(entries);

@@ -231,7 +231,7 @@ pub(super) fn is_acknowledged(socket: &OwnedFd) -> bool {
     status != 0 || queued == 0
 }
 
-/// Whether a process of this host has ended, reaped or not. In doubt it has not.
+/// Whether a process of this host has ended, reaped or not. If that cannot be told, it is `false`.
 pub(super) fn has_ended(pid: u32) -> bool {
     use rustix::event::{PollFd, PollFlags, Timespec, poll};
     use rustix::process::{Pid, PidfdFlags, pidfd_open};

@@ -34,7 +34,7 @@ pub(super) enum Caller {
     Welcomed(LaneId),
 }
 
-/// The listener and those who wait at it.
+/// The listening socket, and the callers that have not finished their handshake.
 #[derive(Debug)]
 pub(super) struct Acceptor {
     listener: OwnedFd,
@@ -44,7 +44,8 @@ pub(super) struct Acceptor {
     /// A service's client stays here until it has connected, so that it cannot hold sockets by
     /// stalling.
     strangers: Strangers<SocketId>,
-    /// The nonces of the challenged callers. With it, whoever replays a greeting holds one socket.
+    /// The nonces of the challenged callers. A second use of one is refused, so that a replayed
+    /// greeting holds only one socket.
     challenged: HashSet<Nonce>,
     /// Oldest first, which is the caller's best address if it has tried several.
     parked: Vec<SocketId>,
@@ -307,7 +308,7 @@ impl Connector {
 
     pub(super) fn admit_callers(&mut self, sink: &mut dyn Sink) {
         (self.acceptor.introduced.drain(..)).for_each(|address| sink.introduce(address));
-        // Newest first, since it is the newest that sits on the spare descriptor.
+        // Turn away the newest first, since that one took the spare descriptor.
         while !self.acceptor.regain_spare()
             && let Some(&id) = self.acceptor.parked.last()
         {

@@ -310,7 +310,7 @@ impl Connector {
     fn confirm(&mut self, id: LaneId, route: RouteId) {
         let socket = self.call(id).and_then(|call| call.sockets[route.0].take());
         if let Some(socket) = socket.and_then(|socket| self.release(socket)) {
-            // The peer was there and has left, if this fails. The socket's user will find it so.
+            // If this fails the peer has just left, which the socket's user will find out.
             let _ = socket::send(&socket, &[CONFIRMATION]);
             self.succeed(id, socket);
         }
