@@ -74,7 +74,7 @@ fn is_tolerated(line: &str) -> bool {
         "flow", "inbound", "outbound", "segments", "serve", "submit", "window",
     ];
     let protocol = protocol.map(|it| format!("btl/src/lib.rs: protocol::{it} "));
-    let sm = ["notes", "single_copy"].map(|it| format!("btl-sm/src/lib.rs: {it} "));
+    let sm = ["control", "single_copy"].map(|it| format!("btl-sm/src/lib.rs: {it} "));
     protocol.iter().chain(&sm).any(|it| line.starts_with(it))
 }
 
