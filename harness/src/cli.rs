@@ -54,7 +54,9 @@ pub(crate) enum Command {
     /// Answers `pingpong` and `stream` for any number of clients, until it is stopped
     Serve(Serve),
     /// Measures the bandwidth of all ranks sending to rank 0 at once
-    Gather(Bench),
+    Gather(Gather),
+    /// Measures the bandwidth of every rank sending to every other; with two, of both directions at once
+    AllToAll(Bench),
     /// Runs checked all-to-all traffic of mixed sizes and operations
     Stress(Stress),
     /// Adds peers to one node in steps and shows how its completion queues grow
@@ -176,6 +178,15 @@ pub(crate) struct Pingpong {
     #[arg(long, value_name = "N", conflicts_with_all = ["count", "connect"])]
     #[arg(value_parser = count(0, MOST_LOCAL_RANKS - 2))]
     pub(crate) idle_peers: Option<usize>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Gather {
+    #[command(flatten)]
+    pub(crate) bench: Bench,
+    /// Has rank 0 receive into buffers of its own, and not read payloads where the layer put them
+    #[arg(long)]
+    pub(crate) own_buffers: bool,
 }
 
 #[derive(Debug, Args)]

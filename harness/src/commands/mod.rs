@@ -26,6 +26,7 @@ pub(crate) fn run(command: Command, options: Options) -> Result<()> {
         Command::Stream(args) => bench::stream(setup, args),
         Command::Serve(args) => bench::serve(setup, args),
         Command::Gather(args) => bench::gather(setup, args),
+        Command::AllToAll(args) => bench::all_to_all(setup, args),
         Command::Stress(args) => stress::run(setup, args),
         Command::Scale(args) => launch::once(setup, || scale::run(setup, args)),
         Command::Plan(args) => launch::once(setup, || plan::run(setup, args)),

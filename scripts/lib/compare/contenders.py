@@ -7,7 +7,7 @@ from pathlib import Path
 from harness import Harness
 from open_mpi import OpenMpi
 from process import say, version_in
-from rows import BASELINE, BTL, MPI_JOBS, OPEN_MPI_ON_UCX, PERFTEST, RAW_UCX, UCX, Plan
+from rows import BASELINE, MPI_JOBS, OPEN_MPI_ON_UCX, PERFTEST, RAW_UCX, UCX, Plan
 from ucx import Ucx
 
 
@@ -38,19 +38,12 @@ class Contenders:
         return versions
 
     def runnable(self, plan: Plan) -> Plan:
-        """Leaves a harness that lacks --no-batch out of the rows that need it."""
-        unbatched = {side for row in plan if row.variant == "no-batch" for side in plan[row]}
-        lacking = [
-            side
-            for side in (BTL, BASELINE)
-            if side in unbatched and not self.harness(side).has_no_batch()
-        ]
-        for side in lacking:
-            say(f"the harness of {side} has no `stream --no-batch`, so it is not in those rows")
+        """Leaves the baseline out of the rows that it cannot run."""
         runnable: Plan = {}
         for row, sides in plan.items():
-            left = [side for side in sides if row.variant != "no-batch" or side not in lacking]
-            # The peers have no such mode, and are in these rows only for btl's sake.
-            if left == sides or BTL in left or BASELINE in left:
-                runnable[row] = left
+            if BASELINE in sides and not self.baseline.can_run(row):
+                say(f"the baseline cannot run {row.name}")
+                sides = [side for side in sides if side != BASELINE]
+            if sides:
+                runnable[row] = sides
         return runnable

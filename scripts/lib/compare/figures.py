@@ -67,7 +67,12 @@ class Figures:
         return statistics.median(values) if values else None
 
     def ratio(self, placement: Placement, row: Row, ours: str, theirs: str) -> Ratio | None:
-        return ratio(self.values(placement, row, ours), self.values(placement, row, theirs))
+        return self.between(placement, (row, ours), (row, theirs))
+
+    def between(
+        self, placement: Placement, ours: tuple[Row, str], theirs: tuple[Row, str]
+    ) -> Ratio | None:
+        return ratio(self.values(placement, *ours), self.values(placement, *theirs))
 
     def best(self, placement: Placement, row: Row, sides: Iterable[str]) -> str | None:
         """None unless all were seen, since the one that is missing might be the best."""

@@ -59,15 +59,18 @@ class OpenMpi:
         return f"{ucx} -x UCX_TLS={choice}"
 
     @contextmanager
-    def job(self, side: str, transport: str) -> Iterator[Job]:
+    def job(self, side: str, transport: str, ranks: int) -> Iterator[Job]:
         with tempfile.TemporaryDirectory() as name, ExitStack() as open_pipes:
             folder, pipes = Path(name), []
-            for pipe in ("0", "1", "answers"):
+            for pipe in (*map(str, range(ranks)), "answers"):
                 os.mkfifo(folder / pipe)
                 # Opening both ends never blocks, even if the job fails to start.
                 pipes.append(os.open(folder / pipe, os.O_RDWR))
                 open_pipes.callback(os.close, pipes[-1])
-            options = ["-n", "2", "--bind-to", "none", *self._options(side, transport).split()]
+            options = f"-n {ranks} --bind-to none {self._options(side, transport)}".split()
+            if ranks > len(self.cpus):
+                # Open MPI yields by itself only if it counts more ranks than the host has cores.
+                options += ["--oversubscribe", "--mca", "mpi_yield_when_idle", "1"]
             with (folder / "log").open("w") as log:
                 launcher = subprocess.Popen(
                     words([self.mpirun, *options, self.program, folder, *self.cpus]),
@@ -77,7 +80,7 @@ class OpenMpi:
                     stderr=log,
                 )
             try:
-                job = Job(pipes[:2], pipes[2], launcher, folder / "log")
+                job = Job(pipes[:-1], pipes[-1], launcher, folder / "log")
                 job.answer()
                 yield job
                 # The ranks finalize when their pipes close.

@@ -4,7 +4,20 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from figures import Figures, Ratio
 from placement import PROBED, Dropped, Placement
-from rows import BARE_C, BASELINE, BTL, OPEN_MPI, OPEN_MPI_ON_BTL, PEERS, TARGETS, UNITS, Plan, Row
+from rows import (
+    BARE_C,
+    BASELINE,
+    BTL,
+    OPEN_MPI,
+    OPEN_MPI_ON_BTL,
+    PEERS,
+    TARGETS,
+    UNITS,
+    Plan,
+    Row,
+    size_name,
+)
+from steps import find_steps
 
 NOT_SEEN = "not seen"
 HEADER = ["Transport", "Test", "Placement"]
@@ -29,6 +42,13 @@ def verdict(value: float | None, bound: float, at_most: bool) -> list[str]:
     return [target, "met" if (value <= bound if at_most else value >= bound) else "**missed**"]
 
 
+def judge(row: Row, ratio: Ratio | None) -> list[str]:
+    """The row's target and whether it is met, if it has one."""
+    if row.name not in TARGETS:
+        return ["", ""]
+    return verdict(ratio.value if ratio else None, TARGETS[row.name], row.test == "latency")
+
+
 def table(title: str, header: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
     if lines:
         print(f"\n## {title}\n")
@@ -42,10 +62,9 @@ class Report:
         self.raced = [row for row in plan if row.part in ("sm", "tcp", "openib")]
 
     def _placed(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Placement]]:
-        """Each row in each placement that was seen. The first table names any that was not."""
-        seen = [placement for placement in PROBED if self.figures.verdicts[placement]]
+        """Each row in each placement, seen or not."""
         for row in rows:
-            for placement in [Placement.EMULATED] if row.transport == "openib" else seen:
+            for placement in [Placement.EMULATED] if row.transport == "openib" else PROBED:
                 yield row, placement
 
     def _cell(self, placement: Placement, row: Row, side: str) -> str:
@@ -78,31 +97,24 @@ class Report:
         ]
         table("Against the baseline", [*HEADER, BTL, BASELINE, RATIO], lines)
 
-    def print_targets(self) -> None:
+    def print_peers(self) -> None:
         lines = []
-        for name, named_peer, bound in TARGETS:
-            rows = (row for row in self.raced if row.name in (name, f"{name}/no-batch"))
-            for row, placement in self._placed(rows):
-                peers = [peer for peer in self._peers(row) if named_peer in (None, peer)]
-                if not peers or BTL not in self.plan[row]:
-                    continue
-                peer = self.figures.best(placement, row, peers)
-                ratio = self.figures.ratio(placement, row, BTL, peer) if peer else None
-                theirs = f"{self._cell(placement, row, peer)}, {peer}" if peer else NOT_SEEN
-                judged = verdict(ratio.value if ratio else None, bound, row.test == "latency")
-                lines.append(
-                    [row.transport, row.title, placement.value, self._cell(placement, row, BTL)]
-                    + [theirs, ratio_cell(ratio), *(judged if row.name == name else ["", ""])]
-                )
-        table("Against the peers", [*HEADER, BTL, "Peer", RATIO, "Target", ""], lines)
+        rows = [row for row in self.raced if BTL in self.plan[row] and self._peers(row)]
+        for row, placement in self._placed(rows):
+            peer = self.figures.best(placement, row, self._peers(row))
+            ratio = self.figures.ratio(placement, row, BTL, peer) if peer else None
+            theirs = f"{self._cell(placement, row, peer)}, {peer}" if peer else NOT_SEEN
+            lines.append(
+                [row.transport, row.title, placement.value, self._cell(placement, row, BTL)]
+                + [theirs, ratio_cell(ratio), *judge(row, ratio)]
+            )
+        table("Against the best peer", [*HEADER, BTL, "Peer", RATIO, "Target", ""], lines)
 
     def print_mpi(self) -> None:
         lines, sides = [], (OPEN_MPI_ON_BTL, OPEN_MPI)
-        bounds = {name: bound for name, _, bound in TARGETS}
         for row, placement in self._placed(row for row in self.plan if row.part == "mpi"):
-            ratio, judged = self.figures.ratio(placement, row, *sides), ["", ""]
-            if bound := bounds.get(row.name):
-                judged = verdict(ratio.value if ratio else None, bound, row.test == "latency")
+            ratio = self.figures.ratio(placement, row, *sides)
+            judged = judge(row, ratio)
             cells = [self._cell(placement, row, side) for side in sides]
             lines.append(
                 [row.transport, row.title, placement.value, *cells, ratio_cell(ratio), *judged]
@@ -131,26 +143,24 @@ class Report:
             lines.append([row.transport, title, "", f"{value:.2f}", "", *judged])
         table("At scale and at rest", [*HEADER, BTL, RATIO, "Target", ""], lines)
 
-    def print_all(self, title: str, touched: bool) -> None:
-        rows = [
-            row
-            for row in self.raced
-            if row.is_touched == touched and self.plan[row] != [BTL, BASELINE]
+    def print_each_peer(self) -> None:
+        rows = [row for row in self.raced if self._peers(row)]
+        peers = [peer for peer in PEERS if any(peer in self.plan[row] for row in rows)]
+        lines = [
+            [row.transport, row.title, placement.value]
+            + [self._cell(placement, row, peer) for peer in peers]
+            for row, placement in self._placed(rows)
         ]
-        sides = [
-            side for side in (BTL, BASELINE, *PEERS) if any(side in self.plan[r] for r in rows)
+        table("Each peer", [*HEADER, *peers], lines)
+
+    def print_steps(self) -> None:
+        lines = [
+            [step.row.transport, step.row.title, placement.value, size_name(step.other.size)]
+            + [ratio_cell(step.ratio)]
+            for placement in PROBED
+            for step in find_steps(self.figures, placement, self.plan)
         ]
-        lines = []
-        for row, placement in self._placed(rows):
-            peer = self.figures.best(placement, row, self._peers(row))
-            ratio = self.figures.ratio(placement, row, BTL, peer) if peer else None
-            has_ratio = BTL in self.plan[row] and self._peers(row)
-            lines.append(
-                [row.transport, row.title, placement.value]
-                + [self._cell(placement, row, side) for side in sides]
-                + [ratio_cell(ratio) if has_ratio else ""]
-            )
-        table(title, [*HEADER, *sides, "btl / best peer"], lines)
+        table("Sizes that do worse than they should", [*HEADER, "Against", RATIO], lines)
 
     def print_machine(self) -> None:
         lines = [
@@ -162,9 +172,9 @@ class Report:
     def print_tables(self, footprints: dict[Row, float]) -> None:
         self.print_placements()
         self.print_baseline()
-        self.print_targets()
+        self.print_peers()
         self.print_mpi()
         self.print_scale(footprints)
-        self.print_all("All figures", touched=False)
-        self.print_all("With every cache line written and read", touched=True)
+        self.print_steps()
+        self.print_each_peer()
         self.print_machine()

@@ -6,8 +6,13 @@ from fnmatch import fnmatchcase
 
 KIB, MIB = 1 << 10, 1 << 20
 SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB]
-PLOT_SIZES = [1 << bits for bits in range(25)]
-UNITS = {"latency": "µs", "bandwidth": "MB/s", "rate": "M/s"}
+SM_SIZES = sorted([*SIZES, KIB, 256 * KIB])
+# Four steps to each power of two. The peers run only at the powers themselves.
+PLOT_SIZES = [1, 2, *(quarters << bits for bits in range(22) for quarters in range(4, 8)), 16 * MIB]
+# Many ranks send at once: two of them to each other, all to all, or all to one.
+PATTERNS = ["both", "all-to-all", "gather"]
+MANY_RANKS = 4
+UNITS = {"latency": "µs", "bandwidth": "MB/s", "rate": "M/s", **dict.fromkeys(PATTERNS, "MB/s")}
 PARTS = ["sm", "tcp", "openib", "mpi", "scale", "machine", "sm-plots", "tcp-plots"]
 
 BTL, BASELINE, BARE_C = "btl", "baseline", "bare C"
@@ -33,7 +38,7 @@ TWO_RANKS, EIGHT_RANKS = "2 ranks", "8 ranks"
 
 def size_name(size: int) -> str:
     for unit, name in ((MIB, "MiB"), (KIB, "KiB")):
-        if size >= unit:
+        if size and size % unit == 0:
             return f"{size // unit} {name}"
     return f"{size} B"
 
@@ -57,7 +62,12 @@ class Row:
     @property
     def title(self) -> str:
         variant = {"": "", "no-batch": " with `--no-batch`"}.get(self.variant, f" ({self.variant})")
-        return f"{size_name(self.size)} {self.test}{variant}, {UNITS[self.test]}"
+        test = "in both directions" if self.test == "both" else self.test
+        return f"{size_name(self.size)} {test}{variant}, {UNITS[self.test]}"
+
+    @property
+    def ranks(self) -> int:
+        return MANY_RANKS if self.test in ("all-to-all", "gather") else 2
 
     @property
     def is_touched(self) -> bool:
@@ -78,7 +88,9 @@ class Row:
         if self.part == "scale":
             # Many ranks on two cores need many time slices to settle.
             return 0.3
-        return 0.015 if self.is_plotted else 0.05
+        if self.ranks > 2:
+            return 0.1
+        return 0.01 if self.is_plotted else 0.05
 
     @property
     def sides(self) -> tuple[str, ...]:
@@ -99,18 +111,23 @@ class Row:
             return BTL, BASELINE, PERFTEST, *([UCX] if self.test == "latency" else [])
         if self.is_registered:
             return BTL, *MPIS
-        has_raw_ucx = self.size == 8 and not self.is_touched and not self.is_plotted
+        if self.is_plotted:
+            return BTL, BASELINE, *(MPIS if self.size.bit_count() == 1 else ())
+        has_raw_ucx = self.size == 8 and not self.is_touched and self.test not in PATTERNS
         return BTL, BASELINE, *MPIS, *([RAW_UCX] if has_raw_ucx else [])
 
 
 def all_rows() -> Iterator[Row]:
-    for transport, sizes in (("sm", SIZES), ("tcp", SIZES[:-1])):
+    for transport, sizes in (("sm", SM_SIZES), ("tcp", SIZES[:-1])):
         for variant in ("", "touched"):
             yield from (Row(transport, transport, "latency", size, variant) for size in sizes)
             yield Row(transport, transport, "rate", 8, variant)
             if not variant:
                 yield Row(transport, transport, "rate", 8, "no-batch")
             yield from (Row(transport, transport, "bandwidth", size, variant) for size in sizes[1:])
+    for test in PATTERNS:
+        for variant in ("", "touched"):
+            yield from (Row("sm", "sm", test, size, variant) for size in SIZES[:-1])
     for variant in ("registered", "registered-touched"):
         for test in ("latency", "bandwidth"):
             yield from (Row("sm", "sm", test, size, variant) for size in (64 * KIB, MIB))
@@ -156,29 +173,33 @@ def plan(patterns: Sequence[str], contenders: Sequence[str]) -> Plan:
     return {row: names for row, names in sides.items() if row in chosen and names}
 
 
-# A row's name, the peer to beat (None for the best), and the bound on btl / peer.
-TARGETS: list[tuple[str, str | None, float]] = [
-    ("sm/latency/8", RAW_UCX, 0.9),
-    ("sm/rate/8", RAW_UCX, 2.5),
-    ("sm/bandwidth/4k", None, 1.3),
-    ("sm/bandwidth/64k", None, 1.3),
-    ("sm/bandwidth/1m", None, 1.5),
-    ("sm/bandwidth/16m", None, 1.5),
-    ("sm/latency/4k", None, 1),
-    ("sm/latency/64k", None, 1),
-    ("sm/latency/1m", None, 1),
-    ("sm/bandwidth/1m/registered", None, 2.5),
-    ("sm/latency/1m/registered", None, 0.4),
-    ("tcp/latency/8", None, 0.8),
-    ("tcp/rate/8", None, 10),
-    ("tcp/bandwidth/1m", None, 1.1),
-    ("openib/latency/8", PERFTEST, 1.15),
-    ("openib/latency/8", UCX, 1),
-    ("openib/rate/8", PERFTEST, 5),
-    ("openib/bandwidth/1m/put", PERFTEST, 0.95),
-    ("mpi/sm/latency/8", OPEN_MPI, 1),
-    ("mpi/sm/rate/8", OPEN_MPI, 1.2),
-    ("mpi/sm/latency/64k", OPEN_MPI, 0.7),
-    ("mpi/sm/bandwidth/64k", OPEN_MPI, 1.5),
-    ("mpi/sm/bandwidth/1m", OPEN_MPI, 1.5),
-]
+# The bound on btl / best peer, by the row's name.
+TARGETS: dict[str, float] = {
+    "sm/latency/8": 0.95,
+    "sm/rate/8": 2.5,
+    "sm/rate/8/no-batch": 1.5,
+    "sm/latency/4k": 0.9,
+    "sm/latency/64k": 0.9,
+    "sm/latency/1m": 0.6,
+    "sm/bandwidth/1k": 1.5,
+    "sm/bandwidth/4k": 1.5,
+    "sm/bandwidth/64k": 2.5,
+    "sm/bandwidth/1m": 1.7,
+    **{f"sm/latency/{size}/touched": 0.9 for size in ("4k", "64k", "1m")},
+    **{f"sm/bandwidth/{size}/touched": 1.3 for size in ("4k", "256k", "1m", "16m")},
+    **{row.name: 1.2 for row in all_rows() if row.test in PATTERNS},
+    "sm/bandwidth/1m/registered": 2.5,
+    "sm/latency/1m/registered": 0.4,
+    "tcp/latency/8": 0.9,
+    "tcp/rate/8": 15,
+    "tcp/latency/1m": 0.9,
+    "tcp/bandwidth/1m": 1.4,
+    "openib/latency/8": 1.05,
+    "openib/rate/8": 10,
+    "openib/bandwidth/1m/put": 0.95,
+    "mpi/sm/latency/8": 1,
+    "mpi/sm/rate/8": 1.2,
+    "mpi/sm/latency/64k": 0.7,
+    "mpi/sm/bandwidth/64k": 1.5,
+    "mpi/sm/bandwidth/1m": 1.5,
+}

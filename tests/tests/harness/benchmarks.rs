@@ -34,6 +34,8 @@ fn plain_and_touched_runs_measure_every_size() {
         "stream --op put",
         "stream --op get",
         "gather -n 3",
+        "gather -n 3 --own-buffers",
+        "all-to-all -n 3",
     ] {
         for contents in ["", "--touch"] {
             let line =
@@ -45,6 +47,20 @@ fn plain_and_touched_runs_measure_every_size() {
                 "{rows:?}"
             );
         }
+    }
+}
+
+#[test]
+fn all_to_all_delivers_every_byte() {
+    for (ranks, transport) in [(2, "sm"), (4, "sm"), (3, "tcp")] {
+        let command = format!("all-to-all -n {ranks}");
+        let run = benchmark(
+            &command,
+            transport,
+            "all-to-all",
+            &[0, 8, 5000, 70_000, 3 << 20],
+        );
+        assert_eq!(run.rows()[0]["ranks"], ranks);
     }
 }
 
@@ -62,6 +78,7 @@ fn verification_notices_wrong_bytes() {
         ("pingpong", 1),
         ("stream", 1),
         ("gather", 0),
+        ("all-to-all", 1),
     ] {
         for size in ["8", "1m"] {
             let job = HandJob::new(2);

@@ -6,7 +6,7 @@
 
 use btl::{Buffer, Node, OpId, Peer, Status, Tag};
 
-use super::inbox::{DATA, DONE, Inbox, PLAN, READY, SHARED, SIGNAL, SPARE};
+use super::inbox::{DATA, DONE, Inbox, PLAN, READY, ROUNDS, SHARED, SIGNAL, SPARE};
 use super::payload::{Aligned, Contents, Spares};
 use super::plan::Plan;
 use crate::cli::{Bench, Buffers};
@@ -37,7 +37,16 @@ pub(super) struct Outbox {
     /// The payload of longer ones, if nobody writes to it.
     shared: Buffer,
     kind: Buffers,
-    pub(super) sent: u64,
+    /// How many payloads have been made for each rank.
+    sent: Vec<u64>,
+}
+
+impl Outbox {
+    #[inline]
+    pub(super) fn next_number(&mut self, peer: Peer) -> u64 {
+        let sent = &mut self.sent[peer.index()];
+        std::mem::replace(sent, *sent + 1)
+    }
 }
 
 impl<'a> Side<'a> {
@@ -61,7 +70,7 @@ impl<'a> Side<'a> {
             is_eager,
             shared: Buffer::default(),
             kind: bench.buffers,
-            sent: 0,
+            sent: vec![0; ranks],
         };
         Ok(Self {
             node,
@@ -177,10 +186,8 @@ impl Endpoint<'_> {
             return self.send_owned(peer);
         }
         if self.inbox.contents != Contents::Ignored {
-            self.inbox
-                .contents
-                .produce(&mut self.outbox.slice, self.outbox.rank, self.outbox.sent);
-            self.outbox.sent += 1;
+            let number = self.outbox.next_number(peer);
+            (self.inbox.contents).produce(&mut self.outbox.slice, self.outbox.rank, number);
         }
         while let Err(error) = self.node.send(peer, DATA, &self.outbox.slice) {
             self.wait_for_room(error)?;
@@ -190,7 +197,7 @@ impl Endpoint<'_> {
 
     #[inline(never)]
     fn send_owned(&mut self, peer: Peer) -> Result<()> {
-        let (payload, context) = self.next_payload()?;
+        let (payload, context) = self.next_payload(peer)?;
         self.start(payload, |node, payload| {
             node.with_context(context).send_owned(peer, DATA, payload)
         })
@@ -198,7 +205,7 @@ impl Endpoint<'_> {
 
     /// The payload of the next owned send or put, and its context.
     #[inline]
-    pub(super) fn next_payload(&mut self) -> Result<(Buffer, u64)> {
+    pub(super) fn next_payload(&mut self, peer: Peer) -> Result<(Buffer, u64)> {
         if self.inbox.contents == Contents::Ignored {
             if self.outbox.shared.len() != self.inbox.size {
                 self.outbox.shared = Spares::new(self.inbox.size, self.outbox.kind, 1).make()?;
@@ -206,10 +213,8 @@ impl Endpoint<'_> {
             return Ok((self.outbox.shared.share(), SHARED));
         }
         let mut buffer = self.spare()?;
-        self.inbox
-            .contents
-            .produce(&mut buffer, self.outbox.rank, self.outbox.sent);
-        self.outbox.sent += 1;
+        let number = self.outbox.next_number(peer);
+        (self.inbox.contents).produce(&mut buffer, self.outbox.rank, number);
         Ok((buffer, SPARE))
     }
 
@@ -247,6 +252,11 @@ impl Endpoint<'_> {
     #[inline]
     pub(super) fn signal(&mut self, peer: Peer) -> Result<()> {
         self.tell(peer, SIGNAL, &[])
+    }
+
+    /// Asks a follower for this many more rounds.
+    pub(super) fn ask_for_rounds(&mut self, peer: Peer, rounds: u64) -> Result<()> {
+        self.tell(peer, ROUNDS, &rounds.to_le_bytes())
     }
 
     fn tell(&mut self, peer: Peer, tag: Tag, note: &[u8]) -> Result<()> {

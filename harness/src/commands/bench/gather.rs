@@ -1,8 +1,8 @@
-//! Incast: all ranks send to rank 0 at once, through its staging pool.
+//! Incast: all ranks send to rank 0 at once.
 
 use super::endpoint::Side;
-use super::{WINDOW, check, row, timing, title};
-use crate::cli::Bench;
+use super::{burst, check, row, timing, title};
+use crate::cli::{Bench, Gather};
 use crate::failure::Result;
 use crate::launch::{self, Shape};
 use crate::rank::Rank;
@@ -12,13 +12,14 @@ use crate::text::{self, figure};
 
 const COLUMNS: &[usize] = &[10, 10, 12, 12];
 
-pub(crate) fn gather(setup: &Setup, bench: &Bench) -> Result<()> {
+pub(crate) fn gather(setup: &Setup, args: &Gather) -> Result<()> {
+    let bench = &args.bench;
     check(setup, bench)?;
     launch::on_each_rank(setup, Shape::new(bench.ranks, 2), |job| {
         let mut rank = Rank::join(job, setup)?;
         if rank.id() == 0 {
             rank.connect(&Vec::from_iter(rank.others()))?;
-            lead(&mut rank, bench)?;
+            lead(&mut rank, args)?;
         } else {
             rank.connect(&[0])?;
             follow(&mut rank, bench)?;
@@ -28,12 +29,7 @@ pub(crate) fn gather(setup: &Setup, bench: &Bench) -> Result<()> {
     })
 }
 
-/// The messages that each rank sends in a round. Fewer long ones keep a round short.
-fn burst(size: usize) -> usize {
-    ((2 << 20) / size.max(1)).clamp(2, WINDOW)
-}
-
-fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
+fn lead(rank: &mut Rank<'_>, Gather { bench, own_buffers }: &Gather) -> Result<()> {
     let (report, senders) = (rank.report, rank.peers[1..].to_vec());
     let transport = rank.transports(rank.others());
     let title = title(
@@ -49,7 +45,9 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
         let per_round = (burst(size) * senders.len()) as u64;
         let stalls_before = rank.node.pool_usage().stalls;
         let mut side = Side::of_rank(rank, senders[0], size, bench)?;
-        side.leave_landing_to_the_layer();
+        if !own_buffers {
+            side.leave_landing_to_the_layer();
+        }
         let round = side.lead(&senders, |endpoint| {
             let progress = Progress::new(report, format!("gather {label}"), bench.seconds);
             timing::mean(bench.seconds, &progress, || {
@@ -64,7 +62,8 @@ fn lead(rank: &mut Rank<'_>, bench: &Bench) -> Result<()> {
         let stalls = rank.node.pool_usage().stalls - stalls_before;
         report.cells(COLUMNS, &[&transport, &label, &figure(bandwidth), &stalls])?;
         let row = row("gather", &transport, size, bandwidth, bench);
-        report.json(row.with("ranks", senders.len() + 1).with("stalls", stalls))?;
+        let row = row.with("ranks", senders.len() + 1).with("stalls", stalls);
+        report.json(row.with("own_buffers", *own_buffers))?;
         plot.add("gather", size, bandwidth);
     }
     plot.save(&title, "MB/s")

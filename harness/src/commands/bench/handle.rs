@@ -8,10 +8,11 @@ use btl::shared::{AsyncNode, Delivery, SharedNode};
 use btl::{Access, Node, Peer, Tag};
 use tokio::runtime::Runtime;
 
+use super::WINDOW;
 use super::inbox::{DATA, DONE, PLAN, READY, SIGNAL};
 use super::plan::Plan;
 use super::session::{Answer, Payloads, Session};
-use super::{WINDOW, timing};
+use super::timing::{self, Latency, RoundTrips};
 use crate::cli::Api;
 use crate::failure::{Failure, Result};
 use crate::report::Progress;
@@ -132,7 +133,6 @@ pub(super) struct Round<'a> {
     handle: &'a Handle,
     executor: &'a Executor,
     peer: Peer,
-    is_stream: bool,
     payloads: Payloads,
 }
 
@@ -146,7 +146,6 @@ impl<'a> Round<'a> {
             handle,
             executor,
             peer,
-            is_stream: plan.stream.is_some(),
             payloads: Payloads::new(plan),
         };
         round.ask(PLAN, &plan.to_bytes()).map(|()| round)
@@ -165,29 +164,35 @@ impl<'a> Round<'a> {
         })
     }
 
-    /// The mean seconds of a round trip, or of a window of a stream.
-    pub(super) fn mean(&mut self, wanted: Duration, progress: &Progress) -> Result<f64> {
-        timing::mean_of(wanted, progress, |steps| self.time(steps))
-    }
-
-    pub(super) fn quantiles(&mut self, wanted: Duration, fractions: [f64; 2]) -> Result<[f64; 2]> {
-        timing::quantiles_of(wanted, fractions, || self.time(1))
-    }
-
-    fn time(&mut self, steps: u64) -> Result<Duration> {
+    pub(super) fn latency(&mut self, mut trips: RoundTrips<'_>) -> Result<Latency> {
         let (handle, peer, payloads) = (self.handle, self.peer, &mut self.payloads);
         self.executor.run(async {
-            let start = Instant::now();
-            for _ in 0..steps {
-                for _ in 0..if self.is_stream { WINDOW } else { 1 } {
-                    handle.say(peer, payloads.next()?).await?;
-                }
-                match self.is_stream {
-                    true => drop(handle.expect(peer, SIGNAL).await?),
-                    false => payloads.take(&handle.expect(peer, DATA).await?)?,
+            loop {
+                handle.say(peer, payloads.next()?).await?;
+                trips.note_send();
+                let result = trips.result();
+                payloads.take(&handle.expect(peer, DATA).await?)?;
+                if let Some(latency) = result {
+                    return Ok(latency);
                 }
             }
-            Ok(start.elapsed())
+        })
+    }
+
+    /// The mean seconds of a window of a stream.
+    pub(super) fn window(&mut self, wanted: Duration, progress: &Progress) -> Result<f64> {
+        let (handle, peer, payloads) = (self.handle, self.peer, &mut self.payloads);
+        timing::mean_of(wanted, progress, |windows| {
+            self.executor.run(async {
+                let start = Instant::now();
+                for _ in 0..windows {
+                    for _ in 0..WINDOW {
+                        handle.say(peer, payloads.next()?).await?;
+                    }
+                    handle.expect(peer, SIGNAL).await?;
+                }
+                Ok(start.elapsed())
+            })
         })
     }
 }

@@ -1,6 +1,7 @@
 //! What a rank of a benchmark makes of each event.
 
 use btl::{Completion, Event, Message, Peer, Tag};
+use bytes::Buf;
 
 use super::WINDOW;
 use super::payload::{Aligned, Contents, Spares};
@@ -16,6 +17,8 @@ pub(super) const DONE: Tag = Tag::new(2);
 pub(super) const READY: Tag = Tag::new(3);
 /// Opens a size in place of the leader's `READY`, for a follower that has no command line.
 pub(super) const PLAN: Tag = Tag::new(4);
+/// Stands for as many `SIGNAL`s as its payload says.
+pub(super) const ROUNDS: Tag = Tag::new(5);
 
 /// The context of an operation whose buffer is a share of the one payload.
 pub(super) const SHARED: u64 = 0;
@@ -133,6 +136,7 @@ impl Inbox {
     fn receive(&mut self, message: Message<'_>) -> Result<()> {
         match message.tag() {
             SIGNAL => self.signals += 1,
+            ROUNDS if message.data().len() == 8 => self.signals += message.data().get_u64_le(),
             DONE => self.done = true,
             READY => {
                 self.ready += 1;

@@ -1,5 +1,6 @@
 //! The benchmarks. Rank 0 or a client leads and keeps the time; the others only answer.
 
+mod all_to_all;
 mod endpoint;
 mod gather;
 mod handle;
@@ -16,6 +17,7 @@ mod timing;
 
 use btl::params::parse_size;
 
+pub(super) use self::all_to_all::all_to_all;
 pub(super) use self::gather::gather;
 pub(super) use self::pingpong::pingpong;
 pub(super) use self::serve::serve;
@@ -28,6 +30,11 @@ use crate::text;
 
 /// Operations in flight per acknowledgement.
 const WINDOW: usize = 64;
+
+/// The messages from one rank to another in a round of many ranks. Fewer long ones keep it short.
+fn burst(size: usize) -> usize {
+    ((2 << 20) / size.max(1)).clamp(2, WINDOW)
+}
 
 /// Refuses what cannot work before any rank starts.
 fn check(setup: &Setup, bench: &Bench) -> Result<()> {

@@ -72,7 +72,7 @@ fn puts(
 ) -> Result<()> {
     endpoint.window(batch, |endpoint| {
         for offset in layout.offsets() {
-            let (payload, context) = endpoint.next_payload()?;
+            let (payload, context) = endpoint.next_payload(peer)?;
             endpoint.start(payload, |node, payload| {
                 node.with_context(context)
                     .put(peer, key, offset as u64, payload)
@@ -96,8 +96,7 @@ fn gets(
     endpoint.window(batch, |endpoint| {
         for offset in layout.offsets() {
             let buffer = endpoint.spare()?;
-            let context = FIRST_GET + endpoint.outbox.sent;
-            endpoint.outbox.sent += 1;
+            let context = FIRST_GET + endpoint.outbox.next_number(peer);
             endpoint.start(buffer, |node, buffer| {
                 node.with_context(context)
                     .get(peer, key, offset as u64, buffer)

@@ -4,7 +4,8 @@ use super::endpoint::Side;
 use super::handle::Round;
 use super::pair::{self, Leader, Via};
 use super::plan::Plan;
-use super::{api_name, check, on_handle, row, timing, title};
+use super::timing::{Latency, RoundTrips};
+use super::{api_name, check, on_handle, row, title};
 use crate::cli::{Bench, Pingpong};
 use crate::failure::Result;
 use crate::launch::Shape;
@@ -33,30 +34,29 @@ pub(crate) fn pingpong(setup: &Setup, args: &Pingpong) -> Result<()> {
     )
 }
 
-/// The mean, median and 99th percentile of a round trip, in seconds.
-fn measure(leader: &mut Leader<'_>, size: usize, bench: &Bench) -> Result<[f64; 3]> {
-    let (peer, plan, fractions) = (leader.peer, Plan::new(None, size, bench), [0.5, 0.99]);
+fn measure(leader: &mut Leader<'_>, size: usize, bench: &Bench) -> Result<Latency> {
+    let (peer, plan) = (leader.peer, Plan::new(None, size, bench));
     let label = format!("pingpong {}", text::size(size as u64));
     let progress = Progress::new(leader.report, label, bench.seconds);
+    let mut trips = RoundTrips::new(bench.seconds, &progress);
     if let Via::Handle(handle, executor) = leader.via {
         let mut round = Round::begin((handle, executor), peer, plan)?;
-        let mean = round.mean(bench.seconds, &progress)?;
-        let [p50, p99] = round.quantiles(bench.seconds / 5, fractions)?;
-        return round.end().map(|()| [mean, p50, p99]);
+        let latency = round.latency(trips)?;
+        return round.end().map(|()| latency);
     }
-    leader
-        .via
-        .side(peer, plan, bench)?
-        .lead(&[peer], |endpoint| {
-            let mut round_trip = || {
-                let before = endpoint.inbox.messages;
-                endpoint.send(peer)?;
-                endpoint.until(|inbox| inbox.messages > before)
-            };
-            let mean = timing::mean(bench.seconds, &progress, &mut round_trip)?;
-            let [p50, p99] = timing::quantiles(bench.seconds / 5, fractions, round_trip)?;
-            Ok([mean, p50, p99])
-        })
+    let side = leader.via.side(peer, plan, bench)?;
+    side.lead(&[peer], |endpoint| {
+        loop {
+            let before = endpoint.inbox.messages;
+            endpoint.send(peer)?;
+            trips.note_send();
+            let result = trips.result();
+            endpoint.until(|inbox| inbox.messages > before)?;
+            if let Some(latency) = result {
+                return Ok(latency);
+            }
+        }
+    })
 }
 
 fn lead(mut leader: Leader<'_>, args: &Pingpong) -> Result<()> {
@@ -74,8 +74,8 @@ fn lead(mut leader: Leader<'_>, args: &Pingpong) -> Result<()> {
     )?;
     for &size in &bench.sizes {
         let label = text::size(size as u64);
-        let seconds = measure(&mut leader, size, bench)?;
-        let [mean, p50, p99] = seconds.map(|round_trip| round_trip / 2.0 * 1e6);
+        let Latency { mean, p50, p99 } = measure(&mut leader, size, bench)?;
+        let [mean, p50, p99] = [mean, p50, p99].map(|round_trip| round_trip / 2.0 * 1e6);
         report.cells(
             COLUMNS,
             &[

@@ -42,7 +42,7 @@ fn measure(leader: &mut Leader<'_>, size: usize, args: &Stream, label: String) -
     let progress = Progress::new(leader.report, label, bench.seconds);
     if let Via::Handle(handle, executor) = leader.via {
         let mut round = Round::begin((handle, executor), peer, plan)?;
-        let window = round.mean(bench.seconds, &progress)?;
+        let window = round.window(bench.seconds, &progress)?;
         return round.end().map(|()| window / WINDOW as f64);
     }
     leader
