@@ -13,7 +13,7 @@ from pathlib import Path
 from process import ENVIRONMENT, run, version_in, words
 from rows import OPEN_MPI, OPEN_MPI_ON_BTL, Row
 
-TIMEOUT = 120
+TIMEOUT = 30
 
 
 @dataclass(frozen=True)
@@ -23,19 +23,19 @@ class Job:
     launcher: subprocess.Popen[bytes]
     log: Path
 
-    def answer(self) -> str:
+    def answer(self, to: str) -> str:
         for _ in range(TIMEOUT):
             if select.select([self.answers], [], [], 1)[0]:
                 return os.read(self.answers, select.PIPE_BUF).decode()
             if self.launcher.poll() is not None:
                 break
-        sys.exit(f"compare: Open MPI gave no answer:\n{self.log.read_text()}")
+        sys.exit(f"compare: Open MPI gave no answer to {to}:\n{self.log.read_text()}")
 
     def measure(self, row: Row) -> float:
         request = f"{row.test} {row.size} {row.seconds} {int(row.is_touched)}\n"
         for pipe in self.requests:
             os.write(pipe, request.encode())
-        return float(self.answer())
+        return float(self.answer(row.name))
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class OpenMpi:
                 )
             try:
                 job = Job(pipes[:-1], pipes[-1], launcher, folder / "log")
-                job.answer()
+                job.answer("its start")
                 yield job
                 # The ranks finalize when their pipes close.
                 open_pipes.close()
