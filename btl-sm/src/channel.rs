@@ -16,7 +16,7 @@ use crate::bell::{Bell, PeerBell};
 use crate::control::ControlMessage;
 use crate::error::{SmError, system};
 use crate::params::Config;
-use crate::ring::{Duplex, Recipient, RingSize, Side};
+use crate::ring::{Duplex, Piece, Recipient, RingSize, Side};
 use crate::segment::Segment;
 use crate::single_copy::{self, Mappings, Process, SingleCopy, Starter, Token};
 
@@ -54,16 +54,34 @@ pub(crate) struct Channel {
     imported: Option<(u64, Option<OwnedFd>)>,
 }
 
-struct ToNode<'a>(Peer, &'a mut dyn Sink);
+/// How much of a ring to read.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Extent {
+    All,
+    /// Up to where the node would sooner have a turn first.
+    UntilTurn,
+}
+
+struct ToNode<'a> {
+    peer: Peer,
+    sink: &'a mut dyn Sink,
+    single_copy: &'a mut SingleCopy,
+    extent: Extent,
+}
 
 impl Recipient for ToNode<'_> {
     #[inline(always)]
     fn frame(&mut self, label: Label, payload: &[u8]) {
-        self.1.frame(self.0, label, payload);
+        self.sink.frame(self.peer, label, payload);
+    }
+
+    fn piece(&mut self, piece: Piece<'_>) -> bool {
+        self.single_copy
+            .take(piece, self.extent == Extent::UntilTurn)
     }
 
     fn has_enough(&mut self) -> bool {
-        self.1.has_enough()
+        self.extent == Extent::UntilTurn && self.sink.has_enough()
     }
 }
 
@@ -196,6 +214,7 @@ impl Greeting {
 impl Channel {
     pub(crate) fn limits(&self, config: &Config) -> Limits {
         let mut limits = Limits::new(self.rings.writer.size().max_frame());
+        limits.eager_limit = self.rings.writer.size().eager_limit();
         limits.fetch_from = config.single_copy_from.unwrap_or(usize::MAX);
         limits.fetch_mapped_from = 0;
         limits.batch_size = config.batch_size;
@@ -220,19 +239,30 @@ impl Channel {
         }
     }
 
+    /// Writes pieces of the offered messages into the ring, and counts them.
     #[inline]
-    pub(crate) fn read_frames(&mut self, deliver: impl FnMut(Label, &[u8])) -> Result<(), SmError> {
-        self.rings
-            .read(deliver, || self.remote.ring())
-            .map_err(|_| SmError::Corrupt)
+    pub(crate) fn push(&mut self) -> u64 {
+        let pieces = self.single_copy.push(&mut self.rings.writer);
+        if pieces > 0 {
+            self.publish();
+        }
+        pieces
     }
 
-    /// [`Channel::read_frames`] that stops when [`Sink::has_enough`].
-    #[inline]
-    pub(crate) fn poll_frames(&mut self, peer: Peer, sink: &mut dyn Sink) -> Result<(), SmError> {
-        let read = self
-            .rings
-            .read_to(&mut ToNode(peer, sink), || self.remote.ring());
+    #[inline(always)]
+    pub(crate) fn read_frames(
+        &mut self,
+        peer: Peer,
+        sink: &mut dyn Sink,
+        extent: Extent,
+    ) -> Result<(), SmError> {
+        let to = &mut ToNode {
+            peer,
+            sink,
+            single_copy: &mut self.single_copy,
+            extent,
+        };
+        let read = self.rings.read_to(to, || self.remote.ring());
         read.map_err(|_| SmError::Corrupt)
     }
 
@@ -293,7 +323,7 @@ impl Channel {
                     let _ = self.read_control_messages();
                 }
                 let started = self.single_copy.start(id, offered, &self.mappings, landing);
-                started.map(|()| self.notify()).map_err(Work::Get)
+                started.map_err(Work::Get)
             }
             (Ok(single_copy::Remote::Region(region)), work) => {
                 let writer = &self.rings.writer;

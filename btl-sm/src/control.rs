@@ -21,7 +21,7 @@ use crate::error::{SmError, system};
 use crate::ring::RingSize;
 use crate::single_copy::Token;
 
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 const LEN: usize = 24;
 const MAX_FILES: usize = 2;
 
@@ -196,7 +196,7 @@ mod tests {
         ));
         assert!(matches!(
             ControlMessage::decode(&[9]),
-            Err(SmError::Version { theirs: 9, ours: 3 })
+            Err(SmError::Version { theirs: 9, ours: 4 })
         ));
     }
 }

@@ -2,9 +2,9 @@
 //!
 //! Each direction of a pair has a lock-free ring in anonymous shared memory, made on first use.
 //! A Unix socket between the two carries the memory's descriptors and the wake-ups, and its end
-//! tells of the peer's. Long messages are copied straight from process to process where the
-//! kernel allows it, half by each side, and through the ring where it does not. Those in
-//! registered buffers are read from a mapping.
+//! tells of the peer's. Long messages go through the ring while their sender is calling, and where
+//! the kernel allows it the receiver reads the rest from the sender's memory. Those in registered
+//! buffers are read from a mapping.
 
 mod bell;
 mod channel;

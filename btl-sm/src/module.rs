@@ -18,7 +18,7 @@ use rustix::process::PTracer;
 use self::connections::UnsentHellos;
 use crate::HELP;
 use crate::bell::Bell;
-use crate::channel::{Channel, Greeting};
+use crate::channel::{Channel, Extent, Greeting};
 use crate::error::{SmError, system};
 use crate::own::Own;
 use crate::params::Config;
@@ -60,7 +60,7 @@ pub(crate) struct SmModule {
     help: Help,
     single_copies: u64,
     mapped_copies: u64,
-    /// The pieces of single copies that this node has written for the peer that makes them.
+    /// The pieces of its offered messages and published regions that this node has written for peers.
     pieces_written: u64,
 }
 
@@ -186,8 +186,11 @@ impl Module for SmModule {
     }
 
     fn flush(&mut self, peer: Peer) -> bool {
-        if let Some(channel) = self.channels.get_mut(peer).filter(|it| it.unpublished) {
-            channel.publish();
+        if let Some(channel) = self.channels.get_mut(peer) {
+            if channel.unpublished {
+                channel.publish();
+            }
+            self.pieces_written += channel.push();
         }
         true
     }
@@ -197,7 +200,7 @@ impl Module for SmModule {
             // The fence makes sure that either the peer sees this node's goodbye, or this read sees
             // the peer's.
             order();
-            if let Err(error) = channel.read_frames(|label, data| sink.frame(peer, label, data)) {
+            if let Err(error) = channel.read_frames(peer, sink, Extent::All) {
                 sink.failed(peer, error.into());
             }
             self.single_copies += channel.report_transfers(peer, sink);

@@ -23,9 +23,9 @@ static RING_BUDGET: Param<usize> = Param::size(
 
 static BATCH_SIZE: Param<usize> = Param::size(
     "sm.batch_size",
-    "256",
-    0..=1024,
-    "How many bytes of tiny messages are gathered into one frame inside a batching scope; 0 gathers \
+    "8k",
+    0..=16 << 10,
+    "How many bytes of short messages are gathered into one frame inside a batching scope; 0 gathers \
      none.",
 );
 

@@ -103,11 +103,16 @@ mod real {
         /// Lends bytes that the other side has published, and will not write until they are
         /// released.
         #[inline]
-        pub(crate) fn lend(&self, offset: usize, len: usize, borrower: impl FnOnce(&[u8])) {
+        pub(crate) fn lend<T>(
+            &self,
+            offset: usize,
+            len: usize,
+            borrower: impl FnOnce(&[u8]) -> T,
+        ) -> T {
             // SAFETY: the range is inside the mapping, and the ring's protocol keeps the other
             // side off it. A process that breaks the protocol can change what is read, as one
             // that may trace this process could anyway; no offset or length is read twice.
-            borrower(unsafe { std::slice::from_raw_parts(self.at(offset, len), len) });
+            borrower(unsafe { std::slice::from_raw_parts(self.at(offset, len), len) })
         }
 
         /// Starts fetching a cache line, ahead of a read.
@@ -167,11 +172,16 @@ mod model {
             }
         }
 
-        pub(crate) fn lend(&self, offset: usize, len: usize, borrower: impl FnOnce(&[u8])) {
+        pub(crate) fn lend<T>(
+            &self,
+            offset: usize,
+            len: usize,
+            borrower: impl FnOnce(&[u8]) -> T,
+        ) -> T {
             let words = self.0[offset / 8..]
                 .iter()
                 .flat_map(|word| word.load(Relaxed).to_ne_bytes());
-            borrower(&words.take(len).collect::<Vec<_>>());
+            borrower(&words.take(len).collect::<Vec<_>>())
         }
 
         pub(crate) fn write_streaming(&self, offset: usize, bytes: &[u8]) {

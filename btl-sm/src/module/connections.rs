@@ -14,7 +14,7 @@ use btl::{Buffer, OpId, Peer};
 use rustix::net::Shutdown;
 
 use super::{SmModule, group};
-use crate::channel::{Channel, Greeting};
+use crate::channel::{Channel, Extent, Greeting};
 use crate::control::ControlMessage;
 use crate::error::{SmError, system};
 use crate::single_copy::Token;
@@ -153,7 +153,7 @@ impl SmModule {
             && let Err(cause) = channel.read_control_messages()
         {
             // Deliver what the peer wrote before it went. That is at most one ring's worth.
-            channel.read_frames(|label, payload| sink.frame(peer, label, payload))?;
+            channel.read_frames(peer, sink, Extent::All)?;
             return Err(cause);
         }
         Ok(())

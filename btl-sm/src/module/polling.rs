@@ -4,8 +4,9 @@ use btl::Peer;
 use btl::transport::{Label, Sink};
 
 use super::{SmModule, enlist};
+use crate::channel::Extent;
 use crate::ring::{Payload, SHORT};
-use crate::single_copy::Fetched;
+use crate::single_copy::{Copied, Fetched};
 
 /// A ring that was empty for this many polls is parked, so that idle peers cost nothing.
 const PARK_AFTER: u32 = 2048;
@@ -24,7 +25,7 @@ impl SmModule {
             };
             if channel.rings.has_frame() {
                 (moved, channel.idle_polls) = (true, Some(0));
-                if let Err(error) = channel.poll_frames(peer, sink) {
+                if let Err(error) = channel.read_frames(peer, sink, Extent::UntilTurn) {
                     sink.failed(peer, error.into());
                 }
             } else if self.polled.len() > 1
@@ -174,25 +175,18 @@ impl SmModule {
             moved |= transfers > 0;
             match channel.single_copy.fetch() {
                 Ok(Fetched::Nothing) => {}
-                Ok(Fetched::Piece) => moved = true,
-                Ok(Fetched::Over {
-                    id,
-                    done,
-                    was_mapped,
-                }) => {
-                    self.single_copies += u64::from(!was_mapped);
-                    self.mapped_copies += u64::from(was_mapped);
+                Ok(Fetched::UnderWay) => moved = true,
+                Ok(Fetched::Over(id, done, copied)) => {
+                    self.single_copies += u64::from(copied == Copied::ByKernel);
+                    self.mapped_copies += u64::from(copied == Copied::FromMapping);
                     moved = true;
                     sink.finished(peer, id, done);
                 }
                 Err(error) => sink.failed(peer, error.into()),
             }
-            // With a message coming in as well, each side reads its own and both cores are busy.
-            if !channel.single_copy.has_work() && channel.single_copy.help(&self.published) {
-                moved = true;
-                self.pieces_written += 1;
-                channel.publish();
-            }
+            let pieces = channel.push();
+            self.pieces_written += pieces;
+            moved |= pieces > 0;
             channel.single_copy.is_busy()
         });
         moved

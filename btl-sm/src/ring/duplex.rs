@@ -83,6 +83,7 @@ impl Duplex {
     }
 
     /// [`Duplex::read_to`] for a recipient that takes all.
+    #[cfg(test)]
     pub(crate) fn read(
         &mut self,
         mut deliver: impl FnMut(Label, &[u8]),

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! segment: released | parked, closed | wants room | single copy | mailbox | ring of `size` bytes | slack
-//! record:  header:u64 = label:32 present:1 odd-mail:1 length:30, then the payload
+//! record:  header:u64 = label:32 present:1 odd-mail:1 piece:1 length:29, then the payload
 //! ```
 //!
 //! The reader polls the next record's header itself, so that a short message costs one cache
@@ -10,11 +10,14 @@
 //! next before it publishes a record. After short frames it clears some lines ahead, which takes
 //! that work out of the next frame's way.
 //!
+//! A record is a frame for the node, or a [`Piece`] of an offered message for the transport itself.
+//!
 //! A record never wraps: the last of a lap may run on into the slack.
 
 mod duplex;
 mod mailbox;
 mod payload;
+mod piece;
 mod stores;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -24,6 +27,7 @@ use btl::transport::Label;
 pub(crate) use duplex::Duplex;
 pub(crate) use mailbox::Side;
 pub(crate) use payload::Payload;
+pub(crate) use piece::Piece;
 use stores::{Chooser, Stores, WORTH_CHOOSING};
 
 use crate::segment::{Segment, fence};
@@ -33,7 +37,8 @@ const HEADER: usize = 8;
 const PRESENT: u64 = 1 << 31;
 /// Set if an odd number of frames went by the mailbox before this one.
 const ODD_MAIL: u64 = 1 << 30;
-const LEN_MASK: u64 = ODD_MAIL - 1;
+const PIECE: u64 = 1 << 29;
+const LEN_MASK: u64 = PIECE - 1;
 
 /// The longest payload that shares a cache line with its header.
 pub(crate) const SHORT: usize = LINE - HEADER;
@@ -74,11 +79,16 @@ impl RingSize {
 
     /// Frames are kept short so that the reader copies one out while the writer copies the next in.
     pub(crate) fn max_frame(self) -> usize {
-        (self.0 / 4).min(16 << 10)
+        (self.0 / 4).min(32 << 10)
+    }
+
+    /// The longest message that is lent to the receiver from the ring.
+    pub(crate) fn eager_limit(self) -> usize {
+        self.max_frame().min(16 << 10)
     }
 
     pub(crate) fn segment_len(self) -> usize {
-        DATA + self.0 + self.max_frame() + LINE
+        DATA + self.0 + self.max_frame() + Piece::PREFIX + LINE
     }
 }
 
@@ -182,6 +192,18 @@ impl Writer {
         true
     }
 
+    /// Publishes a piece of at most `max_frame` bytes, if that leaves room for any frame.
+    pub(crate) fn write_piece(&mut self, piece: Piece<'_>) -> bool {
+        let end = (self.next).plus(piece.bytes.len() + self.size.max_frame() + 8 * LINE);
+        if end >= self.limit {
+            self.read_limit();
+        }
+        self.flags |= PIECE;
+        let is_written = end < self.limit && self.write(Label(0), [&piece.prefix(), piece.bytes]);
+        self.flags &= !PIECE;
+        is_written
+    }
+
     #[inline(never)]
     fn write_long<'a>(&mut self, offset: usize, payload: impl Payload<'a>) {
         let (stores, timed) = self.chooser.next();
@@ -233,11 +255,15 @@ impl Writer {
         self.segment.prefetch_for_write(self.next.offset(self.size));
     }
 
-    #[cold]
-    fn look_for_room(&mut self, end: Position) -> bool {
+    fn read_limit(&mut self) {
         // The reader cannot be ahead of the writer, whatever it claims.
         let released = self.segment.word(RELEASED).load(Acquire).min(self.next.0);
         self.limit = Position(released).plus(self.size.0);
+    }
+
+    #[cold]
+    fn look_for_room(&mut self, end: Position) -> bool {
+        self.read_limit();
         self.refused = (end >= self.limit).then_some(end);
         self.refused.is_none()
     }
@@ -297,6 +323,11 @@ enum Stop {
 pub(crate) trait Recipient {
     fn frame(&mut self, label: Label, payload: &[u8]);
 
+    /// `false` leaves the piece, and all behind it, for a later read.
+    fn piece(&mut self, _piece: Piece<'_>) -> bool {
+        true
+    }
+
     /// Whether to leave the other frames for a later read.
     fn has_enough(&mut self) -> bool {
         false
@@ -352,26 +383,39 @@ impl Reader {
             let at = self.next.offset(size);
             let header = self.segment.word(at).load(Acquire);
             let len = (header & LEN_MASK) as usize;
+            let prefix = if header & PIECE == 0 {
+                0
+            } else {
+                Piece::PREFIX
+            };
             if header == 0 {
                 return Ok(Stop::Empty);
-            } else if header & PRESENT == 0 || len > size.max_frame() {
+            } else if header & PRESENT == 0 || len.wrapping_sub(prefix) > size.max_frame() {
                 return Err(Corrupt);
             } else if (header ^ self.flags) & ODD_MAIL != 0 {
                 return Ok(Stop::Mail);
             }
-            // Lines come from the writer far faster when they are asked for all at once. After a
-            // short frame, the one to fetch was cleared a while ago and will soon be polled.
-            match len {
-                ..=SHORT => self.segment.prefetch(at + 2 * LINE),
-                _ => (LINE..len + LINE)
-                    .step_by(LINE)
-                    .for_each(|line| self.segment.prefetch(at + line)),
+            let (start, next) = self.next.record(len, size);
+            if prefix > 0 {
+                let take = |record: &[u8]| to.piece(Piece::from_record(record));
+                if !self.segment.lend(at + start, len, take) {
+                    return Ok(Stop::Enough);
+                }
+                self.next = next;
+            } else {
+                // Lines come from the writer far faster when they are asked for all at once. After
+                // a short frame, the one to fetch was cleared a while ago and will soon be polled.
+                match len {
+                    ..=SHORT => self.segment.prefetch(at + 2 * LINE),
+                    _ => (LINE..len + LINE)
+                        .step_by(LINE)
+                        .for_each(|line| self.segment.prefetch(at + line)),
+                }
+                self.next = next;
+                self.segment.lend(at + start, len, |payload| {
+                    to.frame(Label((header >> 32) as u32), payload)
+                });
             }
-            let start;
-            (start, self.next) = self.next.record(len, size);
-            self.segment.lend(at + start, len, |payload| {
-                to.frame(Label((header >> 32) as u32), payload)
-            });
 
             // Room goes back in batches. A writer that finds none has over a third of the ring
             // outstanding, so it never waits for less than a batch.

@@ -17,7 +17,7 @@ pub(crate) enum Stores {
 pub(super) const WORTH_CHOOSING: usize = 4 << 10;
 
 /// One frame of each kind is timed in this many.
-const PERIOD: u32 = 64;
+const PERIOD: u32 = 256;
 
 #[derive(Default)]
 pub(super) struct Chooser {
@@ -59,7 +59,7 @@ impl Chooser {
 mod tests {
     use super::*;
 
-    /// How many of 6400 frames are streamed, when each kind costs this many microseconds.
+    /// How many of 25600 frames are streamed, when each kind costs this many microseconds.
     fn streamed(chooser: &mut Chooser, cached: u64, streaming: u64) -> usize {
         let is_streamed = |_: &u32| {
             let (stores, timed) = chooser.next();
@@ -69,14 +69,14 @@ mod tests {
             }
             stores == Stores::Streaming
         };
-        (0..6400).filter(is_streamed).count()
+        (0..25600).filter(is_streamed).count()
     }
 
     #[test]
     fn follows_whichever_is_clearly_faster() {
         let mut chooser = Chooser::default();
         assert_eq!(streamed(&mut chooser, 10, 9), 100);
-        assert!(streamed(&mut chooser, 40, 9) > 6000);
-        assert!(streamed(&mut chooser, 5, 9) < 200);
+        assert!(streamed(&mut chooser, 40, 9) > 24000);
+        assert!(streamed(&mut chooser, 5, 9) < 600);
     }
 }

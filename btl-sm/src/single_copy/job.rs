@@ -1,7 +1,7 @@
-//! The shared words through which a receiver and its sender divide one copy between them.
+//! The shared words through which the two sides of a copy keep out of each other's way.
 //!
-//! The receiver claims pieces from the front and reads them. The sender, if it is polling, claims
-//! pieces from the back and writes them. Neither waits for the other to turn up.
+//! They divide a long get. The receiver claims pieces from the front and reads them. The sender, if
+//! it is polling, claims pieces from the back and writes them. Neither waits for the other to turn up.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -10,8 +10,8 @@ use crate::ring::{SINGLE_COPY, order};
 use crate::segment::Segment;
 
 const STATE: usize = SINGLE_COPY;
-/// Which of the sender's offers is being copied, or the token of its published region.
-const OFFER: usize = SINGLE_COPY + 8;
+/// The token of the sender's published region that is being copied.
+const REGION: usize = SINGLE_COPY + 8;
 /// Where it lands in the receiver's memory.
 const DESTINATION: usize = SINGLE_COPY + 16;
 /// Set by the receiver if it can read the sender's memory.
@@ -24,8 +24,10 @@ const WITHDRAWN: usize = SINGLE_COPY + 40;
 const TOUCHED: usize = SINGLE_COPY + 48;
 /// Where the copy starts in that region.
 const OFFSET: usize = SINGLE_COPY + 56;
-/// How many bytes of the region are copied. It is 0 for an offer.
+/// How many bytes of the region are copied.
 const LENGTH: usize = SINGLE_COPY + 64;
+/// Set by the receiver to the position before which it wants no piece of an offered message.
+const UNWANTED_BEFORE: usize = SINGLE_COPY + 72;
 
 /// Bounds the time for which one `progress` copies.
 pub(super) const MAX_PIECE: usize = 2 << 20;
@@ -84,16 +86,12 @@ impl Pieces {
     }
 }
 
-/// What is copied, in the sender's memory.
+/// The bytes of a published region that are copied.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Wanted {
-    Offer(u64),
-    /// Some bytes of a published region, and at least one.
-    Region {
-        token: u64,
-        offset: u64,
-        len: u64,
-    },
+pub(crate) struct Wanted {
+    pub(crate) token: u64,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
 }
 
 /// What the receiver is to do next.
@@ -136,15 +134,19 @@ impl Job {
         self.set_flag(READABLE, readable);
     }
 
+    pub(crate) fn unwanted_before(&self) -> u64 {
+        self.0.word(UNWANTED_BEFORE).load(Relaxed)
+    }
+
+    pub(crate) fn set_unwanted_before(&self, position: u64) {
+        self.0.word(UNWANTED_BEFORE).store(position, Relaxed);
+    }
+
     /// Receiver: opens a copy to the sender's help.
     pub(crate) fn publish(&self, wanted: Wanted, destination: u64, pieces: Pieces) {
-        let (name, offset, len) = match wanted {
-            Wanted::Offer(number) => (number, 0, 0),
-            Wanted::Region { token, offset, len } => (token, offset, len),
-        };
-        self.0.word(OFFER).store(name, Relaxed);
-        self.0.word(OFFSET).store(offset, Relaxed);
-        self.0.word(LENGTH).store(len, Relaxed);
+        self.0.word(REGION).store(wanted.token, Relaxed);
+        self.0.word(OFFSET).store(wanted.offset, Relaxed);
+        self.0.word(LENGTH).store(wanted.len, Relaxed);
         self.0.word(DESTINATION).store(destination, Relaxed);
         let epoch = self.state().epoch + 1;
         let state = State {
@@ -240,12 +242,8 @@ impl Job {
         if state.front >= state.back || state.writing {
             return None;
         }
-        let (source, pieces) = find(
-            match [OFFER, OFFSET, LENGTH].map(|at| self.0.word(at).load(Relaxed)) {
-                [number, _, 0] => Wanted::Offer(number),
-                [token, offset, len] => Wanted::Region { token, offset, len },
-            },
-        )?;
+        let [token, offset, len] = [REGION, OFFSET, LENGTH].map(|at| self.0.word(at).load(Relaxed));
+        let (source, pieces) = find(Wanted { token, offset, len })?;
         let piece = pieces.get(state.back - 1)?;
         let destination = self
             .0
@@ -283,9 +281,15 @@ impl Job {
 mod tests {
     use super::*;
 
+    const WANTED: Wanted = Wanted {
+        token: 7,
+        offset: 8,
+        len: 9,
+    };
+
     fn job(len: usize) -> (Job, Pieces) {
         let job = Job(Segment::for_tests(4096));
-        job.publish(Wanted::Offer(7), 1000, Pieces(len));
+        job.publish(WANTED, 1000, Pieces(len));
         (job, Pieces(len))
     }
 
@@ -308,7 +312,7 @@ mod tests {
                     copied.extend(written.then_some(piece));
                     job.unclaim(written);
                 } else if let Some(((), piece, at)) =
-                    job.claim(|wanted| (wanted == Wanted::Offer(7)).then_some(((), pieces)))
+                    job.claim(|wanted| (wanted == WANTED).then_some(((), pieces)))
                 {
                     assert_eq!(at, 1000 + piece.start as u64);
                     claimed = Some(piece);

@@ -17,7 +17,8 @@ pub(crate) enum Remote {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Offered {
-    pub(super) number: u64,
+    /// Where the message starts among all that the connection has offered.
+    pub(super) position: u64,
     pub(super) address: u64,
     /// `Some` if the message is in a buffer that the receiver has been shown.
     pub(crate) place: Option<Place>,
@@ -35,17 +36,17 @@ impl Remote {
         let ticket = |words: &[[u8; 8]]| Ticket::new(words.as_flattened());
         match self {
             Self::Offer(Offered {
-                number,
+                position,
                 address,
                 place: None,
-            }) => ticket(&[OFFER, address, number].map(u64::to_le_bytes)),
+            }) => ticket(&[OFFER, address, position].map(u64::to_le_bytes)),
             Self::Offer(Offered {
-                number,
+                position,
                 address,
                 place: Some(at),
-            }) => {
-                ticket(&[MAPPED_OFFER, address, number, at.buffer, at.offset].map(u64::to_le_bytes))
-            }
+            }) => ticket(
+                &[MAPPED_OFFER, address, position, at.buffer, at.offset].map(u64::to_le_bytes),
+            ),
             Self::Region(it) => ticket(&[REGION, it.record, it.token].map(u64::to_le_bytes)),
         }
     }
@@ -71,7 +72,7 @@ impl Remote {
             }
         };
         Ok(Self::Offer(Offered {
-            number: third,
+            position: third,
             address,
             place,
         }))

@@ -1,7 +1,7 @@
 //! Puts and gets in a peer's published regions.
 //!
 //! The starter copies within its call. It opens a long get to the owner, who writes pieces from the
-//! back if it is polling, as the sender of a message does.
+//! back if it is polling.
 
 use std::time::Instant;
 
@@ -42,7 +42,7 @@ impl SingleCopy {
         starter: Starter<impl FnOnce() -> bool, impl FnOnce()>,
     ) -> Result<(), Work> {
         self.settle_get();
-        let is_free = self.fetch.is_none() && self.get.is_none();
+        let is_free = self.get.is_none();
         let mut is_shared = false;
         let copied = self.outgoing.while_touching(region.token, || {
             let owner = self.process.filter(|_| !(starter.has_deleted)())?;
@@ -59,7 +59,7 @@ impl SingleCopy {
                     let (token, len) = (region.token, landing.len() as u64);
                     let start = record.locate(offset, len, Access::READ)?;
                     let destination = landing.as_mut_ptr().expose_provenance() as u64;
-                    let wanted = Wanted::Region { token, offset, len };
+                    let wanted = Wanted { token, offset, len };
                     (self.incoming).publish(wanted, destination, Pieces(landing.len()));
                     (starter.call_owner)();
                     is_shared = true;

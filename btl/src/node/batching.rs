@@ -155,6 +155,10 @@ impl Node {
         if message.is_some_and(|len| self.engine.holds_back(peer, len)) {
             self.look_for_room(peer);
         }
+        // Holding an offer back gains nothing, and the receiver could be copying meanwhile.
+        if message.is_some() && self.mode.is_batching() && self.engine.has_offers(peer) {
+            self.flush_peer(peer);
+        }
         self.finish_call();
         id
     }

@@ -13,9 +13,6 @@ use crate::{Error, Event, Peer, Result};
 /// How long to poll between two readings of the clock, where that is cheap to read.
 const BURST: Duration = Duration::from_micros(2);
 
-/// For how many bursts to poll before offering the core to other processes.
-const YIELD_AFTER: u32 = 10;
-
 /// How often to ask a transport whether it has drained, which it need not signal.
 pub(super) const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -176,9 +173,12 @@ impl Node {
         Ok(())
     }
 
-    /// Polls for a moment, and answers whether the wait is over.
+    /// Polls for a moment unless others are waiting for the core, and answers whether the wait is over.
     #[inline]
     fn burst(&mut self, is_over: impl Fn(&mut Self) -> bool, handler: &mut impl Handler) -> bool {
+        if self.pace.crowding.takes_turns() {
+            return false;
+        }
         for _ in 0..self.pace.polls {
             self.poll(handler);
             if is_over(self) {
@@ -205,7 +205,7 @@ impl Node {
             let sleep = self.pace.dormant
                 || idle >= self.engine.config().spin_time
                 || (idle >= self.pace.burst && self.pace.contention.is_contended(now));
-            if !sleep && idle >= self.pace.burst * YIELD_AFTER {
+            if !sleep && !self.engine.has_moved() && self.pace.contention.should_yield(idle) {
                 now = self.pace.contention.offer_core(now);
             }
             self.service_now |= self.poller.waker.as_ref().is_some_and(Waker::is_due);
@@ -227,7 +227,7 @@ impl Node {
                 return;
             } else {
                 let before = std::mem::replace(&mut now, Instant::now());
-                if !self.engine.has_moved() {
+                if !self.engine.has_moved() && !self.pace.crowding.takes_turns() {
                     self.pace.note_burst(now - before);
                 }
             }

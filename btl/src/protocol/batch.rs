@@ -1,7 +1,8 @@
-//! Tiny messages to one peer, gathered into one frame inside a batching scope.
+//! Short messages to one peer, gathered into one frame inside a batching scope.
 //!
 //! On a transport as quick as shared memory, the calls into it and back cost more than moving the
-//! bytes. A batch pays for them once. In the frame, each message follows two little-endian 32-bit
+//! bytes, and a long copy moves cache lines faster than many short ones. A batch is one call and one
+//! copy. In the frame, each message follows two little-endian 32-bit
 //! words, its tag and its length, and is padded to a multiple of 8 bytes.
 
 use super::{Violation, credit};
@@ -17,8 +18,11 @@ pub(crate) struct Batch {
     len: usize,
     messages: u32,
     payload_bytes: u32,
-    bytes: [u8; Self::MAX_FRAME],
+    bytes: Box<Aligned>,
 }
+
+#[repr(align(64))]
+struct Aligned([u8; Batch::MAX_FRAME]);
 
 impl Default for Batch {
     fn default() -> Self {
@@ -28,17 +32,22 @@ impl Default for Batch {
             len: 0,
             messages: 0,
             payload_bytes: 0,
-            bytes: [0; Self::MAX_FRAME],
+            bytes: Box::new(Aligned([0; Self::MAX_FRAME])),
         }
     }
 }
 
 impl Batch {
-    const MAX_FRAME: usize = 1024;
+    const MAX_FRAME: usize = 16 << 10;
+    /// With more, the receiver would idle while the sender gathers.
+    const MAX_MESSAGES: u32 = 16;
     /// Longer messages gain less than the second copy costs.
-    pub(crate) const MAX_MESSAGE: usize = 96;
-    /// The most credit that a batch can need.
-    pub(super) const MAX_COST: u64 = credit::cost((Self::MAX_FRAME / HEADER) as u64, 0);
+    pub(crate) const MAX_MESSAGE: usize = 2 << 10;
+
+    /// The most credit that a batch with `room` bytes can need.
+    pub(super) fn max_cost(room: usize) -> u64 {
+        credit::cost(Self::MAX_MESSAGES.into(), room as u64)
+    }
 
     #[inline]
     pub(crate) fn is_open(&self) -> bool {
@@ -59,10 +68,10 @@ impl Batch {
             return false;
         }
         let end = start + HEADER + len.next_multiple_of(8);
-        if end > self.room {
+        if end > self.room || self.messages == Self::MAX_MESSAGES {
             return false;
         }
-        let (header, body) = self.bytes[start..end].split_at_mut(HEADER);
+        let (header, body) = self.bytes.0[start..end].split_at_mut(HEADER);
         header.copy_from_slice(&((len as u64) << 32 | u64::from(tag.to_bits())).to_le_bytes());
         if (8..=16).contains(&len) {
             // Two overlapping words cost less than the call to memcpy.
@@ -94,7 +103,7 @@ impl Batch {
         let peer = self.peer.take().filter(|_| self.messages > 0)?;
         let messages = std::mem::take(&mut self.messages).into();
         let bytes = std::mem::take(&mut self.payload_bytes).into();
-        let frame = &self.bytes[..std::mem::take(&mut self.len)];
+        let frame = &self.bytes.0[..std::mem::take(&mut self.len)];
         Some((peer, messages, bytes, frame))
     }
 }
@@ -104,7 +113,7 @@ impl Batch {
 pub(crate) fn unpack(mut frame: &[u8], mut each: impl FnMut(Tag, &[u8])) -> Result<(), Violation> {
     while let Some((header, rest)) = frame.split_first_chunk::<HEADER>() {
         let header = u64::from_le_bytes(*header);
-        let len = usize::from((header >> 32) as u8);
+        let len = usize::from((header >> 32) as u16);
         let padded;
         (padded, frame) =
             (rest.split_at_checked(len.next_multiple_of(8))).ok_or(Violation::UnknownFrame)?;

@@ -184,10 +184,17 @@ impl Engine {
         flow.is_some_and(|flow| flow.may_send_directly(0) && len > flow.limits.eager_limit)
     }
 
-    /// Whether a message of `len` bytes is a short one, and messages wait in the peer's queue.
+    /// Whether messages wait in the peer's queue that an answer of the peer's may let go. A message of
+    /// `len` bytes that is streamed waits there in any case.
     pub(crate) fn holds_back(&mut self, peer: Peer, len: usize) -> bool {
-        let flow = self.links.flow(peer);
-        flow.is_some_and(|flow| flow.queues.has_messages() && len <= flow.limits.eager_limit)
+        self.links.flow(peer).is_some_and(|flow| {
+            flow.queues.has_messages() && (len <= flow.limits.eager_limit || flow.offers > 0)
+        })
+    }
+
+    /// Whether the peer has messages to fetch.
+    pub(crate) fn has_offers(&mut self, peer: Peer) -> bool {
+        self.links.flow(peer).is_some_and(|flow| flow.offers > 0)
     }
 
     /// Accepts a message from a handler, during which no transport can be called.
@@ -267,8 +274,9 @@ impl Engine {
     #[inline]
     pub(crate) fn batch_room(&mut self, peer: Peer) -> Option<usize> {
         let flow = self.links.flow(peer)?;
-        let may_send = flow.direct_below > 0 && flow.credit.left() >= Batch::MAX_COST;
-        Some(flow.limits.batch_size).filter(|&room| may_send && room > 0)
+        let room = flow.limits.batch_size;
+        let may_send = flow.direct_below > 0 && flow.credit.left() >= Batch::max_cost(room);
+        (may_send && room > 0).then_some(room)
     }
 
     /// Closes the batch and has `send` try its frame. Its messages have been accepted, so they

@@ -176,7 +176,7 @@ impl<'a> Waiting<'a> {
     fn spin(&mut self) {
         self.core.give_way();
         let contention = &mut self.thread.contention.borrow_mut();
-        if self.now - self.idle_since >= CoreContention::YIELD_AFTER {
+        if contention.should_yield(self.now - self.idle_since) {
             self.now = contention.offer_core(self.now);
         }
     }

@@ -38,7 +38,7 @@ impl Driver {
             let mut spin = |State { node_state, .. }: &mut State| {
                 let idle = now - node_state.active_at(now);
                 let spins = contention.allows_spinning(idle, node_state.spin_time, now);
-                offers_core = spins && idle >= CoreContention::YIELD_AFTER;
+                offers_core = spins && contention.should_yield(idle);
                 spins.then(|| now + CoreContention::BURST)
             };
             let turn =
