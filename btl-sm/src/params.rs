@@ -23,7 +23,7 @@ static RING_BUDGET: Param<usize> = Param::size(
 
 static BATCH_SIZE: Param<usize> = Param::size(
     "sm.batch_size",
-    "8k",
+    "16k",
     0..=16 << 10,
     "How many bytes of short messages are gathered into one frame inside a batching scope; 0 gathers \
      none.",

@@ -49,7 +49,7 @@ static CHUNK_SIZE: Param<usize> = Param::size(
 
 static BATCH_SIZE: Param<usize> = Param::size(
     "tcp.batch_size",
-    "64k",
+    "256k",
     1..=1 << 24,
     "How many bytes of messages are gathered into one write, inside a batching scope or while the \
      socket is full.",

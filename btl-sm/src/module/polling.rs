@@ -137,13 +137,13 @@ impl SmModule {
         }
         if last {
             channel.publish();
+            if data.len() <= SHORT {
+                channel.rings.writer.clear_ahead();
+            }
         } else {
             // A reader that parked a while ago can start while the rest is written.
             channel.unpublished = true;
             channel.notify();
-        }
-        if data.len() <= SHORT {
-            channel.rings.writer.clear_ahead();
         }
         true
     }

@@ -46,6 +46,9 @@ pub(crate) const SHORT: usize = LINE - HEADER;
 /// How far ahead the writer clears after short frames.
 const CLEAR_AHEAD: usize = 8 * LINE;
 
+/// How much of a long frame the reader prefetches. The processor follows the rest by itself.
+const PREFETCHED: usize = 16 * LINE;
+
 // The control words are two lines apart, because processors fetch lines in pairs.
 /// How far the reader has come.
 const RELEASED: usize = 0;
@@ -407,7 +410,7 @@ impl Reader {
                 // a short frame, the one to fetch was cleared a while ago and will soon be polled.
                 match len {
                     ..=SHORT => self.segment.prefetch(at + 2 * LINE),
-                    _ => (LINE..len + LINE)
+                    _ => (LINE..len.min(PREFETCHED) + LINE)
                         .step_by(LINE)
                         .for_each(|line| self.segment.prefetch(at + line)),
                 }
