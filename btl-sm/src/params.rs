@@ -40,7 +40,7 @@ static SINGLE_COPY_FROM: Param<usize> = Param::size(
     "sm.single_copy_from",
     "256k",
     0..=1 << 46,
-    "The shortest message that is copied straight between processes.",
+    "The shortest message that its receiver can read straight from the sender's memory.",
 );
 
 static ALLOW_PTRACE: Param<bool> = Param::flag(

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use btl::bootstrap::{Job, test_ranks};
 use btl::help::Help;
-use btl::{Access, Buffer, Error, Event, Node, Peer, RegionKey, Tag};
+use btl::snapshot::Awaited;
+use btl::{Access, Buffer, Error, Event, Node, Peer, RegionKey, Status, Tag};
 use btl_sm::Sm;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
@@ -20,20 +21,29 @@ fn join(job: &mut Job, help: &Help) -> (Node, Peer) {
     let mut node = Node::builder().with(Sm).help(help.clone()).open().unwrap();
     let addresses = job.exchange(node.address()).unwrap();
     let peer = node.add_procs(&addresses).unwrap()[1 - job.rank()];
+    node.connect(peer).unwrap();
+    while !matches!(node.route(peer).unwrap().status, Status::Connected { .. }) {
+        node.wait(Duration::from_millis(1), |_| {}).unwrap();
+    }
+    job.barrier_with(|| node.progress(|_| {}).map(drop))
+        .unwrap();
     (node, peer)
 }
 
-/// Swaps a long message with the other rank, and checks it.
-fn swap(job: &mut Job, node: &mut Node, peer: Peer, round: u64) {
+/// Swaps a long message with the other rank, and checks it. The sender computes until the message
+/// has come, if the receiver `can_read` its memory.
+fn swap(job: &mut Job, node: &mut Node, peer: Peer, round: u64, can_read: [bool; 2]) {
     let message = |rank: usize| {
         let mut bytes = vec![0; 5 << 20];
         fastrand::Rng::with_seed(round * 2 + rank as u64).fill(&mut bytes);
         bytes
     };
-    // One way at a time, so that the sender is free to write its half.
     for sender in 0..2 {
         if job.rank() == sender {
             node.send_owned(peer, Tag::new(0), message(sender)).unwrap();
+            if can_read[1 - sender] {
+                job.barrier().unwrap();
+            }
         }
         let mut done = false;
         while !done {
@@ -44,6 +54,9 @@ fn swap(job: &mut Job, node: &mut Node, peer: Peer, round: u64) {
                 other => panic!("{other:?}"),
             })
             .unwrap();
+        }
+        if job.rank() != sender && can_read[1 - sender] {
+            job.barrier().unwrap();
         }
         job.barrier().unwrap();
     }
@@ -107,20 +120,9 @@ fn a_rank_that_may_not_read_its_peer_gets_copies_and_that_is_said_once() {
         let shown = std::sync::mpsc::channel();
         let help = Help::callback(move |_| shown.0.send(()).unwrap());
         let (mut node, peer) = join(job, &help);
-        (0..3).for_each(|round| swap(job, &mut node, peer, round));
+        (0..3).for_each(|round| swap(job, &mut node, peer, round, [false, true]));
         assert_eq!(single_copies(&node), [0, 3][job.rank()]);
         assert_eq!(shown.1.try_iter().count(), job.rank());
-    });
-}
-
-#[test]
-fn a_sender_that_may_not_write_leaves_the_whole_copy_to_the_receiver() {
-    two_ranks(|job| {
-        allow_ptrace();
-        forbid(libc::SYS_process_vm_writev);
-        let (mut node, peer) = join(job, &Help::default());
-        (0..3).for_each(|round| swap(job, &mut node, peer, round));
-        assert_eq!(single_copies(&node), 3);
     });
 }
 
@@ -129,30 +131,47 @@ fn a_copy_that_is_forbidden_after_the_probe_goes_through_the_ring() {
     two_ranks(|job| {
         allow_ptrace();
         let (mut node, peer) = join(job, &Help::callback(|_| {}));
-        swap(job, &mut node, peer, 0);
+        swap(job, &mut node, peer, 0, [true; 2]);
         assert_eq!(single_copies(&node), 1);
         forbid(libc::SYS_process_vm_readv);
 
         // Several offers are out by the time that the first fetch fails.
-        let message = |number: u8| vec![number; if number == 3 { 5 } else { 300_000 }];
-        for number in 0..6 {
-            node.send_owned(peer, Tag::new(0), message(number)).unwrap();
-        }
-        let (mut received, mut completed) = (0, 0);
-        while received < 6 || completed < 6 {
-            node.wait(None, |event| match event {
-                Event::Message(got) => {
-                    assert!(got.data() == message(received));
-                    received += 1;
+        let message = |number: u8| vec![number; if number == 3 { 5 } else { 3 << 20 }];
+        for sender in 0..2 {
+            if job.rank() == sender {
+                for number in 0..6 {
+                    node.send_owned(peer, Tag::new(0), message(number)).unwrap();
                 }
-                Event::Completed(completion) => completed += completion.result.map(|()| 1).unwrap(),
-                Event::Incoming(_) => {}
-                other => panic!("{other:?}"),
-            })
-            .unwrap();
+            }
+            // The sender computes, so the receiver tries to read, and then asks for frames.
+            let awaited = |node: &Node| {
+                Some(
+                    node.snapshot()
+                        .peers
+                        .iter()
+                        .find_map(|it| it.oldest.clone())?
+                        .waits_for,
+                )
+            };
+            while job.rank() != sender && awaited(&node) != Some(Awaited::Data) {
+                node.wait(Duration::from_millis(1), |_| {}).unwrap();
+            }
+            job.barrier().unwrap();
+            let mut done = 0;
+            while done < 6 {
+                node.wait(None, |event| match event {
+                    Event::Message(got) => {
+                        assert!(got.data() == message(done));
+                        done += 1;
+                    }
+                    Event::Completed(completion) => done += completion.result.map(|()| 1).unwrap(),
+                    Event::Incoming(_) => {}
+                    other => panic!("{other:?}"),
+                })
+                .unwrap();
+            }
+            job.barrier().unwrap();
         }
-        job.barrier_with(|| node.progress(|_| {}).map(drop))
-            .unwrap();
     });
 }
 
@@ -213,7 +232,7 @@ fn a_piece_that_the_owner_may_not_write_still_arrives() {
 fn a_forked_child_leaves_its_parents_connections_alone() {
     two_ranks(|job| {
         let (mut node, peer) = join(job, &Help::callback(|_| {}));
-        swap(job, &mut node, peer, 0);
+        swap(job, &mut node, peer, 0, [false; 2]);
         // SAFETY: the child only drops the node and exits, and this process has no other thread
         // that could hold the allocator's lock without glibc releasing it in the child.
         match unsafe { libc::fork() } {
@@ -231,7 +250,7 @@ fn a_forked_child_leaves_its_parents_connections_alone() {
                 assert_eq!(status.exit_status(), Some(0));
             }
         }
-        swap(job, &mut node, peer, 1);
+        swap(job, &mut node, peer, 1, [false; 2]);
 
         let listing = std::process::Command::new("ls")
             .args(["-l", "/proc/self/fd"])
@@ -267,7 +286,7 @@ fn closing_releases_every_descriptor_and_mapping_and_nothing_has_a_name() {
         job.barrier().unwrap();
         let before = open();
         let (mut node, peer) = join(job, &Help::callback(|_| {}));
-        swap(job, &mut node, peer, 0);
+        swap(job, &mut node, peer, 0, [false; 2]);
 
         // Memory with no name goes with its last user, however that ends.
         assert_eq!(mapped().len(), 4, "two rings and two bells");

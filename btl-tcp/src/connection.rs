@@ -166,7 +166,10 @@ impl Connection {
         more: bool,
         shared: &mut Shared,
     ) {
-        let fits = self.outbox.copied() + HEADER + payload.len() <= shared.settings.batch_size;
+        // A frame that would fill half a batch gains nothing from waiting for the next.
+        let room = shared.settings.batch_size;
+        let fits =
+            HEADER + payload.len() <= room.saturating_sub(self.outbox.copied()).min(room / 2);
         let hold = more && (fits || self.blocked);
         let mut extra = [&header[..], payload];
         if hold || payload.len() <= JOIN {

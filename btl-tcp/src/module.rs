@@ -263,7 +263,8 @@ impl Module for TcpModule {
     }
 
     fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
-        let offer = self.peers.connected(peer)?.bulk.offer(id, source);
+        let bulk = &mut self.peers.connected(peer)?.bulk;
+        let offer = bulk.offer(id, source, self.shared.settings.zero_copy_from);
         self.open_rails(peer);
         Ticket::new(&offer.0.to_le_bytes())
     }

@@ -36,7 +36,7 @@ impl Duplex {
     }
 
     #[cfg(test)]
-    pub(super) fn pair(size: RingSize) -> [Self; 2] {
+    pub(crate) fn pair(size: RingSize) -> [Self; 2] {
         let [one, other] = [(); 2].map(|()| (Segment::for_tests(size.segment_len()), size));
         [
             Self::new(Side::First, one.clone(), other.clone()),

@@ -125,7 +125,7 @@ fn scribbling_is_an_error_or_harmless() {
             segment
                 .word(RELEASED)
                 .store(rng.u64(..) >> rng.u32(..64), Relaxed);
-            let header = PRESENT | rng.u64(..=LEN_MASK) >> rng.u32(..30);
+            let header = PRESENT | rng.u64(..=LEN_MASK) >> rng.u32(..30) | rng.u64(..) & PIECE;
             segment
                 .word(reader.next.offset(size))
                 .store(header, Relaxed);

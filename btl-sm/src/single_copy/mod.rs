@@ -10,6 +10,8 @@ mod mappings;
 mod offers;
 mod process;
 mod published;
+#[cfg(all(test, not(btl_loom)))]
+mod tests;
 mod ticket;
 mod transfer;
 

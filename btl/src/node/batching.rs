@@ -55,9 +55,9 @@ impl Node {
     pub(super) fn send_in_scope(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> Result<()> {
         self.begin_call()?;
         if data.len() <= Batch::MAX_MESSAGE
-            && let Some(room) = self.engine.batch_room(peer)
+            && let Some(limits) = self.engine.batch_limits(peer)
         {
-            self.batch.open(peer, room);
+            self.batch.open(peer, limits);
             if self.batch.push(peer, tag, data) {
                 return Ok(());
             }

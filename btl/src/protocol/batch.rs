@@ -6,6 +6,7 @@
 //! words, its tag and its length, and is padded to a multiple of 8 bytes.
 
 use super::{Violation, credit};
+use crate::transport::Limits;
 use crate::{Peer, Tag, Traffic};
 
 const HEADER: usize = 8;
@@ -15,6 +16,8 @@ pub(crate) struct Batch {
     peer: Option<Peer>,
     /// How many of `bytes` may be used.
     room: usize,
+    /// The longest message that may join.
+    longest: usize,
     len: usize,
     messages: u32,
     payload_bytes: u32,
@@ -29,6 +32,7 @@ impl Default for Batch {
         Self {
             peer: None,
             room: 0,
+            longest: 0,
             len: 0,
             messages: 0,
             payload_bytes: 0,
@@ -54,17 +58,19 @@ impl Batch {
         self.peer.is_some()
     }
 
-    /// Starts gathering up to `room` bytes.
+    /// Starts gathering within a connection's limits.
     #[inline]
-    pub(crate) fn open(&mut self, peer: Peer, room: usize) {
-        (self.peer, self.room) = (Some(peer), room.min(Self::MAX_FRAME));
+    pub(crate) fn open(&mut self, peer: Peer, limits: &Limits) {
+        self.peer = Some(peer);
+        self.room = limits.batch_size.min(Self::MAX_FRAME);
+        self.longest = limits.eager_limit.min(Self::MAX_MESSAGE);
     }
 
     /// Adds a message, if the batch is open for its peer and has room.
     #[inline(always)]
     pub(crate) fn push(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> bool {
         let (start, len) = (self.len, data.len());
-        if self.peer != Some(peer) || len > Self::MAX_MESSAGE {
+        if self.peer != Some(peer) || len > self.longest {
             return false;
         }
         let end = start + HEADER + len.next_multiple_of(8);

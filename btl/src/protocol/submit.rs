@@ -7,6 +7,7 @@ use super::op::{Extras, Source, Stage, Task};
 use super::{Batch, Engine, Shared, TransportId, Wire, batch};
 use crate::clock::Tick;
 use crate::region::Span;
+use crate::transport::Limits;
 use crate::{Error, OpId, Peer, RegionKey, Result, Tag};
 
 /// Operations that finish on the spot would pile up completions without end for a caller that
@@ -270,13 +271,13 @@ impl Engine {
         flows.any(|flow| flow.ops.contains(id)) || self.is_revoking(id)
     }
 
-    /// How many bytes a [`Batch`] for the peer may gather now.
+    /// The limits for a [`Batch`], if one may be gathered for the peer now.
     #[inline]
-    pub(crate) fn batch_room(&mut self, peer: Peer) -> Option<usize> {
+    pub(crate) fn batch_limits(&mut self, peer: Peer) -> Option<&Limits> {
         let flow = self.links.flow(peer)?;
         let room = flow.limits.batch_size;
         let may_send = flow.direct_below > 0 && flow.credit.left() >= Batch::max_cost(room);
-        (may_send && room > 0).then_some(room)
+        (may_send && room > 0).then_some(&flow.limits)
     }
 
     /// Closes the batch and has `send` try its frame. Its messages have been accepted, so they

@@ -127,6 +127,12 @@ impl Pair {
             "tcp" if grew("zero_copy_bytes") > LEN as u64 / 2 => "1",
             "tcp" | "loopback" => "2",
             _ if grew("served") > 0 => "2",
+            "sm" if grew("single_copies") > 0
+                && !self.is_one_sided()
+                && grew("pieces_written") > 0 =>
+            {
+                "2 while its starter calls, else 1"
+            }
             "sm" if grew("single_copies") > 0 => "1",
             "sm" if grew("mapped_copies") > 0 || self.is_one_sided() => "1, with no system call",
             "openib" if grew("staged_bytes") == 0 && grew("frames") < 10 => {
