@@ -45,7 +45,7 @@ pub struct OpenIbOver<V> {
     /// The provider.
     pub verbs: V,
     /// What stands in for the control sockets, if anything.
-    pub switchboard: Option<crate::control::Switchboard>,
+    pub sim_sockets: Option<crate::control::SimSockets>,
 }
 
 #[cfg(feature = "sim")]
@@ -63,8 +63,8 @@ impl<V: crate::verbs::Verbs> Component for OpenIbOver<V> {
     }
 
     fn open(&self, context: &Context<'_>) -> Result<Box<dyn Module>, OpenError> {
-        let control = || match &self.switchboard {
-            Some(switchboard) => switchboard.attach(context.identity.node()),
+        let control = || match &self.sim_sockets {
+            Some(sim_sockets) => sim_sockets.attach(context.identity.node()),
             None => Ok(Box::new(Sockets::open(context)?) as _),
         };
         Ok(Box::new(OpenIbModule::open(&self.verbs, context, control)?))

@@ -53,7 +53,7 @@ pub use plan::{Plan, plan, plan_for};
 pub use verbs::Driver;
 #[cfg(feature = "sim")]
 #[doc(hidden)]
-pub use {component::OpenIbOver, control::Switchboard};
+pub use {component::OpenIbOver, control::SimSockets};
 
 /// The help topics about locked memory and device events.
 static HELP: Catalog = Catalog::new("openib", include_str!("help.txt"));

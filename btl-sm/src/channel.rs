@@ -16,9 +16,10 @@ use crate::bell::{Bell, PeerBell};
 use crate::control::ControlMessage;
 use crate::error::{SmError, system};
 use crate::params::Config;
+use crate::process::{Process, Token};
 use crate::ring::{Duplex, Piece, Recipient, RingSize, Side};
 use crate::segment::Segment;
-use crate::single_copy::{self, Mappings, Process, SingleCopy, Starter, Token};
+use crate::single_copy::{self, Mappings, SingleCopy, Starter};
 
 /// The most control messages read from one socket at a time, so that one peer cannot hold the node.
 const MESSAGES_AT_A_TIME: usize = 512;

@@ -18,8 +18,8 @@ use rustix::net::{
 };
 
 use crate::error::{SmError, system};
+use crate::process::Token;
 use crate::ring::RingSize;
-use crate::single_copy::Token;
 
 const VERSION: u8 = 4;
 const LEN: usize = 24;

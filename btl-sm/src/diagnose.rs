@@ -6,7 +6,7 @@ use btl::transport::Finding;
 
 use crate::error::system;
 use crate::params::Config;
-use crate::single_copy::{Process, Token};
+use crate::process::{Process, Token};
 
 pub(crate) fn findings(config: &Config) -> Vec<Finding> {
     let memory = match btl::Buffer::shareable("btl-sm-check", 4096) {

@@ -14,6 +14,7 @@ mod error;
 mod module;
 mod own;
 mod params;
+mod process;
 mod ring;
 mod segment;
 mod single_copy;

@@ -149,7 +149,7 @@ fn a_copy_that_is_forbidden_after_the_probe_goes_through_the_ring() {
                     node.snapshot()
                         .peers
                         .iter()
-                        .find_map(|it| it.oldest.clone())?
+                        .find_map(|it| it.oldest)?
                         .waits_for,
                 )
             };

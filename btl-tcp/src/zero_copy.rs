@@ -114,24 +114,11 @@ fn has_room(socket: &OwnedFd) -> bool {
     rustix::event::poll(asked, Some(&Timespec::default())) != Ok(0)
 }
 
-/// `splice` has no flag against `SIGPIPE`, which ends a program that is not Rust's. So the signal is
-/// blocked for the call, and taken if the call may have raised it.
+/// `splice` has no flag against `SIGPIPE`, which ends a program that is not Rust's.
 fn splice_quietly(pipe: &OwnedFd, socket: &OwnedFd, len: usize) -> Result<usize> {
-    // SAFETY: zeros are a valid set and a valid time, and the calls touch only these locals.
-    unsafe {
-        let [mut only, mut earlier, mut pending]: [libc::sigset_t; 3] = std::mem::zeroed();
-        libc::sigaddset(&raw mut only, libc::SIGPIPE);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &raw const only, &raw mut earlier);
-        if libc::sigismember(&raw const earlier, libc::SIGPIPE) == 1 {
-            libc::sigpending(&raw mut pending);
-        }
-        let taken = pipe::splice(pipe, None, socket, None, len, SpliceFlags::NONBLOCK);
-        if taken != Ok(len) && libc::sigismember(&raw const pending, libc::SIGPIPE) == 0 {
-            libc::sigtimedwait(&raw const only, std::ptr::null_mut(), &std::mem::zeroed());
-        }
-        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const earlier, std::ptr::null_mut());
-        taken
-    }
+    btl::transport::connect::without_sigpipe(len, || {
+        pipe::splice(pipe, None, socket, None, len, SpliceFlags::NONBLOCK)
+    })
 }
 
 /// Messages that a peer may still receive although its connection has been given up.

@@ -15,7 +15,7 @@ use btl::transport::{Cause, Proc, Reach, Sink};
 
 #[cfg(feature = "sim")]
 #[doc(hidden)]
-pub use self::sim::Switchboard;
+pub use self::sim::SimSockets;
 pub(crate) use self::socket::Sockets;
 
 /// The longest message.

@@ -18,7 +18,7 @@ use crate::error::Failure;
 /// Stands in for the control sockets of one simulated job. Clones share one network.
 #[doc(hidden)]
 #[derive(Clone, Debug, Default)]
-pub struct Switchboard(Arc<Mutex<Network>>);
+pub struct SimSockets(Arc<Mutex<Network>>);
 
 #[derive(Debug, Default)]
 struct Network {
@@ -59,9 +59,9 @@ struct PeerState {
     state: State,
 }
 
-/// One node's end of a [`Switchboard`].
+/// One node's end of a [`SimSockets`].
 struct SimControl {
-    network: Switchboard,
+    network: SimSockets,
     node: NodeId,
     event_fd: Arc<EventFd>,
     states: PeerMap<PeerState>,
@@ -70,7 +70,7 @@ struct SimControl {
     waiting: Vec<(NodeId, ConnectionId, Round)>,
 }
 
-impl Switchboard {
+impl SimSockets {
     pub(crate) fn attach(&self, node: NodeId) -> Result<Box<dyn Control>, Cause> {
         let event_fd =
             EventFd::new().map_err(|error| ConnectError::system("create an eventfd", error));

@@ -11,7 +11,7 @@ fn pair(verbs: &Faulty<Real>) -> Pair {
     let node = || {
         let builder = Node::builder().with(OpenIbOver {
             verbs: verbs.clone(),
-            switchboard: None,
+            sim_sockets: None,
         });
         crate::configured(builder, "rdmacm").param("btl.connect_attempts", 3)
     };

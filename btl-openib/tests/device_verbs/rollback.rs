@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use btl::{Address, Error};
-use btl_openib::Switchboard;
+use btl_openib::SimSockets;
 use btl_openib::verbs::real::Real;
 use btl_openib::verbs::{Call, Faulty, Verbs};
 
@@ -24,7 +24,7 @@ fn resources() -> String {
 /// Addresses of nodes that are never called.
 fn absent(count: usize) -> Vec<Address> {
     let address = |_| {
-        builder(&Real, &Switchboard::default())
+        builder(&Real, &SimSockets::default())
             .open()
             .unwrap()
             .address()
@@ -36,9 +36,9 @@ fn absent(count: usize) -> Vec<Address> {
 #[test]
 fn a_failed_resize_rolls_back_and_leaves_nothing_in_the_kernel() {
     let at_start = resources();
-    let (verbs, switchboard) = (Faulty::new(Real), Switchboard::default());
-    let mut node = Host::open(builder(&verbs, &switchboard)).unwrap();
-    let mut first = Host::open(builder(&Faulty::new(Real), &switchboard)).unwrap();
+    let (verbs, sim_sockets) = (Faulty::new(Real), SimSockets::default());
+    let mut node = Host::open(builder(&verbs, &sim_sockets)).unwrap();
+    let mut first = Host::open(builder(&Faulty::new(Real), &sim_sockets)).unwrap();
     let peers = node.meet(&mut first);
     node.converse(&mut first, peers);
     let (late, sizes) = (absent(62), node.sizes());
@@ -85,10 +85,10 @@ fn a_queue_above_the_device_limit_is_resized_lower_and_works() {
         .query_device(&Real.open(&name).unwrap())
         .unwrap()
         .max_cqe;
-    let switchboard = Switchboard::default();
+    let sim_sockets = SimSockets::default();
     let open = || {
         let builder =
-            builder(&Faulty::new(Real), &switchboard).param("openib.cq_size", max_cqe + 1);
+            builder(&Faulty::new(Real), &sim_sockets).param("openib.cq_size", max_cqe + 1);
         Host::open(builder.param("btl.close_timeout", "1s")).unwrap()
     };
     let (mut a, mut b) = (open(), open());

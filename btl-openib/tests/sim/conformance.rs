@@ -3,7 +3,7 @@
 use btl::help::Help;
 use btl::{Builder, Node};
 use btl_openib::verbs::sim::{Fabric, Network, PortProfile, Profile};
-use btl_openib::{OpenIbOver, Switchboard};
+use btl_openib::{OpenIbOver, SimSockets};
 
 /// Fails the test if the fabric saw a rule broken.
 struct Checked(Fabric);
@@ -19,13 +19,13 @@ impl Drop for Checked {
 }
 
 fn nodes(fabric: Fabric, devices: Vec<Profile>, params: &[(&str, &str)]) -> impl Fn() -> Builder {
-    let (fabric, switchboard) = (Checked(fabric.with_descriptors()), Switchboard::default());
+    let (fabric, sim_sockets) = (Checked(fabric.with_descriptors()), SimSockets::default());
     move || {
         let fabric = &fabric;
         let builder = Node::builder().help(Help::callback(|_| {}));
         let builder = builder.with(OpenIbOver {
             verbs: fabric.0.host_with(devices.clone()),
-            switchboard: Some(switchboard.clone()),
+            sim_sockets: Some(sim_sockets.clone()),
         });
         params.iter().fold(builder, |builder, (name, value)| {
             builder.param(*name, value)

@@ -8,7 +8,7 @@ use btl::help::Help;
 use btl::transport::Clock;
 use btl::{Completion, Event, Node, OpId, Peer, Tag};
 use btl_openib::verbs::sim::{Fabric, Live, Profile, Sim};
-use btl_openib::{CATALOGS, OpenIbOver, Switchboard};
+use btl_openib::{CATALOGS, OpenIbOver, SimSockets};
 
 pub(crate) const TAG: Tag = Tag::new(1);
 /// The time that one step takes.
@@ -60,7 +60,7 @@ impl Rank {
 pub(crate) struct Job {
     pub(crate) fabric: Fabric,
     pub(crate) clock: Clock,
-    switchboard: Switchboard,
+    sim_sockets: SimSockets,
     ranks: Vec<Rank>,
 }
 
@@ -69,7 +69,7 @@ impl Job {
         Self {
             fabric,
             clock: Clock::manual(),
-            switchboard: Switchboard::default(),
+            sim_sockets: SimSockets::default(),
             ranks: Vec::new(),
         }
     }
@@ -86,7 +86,7 @@ impl Job {
         let (host, help) = (self.fabric.host_with(devices), Help::callback(|_| {}));
         let component = OpenIbOver {
             verbs: host.clone(),
-            switchboard: Some(self.switchboard.clone()),
+            sim_sockets: Some(self.sim_sockets.clone()),
         };
         let builder = Node::builder().with(component).help(help.clone());
         let builder = builder.simulated(self.clock.clone(), self.ranks.len() as u64);

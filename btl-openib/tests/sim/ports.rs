@@ -7,7 +7,7 @@ use btl::Node;
 use btl::help::Help;
 use btl_openib::verbs::sim::{Fabric, Network, PortProfile, Profile};
 use btl_openib::verbs::{Call, GlobalRoute, Pkey};
-use btl_openib::{OpenIbOver, Switchboard};
+use btl_openib::{OpenIbOver, SimSockets};
 use parking_lot::Mutex;
 
 use crate::job::{Job, Params, TAG, pattern};
@@ -195,7 +195,7 @@ fn a_device_that_cannot_be_used_leaves_its_place_to_the_next() {
         let sink = shown.clone();
         let component = OpenIbOver {
             verbs: verbs.clone(),
-            switchboard: Some(Switchboard::default()),
+            sim_sockets: Some(SimSockets::default()),
         };
         let help = Help::callback(move |message| sink.lock().push(message.text().to_owned()));
         let builder = Node::builder().with(component).help(help);

@@ -20,7 +20,7 @@ fn a_client_uses_every_rail_and_leaves_cleanly() {
             let verbs = fabric.host_with((0..2).map(device).collect());
             let builder = Node::builder().with(OpenIbOver {
                 verbs,
-                switchboard: None,
+                sim_sockets: None,
             });
             let builder = builder.param("openib.control_if_include", "lo");
             SharedNode::new(builder.open().unwrap()).unwrap()

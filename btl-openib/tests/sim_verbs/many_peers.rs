@@ -50,7 +50,7 @@ fn add(node: &mut btl::Node, addresses: &[Address], per_call: usize) {
 fn ten_thousand_peers_cost_under_a_kibibyte_each() {
     let mut cluster = Cluster::new(Profile::infiniband());
     // What is kept for a peer includes the address of its control socket.
-    cluster.switchboard = None;
+    cluster.sim_sockets = None;
     let addresses = cluster.absent(10_001);
     for per_call in [1, 10_000] {
         let (sim, mut station) = cluster.station();

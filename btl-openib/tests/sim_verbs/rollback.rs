@@ -4,7 +4,7 @@ use btl::transport::{Clock, Component, Context, Exclusivity, Module, OpenError};
 use btl::{Address, Builder, Error};
 use btl_openib::verbs::Call;
 use btl_openib::verbs::sim::{Fabric, Profile, Sim};
-use btl_openib::{OpenIbOver, Switchboard};
+use btl_openib::{OpenIbOver, SimSockets};
 
 use crate::station::{Station, builder_with};
 
@@ -12,7 +12,7 @@ use crate::station::{Station, builder_with};
 pub struct Cluster {
     pub fabric: Fabric,
     pub profile: Profile,
-    pub switchboard: Option<Switchboard>,
+    pub sim_sockets: Option<SimSockets>,
     pub clock: Clock,
     nodes: u64,
 }
@@ -22,7 +22,7 @@ impl Cluster {
         Self {
             fabric: Fabric::new(1),
             profile,
-            switchboard: Some(Switchboard::default()),
+            sim_sockets: Some(SimSockets::default()),
             clock: Clock::manual(),
             nodes: 0,
         }
@@ -32,7 +32,7 @@ impl Cluster {
         let sim = self.fabric.host(self.profile.clone());
         self.nodes += 1;
         let builder =
-            builder_with(&sim, self.switchboard.clone()).simulated(self.clock.clone(), self.nodes);
+            builder_with(&sim, self.sim_sockets.clone()).simulated(self.clock.clone(), self.nodes);
         (sim, builder)
     }
 
@@ -127,12 +127,12 @@ impl Component for Spare {
 
 #[test]
 fn after_a_rollback_the_new_peers_fall_to_the_next_transport() {
-    let (mut cluster, switchboard) = (Cluster::new(Profile::infiniband()), Switchboard::default());
+    let (mut cluster, sim_sockets) = (Cluster::new(Profile::infiniband()), SimSockets::default());
     let mut open = || {
         let (sim, builder) = cluster.host();
         let spare = OpenIbOver {
             verbs: cluster.fabric.host(Profile::infiniband()),
-            switchboard: Some(switchboard.clone()),
+            sim_sockets: Some(sim_sockets.clone()),
         };
         (
             sim,

@@ -10,23 +10,23 @@ use btl::params::Settings;
 use btl::transport::Clock;
 use btl::{Builder, Error, Event, Node, Peer, Tag};
 use btl_openib::verbs::Verbs;
-use btl_openib::{OpenIbModule, OpenIbOver, PairSizes, Switchboard};
+use btl_openib::{OpenIbModule, OpenIbOver, PairSizes, SimSockets};
 
 pub const EXAMPLE: &str =
     "P,128,256,192,128:S,2048,256,128,32:S,12288,256,128,32:S,65536,256,128,32";
 
 /// A node on `verbs` with the example's classes.
-pub fn builder<V: Verbs>(verbs: &V, switchboard: &Switchboard) -> Builder {
-    builder_with(verbs, Some(switchboard.clone()))
+pub fn builder<V: Verbs>(verbs: &V, sim_sockets: &SimSockets) -> Builder {
+    builder_with(verbs, Some(sim_sockets.clone()))
 }
 
-/// Without a switchboard, the node has real control sockets on the loopback interface.
-pub fn builder_with<V: Verbs>(verbs: &V, switchboard: Option<Switchboard>) -> Builder {
+/// Without simulated sockets, the node has real control sockets on the loopback interface.
+pub fn builder_with<V: Verbs>(verbs: &V, sim_sockets: Option<SimSockets>) -> Builder {
     Node::builder()
         .settings(Settings::new().without_environment())
         .with(OpenIbOver {
             verbs: verbs.clone(),
-            switchboard,
+            sim_sockets,
         })
         .param("openib.receive_queues", EXAMPLE)
         .param("btl.pool_size", "1m")

@@ -17,7 +17,7 @@ use super::{SmModule, group};
 use crate::channel::{Channel, Extent, Greeting};
 use crate::control::ControlMessage;
 use crate::error::{SmError, system};
-use crate::single_copy::Token;
+use crate::process::Token;
 
 /// The peers that are owed this node's hello, oldest first.
 ///

@@ -11,8 +11,8 @@ use btl::transport::{Done, Volatile};
 use btl::{Buffer, OpId};
 
 use super::job::{Job, MAX_PIECE};
-use super::process::Process;
 use crate::error::SmError;
+use crate::process::Process;
 use crate::ring::Piece;
 
 /// How long to wait for the next piece: a few times what a busy sender takes to write one.

@@ -8,7 +8,6 @@ mod fetch;
 mod job;
 mod mappings;
 mod offers;
-mod process;
 mod published;
 #[cfg(all(test, not(btl_loom)))]
 mod tests;
@@ -25,12 +24,12 @@ use fetch::{Fetcher, Source};
 use job::{Job, Pieces, Wanted};
 pub(crate) use mappings::{Mappings, Place};
 use offers::Offers;
-pub(crate) use process::{Process, Token};
 pub(crate) use published::Published;
 pub(crate) use ticket::{Offered, Remote};
 pub(crate) use transfer::Starter;
 
 use crate::error::SmError;
+use crate::process::Process;
 use crate::ring::{Piece, Writer};
 use crate::segment::Segment;
 

@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 use btl::transport::{RegionId, Ticket, Volatile};
 use btl::{Access, Buffer, Peer};
 
+use super::SingleCopy;
 use super::ticket::{Reference, Remote};
-use super::{Process, SingleCopy};
+use crate::process::Process;
 
 /// How often to look whether a peer is done with a region that has been revoked.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(20);

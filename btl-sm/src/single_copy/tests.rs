@@ -6,6 +6,7 @@ use std::os::unix::net::UnixStream;
 use btl::transport::Label;
 
 use super::*;
+use crate::process::Token;
 use crate::ring::{Duplex, Recipient, RingSize};
 
 struct Receiver {

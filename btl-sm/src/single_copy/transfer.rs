@@ -8,11 +8,12 @@ use std::time::Instant;
 use btl::transport::{Done, Work};
 use btl::{Access, Buffer, OpId};
 
+use super::SingleCopy;
 use super::job::{Job, Pieces, ReceiverStep, Wanted};
 use super::published::{Record, Region};
 use super::ticket::Reference;
-use super::{Process, SingleCopy};
 use crate::error::SmError;
+use crate::process::Process;
 
 /// The kernel copies less than 2 GiB in one call.
 const MAX_CALL: usize = 1 << 30;

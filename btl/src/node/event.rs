@@ -201,11 +201,6 @@ impl<'a> Message<'a> {
         self.engine.engine().send_later(peer, tag, data)
     }
 
-    /// [`Node::throttle`](crate::Node::throttle) for the sender, from inside the handler.
-    pub fn throttle_sender(&self) {
-        self.engine.engine().throttle(self.peer, true);
-    }
-
     /// Asks the transport to leave the sender's further frames for the next `progress`.
     pub(crate) fn set_has_enough(&self, has_enough: bool) {
         self.engine.engine().set_has_enough(has_enough);

@@ -10,9 +10,6 @@ use super::{Node, Operations, Waker};
 use crate::process::CoreContention;
 use crate::{Error, Event, Peer, Result};
 
-/// How long to poll between two readings of the clock, where that is cheap to read.
-const BURST: Duration = Duration::from_micros(2);
-
 /// How often to ask a transport whether it has drained, which it need not signal.
 pub(super) const DRAIN_INTERVAL: Duration = Duration::from_millis(1);
 
@@ -41,7 +38,7 @@ impl Deadline {
 
 /// What earlier waits have shown about how to wait.
 pub(super) struct Pace {
-    /// [`BURST`], or more on a host where reading the clock takes a system call.
+    /// [`CoreContention::BURST`], or more on a host where reading the clock takes a system call.
     burst: Duration,
     /// The polls in one burst; their cost ranges from nanoseconds to microseconds.
     polls: u32,
@@ -54,7 +51,7 @@ impl Default for Pace {
     fn default() -> Self {
         let reading = (0..8).map(|_| Instant::now().elapsed()).min();
         Self {
-            burst: BURST.max(reading.unwrap_or_default() * 32),
+            burst: CoreContention::BURST.max(reading.unwrap_or_default() * 32),
             polls: 16,
             contention: CoreContention::default(),
             dormant: false,
@@ -176,7 +173,7 @@ impl Node {
     /// Polls for a moment unless others are waiting for the core, and answers whether the wait is over.
     #[inline]
     fn burst(&mut self, is_over: impl Fn(&mut Self) -> bool, handler: &mut impl Handler) -> bool {
-        if self.pace.crowding.takes_turns() {
+        if self.pace.contention.takes_turns() {
             return false;
         }
         for _ in 0..self.pace.polls {
@@ -227,7 +224,7 @@ impl Node {
                 return;
             } else {
                 let before = std::mem::replace(&mut now, Instant::now());
-                if !self.engine.has_moved() && !self.pace.crowding.takes_turns() {
+                if !self.engine.has_moved() && !self.pace.contention.takes_turns() {
                     self.pace.note_burst(now - before);
                 }
             }

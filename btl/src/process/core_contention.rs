@@ -90,12 +90,12 @@ impl CoreContention {
 
 #[test]
 fn the_length_of_a_yield_decides_how_to_wait() {
-    let (mut crowding, now) = (Crowding::default(), Instant::now());
+    let (mut contention, now) = (CoreContention::default(), Instant::now());
     let mut after = |yields: u32, nanos: u64| {
-        (0..yields).for_each(|_| crowding.note_yield(Duration::from_nanos(nanos), now));
+        (0..yields).for_each(|_| contention.note_yield(Duration::from_nanos(nanos), now));
         (
-            crowding.should_yield(Duration::ZERO),
-            crowding.is_crowded(now),
+            contention.should_yield(Duration::ZERO),
+            contention.is_contended(now),
         )
     };
     assert_eq!(after(5, 300), (false, false));
@@ -103,5 +103,5 @@ fn the_length_of_a_yield_decides_how_to_wait() {
     assert_eq!(after(LONE_YIELDS - 1, 300), (true, false));
     assert_eq!(after(1, 300), (false, false));
     assert_eq!(after(1, 3_000_000), (false, true));
-    assert!(!crowding.is_crowded(now + Duration::from_millis(25)));
+    assert!(!contention.is_contended(now + Duration::from_millis(25)));
 }

@@ -1,4 +1,4 @@
-//! Everything in motion between a node and one peer, and how its operations end.
+//! How a [`Flow`] begins and ends, and how its operations complete.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -12,97 +12,17 @@ use super::inbound::Inbound;
 use super::lifecycle::{Lifecycle, Sending};
 use super::op::{Detail, Op, Ops, Source, Stage, Task};
 use super::outbound::Queues;
-use super::regions::Terms;
 use super::report::Accepted;
 use super::serve::Serving;
 use super::submit::Blocked;
-use super::unfinished::{StallWatch, Unfinished};
+use super::unfinished::StallWatch;
 use super::window::Mapped;
-use super::{Notice, Shared, Violation, Wire};
+use super::{Flow, Notice, Shared, Violation, Wire};
 use crate::clock::Tick;
 use crate::config::Config;
-use crate::region::{Approach, Name, Tickets};
-use crate::transport::{Cause, Done, Limits};
+use crate::region::{Approach, Tickets};
+use crate::transport::{Done, Limits};
 use crate::{Buffer, Completion, Error, OpId, Peer, Result, Tag, Traffic};
-
-pub(super) struct Flow {
-    /// A message shorter than this may go straight to the transport, if there is credit. It is 0
-    /// unless the peer is up and nothing has to go first.
-    pub(super) direct_below: usize,
-    pub(super) credit: Credit,
-    /// Whole messages go straight to the handler while their cost adds up to less than this. It is
-    /// 0 unless one is in order now.
-    pub(super) direct_until: u64,
-    pub(super) grants: Grants,
-    /// When a frame last came from the peer.
-    pub(super) heard: Tick,
-    /// What has left and what has completed are not counted here, but in [`Flow::totals`].
-    pub(super) traffic: Traffic,
-
-    pub(super) peer: Peer,
-    pub(super) limits: Limits,
-    /// The transport's limits, which count from the peer's hello on.
-    pub(super) offered_limits: Limits,
-    /// Why a connection ended before the peer's hello, so that this node called again.
-    pub(super) last_break: Option<Cause>,
-    /// Whether the peer is in [`Shared::listed`].
-    pub(super) listed: bool,
-    /// Whether it is in [`Shared::unflushed`].
-    pub(super) unflushed: bool,
-    /// Whether a batch has joined the queue for want of room, and nobody has looked for any since.
-    pub(super) overflowed: bool,
-
-    /// The node's own frames. They pass the application's, so that answers flow even while
-    /// messages wait.
-    pub(super) control: FrameQueue,
-    pub(super) queues: Queues,
-    /// The bytes in the copies of slices that have yet to leave.
-    pub(super) copied: usize,
-    pub(super) ops: Ops,
-    /// The operation whose bytes are going out in frames, and how many have gone.
-    pub(super) streaming: Option<(OpId, usize)>,
-    /// Messages that the peer has yet to fetch. Later messages wait for them, offers excepted.
-    pub(super) offers: usize,
-    /// Offers that are answered, and not yet withdrawn from the transport.
-    answered_offers: Vec<(OpId, Verdict)>,
-    /// Offers that the peer could not fetch, and wants in frames.
-    pub(super) resends: VecDeque<OpId>,
-    /// Puts and atomics that the transport is doing. Later messages wait for them.
-    pub(super) writes: usize,
-    /// Gets that the peer is answering in frames, oldest first.
-    pub(super) gets: VecDeque<OpId>,
-    /// How much of the first of them has come.
-    pub(super) got: usize,
-    pub(super) windows: Windows,
-    /// The keys to this node's regions with which the peer is attached.
-    pub(super) attached: BTreeMap<Name, Terms>,
-    pub(super) mapped: Mapped,
-    pub(super) blocked: Blocked,
-    /// How many of the messages in `traffic` are advisory, and so are missed by nobody.
-    pub(super) advisory_sent: u64,
-    pub(super) advisory_received: u64,
-    /// How many of those it has received came during a `close` with no handler.
-    pub(super) discarded: u64,
-    /// Whether the caller is deleting the peer, and so is owed `first_refusal`.
-    pub(super) is_deleted: bool,
-    pub(super) first_refusal: Option<Error>,
-    /// The shortest time that a deletion was given.
-    pub(super) close_timeout: Duration,
-    /// The messages that the peer refused before they had left, and the bytes that stayed behind.
-    pub(super) refused_unsent: (u64, u64),
-    /// This node's regions that the peer has been asked to detach from, and when.
-    pub(super) revoking: BTreeMap<Name, Tick>,
-    /// The writes to streams that wait for their windows, by stream.
-    pub(super) blocked_writes: BTreeMap<u64, Unfinished>,
-    /// `Some` while the peer is in [`Shared::watched`].
-    pub(super) stall_watch: Option<StallWatch>,
-    /// The openings of streams that came before this node had a handle to take them.
-    pub(super) early_segments: FrameQueue,
-
-    pub(super) inbound: Inbound,
-    pub(super) serving: Serving,
-    pub(super) backlog: Backlog,
-}
 
 impl Flow {
     pub(super) fn new(peer: Peer) -> Self {

@@ -6,11 +6,10 @@ use std::collections::VecDeque;
 
 pub(crate) use self::landing::LandingRequest;
 use super::credit::cost_of;
-use super::flow::Flow;
 use super::frame::{Envelope, Frame, MAX_HEADER, Verdict};
 use super::remainder::Remainder;
 use super::unfinished::Unfinished;
-use super::{Landed, Notice, Returned, Shared, Violation};
+use super::{Flow, Landed, Notice, Returned, Shared, Violation};
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, OperationKind};
 use crate::transport::{RegionId, Ticket};

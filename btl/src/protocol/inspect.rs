@@ -2,13 +2,12 @@
 //!
 //! All of it is worked out when asked, from state that the protocol keeps anyway.
 
-use super::Engine;
 use super::attachments::Window;
-use super::flow::Flow;
 use super::lifecycle::Standing;
 use super::links::Link;
 use super::op::{Op, Stage, Task};
 use super::unfinished::{StallWatch, Unfinished};
+use super::{Engine, Flow};
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, Operation, OperationKind, PeerSnapshot, PeerState};
 use crate::{Error, Peer, Traffic};

@@ -4,10 +4,9 @@ use std::collections::{HashMap, VecDeque};
 
 use slab::Slab;
 
-use super::TransportId;
-use super::flow::Flow;
 use super::lifecycle::{Lifecycle, Standing};
 use super::report::Report;
+use super::{Flow, TransportId};
 use crate::clock::Tick;
 use crate::transport::{NodeId, Refusal, Round};
 use crate::{Error, Peer, Result, Traffic};

@@ -32,7 +32,7 @@ mod unfinished;
 mod window;
 mod wire;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
 pub(crate) use batch::{Batch, unpack};
@@ -44,14 +44,27 @@ pub(crate) use receive::Arrived;
 pub(crate) use regions::Revocation;
 pub(crate) use wire::{TransportId, Wire};
 
+use attachments::Windows;
+use backlog::Backlog;
 use bytes::TryGetError;
+use credit::{Credit, Grants};
+use frame::Verdict;
+use frame_queue::FrameQueue;
+use inbound::Inbound;
+use op::Ops;
+use outbound::Queues;
+use regions::Terms;
+use serve::Serving;
+use submit::Blocked;
+use unfinished::{StallWatch, Unfinished};
+use window::Mapped;
 
 use crate::clock::Tick;
 use crate::config::Config;
 use crate::process::Process;
 use crate::region::{Name, Narrowing};
-use crate::transport::{Cause, Pool, PoolUsage, RegionId};
-use crate::{Buffer, Peer};
+use crate::transport::{Cause, Limits, Pool, PoolUsage, RegionId};
+use crate::{Buffer, Error, OpId, Peer, Traffic};
 
 /// The state of a node apart from its transports.
 pub(crate) struct Engine {
@@ -60,6 +73,86 @@ pub(crate) struct Engine {
     shared: Shared,
     /// For each transport, how many of its peers are connecting or connected.
     active: Vec<usize>,
+}
+
+/// The traffic between a node and one peer. Each step of the protocol has a module of its methods.
+struct Flow {
+    /// A message shorter than this may go straight to the transport, if there is credit. It is 0
+    /// unless the peer is up and nothing has to go first.
+    direct_below: usize,
+    credit: Credit,
+    /// Whole messages go straight to the handler while their cost adds up to less than this. It is
+    /// 0 unless one is in order now.
+    direct_until: u64,
+    grants: Grants,
+    /// When a frame last came from the peer.
+    heard: Tick,
+    /// What has left and what has completed are not counted here, but in [`Flow::totals`].
+    traffic: Traffic,
+
+    peer: Peer,
+    limits: Limits,
+    /// The transport's limits, which count from the peer's hello on.
+    offered_limits: Limits,
+    /// Why a connection ended before the peer's hello, so that this node called again.
+    last_break: Option<Cause>,
+    /// Whether the peer is in [`Shared::listed`].
+    listed: bool,
+    /// Whether it is in [`Shared::unflushed`].
+    unflushed: bool,
+    /// Whether a batch has joined the queue for want of room, and nobody has looked for any since.
+    overflowed: bool,
+
+    /// The node's own frames. They pass the application's, so that answers flow even while
+    /// messages wait.
+    control: FrameQueue,
+    queues: Queues,
+    /// The bytes in the copies of slices that have yet to leave.
+    copied: usize,
+    ops: Ops,
+    /// The operation whose bytes are going out in frames, and how many have gone.
+    streaming: Option<(OpId, usize)>,
+    /// Messages that the peer has yet to fetch. Later messages wait for them, offers excepted.
+    offers: usize,
+    /// Offers that are answered, and not yet withdrawn from the transport.
+    answered_offers: Vec<(OpId, Verdict)>,
+    /// Offers that the peer could not fetch, and wants in frames.
+    resends: VecDeque<OpId>,
+    /// Puts and atomics that the transport is doing. Later messages wait for them.
+    writes: usize,
+    /// Gets that the peer is answering in frames, oldest first.
+    gets: VecDeque<OpId>,
+    /// How much of the first of them has come.
+    got: usize,
+    windows: Windows,
+    /// The keys to this node's regions with which the peer is attached.
+    attached: BTreeMap<Name, Terms>,
+    mapped: Mapped,
+    blocked: Blocked,
+    /// How many of the messages in `traffic` are advisory, and so are missed by nobody.
+    advisory_sent: u64,
+    advisory_received: u64,
+    /// How many of those it has received came during a `close` with no handler.
+    discarded: u64,
+    /// Whether the caller is deleting the peer, and so is owed `first_refusal`.
+    is_deleted: bool,
+    first_refusal: Option<Error>,
+    /// The shortest time that a deletion was given.
+    close_timeout: Duration,
+    /// The messages that the peer refused before they had left, and the bytes that stayed behind.
+    refused_unsent: (u64, u64),
+    /// This node's regions that the peer has been asked to detach from, and when.
+    revoking: BTreeMap<Name, Tick>,
+    /// The writes to streams that wait for their windows, by stream.
+    blocked_writes: BTreeMap<u64, Unfinished>,
+    /// `Some` while the peer is in [`Shared::watched`].
+    stall_watch: Option<StallWatch>,
+    /// The openings of streams that came before this node had a handle to take them.
+    early_segments: FrameQueue,
+
+    inbound: Inbound,
+    serving: Serving,
+    backlog: Backlog,
 }
 
 /// What all of a node's peers have in common.

@@ -9,15 +9,14 @@
 use std::collections::VecDeque;
 
 use super::credit::{cost, cost_of};
-use super::flow::Flow;
 use super::frame::{self, Envelope, Frame};
 use super::frame_queue::{self, FrameQueue};
 use super::inbound::MAX_OFFERS;
 use super::op::{Detail, Source, Stage, Task};
 use super::segments::Segments;
 use super::unfinished::Unfinished;
-use super::wire::Writer;
-use super::{Shared, Violation, Wire};
+use super::wire::{Step, Writer};
+use super::{Flow, Shared, Violation, Wire};
 use crate::clock::Tick;
 use crate::snapshot::{Awaited, OperationKind};
 use crate::transport::{Limits, Ticket};
@@ -136,23 +135,6 @@ impl Queues {
         let is_older = |&(after, _): &(u64, OpId)| after > self.dequeued;
         let first = self.messages.front().copied();
         first.filter(|_| self.uncredited.front().is_none_or(is_older))
-    }
-}
-
-/// How one try at the head of a queue went.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Step {
-    /// It moved, and there may be more to do.
-    Moved,
-    /// The transport has no room.
-    Full,
-    /// There is nothing to do until the peer or the transport reports something.
-    Idle,
-}
-
-impl Step {
-    fn taken(taken: bool) -> Self {
-        if taken { Self::Moved } else { Self::Full }
     }
 }
 

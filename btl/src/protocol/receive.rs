@@ -1,10 +1,9 @@
 //! Sorting the frames that arrive, and the credit that their messages hold.
 
 use super::credit::cost;
-use super::flow::Flow;
 use super::frame::{self, Frame};
 use super::lifecycle::{Input, Signal};
-use super::{Deferred, Engine, LandingRequest, Violation};
+use super::{Deferred, Engine, Flow, LandingRequest, Violation};
 use crate::config::MAX_OPERATIONS;
 use crate::transport::{Done, Label};
 use crate::{OpId, Peer, Tag};

@@ -1,9 +1,8 @@
 //! The segments of byte streams. They are in order among themselves, and pass everything else.
 
 use super::frame_queue::{self, FrameQueue};
-use super::outbound::Step;
 use super::unfinished::Unfinished;
-use super::wire::Writer;
+use super::wire::{Step, Writer};
 use super::{Engine, Wire};
 use super::{TransportId, frame};
 use crate::clock::Tick;

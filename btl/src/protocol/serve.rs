@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::flow::Flow;
 use super::frame::{self, Atomic, AtomicRoute, Denial, Frame, Place, Verdict};
 use super::inbound::Stream;
 use super::regions::Regions;
 use super::remainder::Remainder;
-use super::{Shared, Violation};
+use super::{Flow, Shared, Violation};
 use crate::config::MAX_OPERATIONS;
 use crate::region::Span;
 use crate::transport::{RegionId, Volatile};

@@ -1,10 +1,9 @@
 //! Accepting messages and operations for a peer, within its bounds.
 
 use super::credit::cost;
-use super::flow::Flow;
 use super::frame::{self, MAX_HEADER};
 use super::op::{Extras, Source, Stage, Task};
-use super::{Batch, Engine, Shared, TransportId, Wire, batch};
+use super::{Batch, Engine, Flow, Shared, TransportId, Wire, batch};
 use crate::clock::Tick;
 use crate::region::Span;
 use crate::transport::Limits;

@@ -1,8 +1,7 @@
 //! A peer's turn: what the engine does for it once its transport can be called.
 
 use super::frame::Frame;
-use super::outbound::Step;
-use super::wire::Writer;
+use super::wire::{Step, Writer};
 use super::{Engine, Notice, Wire};
 use crate::{OpId, Peer};
 

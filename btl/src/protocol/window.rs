@@ -10,12 +10,10 @@
 use std::sync::atomic::Ordering;
 
 use super::attachments::Window;
-use super::flow::Flow;
 use super::frame::{Atomic, AtomicRoute, Frame};
 use super::op::{Op, Stage, Task};
-use super::outbound::Step;
-use super::wire::Writer;
-use super::{Engine, Shared, Violation, Wire};
+use super::wire::{Step, Writer};
+use super::{Engine, Flow, Shared, Violation, Wire};
 use crate::clock::Tick;
 use crate::region::{Approach, Narrowing};
 use crate::transport::{Import, Ticket, Volatile, Work};

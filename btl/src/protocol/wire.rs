@@ -33,6 +33,23 @@ pub(crate) trait Wire {
     fn start(&mut self, id: OpId, ticket: &Ticket, offset: u64, work: Work) -> Result<(), Work>;
 }
 
+/// How one try at the head of a queue went.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Step {
+    /// It moved, and there may be more to do.
+    Moved,
+    /// The transport has no room.
+    Full,
+    /// There is nothing to do until the peer or the transport reports something.
+    Idle,
+}
+
+impl Step {
+    pub(super) fn taken(taken: bool) -> Self {
+        if taken { Self::Moved } else { Self::Full }
+    }
+}
+
 /// One turn moves about this many bytes for a peer, so that other peers and the caller get theirs.
 const TURN: usize = 1 << 20;
 

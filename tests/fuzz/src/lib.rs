@@ -10,7 +10,7 @@ mod wire;
 use btl::{Builder, Node};
 use btl_openib::fuzz::{DUE, Damage};
 use btl_openib::verbs::sim::{Fabric, Profile};
-use btl_openib::{OpenIbOver, Switchboard};
+use btl_openib::{OpenIbOver, SimSockets};
 
 use crate::play::Choices;
 
@@ -24,7 +24,7 @@ pub fn scribble_on_rings(input: &[u8]) {
 
 /// Makes nodes on one simulated fabric. The bits of `variant` choose among its kinds.
 pub fn simulated_openib(variant: u8) -> impl Fn() -> Builder {
-    let (fabric, switchboard) = (Fabric::new(1), Switchboard::default());
+    let (fabric, sim_sockets) = (Fabric::new(1), SimSockets::default());
     let fabric = if variant & 1 == 0 {
         fabric
     } else {
@@ -35,8 +35,8 @@ pub fn simulated_openib(variant: u8) -> impl Fn() -> Builder {
             0 => (Profile::infiniband(), "socket"),
             _ => (Profile::soft_roce(), "rdmacm"),
         };
-        let (verbs, switchboard) = (fabric.host(profile), Some(switchboard.clone()));
-        (Node::builder().with(OpenIbOver { verbs, switchboard }))
+        let (verbs, sim_sockets) = (fabric.host(profile), Some(sim_sockets.clone()));
+        (Node::builder().with(OpenIbOver { verbs, sim_sockets }))
             .param("openib.cpc_include", method)
             .param("openib.receive_queues", "P,256,8:S,4096,16:S,16384,8")
             .param(

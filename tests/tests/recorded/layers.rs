@@ -68,16 +68,6 @@ fn crate_roots(package: &Path) -> impl Iterator<Item = PathBuf> {
         .filter(|file| file.is_file() && file.extension().is_some_and(|it| it == "rs"))
 }
 
-/// The circles that `Flow`, `Step` and sm's `Token` close, until those have moved.
-fn is_tolerated(line: &str) -> bool {
-    let protocol = [
-        "flow", "inbound", "outbound", "segments", "serve", "submit", "window",
-    ];
-    let protocol = protocol.map(|it| format!("btl/src/lib.rs: protocol::{it} "));
-    let sm = ["control", "single_copy"].map(|it| format!("btl-sm/src/lib.rs: {it} "));
-    protocol.iter().chain(&sm).any(|it| line.starts_with(it))
-}
-
 #[test]
 fn no_crate_has_a_circle_of_imports() {
     let packages = entries(crate::root()).filter(|it| it.join("Cargo.toml").exists());
@@ -93,7 +83,7 @@ fn no_crate_has_a_circle_of_imports() {
         let lines = circles(&imports)
             .into_iter()
             .map(|it| format!("{root}: {it}\n"));
-        report.extend(lines.filter(|it| !is_tolerated(it)));
+        report.extend(lines);
     }
     assert!(count > 0, "no import was found");
     assert!(report.is_empty(), "these imports are in circles:\n{report}");

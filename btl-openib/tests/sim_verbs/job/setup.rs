@@ -1,7 +1,7 @@
 //! The devices and settings of one seeded job.
 
 use btl::transport::Clock;
-use btl_openib::Switchboard;
+use btl_openib::SimSockets;
 use btl_openib::verbs::sim::{Fabric, Network, Profile};
 use btl_openib::verbs::{Atomics, PortNumber};
 use fastrand::Rng;
@@ -35,7 +35,7 @@ pub struct Setup {
     /// Hosts draw their completion queue limits from below this.
     max_cqe: Option<u32>,
     params: Vec<(&'static str, &'static str)>,
-    switchboard: Switchboard,
+    sim_sockets: SimSockets,
 }
 
 impl Setup {
@@ -67,7 +67,7 @@ impl Setup {
             ports: [&[1][..], &[1], &[2], &[1, 1]][rng.usize(..4)],
             driver: None,
             max_cqe: rng.bool().then_some(1000),
-            switchboard: Switchboard::default(),
+            sim_sockets: SimSockets::default(),
         }
     }
 
@@ -117,7 +117,7 @@ impl Setup {
             profile
         });
         let sim = fabric.host_with(devices.collect());
-        let builder = builder(&sim, &self.switchboard).simulated(clock.clone(), rng.u64(..));
+        let builder = builder(&sim, &self.sim_sockets).simulated(clock.clone(), rng.u64(..));
         Member::new(
             rank,
             self.nodes,

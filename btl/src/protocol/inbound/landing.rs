@@ -1,8 +1,8 @@
 //! Finding where a long message lands: the question to the application, and what its answer starts.
 
 use super::{Arrival, Fetch, Filling, Outcome, Stage, Stream};
+use crate::protocol::Flow;
 use crate::protocol::credit::cost_of;
-use crate::protocol::flow::Flow;
 use crate::protocol::frame::{Envelope, Frame, Verdict};
 use crate::protocol::{Choice, Engine, Shared, Violation, Wire};
 use crate::transport::{Ticket, Work};
