@@ -5,8 +5,8 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use btl::bootstrap::test_ranks;
-use btl::{Access, Buffer, Event, Node, Tag};
+use btl::bootstrap::{Job, test_ranks};
+use btl::{Access, Buffer, Event, Node, Peer, RegionKey, Tag};
 use btl_tests::PATIENCE;
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -46,54 +46,98 @@ fn the_kernel_refuses_writes_to_a_read_only_region() {
     .unwrap_or_else(|error| panic!("{error}"));
 }
 
-/// The sender is stopped while it helps with the copy. That mostly finds it in mid-write.
+const LEN: usize = 256 << 20;
+
+fn connect(job: &mut Job) -> (Node, Peer) {
+    let builder = Node::builder()
+        .with(btl_sm::Sm)
+        .param("sm.allow_ptrace", true);
+    let mut node = builder.open().unwrap();
+    let peers = node.add_procs(&job.exchange(node.address()).unwrap());
+    let peer = peers.unwrap()[1 - job.rank()];
+    node.send(peer, Tag::new(0), &[]).unwrap();
+    node.wait(None, |_| {}).unwrap();
+    job.barrier_with(|| node.progress(|_| {}).map(drop))
+        .unwrap();
+    (node, peer)
+}
+
+fn pid_of_rank_1(job: &mut Job) -> Pid {
+    let pids = job.all_gather(&std::process::id().to_le_bytes()).unwrap();
+    Pid::from_raw(i32::from_le_bytes(pids[1][..].try_into().unwrap())).unwrap()
+}
+
 #[test]
-fn a_buffer_that_a_paused_sender_may_write_is_withheld() {
-    const LEN: usize = 256 << 20;
+fn a_paused_sender_keeps_no_buffer_of_its_receivers() {
     test_ranks(2, PATIENCE, |job| {
-        let pids = job.all_gather(&std::process::id().to_le_bytes()).unwrap();
-        let sender = Pid::from_raw(i32::from_le_bytes(pids[1][..].try_into().unwrap())).unwrap();
+        let sender = pid_of_rank_1(job);
+        let (mut node, peer) = connect(job);
+        job.barrier().unwrap();
+        if job.rank() == 1 {
+            let id = node.send_owned(peer, Tag::new(1), vec![0; LEN]).unwrap();
+            assert!(node.wait_for(id, None, |_| {}).unwrap().result.is_err());
+            return;
+        }
+        let mut landing = Some(vec![0; LEN]);
+        let own = landing.as_ref().map(Vec::as_ptr);
+        while landing.is_some() {
+            let name = |event: Event<'_>| {
+                if let Event::Incoming(incoming) = event {
+                    incoming.land_in(landing.take().unwrap());
+                }
+            };
+            node.progress(name).unwrap();
+        }
+        kill_process(sender, Signal::STOP).unwrap();
+        node.abort(peer).unwrap();
+        let mut returned = None;
+        let note = |event: Event<'_>| {
+            if let Event::Dropped { buffer, .. } = event {
+                returned = buffer.map(|it| it.as_ptr());
+            }
+        };
+        node.progress(note).unwrap();
+        kill_process(sender, Signal::CONT).unwrap();
+        assert_eq!(returned, own);
+    })
+    .unwrap_or_else(|error| panic!("{error}"));
+}
+
+/// The owner is stopped while it helps with a get. That mostly finds it in mid-write.
+#[test]
+fn a_buffer_that_a_paused_owner_may_write_is_withheld() {
+    test_ranks(2, PATIENCE, |job| {
+        let owner = pid_of_rank_1(job);
         let was_withheld = (0..50).any(|_| {
-            let builder = Node::builder()
-                .with(btl_sm::Sm)
-                .param("sm.allow_ptrace", true);
-            let mut node = builder.open().unwrap();
-            let peers = node.add_procs(&job.exchange(node.address()).unwrap());
-            let (peer, mut withheld) = (peers.unwrap()[1 - job.rank()], false);
+            let (mut node, peer) = connect(job);
+            let mut bytes = vec![0; LEN];
+            // SAFETY: the buffer owns the vector, which nothing else uses.
+            let memory =
+                unsafe { Buffer::from_raw_parts(bytes.as_mut_ptr(), LEN, Access::READ, bytes) };
+            let region = node.register_region(memory, Access::READ).unwrap();
+            let key = job.all_gather(&region.key().to_bytes()).unwrap().remove(1);
+            let mut withheld = false;
             if job.rank() == 1 {
-                node.send_owned(peer, Tag::new(1), vec![0; LEN]).unwrap();
-                while node.snapshot().peers[0].operations > 0 {
-                    node.progress(|_| {}).unwrap();
+                let mut is_lost = false;
+                while !is_lost {
+                    let note = |event: Event<'_>| is_lost |= matches!(event, Event::Lost { .. });
+                    node.progress(note).unwrap();
                 }
             } else {
-                let mut landing = Some(vec![0; LEN]);
-                let own = landing.as_ref().map(Vec::as_ptr);
-                while landing.is_some() {
-                    let name = |event: Event<'_>| {
-                        if let Event::Incoming(incoming) = event {
-                            incoming.land_in(landing.take().unwrap());
-                        }
-                    };
-                    node.progress(name).unwrap();
-                }
-                std::thread::sleep(Duration::from_millis(5));
-                kill_process(sender, Signal::STOP).unwrap();
-                std::thread::sleep(Duration::from_millis(20));
+                let (key, landing) = (RegionKey::from_bytes(&key).unwrap(), vec![0; LEN]);
+                let own = landing.as_ptr();
+                let pause = std::thread::spawn(move || {
+                    std::thread::sleep(Duration::from_millis(5));
+                    kill_process(owner, Signal::STOP).unwrap();
+                });
+                let id = node.get(peer, &key, 0, landing).unwrap();
+                pause.join().unwrap();
                 node.abort(peer).unwrap();
-                let check = |event: Event<'_>| {
-                    if let Event::Dropped {
-                        buffer,
-                        withheld: is,
-                        ..
-                    } = event
-                    {
-                        assert_eq!(buffer.as_ref().map(|it| it.as_ptr()), own.filter(|_| !is));
-                        withheld = is;
-                    }
-                };
-                node.progress(check).unwrap();
+                let done = node.wait_for(id, None, |_| {}).unwrap();
                 drop(node);
-                kill_process(sender, Signal::CONT).unwrap();
+                kill_process(owner, Signal::CONT).unwrap();
+                withheld = done.withheld;
+                assert_eq!(done.buffer.as_ptr() != own, withheld);
             }
             job.all_gather(&[withheld.into()]).unwrap()[0] == [1]
         });
