@@ -173,3 +173,16 @@ fn a_burst_that_fills_the_ring_is_queued_in_order_and_counted_at_every_step() {
         (pair.stream.sent.into(), bytes)
     );
 }
+
+#[test]
+fn streamed_messages_find_their_credit_without_a_poll() {
+    let Pair { sender, stream } = &mut Pair::new(256);
+    // Above the eager limit of these rings, and twice the receiver's credit in all.
+    for number in 0..400 {
+        (sender.send_owned(stream.peer, Tag::new(0), vec![0; 5000])).unwrap();
+        let mut has_come = false;
+        let note = |event: Event<'_>| has_come |= matches!(event, Event::Message(_));
+        stream.receiver.progress(note).unwrap();
+        assert!(has_come, "message {number} has not left");
+    }
+}

@@ -152,7 +152,7 @@ impl Node {
         let id = self.engine.submit(peer, task, extras);
         self.pump(peer);
         self.engine.date(peer, id, Tick::now);
-        if message.is_some_and(|len| self.engine.holds_back(peer, len)) {
+        if message.is_some_and(|len| self.engine.should_read_ahead(peer, len)) {
             self.look_for_room(peer);
         }
         // Holding an offer back gains nothing, and the receiver could be copying meanwhile.

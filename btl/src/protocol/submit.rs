@@ -184,11 +184,13 @@ impl Engine {
         flow.is_some_and(|flow| flow.may_send_directly(0) && len > flow.limits.eager_limit)
     }
 
-    /// Whether messages wait in the peer's queue that an answer of the peer's may let go. A message of
-    /// `len` bytes that is streamed waits there in any case.
-    pub(crate) fn holds_back(&mut self, peer: Peer, len: usize) -> bool {
+    /// Whether a send of `len` bytes should read ahead, for an answer that lets queued messages go.
+    pub(crate) fn should_read_ahead(&mut self, peer: Peer, len: usize) -> bool {
         self.links.flow(peer).is_some_and(|flow| {
-            flow.queues.has_messages() && (len <= flow.limits.eager_limit || flow.offers > 0)
+            let is_streamed = len > flow.limits.eager_limit && flow.offers == 0;
+            // Reading ahead copies what the peer streams, which costs more than the wait.
+            let is_one_way = flow.traffic.bytes_received < flow.traffic.bytes_accepted / 4;
+            flow.queues.has_messages() && (!is_streamed || is_one_way)
         })
     }
 
