@@ -169,13 +169,10 @@ fn a_shell_of_an_interactive_step_is_told_how_to_run_alone() {
         let together = "timeout 2 $HARNESS info --btl sm";
         let said = in_shell(
             protocol,
-            &format!("BTL_SIZE=1 {together} | grep -c btl.linger; {together}"),
+            &format!("echo alone: $(BTL_SIZE=1 {together} | grep -c btl.linger); {together}"),
         );
-        let expected = ["one task of an interactive", "BTL_SIZE=1"];
-        assert!(
-            said.starts_with('1') && expected.iter().all(|it| said.contains(it)),
-            "{said}"
-        );
+        let expected = ["alone: 1", "one task of an interactive", "BTL_SIZE=1"];
+        assert!(expected.iter().all(|it| said.contains(it)), "{said}");
     }
 }
 

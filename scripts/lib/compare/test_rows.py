@@ -14,7 +14,9 @@ class Rows(unittest.TestCase):
         self.assertLessEqual(set(TARGETS), set(names))
 
     def test_a_plan_holds_only_what_was_chosen(self) -> None:
-        chosen = {row.name: sides for row, sides in plan(["sm/[lr]*/8"], ["btl", "baseline"]).items()}
+        chosen = {
+            row.name: sides for row, sides in plan(["sm/[lr]*/8"], ["btl", "baseline"]).items()
+        }
         self.assertEqual(chosen, {"sm/latency/8": [BTL, BASELINE], "sm/rate/8": [BTL, BASELINE]})
 
     def test_no_batch_is_asked_for_and_confirmed(self) -> None:
