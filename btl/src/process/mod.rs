@@ -16,6 +16,23 @@ pub(crate) use fork::{Forked, Process, close_on_fork, forks};
 pub use signals::without_sigpipe;
 pub(crate) use signals::{spawn, with_signals_blocked};
 
+/// Whether a process of this host has ended, reaped or not. If that cannot be told, it is `false`.
+pub(crate) fn has_ended(pid: u32) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use rustix::io::Errno;
+    use rustix::process::{Pid, PidfdFlags, pidfd_open};
+    let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) else {
+        return false;
+    };
+    match pidfd_open(pid, PidfdFlags::empty()) {
+        Ok(process) => {
+            let mut ended = [PollFd::new(&process, PollFlags::IN)];
+            poll(&mut ended, Some(&Timespec::default())) == Ok(1)
+        }
+        Err(_) => rustix::process::test_kill_process(pid) == Err(Errno::SRCH),
+    }
+}
+
 /// Bytes from the kernel's generator, fit for secrets.
 pub(crate) fn random<const N: usize>() -> rustix::io::Result<[u8; N]> {
     const { assert!(N <= 256, "a longer request may be cut short") };

@@ -215,9 +215,13 @@ impl Client {
         }
     }
 
-    /// Whether the server of this host has a value now.
+    /// The value, if the server of this host has it now.
+    pub(super) fn published(&self, rank: u32, key: &CStr) -> Option<Vec<u8>> {
+        (self.fetch_with(rank, key, &[Info::flag(b"pmix.immediate")])).ok()
+    }
+
     pub(super) fn has_published(&self, rank: u32, key: &CStr) -> bool {
-        (self.fetch_with(rank, key, &[Info::flag(b"pmix.immediate")])).is_ok()
+        self.published(rank, key).is_some()
     }
 
     pub(super) fn publish(&self, key: &CStr, bytes: &[u8]) -> Result<()> {

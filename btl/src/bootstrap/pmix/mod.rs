@@ -1,10 +1,14 @@
 //! Collectives over PMIx: put, commit, fence, get.
+//!
+//! A server may take an earlier program's orderly exit for a death, and count one rank too few from
+//! then on. A fence then ends without the last rank, whose own fence does not end. So the values
+//! of this host's ranks decide when a collective is over.
 
 mod library;
 mod program_number;
 
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use self::library::{Client, Status, TIMEOUT};
 use self::program_number::ProgramNumber;
@@ -13,6 +17,9 @@ use super::job::{Backend, Gathered, check_place, check_room};
 use super::startup_timer::StartupTimer;
 use super::{BootstrapError, Job, Launcher, Result};
 use crate::help::Help;
+
+/// How often to ask the server for the values, where the fence cannot be relied on.
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) fn join(library: &str, timeout: Duration) -> Result<Job> {
     let client = Client::connect(library)?;
@@ -24,6 +31,8 @@ pub(super) fn join(library: &str, timeout: Duration) -> Result<Job> {
     )?;
     let pmix = Pmix {
         program,
+        local_ranks: client.local_ranks(),
+        next_check: Instant::now(),
         client,
         size,
         collective_number: 0,
@@ -38,10 +47,58 @@ struct Pmix {
     program: ProgramNumber,
     /// Libraries cache what they have fetched, so each collective has its own key.
     collective_number: u64,
+    /// `None` once it has ended.
     fence: Option<Receiver<Status>>,
+    local_ranks: Vec<usize>,
+    next_check: Instant,
 }
 
 impl Pmix {
+    /// The ranks of this host that have not entered the present collective.
+    fn late_ranks(&self) -> impl Iterator<Item = u32> {
+        let key = self.program.key(self.collective_number);
+        let ranks = self.local_ranks.iter().map(|&rank| rank as u32);
+        ranks.filter(move |&rank| !self.client.has_published(rank, &key))
+    }
+
+    /// Waits up to `max_wait` for the fence, and answers whether it ended in that time.
+    fn await_fence(&mut self, max_wait: Duration) -> Result<bool> {
+        let Some(fence) = &self.fence else {
+            std::thread::sleep(max_wait);
+            return Ok(false);
+        };
+        match fence.recv_timeout(max_wait) {
+            Ok(TIMEOUT) => Err(BootstrapError::LauncherTimeout),
+            Ok(status) => {
+                self.fence = None;
+                (self.client.check("PMIx_Fence", status)).map_err(|it| self.explain(it))?;
+                Ok(true)
+            }
+            Err(RecvTimeoutError::Timeout) => Ok(false),
+            Err(RecvTimeoutError::Disconnected) => Err(BootstrapError::Abandoned),
+        }
+    }
+
+    /// Whether no rank is left to wait for.
+    fn is_over(&mut self, max_wait: Duration) -> Result<bool> {
+        let until_check = self.next_check.saturating_duration_since(Instant::now());
+        if !self.await_fence(max_wait.min(until_check))? && max_wait < until_check {
+            return Ok(false);
+        }
+        self.next_check = Instant::now() + CHECK_INTERVAL;
+        if self.fence.is_none() {
+            let is_running = |rank| self.program.is_running(&self.client, rank);
+            return Ok(!self.late_ranks().any(is_running));
+        }
+        let have_all_come =
+            self.local_ranks.len() == self.size && self.late_ranks().next().is_none();
+        if have_all_come {
+            // A server that counts correctly ends the fence now, and must not see the next before.
+            self.await_fence(CHECK_INTERVAL)?;
+        }
+        Ok(have_all_come)
+    }
+
     /// Adds the likely reason to the error of a fence that ended without some rank.
     fn explain(&self, mut error: BootstrapError) -> BootstrapError {
         if let (BootstrapError::Protocol { problem, .. }, 1) = (&mut error, self.collective_number)
@@ -68,18 +125,13 @@ impl Backend for Pmix {
             &[&[0], bytes].concat(),
         )?;
         self.fence = Some(self.client.start_fence());
+        self.next_check = Instant::now() + CHECK_INTERVAL;
         Ok(())
     }
 
     fn poll(&mut self, max_wait: Duration) -> Result<Option<Gathered>> {
-        let fence = self.fence.as_ref().ok_or(BootstrapError::Abandoned)?;
-        match fence.recv_timeout(max_wait) {
-            Ok(TIMEOUT) => return Err(BootstrapError::LauncherTimeout),
-            Ok(status) => {
-                (self.client.check("PMIx_Fence", status)).map_err(|it| self.explain(it))?
-            }
-            Err(RecvTimeoutError::Timeout) => return Ok(None),
-            Err(RecvTimeoutError::Disconnected) => return Err(BootstrapError::Abandoned),
+        if !self.is_over(max_wait)? {
+            return Ok(None);
         }
         let key = &self.program.key(self.collective_number);
         let fetch = |rank| {

@@ -11,6 +11,8 @@ use super::library::Client;
 use crate::bootstrap::Result;
 use crate::bootstrap::startup_timer::StartupTimer;
 use crate::error::name_ranks;
+use crate::identity::Identity;
+use crate::process::has_ended;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
@@ -19,7 +21,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 pub(super) struct ProgramNumber(u64);
 
 impl ProgramNumber {
-    /// The key of a collective. Number 0 says that the program has begun.
+    /// The key of a collective. Number 0 says that the program has begun, and in which process.
     pub(super) fn key(self, collective_number: u64) -> CString {
         CString::new(format!("btl.{}.{collective_number}", self.0)).unwrap_or_default()
     }
@@ -32,7 +34,9 @@ impl ProgramNumber {
             program.0 += 1;
         }
         let key = program.key(0);
-        client.publish(&key, &[0])?;
+        let mut process = Vec::new();
+        this_process().write(&mut process);
+        client.publish(&key, &process)?;
         let mut awaited = client.local_ranks();
         while let Some(&rank) = awaited.last()
             && !timer.left().is_zero()
@@ -52,4 +56,17 @@ impl ProgramNumber {
         }
         Ok(program)
     }
+
+    /// Whether a rank of this host is known to be running this program still.
+    pub(super) fn is_running(self, client: &Client, rank: u32) -> bool {
+        (client.published(rank, &self.key(0)))
+            .and_then(|bytes| Identity::read(&mut &bytes[..]).ok())
+            .and_then(|process| process.pid_seen_from(&this_process()))
+            .is_some_and(|pid| !has_ended(pid))
+    }
+}
+
+/// Only its host and process id count, so it has no secret.
+fn this_process() -> Identity {
+    Identity::here([0; 32])
 }

@@ -231,22 +231,6 @@ pub(super) fn is_acknowledged(socket: &OwnedFd) -> bool {
     status != 0 || queued == 0
 }
 
-/// Whether a process of this host has ended, reaped or not. If that cannot be told, it is `false`.
-pub(super) fn has_ended(pid: u32) -> bool {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
-    use rustix::process::{Pid, PidfdFlags, pidfd_open};
-    let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) else {
-        return false;
-    };
-    match pidfd_open(pid, PidfdFlags::empty()) {
-        Ok(process) => {
-            let mut ended = [PollFd::new(&process, PollFlags::IN)];
-            poll(&mut ended, Some(&Timespec::default())) == Ok(1)
-        }
-        Err(_) => rustix::process::test_kill_process(pid) == Err(Errno::SRCH),
-    }
-}
-
 /// Makes a TCP socket send at once, and fail within `timeout` (at least 3 s) of losing the other
 /// host.
 ///

@@ -304,7 +304,7 @@ impl Connector {
         let known = self.peers.get(peer);
         known
             .and_then(|known| known.identity.pid_seen_from(&self.identity))
-            .is_some_and(socket::has_ended)
+            .is_some_and(crate::process::has_ended)
     }
 
     fn confirm(&mut self, id: LaneId, route: RouteId) {

@@ -124,9 +124,9 @@ fn a_closed_node_on_this_host_fails_within_two_seconds() {
 #[test]
 fn an_ended_process_is_recognised_before_it_is_reaped() {
     let mut child = std::process::Command::new("true").spawn().unwrap();
-    until(|| socket::has_ended(child.id()));
+    until(|| crate::process::has_ended(child.id()));
     child.wait().unwrap();
-    assert!(!socket::has_ended(std::process::id()));
+    assert!(!crate::process::has_ended(std::process::id()));
 }
 
 #[test]
