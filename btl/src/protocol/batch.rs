@@ -1,9 +1,9 @@
 //! Short messages to one peer, gathered into one frame inside a batching scope.
 //!
 //! On a transport as quick as shared memory, the calls into it and back cost more than moving the
-//! bytes, and a long copy moves cache lines faster than many short ones. A batch is one call and one
-//! copy. In the frame, each message follows two little-endian 32-bit
-//! words, its tag and its length, and is padded to a multiple of 8 bytes.
+//! bytes, and a long copy moves cache lines faster than many short ones. A batch is one call and
+//! one copy. In the frame, each message follows two little-endian 32-bit words, its tag and its
+//! length, and is padded to a multiple of 8 bytes.
 
 use super::{Violation, credit};
 use crate::transport::Limits;
@@ -11,6 +11,7 @@ use crate::{Peer, Tag, Traffic};
 
 const HEADER: usize = 8;
 
+#[derive(Default)]
 pub(crate) struct Batch {
     /// Whom messages are being gathered for.
     peer: Option<Peer>,
@@ -21,25 +22,12 @@ pub(crate) struct Batch {
     len: usize,
     messages: u32,
     payload_bytes: u32,
-    bytes: Box<Aligned>,
+    /// Allocated for the first batch, since many nodes gather none.
+    bytes: Option<Box<Aligned>>,
 }
 
 #[repr(align(64))]
 struct Aligned([u8; Batch::MAX_FRAME]);
-
-impl Default for Batch {
-    fn default() -> Self {
-        Self {
-            peer: None,
-            room: 0,
-            longest: 0,
-            len: 0,
-            messages: 0,
-            payload_bytes: 0,
-            bytes: Box::new(Aligned([0; Self::MAX_FRAME])),
-        }
-    }
-}
 
 impl Batch {
     const MAX_FRAME: usize = 16 << 10;
@@ -62,6 +50,7 @@ impl Batch {
     #[inline]
     pub(crate) fn open(&mut self, peer: Peer, limits: &Limits) {
         self.peer = Some(peer);
+        (self.bytes).get_or_insert_with(|| Box::new(Aligned([0; Self::MAX_FRAME])));
         self.room = limits.batch_size.min(Self::MAX_FRAME);
         self.longest = limits.eager_limit.min(Self::MAX_MESSAGE);
     }
@@ -70,14 +59,15 @@ impl Batch {
     #[inline(always)]
     pub(crate) fn push(&mut self, peer: Peer, tag: Tag, data: &[u8]) -> bool {
         let (start, len) = (self.len, data.len());
-        if self.peer != Some(peer) || len > self.longest {
+        let is_welcome = self.peer == Some(peer) && len <= self.longest;
+        let Some(bytes) = self.bytes.as_mut().filter(|_| is_welcome) else {
             return false;
-        }
+        };
         let end = start + HEADER + len.next_multiple_of(8);
         if end > self.room || self.messages == Self::MAX_MESSAGES {
             return false;
         }
-        let (header, body) = self.bytes.0[start..end].split_at_mut(HEADER);
+        let (header, body) = bytes.0[start..end].split_at_mut(HEADER);
         header.copy_from_slice(&((len as u64) << 32 | u64::from(tag.to_bits())).to_le_bytes());
         if (8..=16).contains(&len) {
             // Two overlapping words cost less than the call to memcpy.
@@ -109,7 +99,7 @@ impl Batch {
         let peer = self.peer.take().filter(|_| self.messages > 0)?;
         let messages = std::mem::take(&mut self.messages).into();
         let bytes = std::mem::take(&mut self.payload_bytes).into();
-        let frame = &self.bytes.0[..std::mem::take(&mut self.len)];
+        let frame = &self.bytes.as_ref()?.0[..std::mem::take(&mut self.len)];
         Some((peer, messages, bytes, frame))
     }
 }
