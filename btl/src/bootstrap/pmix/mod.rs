@@ -25,13 +25,15 @@ pub(super) fn join(library: &str, timeout: Duration) -> Result<Job> {
     let client = Client::connect(library)?;
     let (rank, size) = (client.rank() as usize, client.job_size()? as usize);
     check_place(("PMIX_RANK", rank), ("the PMIx job size", size))?;
+    let local_ranks = client.local_ranks();
     let program = ProgramNumber::begin(
         &client,
+        &local_ranks,
         &mut StartupTimer::new(rank, timeout, Help::default()),
     )?;
     let pmix = Pmix {
         program,
-        local_ranks: client.local_ranks(),
+        local_ranks,
         next_check: Instant::now(),
         client,
         size,

@@ -28,7 +28,11 @@ impl ProgramNumber {
 
     /// Waits for the host's other ranks to reach the same program. After the timeout it goes on
     /// without them, since they may only be late.
-    pub(super) fn begin(client: &Client, timer: &mut StartupTimer) -> Result<Self> {
+    pub(super) fn begin(
+        client: &Client,
+        local_ranks: &[usize],
+        timer: &mut StartupTimer,
+    ) -> Result<Self> {
         let mut program = Self(0);
         while client.has_published(client.rank(), &program.key(0)) {
             program.0 += 1;
@@ -37,7 +41,7 @@ impl ProgramNumber {
         let mut process = Vec::new();
         this_process().write(&mut process);
         client.publish(&key, &process)?;
-        let mut awaited = client.local_ranks();
+        let mut awaited = local_ranks.to_vec();
         while let Some(&rank) = awaited.last()
             && !timer.left().is_zero()
         {
