@@ -38,8 +38,6 @@ impl Deadline {
 
 /// What earlier waits have shown about how to wait.
 pub(super) struct Pace {
-    /// [`CoreContention::BURST`], or more on a host where reading the clock takes a system call.
-    burst: Duration,
     /// The polls in one burst; their cost ranges from nanoseconds to microseconds.
     polls: u32,
     contention: CoreContention,
@@ -49,9 +47,7 @@ pub(super) struct Pace {
 
 impl Default for Pace {
     fn default() -> Self {
-        let reading = (0..8).map(|_| Instant::now().elapsed()).min();
         Self {
-            burst: CoreContention::BURST.max(reading.unwrap_or_default() * 32),
             polls: 16,
             contention: CoreContention::default(),
             dormant: false,
@@ -61,9 +57,10 @@ impl Default for Pace {
 
 impl Pace {
     fn note_burst(&mut self, took: Duration) {
-        if took < self.burst / 2 {
+        let burst = self.contention.burst();
+        if took < burst / 2 {
             self.polls = (self.polls * 2).min(1024);
-        } else if took > self.burst * 2 {
+        } else if took > burst * 2 {
             self.polls = (self.polls / 2).max(1);
         }
     }
@@ -199,9 +196,9 @@ impl Node {
                 (last_moved, self.pace.dormant) = (now, false);
             }
             let idle = now - last_moved;
-            let sleep = self.pace.dormant
-                || idle >= self.engine.config().spin_time
-                || (idle >= self.pace.burst && self.pace.contention.is_contended(now));
+            let spin_time = self.engine.config().spin_time;
+            let sleep =
+                self.pace.dormant || !self.pace.contention.allows_spinning(idle, spin_time, now);
             if !sleep && !self.engine.has_moved() && self.pace.contention.should_yield(idle) {
                 now = self.pace.contention.offer_core(now);
             }

@@ -16,6 +16,7 @@ const TIME_SLICE: Duration = Duration::from_micros(700);
 const LONE_YIELDS: u32 = 32;
 
 pub(crate) struct CoreContention {
+    burst: Duration,
     /// What `sched_yield` costs when nobody takes the core.
     lone_yield: Duration,
     /// While this is above 0, others take turns on the core.
@@ -26,7 +27,9 @@ pub(crate) struct CoreContention {
 
 impl Default for CoreContention {
     fn default() -> Self {
+        let reading = (0..8).map(|_| Instant::now().elapsed()).min();
         Self {
+            burst: Self::BURST.max(reading.unwrap_or_default() * 32),
             lone_yield: Duration::from_micros(50),
             lone_yields_left: 0,
             until: None,
@@ -35,11 +38,16 @@ impl Default for CoreContention {
 }
 
 impl CoreContention {
-    /// How long to poll between two readings of the clock.
-    pub(crate) const BURST: Duration = Duration::from_micros(2);
+    const BURST: Duration = Duration::from_micros(2);
 
     /// How long to spin before offering a core that seems free.
     const SPIN_FIRST: Duration = Duration::from_micros(20);
+
+    /// How long to poll between two readings of the clock. It is longer on a host where a reading
+    /// takes a system call.
+    pub(crate) fn burst(&self) -> Duration {
+        self.burst
+    }
 
     /// Whether to offer the core, after polling in vain for this long.
     pub(crate) fn should_yield(&self, idle: Duration) -> bool {
@@ -61,7 +69,7 @@ impl CoreContention {
         spin_time: Duration,
         now: Instant,
     ) -> bool {
-        idle < spin_time && (idle < Self::BURST || !self.is_contended(now))
+        idle < spin_time && (idle < self.burst || !self.is_contended(now))
     }
 
     fn note_yield(&mut self, took: Duration, now: Instant) {
@@ -83,7 +91,7 @@ impl CoreContention {
     }
 
     /// Whether to sleep rather than spin or yield.
-    pub(crate) fn is_contended(&self, now: Instant) -> bool {
+    fn is_contended(&self, now: Instant) -> bool {
         self.until.is_some_and(|until| now < until)
     }
 }

@@ -131,8 +131,8 @@ impl<'a> Waiting<'a> {
 
     fn step(&mut self) -> Step {
         self.wants_sleep = self.has_spun_enough();
-        let until =
-            (!self.wants_sleep && !self.is_late()).then(|| self.now + CoreContention::BURST);
+        let burst = self.thread.contention.borrow().burst();
+        let until = (!self.wants_sleep && !self.is_late()).then(|| self.now + burst);
         self.core.with(|state| {
             if std::mem::take(&mut self.has_watched) {
                 state.node_state.note_sleep();

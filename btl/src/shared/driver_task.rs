@@ -39,7 +39,7 @@ impl Driver {
                 let idle = now - node_state.active_at(now);
                 let spins = contention.allows_spinning(idle, node_state.spin_time, now);
                 offers_core = spins && contention.should_yield(idle);
-                spins.then(|| now + CoreContention::BURST)
+                spins.then(|| now + contention.burst())
             };
             let turn =
                 std::future::poll_fn(|cx| Poll::Ready(self.turn(cx.waker(), last, &mut spin)));
