@@ -226,7 +226,7 @@ impl Channel {
     #[inline]
     pub(crate) fn publish(&mut self) {
         self.unpublished = false;
-        if self.rings.publish() {
+        if self.rings.unparker.after_frames() {
             self.remote.ring();
         }
     }
@@ -234,8 +234,8 @@ impl Channel {
     /// Rings the peer's bell if it is known not to be polling this node's ring. Unlike
     /// [`Channel::publish`] it does not wait for earlier writes, and so may miss a peer that parks.
     #[inline]
-    pub(crate) fn notify(&self) {
-        if self.rings.writer.unpark_reader() {
+    pub(crate) fn notify(&mut self) {
+        if self.rings.unparker.unpark() {
             self.remote.ring();
         }
     }
@@ -327,12 +327,12 @@ impl Channel {
                 started.map_err(Work::Get)
             }
             (Ok(single_copy::Remote::Region(region)), work) => {
-                let writer = &self.rings.writer;
+                let (writer, unparker) = (&self.rings.writer, &mut self.rings.unparker);
                 let starter = Starter {
                     long_from: config.single_copy_from.unwrap_or(usize::MAX),
                     has_deleted: || writer.is_closed(),
                     call_owner: || {
-                        if writer.unpark_reader() {
+                        if unparker.unpark() {
                             self.remote.ring();
                         }
                     },

@@ -2,6 +2,7 @@
 
 mod connections;
 mod polling;
+mod recheck;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
@@ -16,6 +17,7 @@ use btl::{Access, Buffer, OpId, Peer};
 use rustix::process::PTracer;
 
 use self::connections::UnsentHellos;
+use self::recheck::Recheck;
 use crate::HELP;
 use crate::bell::Bell;
 use crate::channel::{Channel, Extent, Greeting};
@@ -37,6 +39,7 @@ pub(crate) struct SmModule {
     published: Published,
     /// The peers whose rings are polled.
     polled: Vec<Peer>,
+    recheck: Recheck,
     /// The peers with a long message on its way in or out.
     copying: Vec<Peer>,
     bell: Bell,
@@ -99,6 +102,7 @@ impl SmModule {
             own: None,
             published: Published::default(),
             polled: Vec::new(),
+            recheck: Recheck::default(),
             copying: Vec::new(),
             bell: Bell::new(Segment::new(bell_memory.clone())),
             bell_memory,
@@ -233,6 +237,8 @@ impl Module for SmModule {
     fn service(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.own.iter_mut().for_each(|own| own.service(sink));
         self.serve_sockets(now, sink);
+        let due = self.recheck.take_due(now);
+        self.start_polling(due);
         (self.published).sweep(now, |peer| Some(&self.channels.get(peer)?.single_copy));
     }
 
@@ -243,6 +249,7 @@ impl Module for SmModule {
     fn deadline(&self) -> Option<Instant> {
         let timers = [
             self.unsent.deadline(),
+            self.recheck.deadline(),
             self.published.deadline(),
             self.connector.deadline(),
         ];

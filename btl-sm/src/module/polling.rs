@@ -1,9 +1,11 @@
 //! Which rings are polled, when a peer's bell is rung, and when this node may sleep.
 
+use std::time::Instant;
+
 use btl::Peer;
 use btl::transport::{Label, Sink};
 
-use super::{SmModule, enlist};
+use super::{SmModule, enlist, group};
 use crate::channel::Extent;
 use crate::ring::{Payload, SHORT};
 use crate::single_copy::{Copied, Fetched};
@@ -98,6 +100,9 @@ impl SmModule {
             };
             if channel.idle_polls >= Some(idle) {
                 channel.idle_polls = (!channel.rings.park()).then_some(0);
+                if let Some(since) = channel.rings.parker.unfenced_at() {
+                    self.recheck.plan(group(peer), since, Instant::now());
+                }
             }
             channel.idle_polls.is_some()
         });

@@ -6,13 +6,16 @@
 use btl::transport::Label;
 
 use super::mailbox::{Mailbox, Side};
-use super::{Corrupt, Payload, Reader, Recipient, RingSize, SHORT, Stop, Writer, order};
+use super::parking::{Parker, Unparker};
+use super::{Corrupt, Payload, Reader, Recipient, RingSize, SHORT, Stop, Writer};
 use crate::segment::Segment;
 
 pub(crate) struct Duplex {
     mailbox: Mailbox,
     pub(crate) reader: Reader,
+    pub(crate) parker: Parker,
     pub(crate) writer: Writer,
+    pub(crate) unparker: Unparker,
     /// Whether this end has written since it last read, as in a ping-pong.
     spoke_last: bool,
 }
@@ -29,7 +32,9 @@ impl Duplex {
         };
         Self {
             mailbox: Mailbox::new(with_mailbox, side),
+            parker: Parker::new(incoming.clone()),
             reader: Reader::new(incoming, incoming_size),
+            unparker: Unparker::new(outgoing.clone()),
             writer: Writer::new(outgoing, outgoing_size),
             spoke_last: false,
         }
@@ -61,19 +66,9 @@ impl Duplex {
         self.writer.write(label, payload)
     }
 
-    /// Follows the last of some frames, and answers whether the reader's bell is to be rung.
-    ///
-    /// Either this sees that the reader has [parked](Self::park), or the reader sees the frames.
-    #[inline(always)]
-    pub(crate) fn publish(&self) -> bool {
-        order();
-        self.writer.unpark_reader()
-    }
-
     /// Asks the writer to ring the bell for its next frame. `false` if there is a frame already.
-    pub(crate) fn park(&self) -> bool {
-        self.reader.park();
-        order();
+    pub(crate) fn park(&mut self) -> bool {
+        self.parker.park();
         !self.has_frame()
     }
 
@@ -100,6 +95,7 @@ impl Duplex {
         to: &mut impl Recipient,
         wake_writer: impl FnMut(),
     ) -> Result<(), Corrupt> {
+        self.unparker.end_run();
         // Once the mail is seen, so are the records that were written before it.
         match self.mailbox.peek() {
             Some(mail) if !self.reader.has_frame() => {

@@ -85,7 +85,7 @@ fn mail_is_not_overwritten_while_it_is_read() {
 /// The reader either parks as it goes to sleep, or parked this ring long before. `send` answers
 /// whether it would ring the bell.
 fn check_wake_up(parked_before: bool, send: fn(&mut Duplex) -> bool) {
-    let [mut a, b] = Duplex::pair(SIZE);
+    let [mut a, mut b] = Duplex::pair(SIZE);
     let page = Segment::for_tests(Bell::LEN);
     let (mut bell, peer_bell) = (Bell::new(page.clone()), PeerBell::new(page, 5));
     if parked_before {
@@ -99,35 +99,81 @@ fn check_wake_up(parked_before: bool, send: fn(&mut Duplex) -> bool) {
 
 #[test]
 fn a_reader_that_sleeps_is_woken() {
-    let in_ring = |a: &mut Duplex| a.write(Label(1), &[]) && a.publish();
+    let in_ring = |a: &mut Duplex| a.write(Label(1), &[]) && a.unparker.after_frames();
     model(move || check_wake_up(false, in_ring));
     model(move || check_wake_up(true, in_ring));
-    model(|| check_wake_up(false, |a| a.post(Label(1), &[]) && a.publish()));
+    model(|| {
+        check_wake_up(false, |a| {
+            a.post(Label(1), &[]) && a.unparker.after_frames()
+        })
+    });
 }
 
 #[test]
 fn a_reader_that_parks_between_two_sends_is_woken() {
     model(|| {
         let [mut a, mut b] = Duplex::pair(SIZE);
-        assert!(a.write(Label(1), &[]) && !a.publish());
+        assert!(a.write(Label(1), &[]) && !a.unparker.after_frames());
         b.read(|_, _| {}, || {}).unwrap();
-        let writing = thread::spawn(move || a.write(Label(2), &[]) && a.publish());
+        let writing = thread::spawn(move || a.write(Label(2), &[]) && a.unparker.after_frames());
         let sleeps = b.park();
         assert!(writing.join().unwrap() || !sleeps);
+    });
+}
+
+/// A pair whose first end has just stopped fencing.
+fn unfenced_pair() -> [Duplex; 2] {
+    let [mut a, b] = Duplex::pair(SIZE);
+    (0..=parking::FENCES_BEFORE_UNFENCED).for_each(|_| assert!(!a.unparker.after_frames()));
+    [a, b]
+}
+
+/// Parks, and answers whether the reader relies on its bell alone from here on.
+fn parks_for_good(reader: &mut Duplex) -> bool {
+    reader.park() && reader.parker.unfenced_at().is_none()
+}
+
+#[test]
+fn a_reader_knows_when_it_may_have_missed_a_frame() {
+    // The writer stops fencing before, at or after the frame that races the reader.
+    for fences_before in 0..=parking::FENCES_BEFORE_UNFENCED + 1 {
+        model(move || {
+            let [mut a, mut b] = Duplex::pair(SIZE);
+            let writing = thread::spawn(move || {
+                let has_rung = (0..fences_before).any(|_| a.unparker.after_frames());
+                has_rung || (a.write(Label(1), &[]) && a.unparker.after_frames())
+            });
+            let sleeps = parks_for_good(&mut b);
+            assert!(writing.join().unwrap() || !sleeps);
+        });
+    }
+}
+
+#[test]
+fn a_reader_stops_looking_only_once_it_can_see_the_unfenced_frames() {
+    model(|| {
+        let [mut a, mut b] = unfenced_pair();
+        let writing = thread::spawn(move || {
+            assert!(a.write(Label(1), &[]));
+            a.unparker.after_frames();
+            a.unparker.unpark();
+        });
+        assert!(!parks_for_good(&mut b) && !parks_for_good(&mut b));
+        writing.join().unwrap();
     });
 }
 
 #[test]
 fn a_rung_bell_shows_the_frame() {
     model(|| {
-        let (mut writer, reader) = ring();
+        let [mut a, mut b] = Duplex::pair(SIZE);
         let page = Segment::for_tests(Bell::LEN);
         let (mut bell, peer_bell) = (Bell::new(page.clone()), PeerBell::new(page, 5));
-        reader.park();
+        assert!(b.park());
         let writing = thread::spawn(move || {
-            writer.write(Label(1), &[]) && writer.unpark_reader() && peer_bell.ring()
+            a.write(Label(1), &[]) && a.unparker.unpark() && peer_bell.ring()
         });
-        assert!(bell.take() == 0 || reader.has_frame());
+        assert!(bell.take() == 0 || b.has_frame());
         writing.join().unwrap();
     });
 }

@@ -1,7 +1,7 @@
 //! A ring of frames from one process to another.
 //!
 //! ```text
-//! segment: released | parked, closed | wants room | single copy | mailbox | ring of `size` bytes | slack
+//! segment: released | parking, closed | wants room | single copy | mailbox | ring of `size` bytes | slack
 //! record:  header:u64 = label:32 present:1 odd-mail:1 piece:1 length:29, then the payload
 //! ```
 //!
@@ -16,6 +16,7 @@
 
 mod duplex;
 mod mailbox;
+mod parking;
 mod payload;
 mod piece;
 mod stores;
@@ -52,10 +53,10 @@ const PREFETCHED: usize = 16 * LINE;
 // The control words are two lines apart, because processors fetch lines in pairs.
 /// How far the reader has come.
 const RELEASED: usize = 0;
-/// Set while the reader is not polling this ring, and wants its bell rung.
-const PARKED: usize = 2 * LINE;
+/// Whether the reader is polling this ring; see [`parking`].
+const PARKING: usize = 2 * LINE;
 /// Set once the reader has deleted the writer.
-const CLOSED: usize = PARKED + 8;
+const CLOSED: usize = PARKING + 8;
 /// Set while the writer sleeps for want of room.
 const WANTS_ROOM: usize = 4 * LINE;
 /// Where the words of [`crate::single_copy`] start.
@@ -280,19 +281,6 @@ impl Writer {
         self.segment.word(CLOSED).load(SeqCst) != 0
     }
 
-    #[inline]
-    fn is_reader_parked(&self) -> bool {
-        self.segment.word(PARKED).load(Relaxed) != 0
-    }
-
-    /// Whether the reader's bell is to be rung; `true` once for each time that it parked.
-    ///
-    /// Only after [`order`] is the answer sure to hold for the frames written before.
-    #[inline]
-    pub(crate) fn unpark_reader(&self) -> bool {
-        self.is_reader_parked() && self.segment.word(PARKED).swap(0, Relaxed) != 0
-    }
-
     /// Asks to be woken when the frame that was refused fits. `false` if it already does.
     pub(crate) fn await_room(&mut self) -> bool {
         let Some(end) = self.refused else {
@@ -443,10 +431,6 @@ impl Reader {
         order();
         let wants_room = self.segment.word(WANTS_ROOM);
         wants_room.load(Relaxed) != 0 && wants_room.swap(0, Relaxed) != 0
-    }
-
-    fn park(&self) {
-        self.segment.word(PARKED).store(1, Relaxed);
     }
 
     /// Tells the writer, before this returns, that it has been deleted.
