@@ -35,6 +35,7 @@ mod completion;
 mod config;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+mod copy;
 mod error;
 mod identity;
 mod node;

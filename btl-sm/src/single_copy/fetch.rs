@@ -7,7 +7,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use btl::transport::{Done, Volatile};
+use btl::transport::{Done, Volatile, copy_incoming};
 use btl::{Buffer, OpId};
 
 use super::job::{Job, MAX_PIECE};
@@ -81,7 +81,7 @@ impl Fetch {
         };
         let new = piece.bytes.get(known as usize..).unwrap_or_default();
         let new = &new[..new.len().min(room)];
-        self.landing[self.filled..][..new.len()].copy_from_slice(new);
+        copy_incoming(&mut self.landing[self.filled..][..new.len()], new);
         (self.filled, self.waiting_since) = (self.filled + new.len(), None);
         true
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::attachments::Windows;
 use super::backlog::Backlog;
 use super::credit::{Credit, Grants};
+use super::direction::Direction;
 use super::frame::{Denial, Frame, Verdict};
 use super::frame_queue::FrameQueue;
 use super::inbound::Inbound;
@@ -33,6 +34,7 @@ impl Flow {
             grants: Grants::default(),
             heard: Tick::default(),
             traffic: Traffic::default(),
+            direction: Direction::default(),
             peer,
             limits: Limits::new(Limits::MIN_FRAME),
             offered_limits: Limits::new(Limits::MIN_FRAME),

@@ -11,6 +11,7 @@ use super::remainder::Remainder;
 use super::unfinished::Unfinished;
 use super::{Flow, Landed, Notice, Returned, Shared, Violation};
 use crate::clock::Tick;
+use crate::copy::copy_incoming;
 use crate::snapshot::{Awaited, OperationKind};
 use crate::transport::{RegionId, Ticket};
 use crate::{Buffer, Error, OpId, Peer, Tag};
@@ -85,7 +86,7 @@ impl Filling {
     /// Answers whether it is now full.
     fn fill(&mut self, data: &[u8]) -> Result<bool, Violation> {
         let room = self.landing[self.filled..].get_mut(..data.len());
-        room.ok_or(Violation::Overrun)?.copy_from_slice(data);
+        copy_incoming(room.ok_or(Violation::Overrun)?, data);
         self.filled += data.len();
         Ok(self.filled == self.landing.len())
     }

@@ -8,6 +8,7 @@ mod attachments;
 mod backlog;
 mod batch;
 mod credit;
+mod direction;
 mod flow;
 mod frame;
 mod frame_queue;
@@ -48,6 +49,7 @@ use attachments::Windows;
 use backlog::Backlog;
 use bytes::TryGetError;
 use credit::{Credit, Grants};
+use direction::Direction;
 use frame::Verdict;
 use frame_queue::FrameQueue;
 use inbound::Inbound;
@@ -92,6 +94,7 @@ struct Flow {
 
     peer: Peer,
     limits: Limits,
+    direction: Direction,
     /// The transport's limits, which count from the peer's hello on.
     offered_limits: Limits,
     /// Why a connection ended before the peer's hello, so that this node called again.

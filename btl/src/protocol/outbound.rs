@@ -146,6 +146,17 @@ fn fetch_from(data: &Buffer, limits: &Limits) -> usize {
     }
 }
 
+/// The length of the frames of a message that is alone on its connection. Its receiver has nothing
+/// to copy until the first has come, so one that needs several frames is cut into at least four,
+/// unless they would be shorter than the eager limit.
+fn lone_frame_len(message_len: usize, limits: &Limits) -> usize {
+    if message_len <= limits.max_frame {
+        return limits.max_frame;
+    }
+    let quarter = (message_len / 4).next_multiple_of(64);
+    quarter.max(limits.eager_limit).min(limits.max_frame)
+}
+
 fn asks_first(data: &Buffer) -> bool {
     data.is_borrowed() && data.len() >= ASK_FIRST_FROM
 }
@@ -336,6 +347,7 @@ impl Flow {
         } else if writer.send_frame(Frame::Announce(envelope)) {
             op.stage = Stage::Sent;
             self.streaming = Some((id, 0));
+            self.direction.note_sent(envelope.len);
         } else {
             return Some(Step::Full);
         }
@@ -349,8 +361,12 @@ impl Flow {
         let Some((id, sent)) = &mut self.streaming else {
             return Step::Idle;
         };
+        let (is_alone, slice) = (self.ops.len() == 1, writer.slice_of(*id));
         let task = &mut self.ops.queued(*id).task;
-        let (limit, slice) = (self.limits.max_frame, writer.slice_of(*id));
+        let limit = match is_alone {
+            true => lone_frame_len(task.len(), &self.limits),
+            false => self.limits.max_frame,
+        };
         let Some(chunk) = task.next_bytes(*sent, limit, slice, &mut shared.scratch) else {
             return Step::Idle;
         };

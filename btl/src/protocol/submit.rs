@@ -189,8 +189,7 @@ impl Engine {
         self.links.flow(peer).is_some_and(|flow| {
             let is_streamed = len > flow.limits.eager_limit && flow.offers == 0;
             // Reading ahead copies what the peer streams, which costs more than the wait.
-            let is_one_way = flow.traffic.bytes_received < flow.traffic.bytes_accepted / 4;
-            flow.queues.has_messages() && (!is_streamed || is_one_way)
+            flow.queues.has_messages() && (!is_streamed || flow.direction.is_outward())
         })
     }
 

@@ -15,6 +15,7 @@ use super::op::{Op, Stage, Task};
 use super::wire::{Step, Writer};
 use super::{Engine, Flow, Shared, Violation, Wire};
 use crate::clock::Tick;
+use crate::copy::copy_incoming;
 use crate::region::{Approach, Narrowing};
 use crate::transport::{Import, Ticket, Volatile, Work};
 use crate::{Access, Buffer, Error, OpId, Peer};
@@ -63,7 +64,7 @@ impl Flow {
             return Err(Violation::Unexpected("answer to a get"));
         };
         let room = buffer[self.got..].get_mut(..data.len());
-        room.ok_or(Violation::Overrun)?.copy_from_slice(data);
+        copy_incoming(room.ok_or(Violation::Overrun)?, data);
         self.got += data.len();
         if self.got == buffer.len() {
             let id = *id;

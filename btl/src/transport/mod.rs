@@ -18,6 +18,7 @@ mod work;
 
 pub use crate::buffer::{Allocation, Pool, PoolUsage, Stable, Volatile};
 pub use crate::clock::Clock;
+pub use crate::copy::copy_incoming;
 pub use crate::error::Cause;
 pub use crate::identity::{Identity, NodeId, Secret};
 pub use crate::peer_map::PeerMap;

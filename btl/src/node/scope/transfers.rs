@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use super::unstarted::{Start, Unstarted};
+use crate::copy::copy_incoming;
 use crate::node::send::time_to_copy;
 use crate::node::wait::Deadline;
 use crate::node::{Event, Incoming, Message, Node};
@@ -152,7 +153,7 @@ impl Transfers {
         let place = if message.is_borrowed() {
             pop(&mut self.landing, peer, 0)?
         } else if let Some(mut receive) = self.take_receive((peer, message.tag()), 0, data.len()) {
-            receive.buffer[..data.len()].copy_from_slice(data);
+            copy_incoming(&mut receive.buffer[..data.len()], data);
             receive.place
         } else {
             return Some(message);

@@ -88,6 +88,7 @@ impl Flow {
             return Err(Violation::Unexpected("announcement"));
         }
         self.admit_message(envelope.tag, envelope.len)?;
+        self.direction.note_received(envelope.len);
         let header = self.inbound.take_header(envelope.tag);
         if let Some(refusal) = refuse_length(shared, envelope) {
             self.begin_stream(shared, Arrival::new(envelope, header, shared.now), refusal);
