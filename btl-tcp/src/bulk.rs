@@ -32,7 +32,7 @@ struct Offer {
     op: OpId,
     id: OfferId,
     source: Bytes,
-    is_copied: bool,
+    is_borrowed: bool,
     requested: bool,
     /// The chunks that spare rails have taken. They go with the offer, which ends only once the
     /// peer has every byte.
@@ -46,7 +46,7 @@ struct Piece {
     fetch: FetchId,
     offset: u64,
     bytes: Bytes,
-    is_copied: bool,
+    is_borrowed: bool,
 }
 
 impl Piece {
@@ -98,13 +98,12 @@ fn span(offset: u64, len: u64, size: usize) -> Option<Range<usize>> {
 }
 
 impl Bulk {
-    /// Borrowed pages never go into a socket by reference, where a paused peer would keep them.
-    pub(crate) fn offer(&mut self, op: OpId, source: Buffer, zero_copy_from: usize) -> OfferId {
+    pub(crate) fn offer(&mut self, op: OpId, source: Buffer) -> OfferId {
         self.serial += 1;
         self.offers.push_back(Offer {
             op,
             id: OfferId(self.serial),
-            is_copied: source.is_borrowed() || source.len() < zero_copy_from,
+            is_borrowed: source.is_borrowed(),
             source: source.into_bytes(),
             requested: false,
             striped: Vec::new(),
@@ -121,7 +120,7 @@ impl Bulk {
         let requested = self
             .offers
             .iter()
-            .filter(|offer| offer.requested && !offer.is_copied);
+            .filter(|offer| offer.requested && !offer.is_borrowed);
         requested.map(|offer| offer.source.clone()).collect()
     }
 
@@ -135,7 +134,7 @@ impl Bulk {
         let Offer {
             source,
             requested,
-            is_copied,
+            is_borrowed,
             ..
         } = offer.ok_or(Violation::NotOffered)?;
         *requested = true;
@@ -145,7 +144,7 @@ impl Bulk {
             fetch: request.fetch,
             offset: 0,
             bytes: source.slice(range),
-            is_copied: *is_copied,
+            is_borrowed: *is_borrowed,
         });
         Ok(())
     }
@@ -188,11 +187,11 @@ impl Bulk {
             fetch,
             offset,
             bytes,
-            is_copied,
+            is_borrowed,
             ..
         } = piece;
         let len = bytes.len() as u32;
-        Some((Chunk { fetch, offset, len }, Part { bytes, is_copied }))
+        Some((Chunk { fetch, offset, len }, Part { bytes, is_borrowed }))
     }
 
     /// Serves again all that a dropped rail took from `end` on, which is where the peer stopped

@@ -28,7 +28,7 @@ fn receive(mut wire: &[u8], lane: Lane, piece: usize) -> Received {
     let (mut bulk, mut received) = (Bulk::default(), Received::default());
     for len in FETCHES {
         let id = OpId::for_tests(len as u64);
-        bulk.offer(id, vec![0; len].into(), 0);
+        bulk.offer(id, vec![0; len].into());
         bulk.fetch(id, OfferId(1), 0, vec![0; len].into());
         bulk.next_request();
     }

@@ -263,8 +263,7 @@ impl Module for TcpModule {
     }
 
     fn offer(&mut self, peer: Peer, id: OpId, source: Buffer) -> Option<Ticket> {
-        let bulk = &mut self.peers.connected(peer)?.bulk;
-        let offer = bulk.offer(id, source, self.shared.settings.zero_copy_from);
+        let offer = self.peers.connected(peer)?.bulk.offer(id, source);
         self.open_rails(peer);
         Ticket::new(&offer.0.to_le_bytes())
     }

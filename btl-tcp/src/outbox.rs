@@ -8,8 +8,8 @@ use bytes::{Buf, Bytes};
 #[derive(Debug)]
 pub(crate) struct Part {
     pub(crate) bytes: Bytes,
-    /// Whether the bytes must not go into the socket by reference.
-    pub(crate) is_copied: bool,
+    /// Borrowed pages never go into a socket by reference, where a paused peer would keep them.
+    pub(crate) is_borrowed: bool,
 }
 
 /// Copies of records, with at most one chunk's bytes lent in between.
@@ -19,7 +19,7 @@ pub(crate) struct Outbox {
     /// How much of `copied` has been written.
     written: usize,
     chunk: Bytes,
-    chunk_is_copied: bool,
+    chunk_is_borrowed: bool,
     /// Where in `copied` the chunk belongs, if there is one.
     chunk_at: usize,
 }
@@ -51,14 +51,14 @@ impl Outbox {
 
     pub(crate) fn push_chunk(&mut self, chunk: Part) {
         debug_assert!(!self.has_chunk());
-        (self.chunk, self.chunk_is_copied) = (chunk.bytes, chunk.is_copied);
+        (self.chunk, self.chunk_is_borrowed) = (chunk.bytes, chunk.is_borrowed);
         self.chunk_at = self.copied.len();
     }
 
     /// Which of the parts that [`Outbox::write`] offers is the chunk, if it has `len` bytes left
     /// and may go by reference.
     pub(crate) fn index_of_chunk(&self, len: usize) -> Option<usize> {
-        (self.chunk.len() >= len && !self.chunk_is_copied)
+        (self.chunk.len() >= len && !self.chunk_is_borrowed)
             .then_some(usize::from(self.written < self.chunk_at))
     }
 

@@ -40,13 +40,6 @@ static ZERO_COPY: Param<bool> = Param::flag(
     "Hand the pages of a fetched message to the socket with splice, rather than copy them.",
 );
 
-static ZERO_COPY_FROM: Param<usize> = Param::size(
-    "tcp.zero_copy_from",
-    "2m",
-    0..=usize::MAX,
-    "The shortest message that goes by splice. One that fits in a core's cache is quicker to copy.",
-);
-
 static CHUNK_SIZE: Param<usize> = Param::size(
     "tcp.chunk_size",
     "512k",
@@ -96,7 +89,6 @@ pub(crate) static PARAMS: &[&dyn Declaration] = &[
     &EAGER_LIMIT,
     &FETCH_FROM,
     &ZERO_COPY,
-    &ZERO_COPY_FROM,
     &CHUNK_SIZE,
     &BATCH_SIZE,
     &UNSENT_LIMIT,
@@ -114,7 +106,6 @@ pub(crate) fn interfaces(params: &Params) -> Result<Interfaces, ConnectError> {
 pub(crate) struct Settings {
     pub(crate) limits: Limits,
     pub(crate) zero_copy: bool,
-    pub(crate) zero_copy_from: usize,
     pub(crate) chunk_size: usize,
     pub(crate) batch_size: usize,
     pub(crate) unsent_limit: usize,
@@ -142,7 +133,6 @@ impl Settings {
         Self {
             limits,
             zero_copy: params.get(&ZERO_COPY),
-            zero_copy_from: params.get(&ZERO_COPY_FROM),
             chunk_size: params.get(&CHUNK_SIZE),
             batch_size: params.get(&BATCH_SIZE),
             unsent_limit: params.get(&UNSENT_LIMIT),

@@ -76,7 +76,7 @@ fn transmit(random: &mut Rng) -> (Vec<u8>, Bulk, Received) {
         let landing = vec![0; len - offset].into();
         receiver.fetch(
             OP,
-            sender.offer(OP, source.clone().into(), 0),
+            sender.offer(OP, source.clone().into()),
             offset as u64,
             landing,
         );
@@ -137,7 +137,7 @@ fn rails_that_are_cut_at_any_byte_lose_and_double_nothing() {
         let (mut sender, mut receiver) = (Bulk::default(), Bulk::default());
         let mut sources = [300, 200, 1].map(|len| Bytes::from(any_bytes(random, len)));
         for source in &sources {
-            let offer = sender.offer(OP, source.clone().into(), 0);
+            let offer = sender.offer(OP, source.clone().into());
             receiver.fetch(OP, offer, 0, vec![0; source.len()].into());
             sender.requested(receiver.next_request().unwrap()).unwrap();
         }
@@ -261,11 +261,11 @@ fn each_kind_of_nonsense_is_named() {
     ];
     for (wire, lane, violation) in cases {
         let mut bulk = Bulk::default();
-        bulk.offer(OP, vec![0; 100].into(), 0);
+        bulk.offer(OP, vec![0; 100].into());
         bulk.fetch(OP, OfferId(1), 0, vec![0; 100].into());
         assert_eq!(bulk.next_request().unwrap().fetch, FetchId(2));
         for _ in 0..=MAX_REQUESTS {
-            bulk.offer(OP, vec![0].into(), 0);
+            bulk.offer(OP, vec![0].into());
         }
         let received = receive(&wire, lane, &mut bulk, &mut Rng::with_seed(0));
         assert_eq!(received, Err(violation));

@@ -40,9 +40,7 @@ fn serving_goes_on_after_a_record_has_unblocked_the_main_link() {
     let len = 64 << 20;
     let request = Request {
         fetch: FetchId(1),
-        offer: endpoint
-            .bulk
-            .offer(OpId::for_tests(1), vec![0; len].into(), 0),
+        offer: endpoint.bulk.offer(OpId::for_tests(1), vec![0; len].into()),
         offset: 0,
         len: len as u64,
     };

@@ -144,7 +144,7 @@ fn relying_on_the_spare(here: &Host, there: &Host) -> (Rank, Rank, (Peer, Peer))
         shape(host, "eth0", "40mbit");
         shape(host, "eth1", "80mbit");
     }
-    striping(here, there, &[IN_ORDER, ("tcp.zero_copy_from", "1m")])
+    striping(here, there, &[IN_ORDER])
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -31,11 +31,11 @@ fn pages_are_lent_unless_that_is_turned_off() {
 }
 
 #[test]
-fn a_message_that_fits_in_a_cache_is_copied() {
+fn a_message_of_one_mib_is_lent_by_default() {
     let (mut a, mut b, peers) = connected(&[]);
     a.send_owned(peers.0, MIB);
     deliver(&mut a, &mut b, peers);
-    assert_eq!(a.counter("zero_copy_bytes"), 0);
+    assert!(a.counter("zero_copy_bytes") > 0);
 }
 
 #[test]
@@ -50,7 +50,6 @@ fn pages_are_not_lent_where_their_return_could_go_unseen() {
 fn a_message_that_is_given_up_stays_unchanged_until_the_paused_peer_is_done_with_it() {
     let params = &[
         ("tcp.fetch_from", "1"),
-        ("tcp.zero_copy_from", "1"),
         ("tcp.eager_limit", "1k"),
         ("btl.peer_timeout", "3s"),
     ];
@@ -83,7 +82,6 @@ fn a_message_that_is_given_up_stays_unchanged_until_the_paused_peer_is_done_with
 fn a_message_is_let_go_when_its_answer_comes_along_with_a_goodbye() {
     let params = &[
         ("tcp.fetch_from", "1"),
-        ("tcp.zero_copy_from", "1"),
         ("tcp.eager_limit", "1k"),
         ("btl.close_timeout", "2s"),
     ];
