@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use btl::transport::Clock;
 
 use crate::TcpError;
+use crate::alignment;
 use crate::bulk::Bulk;
 use crate::inbox::{Buffers, Delivery, Inbox, Read};
 use crate::liveness::Liveness;
@@ -166,16 +167,18 @@ impl Connection {
         more: bool,
         shared: &mut Shared,
     ) {
-        // A frame that would fill half a batch gains nothing from waiting for the next.
+        // Copying a frame that would fill a quarter of a batch costs more than the write it saves.
         let room = shared.settings.batch_size;
         let fits =
-            HEADER + payload.len() <= room.saturating_sub(self.outbox.copied()).min(room / 2);
+            HEADER + payload.len() <= room.saturating_sub(self.outbox.copied()).min(room / 4);
         let hold = more && (fits || self.blocked);
         let mut extra = [&header[..], payload];
         if hold || payload.len() <= JOIN {
             self.outbox.push(&header);
             self.outbox.push(payload);
             extra = [&[], &[]];
+        } else {
+            alignment::pad(&mut self.outbox, HEADER, payload.len());
         }
         if !hold {
             self.write(extra, shared);

@@ -13,6 +13,7 @@ use btl::transport::connect::Lane;
 use self::failover::Failover;
 pub(crate) use self::failover::Loss;
 use crate::TcpError;
+use crate::alignment;
 use crate::black_hole::{BlackHole, Verdict};
 use crate::bulk::{Bulk, Position};
 use crate::connection::{Connection, Shared};
@@ -234,6 +235,9 @@ impl Endpoint {
     /// Returns whether there was a chunk to give the connection.
     fn load_chunk(&mut self, index: usize, size: usize, shared: &mut Shared) -> bool {
         let connection = &mut self.connections[index];
+        if self.bulk.is_serving() {
+            alignment::pad(&mut connection.outbox, CHUNK_RECORD, size);
+        }
         let start = (index > 0).then(|| Position {
             lane: connection.poll_state.lane(),
             offset: connection.bytes_taken() + CHUNK_RECORD as u64,

@@ -2,7 +2,9 @@
 
 use btl::transport::{Done, Sink};
 use btl::{Peer, transport::connect::Lane};
+use bytemuck::Zeroable;
 
+use crate::alignment::{LINE, Line};
 use crate::bulk::{Arrival, Bulk};
 use crate::record::{Notice, Record};
 use crate::{TcpError, Violation};
@@ -19,16 +21,16 @@ const LONG: usize = 32 << 10;
 /// Read buffers. A socket holds one only while a record is incomplete, so that a thousand peers
 /// share one that stays in the cache.
 #[derive(Debug, Default)]
-pub(crate) struct Buffers(Vec<Vec<u8>>);
+pub(crate) struct Buffers(Vec<Vec<Line>>);
 
 impl Buffers {
     const MAX_SPARE: usize = 8;
 
-    fn take(&mut self) -> Vec<u8> {
+    fn take(&mut self) -> Vec<Line> {
         self.0.pop().unwrap_or_default()
     }
 
-    fn give_back(&mut self, buffer: Vec<u8>) {
+    fn give_back(&mut self, buffer: Vec<Line>) {
         if self.0.len() < Self::MAX_SPARE {
             self.0.push(buffer);
         }
@@ -55,7 +57,7 @@ pub(crate) struct Read {
 #[derive(Debug, Default)]
 pub(crate) struct Inbox {
     /// Starts with the `filled` bytes of an incomplete record.
-    buffer: Option<Vec<u8>>,
+    buffer: Option<Vec<Line>>,
     filled: usize,
     /// That record's size, as far as it is known.
     due: usize,
@@ -84,7 +86,7 @@ impl Inbox {
     #[inline]
     fn read_into(
         &mut self,
-        buffer: &mut Vec<u8>,
+        buffer: &mut Vec<Line>,
         to: &mut Delivery<'_>,
         read: impl FnOnce(&mut [u8], &mut [u8]) -> Result<usize, TcpError>,
     ) -> Result<Read, TcpError> {
@@ -94,9 +96,10 @@ impl Inbox {
             None if to.bulk.is_fetching() => self.due + READ_AHEAD_OF_CHUNK,
             None => self.due + READ_AHEAD,
         };
-        if buffer.len() < end {
-            buffer.resize(end, 0);
+        if buffer.len() * LINE < end {
+            buffer.resize(end.div_ceil(LINE), Line::zeroed());
         }
+        let buffer: &mut [u8] = bytemuck::cast_slice_mut(buffer);
         let landing = match &self.arrival {
             Some(arrival) => to.bulk.room(arrival)?,
             None => &mut [],
@@ -133,7 +136,7 @@ impl Inbox {
                 }
                 (Record::Request(request), Lane::MAIN) => to.bulk.requested(request)?,
                 (Record::Notice(notice), Lane::MAIN) => to.notices.push(notice),
-                (Record::Probe, _) => {}
+                (Record::Padding, _) => {}
                 (Record::Chunk(chunk), _) => {
                     let arrival = to.bulk.announced(chunk)?;
                     let room = to.bulk.room(&arrival)?;

@@ -2,6 +2,7 @@
 //!
 //! Hand [`Tcp`] to the node's builder. Its traffic is not encrypted.
 
+mod alignment;
 mod black_hole;
 mod bulk;
 mod connection;

@@ -27,7 +27,7 @@ use crate::settings::{self, Settings};
 use crate::{HELP, TcpError, diagnose, zero_copy};
 
 /// The version of the address and of the records.
-const VERSION: u8 = 3;
+const VERSION: u8 = 4;
 
 /// What is kept of a peer, connected or not.
 #[derive(Debug)]

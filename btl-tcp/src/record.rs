@@ -8,11 +8,11 @@
 //! | 0, frame | the label | the payload |
 //! | 1, request | 0 | fetch, offer, offset and length, 64 bits each |
 //! | 2, chunk | the length of its bytes | fetch and offset; the bytes follow the record |
-//! | 3, probe | 0 | 32 KiB of padding |
+//! | 3, padding | 0 | up to 32 KiB that mean nothing |
 //! | 4, sent | a spare rail's lane | how many bytes the sender has given that rail |
 //! | 5, dropped | a spare rail's lane | how many bytes the sender had read from that rail |
 //!
-//! Spare rails carry only probes and chunks. The counts have 64 bits and include headers.
+//! Spare rails carry only padding and chunks. The counts have 64 bits and include headers.
 
 use btl::transport::Label;
 use btl::transport::connect::Lane;
@@ -23,7 +23,7 @@ use crate::Violation;
 /// The longest payload of any frame, whatever the sender's parameters.
 pub(crate) const MAX_FRAME: usize = 1 << 20;
 pub(crate) const HEADER: usize = 8;
-/// A probe's padding. It fills several jumbo frames, and fits in a new socket's window.
+/// The padding that probes a rail. It fills several jumbo frames, and fits in a new socket's window.
 pub(crate) const PROBE_LEN: usize = 32 << 10;
 
 /// What comes before the bytes of a chunk.
@@ -32,7 +32,7 @@ pub(crate) const CHUNK_RECORD: usize = HEADER + CHUNK_FIELDS;
 const FRAME: u8 = 0;
 const REQUEST: u8 = 1;
 const CHUNK: u8 = 2;
-const PROBE: u8 = 3;
+const PADDING: u8 = 3;
 const SENT: u8 = 4;
 const DROPPED: u8 = 5;
 const REQUEST_FIELDS: usize = 32;
@@ -78,7 +78,7 @@ pub(crate) enum Record<'a> {
     Frame(Label, &'a [u8]),
     Request(Request),
     Chunk(Chunk),
-    Probe,
+    Padding,
     Notice(Notice),
 }
 
@@ -92,8 +92,10 @@ pub(crate) fn frame_header(label: Label, len: usize) -> [u8; HEADER] {
     header(FRAME, len, label.0)
 }
 
-pub(crate) fn probe() -> ([u8; HEADER], Vec<u8>) {
-    (header(PROBE, PROBE_LEN, 0), vec![0; PROBE_LEN])
+/// `len` is at most [`PROBE_LEN`].
+pub(crate) fn padding(len: usize) -> ([u8; HEADER], &'static [u8]) {
+    static ZEROS: [u8; PROBE_LEN] = [0; PROBE_LEN];
+    (header(PADDING, len, 0), &ZEROS[..len])
 }
 
 impl Notice {
@@ -142,7 +144,7 @@ impl<'a> Record<'a> {
             (FRAME, ..=MAX_FRAME) => from.get(..len).map(|data| Self::Frame(Label(word), data)),
             (REQUEST, REQUEST_FIELDS) => Self::request(from).ok(),
             (CHUNK, CHUNK_FIELDS) if word > 0 => Self::chunk(from, word).ok(),
-            (PROBE, PROBE_LEN) => from.get(..len).map(|_| Self::Probe),
+            (PADDING, ..=PROBE_LEN) => from.get(..len).map(|_| Self::Padding),
             (SENT | DROPPED, NOTICE_FIELDS) if (1..=u8::MAX.into()).contains(&word) => {
                 Self::notice(from, kind, Lane(word as u8)).ok()
             }

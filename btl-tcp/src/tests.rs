@@ -213,18 +213,21 @@ fn each_kind_of_nonsense_is_named() {
         let (header, fields) = Notice::Dropped(lane, 0).encode();
         [header, fields].concat()
     };
-    let (probe, padding) = record::probe();
+    let (probe, padding) = record::padding(record::PROBE_LEN);
     let len = MAX_FRAME + 1;
     let cases = [
         (frame(len), Lane::MAIN, Violation::Record { kind: 0, len }),
         (
-            vec![0, 0, 0, 3, 0, 0, 0, 0],
+            vec![1, 0x80, 0, 3, 0, 0, 0, 0],
             Lane::MAIN,
-            Violation::Record { kind: 3, len: 0 },
+            Violation::Record {
+                kind: 3,
+                len: record::PROBE_LEN + 1,
+            },
         ),
         (frame(0), Lane(1), Violation::WrongRail),
         (
-            [&probe[..], &padding, &dropped(Lane(1))].concat(),
+            [&probe[..], padding, &dropped(Lane(1))].concat(),
             Lane(1),
             Violation::WrongRail,
         ),

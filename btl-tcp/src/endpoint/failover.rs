@@ -92,8 +92,8 @@ impl Endpoint {
         {
             return socket::abort(connection.close(shared));
         }
-        let (header, padding) = record::probe();
-        connection.send(header, &padding, false, shared);
+        let (header, padding) = record::padding(record::PROBE_LEN);
+        connection.send(header, padding, false, shared);
         self.connections.push(connection);
         shared.schedule_report();
     }

@@ -147,14 +147,12 @@ fn fetch_from(data: &Buffer, limits: &Limits) -> usize {
 }
 
 /// The length of the frames of a message that is alone on its connection. Its receiver has nothing
-/// to copy until the first has come, so one that needs several frames is cut into at least four,
-/// unless they would be shorter than the eager limit.
+/// to copy until the first has come, so it is cut into equal frames within the eager limit. Once
+/// there are four, they grow instead.
 fn lone_frame_len(message_len: usize, limits: &Limits) -> usize {
-    if message_len <= limits.max_frame {
-        return limits.max_frame;
-    }
-    let quarter = (message_len / 4).next_multiple_of(64);
-    quarter.max(limits.eager_limit).min(limits.max_frame)
+    let count = message_len.div_ceil(limits.eager_limit).clamp(1, 4);
+    let equal = message_len.div_ceil(count).next_multiple_of(64);
+    equal.min(limits.max_frame)
 }
 
 fn asks_first(data: &Buffer) -> bool {
