@@ -12,7 +12,7 @@ use crate::inbox::{Buffers, Delivery, Inbox, Read};
 use crate::liveness::Liveness;
 use crate::outbox::Outbox;
 use crate::poller::{PollState, Poller};
-use crate::record::{HEADER, PROBE_LEN};
+use crate::record::{self, HEADER, PROBE_LEN};
 use crate::settings::Settings;
 use crate::socket;
 use crate::stall::{self, Stall};
@@ -145,6 +145,12 @@ impl Connection {
             self.bytes_acknowledged = self.bytes_written.saturating_sub(waiting);
         }
         self.bytes_acknowledged >= count
+    }
+
+    /// Writes exactly the [`PROBE`] bytes that validation counts, with no padding ahead of them.
+    pub(crate) fn send_probe(&mut self, shared: &mut Shared) {
+        let (header, zeros) = record::padding(PROBE_LEN);
+        self.write([&header, zeros], shared);
     }
 
     /// Whether a spare rail has carried a probe each way.

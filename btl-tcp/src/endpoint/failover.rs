@@ -14,7 +14,7 @@ use btl::{Rail, RailState};
 use super::Endpoint;
 use crate::bulk::Position;
 use crate::connection::{Connection, Shared};
-use crate::record::{self, Notice};
+use crate::record::Notice;
 use crate::{TcpError, socket, stall};
 
 /// Why a spare rail is dropped.
@@ -92,8 +92,7 @@ impl Endpoint {
         {
             return socket::abort(connection.close(shared));
         }
-        let (header, padding) = record::padding(record::PROBE_LEN);
-        connection.send(header, padding, false, shared);
+        connection.send_probe(shared);
         self.connections.push(connection);
         shared.schedule_report();
     }
